@@ -1,0 +1,3 @@
+"""Makes the shipped workloads available to trtconform's suites."""
+
+pytest_plugins = ["fixtures.plugin"]

@@ -1,0 +1,5 @@
+import sys
+
+from trtconform.cli.main import main
+
+sys.exit(main())

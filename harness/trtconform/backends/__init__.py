@@ -1,0 +1,1 @@
+"""Building engines from graphs, and running them."""

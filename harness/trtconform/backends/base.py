@@ -1,0 +1,97 @@
+"""What every backend provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+import onnx
+
+from trtconform import tensors
+from trtconform.errors import RunError
+from trtconform.graphs.signature import Profile, Signature
+from trtconform.precision import Precision
+from trtconform.ranks.world import World
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    precision: Precision
+    profiles: Sequence[Profile] = ()
+    workspace: int | None = None
+    """The most scratch memory that a layer may use, in bytes."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A built engine as bytes."""
+
+    data: memoryview
+    origin: str = "built"
+    """``built``, ``cache``, or ``rebuilt`` when the cached one was damaged."""
+
+
+class Builder(Protocol):
+    def identity(self) -> Mapping[str, Any]:
+        """Everything besides graph and options that decides what a plan is: versions and hardware."""
+
+    def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan: ...
+
+
+class Launch(Protocol):
+    """An engine with its inputs in place."""
+
+    def run(self) -> float:
+        """Run once, wait, and return the seconds it took."""
+
+    def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]: ...
+
+
+class Engine(ABC):
+    """A loaded plan. If its graph has collectives, all ranks must run it together."""
+
+    clock: str
+    """What `Launch.run` measures with."""
+
+    def __init__(self, signature: Signature, world: World) -> None:
+        self.signature = signature
+        self.world = world
+        self._closed = False
+
+    def run(self, inputs: tensors.Tensors, *, on_device: bool = False) -> dict[str, tensors.Tensor]:
+        """The outputs as new NumPy arrays or, with `on_device` on a GPU, as torch tensors that stay there."""
+        launch = self.prepare(inputs)
+        launch.run()
+        return launch.outputs(on_device)
+
+    def prepare(self, inputs: tensors.Tensors) -> Launch:
+        """Put the inputs in place. The launch is valid until the next call of `prepare` or `run`."""
+        if self._closed:
+            raise RunError("this engine is closed: it ends with the test that built it. Build it again.")
+        conformed = self.signature.conform(inputs)
+        return self._prepare(conformed, self.signature.profile_for(conformed))
+
+    @abstractmethod
+    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch: ...
+
+    def close(self) -> None:
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Backend(Builder, Protocol):
+    name: str
+
+    def enter(self, world: World) -> bool:
+        """Take this rank's device. True if some ranks have to share a GPU."""
+
+    def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
+        """`signature.ranks` is 1 for a graph without collectives, whatever the size of `world`."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,59 @@
+"""Choosing a backend."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from trtconform.backends import machine
+from trtconform.errors import InputError, SetupError
+
+if TYPE_CHECKING:
+    from trtconform.backends.base import Backend, Builder
+
+BACKENDS = ("auto", "tensorrt", "cpu")
+
+
+def resolve(name: str) -> str:
+    """``tensorrt`` or ``cpu``. A GPU that cannot be used is an error, so that no run falls back unnoticed."""
+    if name not in BACKENDS:
+        raise InputError(f"unknown backend {name!r}. Use one of {', '.join(BACKENDS)}.")
+    if name == "cpu" or (name == "auto" and not machine.gpus()):
+        return "cpu"
+    if not machine.gpus():
+        raise SetupError(
+            "the tensorrt backend needs an NVIDIA GPU, and none was found. Check the driver and CUDA_VISIBLE_DEVICES, "
+            "or pass --backend cpu, which does not check TensorRT's numbers."
+        )
+    needs = {"TensorRT": machine.tensorrt_module(), "torch": machine.installed("torch")}
+    if missing := [need for need, found in needs.items() if not found]:
+        raise SetupError(
+            f"there is a GPU, but no {' and no '.join(missing)}. Install trtconform's [tensorrt] or [rtx] extra, "
+            "or pass --backend cpu, which does not check TensorRT's numbers."
+        )
+    return "tensorrt"
+
+
+def open_backend(name: str) -> Backend:
+    if resolve(name) == "cpu":
+        from trtconform.backends.cpu.backend import CpuBackend
+
+        return CpuBackend()
+    from trtconform.backends.tensorrt.backend import TensorRTBackend
+
+    return TensorRTBackend()
+
+
+def why_no_builder() -> str | None:
+    """Why TensorRT cannot build plans here, or None if it can. Only TensorRT-RTX builds without a GPU."""
+    module = machine.tensorrt_module()
+    if module == "tensorrt_rtx" or (module and machine.gpus()):
+        return None
+    return "no TensorRT that can build here; install trtconform's [builder] extra"
+
+
+def open_builder() -> Builder:
+    if reason := why_no_builder():
+        raise SetupError(reason)
+    from trtconform.backends.tensorrt.builder import TensorRTBuilder
+
+    return TensorRTBuilder()

@@ -1,0 +1,1 @@
+"""The cpu backend: ONNX Runtime, with every result rounded to its declared type."""

@@ -1,0 +1,91 @@
+"""The cpu backend. On one rank it is also the baseline that error budgets are measured on."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from trtconform import tensors
+from trtconform.backends.base import BuildOptions, Engine, Launch, Plan
+from trtconform.backends.cpu.stages import Computation, cut
+from trtconform.graphs.runtime import in_supported_opset
+from trtconform.graphs.signature import Signature
+from trtconform.graphs.widen import emulate
+from trtconform.precision import Precision
+from trtconform.ranks.world import World
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def identity(self) -> Mapping[str, Any]:
+        return {"onnxruntime": onnxruntime.__version__}
+
+    def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan:
+        emulation = in_supported_opset(emulate(model, tf32=options.precision == Precision.TF32))
+        return Plan(memoryview(emulation.SerializeToString()))
+
+    def enter(self, world: World) -> bool:
+        return False
+
+    def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
+        return CpuEngine(onnx.ModelProto.FromString(bytes(plan.data)), signature, world)
+
+    def close(self) -> None:
+        """Nothing outlives the engines."""
+
+
+class CpuEngine(Engine):
+    clock = "host clock"
+
+    def __init__(self, emulation: onnx.ModelProto, signature: Signature, world: World) -> None:
+        super().__init__(signature, world)
+        threads = max(1, len(os.sched_getaffinity(0)) // world.local.size)
+        self._stages, self._weights = cut(emulation, threads)
+
+    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch:
+        halves = (Precision.FP16.dtype, Precision.BF16.dtype)
+        return _Launch(
+            self, {name: each.astype(np.float32) if each.dtype in halves else each for name, each in inputs.items()}
+        )
+
+    def compute(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        values = {**self._weights, **inputs}
+        for stage in self._stages:
+            if isinstance(stage, Computation):
+                values.update(stage.run(values))
+            elif self.world.size == 1:
+                values[stage.result] = values[stage.source]
+            else:
+                from trtconform.backends.cpu.exchange import exchange  # starts MPI
+
+                values[stage.result] = exchange(stage.collective, values[stage.source], self.world.comm)
+        return {name: values[name] for name in self.signature.outputs}
+
+
+@dataclass
+class _Launch:
+    engine: CpuEngine
+    inputs: Mapping[str, np.ndarray]
+    results: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def run(self) -> float:
+        start = time.perf_counter()
+        self.results = self.engine.compute(self.inputs)
+        return time.perf_counter() - start
+
+    def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]:
+        ports = self.engine.signature.outputs
+        return {name: tensors.convert(each, ports[name].dtype).copy() for name, each in self.results.items()}
+
+
+def run_once(typed: onnx.ModelProto, precision: Precision, inputs: tensors.Tensors) -> dict[str, np.ndarray]:
+    """The outputs of a graph that is already in `precision`."""
+    backend = CpuBackend()
+    plan = backend.compile(typed, BuildOptions(precision))
+    return backend.load(plan, Signature.of(typed), precision, World()).run(inputs)

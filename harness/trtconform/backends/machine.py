@@ -1,0 +1,82 @@
+"""What this machine has, found without importing torch or TensorRT."""
+
+import ctypes
+import functools
+import importlib.metadata
+import importlib.util
+import os
+from dataclasses import dataclass
+
+TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx")
+_COMPUTE_CAPABILITY = (75, 76)  # CUdevice_attribute: major, minor
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: str
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None
+
+
+@functools.cache
+def gpus() -> tuple[Gpu, ...]:
+    driver, count = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return ()
+    found = []
+    for index in range(count.value):
+        name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+        failed = driver.cuDeviceGetName(name, len(name), index)
+        for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
+            failed |= driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, index)
+        found.append(Gpu("unknown", "unknown") if failed else Gpu(name.value.decode(), f"{major.value}.{minor.value}"))
+    return tuple(found)
+
+
+@functools.cache
+def driver_version() -> str | None:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    text = ctypes.create_string_buffer(96)
+    if nvml.nvmlInit_v2():
+        return None
+    failed = nvml.nvmlSystemGetDriverVersion(text, len(text))
+    nvml.nvmlShutdown()
+    return None if failed else text.value.decode()
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def tensorrt_module() -> str | None:
+    """``tensorrt`` if installed, else ``tensorrt_rtx``. TRTCONFORM_TENSORRT picks one where both are."""
+    chosen = os.environ.get("TRTCONFORM_TENSORRT")
+    return next((name for name in TENSORRT_MODULES if chosen in (None, "", name) and installed(name)), None)
+
+
+def version(*distributions: str) -> str | None:
+    """The version of the first of these that is installed."""
+    for name in distributions:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def tensorrt_version() -> str | None:
+    module = tensorrt_module()
+    if module is None:
+        return None
+    return version(module, f"{module}_cu13", f"{module}_cu12") or "unknown"

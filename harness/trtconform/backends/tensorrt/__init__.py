@@ -1,0 +1,1 @@
+"""The tensorrt backend: TensorRT or TensorRT-RTX, with torch for memory and streams."""

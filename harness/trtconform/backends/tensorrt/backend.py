@@ -1,0 +1,52 @@
+"""The tensorrt backend."""
+
+from weakref import WeakSet
+
+import torch
+
+from trtconform.backends import machine, tf32
+from trtconform.backends.base import Engine, Plan
+from trtconform.backends.tensorrt import nccl
+from trtconform.backends.tensorrt.builder import TensorRTBuilder
+from trtconform.backends.tensorrt.engine import TensorRTEngine
+from trtconform.errors import SetupError
+from trtconform.graphs.signature import Signature
+from trtconform.precision import Precision
+from trtconform.ranks.world import World
+
+
+class TensorRTBackend(TensorRTBuilder):
+    name = "tensorrt"
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise SetupError(
+                f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that fits the driver."
+            )
+        super().__init__()
+        self.communicators = nccl.Communicators()
+        self._engines: WeakSet[Engine] = WeakSet()
+
+    def enter(self, world: World) -> bool:
+        self.device = world.local.rank % len(machine.gpus())
+        torch.cuda.set_device(self.device)
+        if world.size == 1:
+            return False
+        # A scheduler may show each rank only its own GPU, so compare the GPUs themselves and not their count.
+        shared = len(set(world.allgather(str(torch.cuda.get_device_properties(self.device).uuid)))) < world.size
+        nccl.configure(world, shared_gpu=shared)
+        return shared
+
+    def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
+        tf32.require(precision)
+        engine = TensorRTEngine(plan, signature, world, self.device)
+        self._engines.add(engine)
+        if signature.ranks > 1:
+            engine.set_communicator(self.communicators.of(world))
+        return engine
+
+    def close(self) -> None:
+        """Contexts first, then NCCL. MPI ends last, when the interpreter exits."""
+        for engine in self._engines:
+            engine.close()
+        self.communicators.close()

@@ -1,0 +1,59 @@
+"""The one module that knows how TensorRT and TensorRT-RTX differ."""
+
+import importlib
+from typing import Any
+
+from trtconform.backends import machine, tf32
+from trtconform.errors import SetupError
+
+_MODULE = machine.tensorrt_module() or "tensorrt"
+IS_RTX = _MODULE == "tensorrt_rtx"
+NAME = "TensorRT-RTX" if IS_RTX else "TensorRT"
+
+tf32.settle()
+try:
+    trt: Any = importlib.import_module(_MODULE)
+except (ImportError, OSError) as error:
+    raise SetupError(f"cannot import {_MODULE}: {error}. Run `trtconform doctor`.") from None
+
+VERSION: str = trt.__version__
+_RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
+if not IS_RTX and _RELEASE < (10, 0):
+    raise SetupError(f"TensorRT {VERSION} has no strongly typed networks. Install TensorRT 10 or later.")
+
+
+def create_network(builder: Any) -> Any:
+    flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    return builder.create_network(0 if flag is None else 1 << int(flag))
+
+
+def register_standard_plugins(logger: Any) -> None:
+    if not IS_RTX and not trt.init_libnvinfer_plugins(logger, ""):
+        raise SetupError("TensorRT could not register its own plugins. Reinstall it.")
+
+
+def enable_collectives(config: Any) -> None:
+    if not hasattr(trt.IExecutionContext, "set_communicator"):
+        raise SetupError(f"{NAME} {VERSION} has no collectives. Install TensorRT 10.16 or TensorRT-RTX 1.6, or later.")
+    for name, feature in trt.PreviewFeature.__members__.items():
+        if name.startswith("MULTIDEVICE"):
+            config.set_preview_feature(feature, True)
+
+
+def create_context(engine: Any) -> tuple[Any, object]:
+    """A context, and what has to live as long as it does."""
+    if not IS_RTX:
+        return engine.create_execution_context(), None
+    # By default RTX swaps in shape-specialized kernels whenever a background thread has compiled them. Bits and
+    # times would then change from one run to the next, and the kernels that do the real work might never be checked.
+    config = engine.create_runtime_config()
+    if config is None:
+        return None, None
+    config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    return engine.create_execution_context(config), config
+
+
+def load_hint(capability: str) -> str:
+    if IS_RTX and _RELEASE >= (1, 7) and capability == "9.0":
+        return "TensorRT-RTX 1.7 does not load plans on Hopper GPUs. Install tensorrt-rtx==1.6.1.120, or TensorRT."
+    return f"Check that {NAME} {VERSION} supports this GPU."

@@ -1,0 +1,92 @@
+"""NCCL communicators: one for each set of ranks, made once."""
+
+import ctypes
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from trtconform.backends import machine
+from trtconform.errors import RunError, SetupError
+from trtconform.ranks.world import World
+
+DEFAULTS = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
+_CAPSULE_NAME = b"ncclComm_t"  # a capsule keeps a pointer to its name
+
+
+def configure(world: World, *, shared_gpu: bool) -> None:
+    """Set what NCCL reads when it starts. Only NCCL_HOSTID overrides the user's value: it must differ by rank."""
+    settings = dict(DEFAULTS)
+    if shared_gpu:
+        # NCCL refuses two ranks on one GPU unless it takes them for different machines.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank{world.rank}"
+        if world.local.size == world.size:
+            settings |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+
+
+class Communicator:
+    def __init__(self, native: Any, members: Sequence[int]) -> None:
+        self._native = native
+        self.members = tuple(members)
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._native.is_valid)
+
+    @property
+    def native(self) -> Any:
+        """nccl4py's communicator."""
+        if not self.alive:
+            raise RunError(
+                "the NCCL communicator was destroyed while an engine still needs it. Close engines before their "
+                "communicator, and build this one again."
+            )
+        return self._native
+
+    def capsule(self) -> object:
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        return prototype(("PyCapsule_New", ctypes.pythonapi))(self.native.ptr, _CAPSULE_NAME, None)
+
+    def abort(self) -> None:
+        """End it without waiting for the other ranks, and free any kernel that waits for them."""
+        if self.alive:
+            self._native.abort()
+
+    def destroy(self) -> None:
+        if self.alive:
+            self._native.destroy()
+
+
+class Communicators:
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, ...], Communicator] = {}
+
+    def of(self, world: World) -> Communicator:
+        """The communicator of the ranks of `world`, numbered as they are there. All of them call this."""
+        members = world.comm.members
+        known = self._made.get(members)
+        if all(world.allgather(known is not None and known.alive)):
+            assert known is not None
+            return known
+        if known:
+            known.abort()
+        self._made[members] = Communicator(_connect(world), members)
+        return self._made[members]
+
+    def close(self) -> None:
+        for members in sorted(self._made):
+            self._made.pop(members).destroy()
+
+
+def _connect(world: World) -> Any:
+    if not machine.installed("nccl"):
+        raise SetupError("engines with collectives need nccl4py. Install trtconform's [tensorrt] or [rtx] extra.")
+    import nccl.core
+
+    identifier = nccl.core.UniqueId.from_bytes(world.once(lambda: bytes(nccl.core.get_unique_id())))
+    try:
+        return nccl.core.Communicator.init(world.size, world.rank, identifier)
+    except Exception as error:  # nccl4py's errors share no base class
+        raise RunError(f"NCCL could not connect the ranks: {error}. Run with NCCL_DEBUG=WARN for the cause.") from None

@@ -1,0 +1,33 @@
+"""The process-wide switch without which fp32 matrix products are computed in TF32.
+
+TensorRT-RTX 1.6.1 ignores a cleared ``BuilderFlag.TF32``; only NVIDIA_TF32_OVERRIDE=0 gives real fp32. NVIDIA's
+libraries may read that variable only once, so a process keeps the setting it started with.
+"""
+
+import os
+
+from trtconform.errors import SetupError
+from trtconform.precision import Precision
+
+_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+REQUEST = "TRTCONFORM_TF32"
+
+
+def enabled() -> bool:
+    return os.environ.get(REQUEST) == "1"
+
+
+def settle() -> None:
+    """Call before any NVIDIA library is loaded."""
+    if enabled():
+        os.environ.pop(_OVERRIDE, None)
+    else:
+        os.environ[_OVERRIDE] = "0"
+
+
+def require(precision: Precision) -> None:
+    if precision in (Precision.FP32, Precision.TF32) and enabled() != (precision == Precision.TF32):
+        raise SetupError(
+            f"this process has TF32 switched {'on' if enabled() else 'off'}, so it cannot run {precision}. Mark the "
+            f"test @pytest.mark.ranks(1) to give it a process of its own, or set {REQUEST}={int(not enabled())}."
+        )

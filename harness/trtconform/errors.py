@@ -1,0 +1,57 @@
+"""The errors trtconform raises. Each message gives the cause, then the remedy."""
+
+
+class TrtconformError(Exception):
+    """Base of every error that trtconform raises on purpose."""
+
+
+class InputError(TrtconformError):
+    """A file, argument or option cannot be used."""
+
+
+class SetupError(TrtconformError):
+    """This machine lacks something that the request needs."""
+
+
+class ShardingError(TrtconformError):
+    """A graph could not be split over ranks."""
+
+
+class BuildError(TrtconformError):
+    """A backend refused a graph."""
+
+
+class RunError(TrtconformError):
+    """An engine could not be loaded or run."""
+
+
+class RankError(TrtconformError):
+    """The ranks of a test disagree, or could not be started."""
+
+
+class PeerStopped(RankError):
+    """This rank was waiting for another that will never come."""
+
+
+class GoldenError(TrtconformError):
+    """A golden cannot be used."""
+
+
+class GoldenMissing(GoldenError):
+    """There is no golden for this sample and precision."""
+
+
+class GoldenStale(GoldenError):
+    """The golden was made for another graph or other inputs."""
+
+    @property
+    def what_changed(self) -> str:
+        return str(self).removeprefix("golden stale: ").partition(" since ")[0]
+
+
+class GoldenDamaged(GoldenError):
+    """The golden's files are not the ones that were written."""
+
+
+class Mismatch(TrtconformError, AssertionError):
+    """An output is wrong."""

@@ -1,0 +1,93 @@
+"""The checks behind the ``golden`` fixture."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trtconform import npy, tensors
+from trtconform.case import Case, Sample
+from trtconform.errors import GoldenMissing, InputError, Mismatch
+from trtconform.files import file_name
+from trtconform.goldens.store import GoldenFile
+from trtconform.goldens.update import update
+from trtconform.precision import Precision
+from trtconform.ranks.naming import name_ranks
+from trtconform.ranks.world import World
+from trtconform.reporting.record import Record
+from trtconform.tensors import Tensors
+from trtconform.verdicts.assess import Tolerances, assess
+from trtconform.verdicts.expected import Expectation
+from trtconform.verdicts.judge import expect
+from trtconform.verdicts.verdict import Verdict
+
+
+@dataclass
+class Golden:
+    """On several ranks every rank makes the same calls, each with its own outputs; only rank 0 touches the goldens."""
+
+    folder: Path
+    precision: Precision
+    world: World
+    record: Record
+    updating: bool = False
+    save_to: Path | None = None
+    _loaded: dict[tuple[Case, str], Expectation] = field(default_factory=dict)
+
+    def check(self, case: Case, sample: Sample, outputs: Tensors, *, tolerances: Tolerances | None = None) -> Verdict:
+        """Fail unless `outputs` are within the error budget, or within the tolerances given for them."""
+        self._save(sample, outputs)
+        verdict = assess(outputs, self.expectation(case, sample), tolerances=tolerances, ranks=self.world.size)
+        return self._settle(case, sample, "golden", verdict)
+
+    def check_against(self, case: Case, sample: Sample, outputs: Tensors, others: Tensors, *, named: str) -> Verdict:
+        """Fail unless `outputs` are as close to another engine's as two honest results are to each other."""
+        verdict = assess(outputs, self.expectation(case, sample), ranks=self.world.size, against=others)
+        return self._settle(case, sample, named, verdict)
+
+    def check_ranks_agree(self, outputs: Tensors) -> None:
+        """Fail unless every rank has the same bits."""
+        sums = self.world.allgather({name: tensors.checksum(value) for name, value in outputs.items()})
+        if differing := [rank for rank, theirs in enumerate(sums) if theirs != sums[0]]:
+            names = _differing(sums[0], sums[differing[0]])
+            raise Mismatch(f"the ranks disagree: {names} on {name_ranks(differing)} differs from rank 0's")
+
+    def check_same_bits(self, outputs: Tensors, again: Tensors) -> None:
+        """Fail unless two runs gave the same bits."""
+        first, second = ({name: tensors.checksum(value) for name, value in each.items()} for each in (outputs, again))
+        if first != second:
+            raise Mismatch(f"the engine is not deterministic: {_differing(first, second)} differs between two runs")
+
+    def expectation(self, case: Case, sample: Sample) -> Expectation:
+        if not isinstance(case, Case) or not isinstance(sample, Sample):
+            raise InputError(f"expected a Case and a Sample, got {type(case).__name__} and {type(sample).__name__}.")
+        if (case, sample.name) not in self._loaded:
+            self.record.workload = case.name
+            self.record.samples.setdefault(case.name, []).extend({sample.name, *(each.name for each in case.samples)})
+            self._loaded[case, sample.name] = self.world.once(lambda: self._load(case, sample))
+        return self._loaded[case, sample.name]
+
+    def _load(self, case: Case, sample: Sample) -> Expectation:
+        golden = GoldenFile(self.folder, case, sample, self.precision)
+        if self.updating and (reason := update(golden)):
+            self.record.golden_changes.append(f"{golden.path}: {reason}")
+        try:
+            return golden.load()
+        except GoldenMissing:
+            if sample.needs_golden:
+                raise
+        self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
+        return expect(case, sample.inputs, self.precision).compact()
+
+    def _settle(self, case: Case, sample: Sample, against: str, verdict: Verdict) -> Verdict:
+        for output in verdict.outputs:
+            self.record.add_check(sample.name, output.name, against, output.passed, output.headroom, output.usage)
+        verdict.require(f"{case.name} {sample.name} in {self.precision}, against the {against}")
+        return verdict
+
+    def _save(self, sample: Sample, outputs: Tensors) -> None:
+        suffix = f".rank{self.world.rank}.npy" if self.world.size > 1 else ".npy"
+        for name, value in outputs.items() if self.save_to else ():
+            npy.save(Path(self.save_to or "", file_name(sample.name), file_name(name) + suffix), value)
+
+
+def _differing(first: dict[str, str], second: dict[str, str]) -> str:
+    return ", ".join(f"output {name!r}" for name in {**first, **second} if first.get(name) != second.get(name))

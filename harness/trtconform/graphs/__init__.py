@@ -1,0 +1,1 @@
+"""Reading, retyping and sharding ONNX graphs."""

@@ -1,0 +1,1 @@
+"""Evaluating any graph in float64."""

@@ -1,0 +1,77 @@
+"""One node in float64: by our own mend, by ONNX Runtime, or by onnx.reference, in that order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
+
+from trtconform.errors import BuildError
+from trtconform.graphs import walk
+from trtconform.graphs.runtime import newest_opset, open_session
+from trtconform.graphs.types import onnx_type
+from trtconform.oracle.mends import MENDS, REFERENCE_ONLY
+
+_INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
+
+
+class Kernel:
+    def __init__(self, node: onnx.NodeProto, opsets: Sequence[onnx.OperatorSetIdProto]) -> None:
+        self.node = onnx.NodeProto()
+        self.node.CopyFrom(node)
+        for attribute in self.node.attribute:
+            if attribute.name in _INNER_TYPE_ATTRIBUTES:
+                attribute.i = TensorProto.DOUBLE
+        self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in opsets}
+        self.source = "mend" if node.op_type in MENDS and node.domain in ("", "ai.onnx") else ""
+        """What computes the node; settled by the first run."""
+        self._runner: Any = None
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """`inputs` has None where an optional one is left out. The results are those of the named outputs."""
+        if self.source == "mend":
+            results = MENDS[self.node.op_type](*inputs, **walk.attributes(self.node))
+            return [np.asarray(result) for name, result in zip(self.node.output, results, strict=False) if name]
+        feeds = {name: value for name, value in zip(self.node.input, inputs, strict=True) if name}
+        if self._runner is not None:
+            return self._runner.run(None, feeds)
+        failures = []
+        for source, open_runner in (("onnxruntime", self._in_runtime), ("onnx.reference", self._in_reference)):
+            try:
+                runner = open_runner(feeds)
+                results = runner.run(None, feeds)
+            except Exception as error:  # either library may raise anything for a node that it cannot do
+                failures.append(f"{source}: {str(error).strip()[:300]}")
+                continue
+            self.source, self._runner = source, runner
+            return results
+        raise BuildError(
+            f"the oracle cannot compute node {walk.label(self.node)!r} ({self.node.op_type}). Check its inputs, or "
+            "give the case a reference of its own.\n  " + "\n  ".join(failures)
+        )
+
+    def _model(self, feeds: dict[str, Any], opsets: dict[str, int]) -> onnx.ModelProto:
+        inputs = [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self.node.output if name]
+        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+        return helper.make_model(helper.make_graph([self.node], "node", inputs, outputs), opset_imports=imports)
+
+    def _in_runtime(self, feeds: dict[str, Any]) -> Any:
+        opset = self.opsets.get("", newest_opset())
+        if self.node.op_type in REFERENCE_ONLY:
+            raise NotImplementedError("not exact in float64")
+        if opset > newest_opset() and onnx.defs.get_schema(self.node.op_type, opset).since_version > newest_opset():
+            raise NotImplementedError(f"opset {opset} is too new")
+        return open_session(self._model(feeds, self.opsets | {"": min(opset, newest_opset())}))
+
+    def _in_reference(self, feeds: dict[str, Any]) -> Any:
+        return ReferenceEvaluator(self._model(feeds, self.opsets))
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    if isinstance(value, list):
+        element = onnx_type(value[0].dtype) if value else TensorProto.DOUBLE
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
+    return helper.make_tensor_type_proto(onnx_type(value.dtype), value.ndim * [None])

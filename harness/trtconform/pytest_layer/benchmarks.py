@@ -1,0 +1,88 @@
+"""Everything that touches pytest-benchmark's insides: feeding it our own times, and carrying them from the ranks."""
+
+import statistics
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import pytest
+from pytest_benchmark.stats import Metadata
+
+from trtconform.errors import InputError
+from trtconform.ranks.world import World
+from trtconform.reporting.record import Json, Record
+
+if TYPE_CHECKING:
+    from trtconform.backends.base import Engine
+    from trtconform.tensors import Tensor, Tensors
+
+
+@dataclass
+class Latency:
+    benchmark: Any
+    world: World
+    record: Record
+
+    def __call__(self, engine: "Engine", inputs: "Tensors", *, on_device: bool = False) -> "dict[str, Tensor]":
+        """pytest-benchmark's own loop reads the host's clock, and would give each rank its own number of rounds."""
+        from trtconform.timing.latency import Effort, measure
+
+        benchmark = self.benchmark
+        if benchmark._mode:
+            raise InputError("a test can time only one thing. Parametrize it to time several.")
+        benchmark._mode = "latency(...)"
+        launch = engine.prepare(inputs)
+        if benchmark.disabled:
+            launch.run()
+            return launch.outputs(on_device)
+        seconds = measure(launch, self.world, Effort(min_rounds=benchmark._min_rounds, seconds=benchmark._max_time))
+        facts = {"backend": self.record.backend, "clock": engine.clock, "shared_gpu": self.record.shared_gpu}
+        self.record.timing = {"clock": engine.clock, "median": statistics.median(seconds), "seconds": seconds}
+        benchmark.extra_info.update(facts)
+        benchmark.group = benchmark.group or ", ".join(
+            [str(self.record.workload), f"{self.record.backend} backend", engine.clock]
+            + ["ranks share a GPU: times mean nothing"] * self.record.shared_gpu
+        )
+        stats = benchmark._make_stats(1)
+        stats.options["timer"] = engine.clock
+        for each in seconds:
+            stats.update(each)
+        return launch.outputs(on_device)
+
+
+def silence(config: pytest.Config) -> None:
+    """Keep a rank from saving or comparing; the controller does both."""
+    for name in ("save", "autosave", "json", "compare", "compare_fail", "histogram"):
+        setattr(config.option, f"benchmark_{name}", None)
+
+
+def take(config: pytest.Config) -> list[Json]:
+    """The measurements that this process has made since the last call."""
+    session = getattr(config, "_benchmarksession", None)
+    made = [each for each in session.benchmarks if each and not each.has_error] if session else []
+    if session:
+        session.benchmarks.clear()
+    kept = ("group", "extra_info", "options")
+    return [
+        {key: each.as_dict(stats=False)[key] for key in kept} | {"iterations": each.iterations, "data": each.stats.data}
+        for each in made
+    ]
+
+
+def adopt(item: pytest.Item, measurement: Json) -> None:
+    """Make a rank's measurement part of this process's table, JSON and comparisons."""
+    spec = getattr(item, "callspec", None)
+    fixture = SimpleNamespace(
+        name=item.name,
+        fullname=item.nodeid,
+        group=measurement["group"],
+        param=spec and spec.id,
+        params=spec and {name.removeprefix("trtconform_"): value for name, value in spec.params.items()},
+        extra_info=measurement["extra_info"],
+        cprofile_stats=None,
+        has_error=False,
+    )
+    stats = Metadata(fixture, measurement["iterations"], measurement["options"])
+    for each in measurement["data"]:
+        stats.stats.update(each)
+    item.config._benchmarksession.benchmarks.append(stats)  # type: ignore[attr-defined]

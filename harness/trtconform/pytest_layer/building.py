@@ -1,0 +1,85 @@
+"""The objects behind the ``build_engine`` and ``build_plan`` fixtures."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypedDict, TypeVar, Unpack
+
+import onnx
+
+from trtconform.backends import pipeline
+from trtconform.backends.base import Backend, Builder, Engine
+from trtconform.case import Case
+from trtconform.graphs.loading import ModelSource
+from trtconform.graphs.signature import Profile
+from trtconform.precision import Precision
+from trtconform.pytest_layer.options import Settings
+from trtconform.ranks.world import World
+from trtconform.reporting.record import Record
+
+B = TypeVar("B", bound=Builder)
+
+
+class Choices(TypedDict, total=False):
+    profiles: Sequence[Profile]
+    keep_fp32: Sequence[str]
+    sharded: bool
+    """False gives every rank the whole graph."""
+    workspace: int | None
+
+
+@dataclass
+class _Building(Generic[B]):
+    builder: B
+    precision: Precision
+    world: World
+    record: Record
+    settings: Settings
+
+    def _build(self, source: Case | ModelSource, choices: Choices) -> pipeline.Built:
+        if unknown := choices.keys() - Choices.__annotations__.keys():
+            raise TypeError(f"unexpected argument {min(unknown)!r}; use {', '.join(Choices.__annotations__)}")
+        if not isinstance(source, Case):
+            source = Case(source.graph.name if isinstance(source, onnx.ModelProto) else Path(source).stem, source)
+        if "profiles" in choices or "keep_fp32" in choices:
+            profiles, keep_fp32 = choices.get("profiles", source.profiles), choices.get("keep_fp32", source.keep_fp32)
+            source = dataclasses.replace(source, profiles=profiles, keep_fp32=keep_fp32)
+        self.record.workload, self.record.precision = self.record.workload or source.name, self.precision
+        sharded, workspace = choices.get("sharded", True), choices.get("workspace", self.settings.workspace)
+        return pipeline.build_plan(
+            self.builder, source, self.precision, self.world, sharded=sharded, workspace=workspace
+        )
+
+    def _keep(self, build: pipeline.BuildRecord) -> None:
+        entry = dataclasses.asdict(build)
+        for note in entry.pop("notes"):
+            self.record.note(f"{build.case} in {self.precision}: {note}")
+        self.record.builds.append({"rank": self.world.rank, **entry})
+
+
+class BuildPlan(_Building[Builder]):
+    def __call__(self, source: Case | ModelSource, **choices: Unpack[Choices]) -> memoryview:
+        self.record.backend = self.record.backend or "build only"
+        built = self._build(source, choices)
+        self._keep(built.record)
+        return built.plan.data
+
+
+@dataclass
+class BuildEngine(_Building[Backend]):
+    _engines: list[Engine] = field(default_factory=list)
+
+    def __call__(self, source: Case | ModelSource, **choices: Unpack[Choices]) -> Engine:
+        self.record.backend = self.builder.name
+        self.record.shared_gpu = self.builder.enter(self.world)
+        if self.record.shared_gpu:
+            self.record.note("some ranks share one GPU: their results are valid, their times mean nothing")
+        engine, build = pipeline.load_engine(self.builder, self._build(source, choices), self.precision, self.world)
+        self._engines.append(engine)
+        self._keep(build)
+        return engine
+
+    def close(self) -> None:
+        while self._engines:
+            self._engines.pop().close()

@@ -1,0 +1,135 @@
+"""The public fixtures. They import the harness only when a test asks for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from trtconform.files import file_name
+from trtconform.precision import Precision
+from trtconform.pytest_layer.options import Settings, settings_of
+from trtconform.pytest_layer.reporter import backend_name
+from trtconform.pytest_layer.state import RECORD, WORLD
+from trtconform.reporting.record import Record
+
+if TYPE_CHECKING:
+    from trtconform.backends.base import Backend
+    from trtconform.goldens.checker import Golden
+    from trtconform.pytest_layer.benchmarks import Latency
+    from trtconform.pytest_layer.building import BuildEngine, BuildPlan
+    from trtconform.ranks.world import World
+
+
+@pytest.fixture(scope="session")
+def trtconform_settings(pytestconfig: pytest.Config) -> Settings:
+    """The values of trtconform's options."""
+    return settings_of(pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def trtconform_backend(pytestconfig: pytest.Config) -> Iterator[Backend]:
+    """The backend that this process runs engines on."""
+    from trtconform.backends.choice import open_backend
+
+    backend = open_backend(backend_name(pytestconfig))
+    yield backend
+    backend.close()
+
+
+@pytest.fixture(scope="session")
+def trtconform_golden_dir(pytestconfig: pytest.Config) -> Path:
+    """Where the goldens are unless --golden-dir is given. A conftest.py may override it."""
+    return pytestconfig.rootpath / "golden"
+
+
+@pytest.fixture
+def trtconform_record(request: pytest.FixtureRequest) -> Record:
+    """What this test adds to results.json."""
+    given = request.config.stash.get(WORLD, None)
+    return request.node.stash.setdefault(RECORD, Record(given.rank, given.size) if given else Record())
+
+
+@pytest.fixture
+def _trtconform_precision(trtconform_record: Record) -> Record:
+    return trtconform_record
+
+
+@pytest.fixture
+def precision(request: pytest.FixtureRequest, _trtconform_precision: Record) -> Precision:
+    """Each precision of --precision in turn. It equals its name, and has a NumPy ``dtype``."""
+    _trtconform_precision.precision = chosen = Precision.parse(request.param)
+    return chosen
+
+
+@pytest.fixture
+def world(request: pytest.FixtureRequest, trtconform_record: Record) -> Iterator[World]:
+    """This test's ranks: ``rank``, ``size``, and ``comm``, an mpi4py communicator of its own."""
+    from trtconform.ranks.world import World
+
+    given = request.config.stash.get(WORLD, None)
+    alone = World()
+    yield given or alone
+    alone.close()
+
+
+@pytest.fixture
+def shared_tmp_path(world: World, tmp_path: Path) -> Path:
+    """An empty folder with the same path on every rank. Ranks that share a file system share its contents."""
+    path = world.once(lambda: tmp_path)
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@pytest.fixture
+def build_engine(
+    trtconform_backend: Backend, precision: str, world: World, trtconform_record: Record, trtconform_settings: Settings
+) -> Iterator[BuildEngine]:
+    """Builds an engine from a Case, an ONNX model or its path, in this test's precision and on its ranks."""
+    from trtconform.pytest_layer.building import BuildEngine
+
+    build = BuildEngine(trtconform_backend, Precision.parse(precision), world, trtconform_record, trtconform_settings)
+    yield build
+    build.close()
+
+
+@pytest.fixture
+def build_plan(precision: str, world: World, trtconform_record: Record, trtconform_settings: Settings) -> BuildPlan:
+    """Like build_engine, but has TensorRT build the plan without running it. TensorRT-RTX does that with no GPU."""
+    from trtconform.backends.choice import open_builder, why_no_builder
+    from trtconform.pytest_layer.building import BuildPlan
+
+    if reason := why_no_builder():
+        pytest.skip(reason)
+    return BuildPlan(open_builder(), Precision.parse(precision), world, trtconform_record, trtconform_settings)
+
+
+@pytest.fixture
+def golden(
+    request: pytest.FixtureRequest,
+    precision: str,
+    world: World,
+    trtconform_record: Record,
+    trtconform_settings: Settings,
+    trtconform_golden_dir: Path,
+) -> Golden:
+    """Holds outputs against their goldens: ``golden.check(case, sample, outputs)``."""
+    from trtconform.goldens.checker import Golden
+
+    settings = trtconform_settings
+    folder = settings.golden_dir or trtconform_golden_dir
+    trtconform_record.golden_folder = str(folder)
+    module, _, test = request.node.nodeid.partition("::")
+    own = Path(*map(file_name, Path(module).with_suffix("").parts), file_name(test.replace("[", "-").replace("]", "")))
+    save_to = settings.save_outputs and settings.save_outputs / own
+    return Golden(folder, Precision.parse(precision), world, trtconform_record, settings.update_golden, save_to)
+
+
+@pytest.fixture
+def latency(benchmark: Any, world: World, trtconform_record: Record) -> Latency:
+    """Times an engine for pytest-benchmark and returns its outputs: ``latency(engine, inputs)``."""
+    from trtconform.pytest_layer.benchmarks import Latency
+
+    return Latency(benchmark, world, trtconform_record)

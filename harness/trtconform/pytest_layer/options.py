@@ -1,0 +1,128 @@
+"""The plugin's options.
+
+Names such as --backend are common, and pytest refuses two options of one name. So each is also there as
+--trtconform-NAME, and the short name is claimed only in a run that uses it and whose project has not defined it.
+"""
+
+import argparse
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from trtconform.errors import InputError
+from trtconform.precision import DEFAULT_PRECISIONS, Precision
+from trtconform.sizes import parse_bytes
+
+T = TypeVar("T")
+MOST_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "auto"
+    precision: tuple[Precision, ...] = DEFAULT_PRECISIONS
+    ranks: tuple[int, ...] | None = None
+    size: str = "small"
+    sequence: int | None = None
+    batch: int | None = None
+    workspace: int | None = None
+    rank_timeout: float = 300.0
+    rank_stacks: float = math.inf
+    update_golden: bool = False
+    golden_dir: Path | None = None
+    report_dir: Path | None = None
+    save_outputs: Path | None = None
+
+
+def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _list_of(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    return _checked(lambda text: tuple(dict.fromkeys(parse(part) for part in text.strip(", ").split(","))))
+
+
+def _count(text: str, most: float = math.inf) -> int:
+    if not (text.strip().isdecimal() and 1 <= int(text) <= most):
+        raise InputError(f"{text!r} is not a whole number from 1{f' to {most}' if most < math.inf else ' up'}.")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if (seconds := float(text)) >= 0:
+            return seconds or math.inf
+    except ValueError:
+        pass
+    raise InputError(f"{text!r} is not a number of seconds. 0 means never.")
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _option(metavar: str, parse: Callable[[str], object], help: str) -> dict[str, Any]:
+    return {"metavar": metavar, "type": _checked(parse), "help": help}
+
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "backend": {
+        "choices": ("auto", "tensorrt", "cpu"),
+        "type": str.lower,
+        "help": "what runs the engines (default auto: tensorrt where there is a GPU)",
+    },
+    "precision": _option("LIST", _list_of(Precision.parse), "any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)"),
+    "ranks": _option("LIST", _list_of(lambda text: _count(text, MOST_RANKS)), "the rank counts to run, such as 1,2,4"),
+    "size": {"choices": ("small", "full"), "type": str.lower, "help": "of the shipped workloads (default small)"},
+    "sequence": _option("N", _count, "the longest sequence of the shipped workloads"),
+    "batch": _option("N", _count, "the batch of the shipped workloads"),
+    "workspace": _option("SIZE", parse_bytes, "TensorRT's workspace limit, such as 512M"),
+    "rank-timeout": _option("SECONDS", _seconds, "end a test that runs longer on its ranks (default 300; 0: never)"),
+    "rank-stacks": _option("SECONDS", _seconds, "print the stacks of the ranks this often while a test runs"),
+    "update-golden": {"action": "store_true", "help": "write missing, stale and damaged goldens, from the oracle"},
+    "golden-dir": _option("DIR", _folder, "where the goldens are (default golden/ in pytest's rootdir)"),
+    "report-dir": _option("DIR", _folder, "where results.json goes (default reports/ in pytest's rootdir)"),
+    "save-outputs": _option("DIR", _folder, "save every output that is held against a golden, as .npy"),
+}
+
+
+def mentioned(args: Sequence[str], flag: str) -> bool:
+    return any(str(arg).partition("=")[0] == flag for arg in args)
+
+
+def values_among(args: Sequence[str]) -> list[str]:
+    """The arguments that are values of our options, which pytest takes for paths until the options are added."""
+    flags = {
+        f"--{prefix}{name}" for name, spec in OPTIONS.items() if "action" not in spec for prefix in ("", "trtconform-")
+    }
+    return [value for flag, value in itertools.pairwise(args) if flag in flags]
+
+
+def add_options(parser: pytest.Parser, args: Sequence[str]) -> None:
+    helping = mentioned(args, "-h") or mentioned(args, "--help")
+    group = parser.getgroup("trtconform", "trtconform: TensorRT conformance")
+    for name, spec in OPTIONS.items():
+        flags = [f"--trtconform-{name}"]
+        if (helping or mentioned(args, f"--{name}")) and not _taken(parser, f"--{name}"):
+            flags.insert(0, f"--{name}")
+        group.addoption(*flags, dest=f"trtconform_{name.replace('-', '_')}", default=None, **spec)
+
+
+def _taken(parser: pytest.Parser, flag: str) -> bool:
+    return any(flag in option.names() for group in (*parser._groups, parser._anonymous) for option in group.options)
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    given = {field.name: getattr(config.option, f"trtconform_{field.name}", None) for field in fields(Settings)}
+    return Settings(**{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,73 @@
+"""The entry point. In a project that does not use trtconform, these hooks find nothing to do."""
+
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from trtconform.errors import TrtconformError
+from trtconform.pytest_layer import matrix, options
+from trtconform.pytest_layer.reporter import Reporter
+from trtconform.pytest_layer.state import IS_RANK, RECORD, RECORD_ATTRIBUTE
+from trtconform.ranks.launched import detect
+
+pytest_plugins = ["trtconform.pytest_layer.fixtures"]
+_PACKAGE = Path(__file__).parents[1]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    paths = early_config.known_args_namespace.file_or_dir
+    for value in options.values_among(args):
+        if value in paths and Path(value).suffix != ".py":
+            paths.remove(value)
+    if (launch := detect()) and launch.size > 1:
+        from trtconform.pytest_layer import takeover
+
+        if takeover.project_uses_us(early_config, args):
+            takeover.take_over(early_config, launch)
+    try:
+        return (yield)
+    finally:
+        options.add_options(parser, args)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "ranks(*counts, on_request=()): run the test on each of these numbers of ranks")
+    config.addinivalue_line("markers", "precisions(*names): run the test only in these precisions")
+    if not config.stash.get(IS_RANK, False) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Reporter(config), "trtconform-reporter")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    matrix.parametrize(metafunc)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.stash.get(IS_RANK, False) or not any(map(matrix.uses_trtconform, items)):
+        return
+    from trtconform.pytest_layer.controller import Controller, check_request
+
+    matrix.select(config, items)
+    check_request(config, items)
+    config.pluginmanager.register(Controller(config), "trtconform-controller")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    if call.excinfo and isinstance(call.excinfo.value, TrtconformError) and not item.config.option.fulltrace:
+        theirs = call.excinfo.traceback.filter(lambda entry: not _is_harness(Path(entry.path)))
+        call.excinfo.traceback = theirs
+    report = yield
+    if RECORD in item.stash:
+        setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].as_json())
+    return report
+
+
+def _is_harness(path: Path) -> bool:
+    return path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE / "bundle")

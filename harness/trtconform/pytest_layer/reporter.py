@@ -1,0 +1,150 @@
+"""Gathers the results of a run, writes them, and sums them up. It stays idle until a test uses trtconform."""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from trtconform.errors import TrtconformError
+from trtconform.pytest_layer import matrix
+from trtconform.pytest_layer.options import settings_of
+from trtconform.pytest_layer.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
+from trtconform.reporting.record import Record
+from trtconform.reporting.results import NOT_RUN, Json, Results
+
+_PUBLIC = ("workload", "precision", "ranks", "backend", "shared_gpu", "builds", "checks", "timing", "notes")
+
+
+def backend_name(config: pytest.Config) -> str:
+    if BACKEND not in config.stash:
+        from trtconform.backends.choice import resolve
+
+        config.stash[BACKEND] = resolve(settings_of(config).backend)
+    return config.stash[BACKEND]
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.results: Results | None = None
+        self.tests: dict[str, Json] = {}
+        self.records: dict[str, Json] = {}
+        self.closing_line = ""
+
+    @property
+    def folder(self) -> Path:
+        return settings_of(self.config).report_dir or self.config.rootpath / "reports"
+
+    def _begin(self) -> Results:
+        from trtconform.reporting.environment import describe
+
+        self.results = Results(describe(backend_name(self.config)), not_checked=self.config.stash.get(NOT_CHECKED, []))
+        return self.results
+
+    def _entry(self, nodeid: str) -> Json:
+        blank = {"id": nodeid, "outcome": NOT_RUN, "message": "the run ended first", "seconds": 0.0}
+        return self.tests.setdefault(nodeid, blank)
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        if self.results is None:
+            return []
+        from trtconform.reporting.environment import headline
+
+        return [f"trtconform: {headline(self.results.environment)}"]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self.config.option.collectonly or not any(map(matrix.uses_trtconform, session.items)):
+            return
+        if not self.config.pluginmanager.has_plugin("trtconform-controller"):
+            return  # the request was refused
+        self._begin()
+        for item in session.items:
+            self._entry(item.nodeid)
+            if matrix.uses_trtconform(item):
+                self.records[item.nodeid] = Record(
+                    ranks=matrix.ranks_of(item) or 1, precision=matrix.precision_of(item)
+                ).as_json()
+        try:
+            self._write()  # so that a run which dies leaves no earlier run's results behind
+        except TrtconformError as error:
+            self.results = None
+            raise pytest.UsageError(f"--report-dir: {error}") from None
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._entry(report.nodeid).update(outcome="error", message=report.longreprtext)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if record := getattr(report, RECORD_ATTRIBUTE, None):
+            self.records[report.nodeid] = record
+        entry = self._entry(report.nodeid)
+        entry["seconds"] += report.duration
+        if report.when == "setup" or (entry["outcome"] != "failed" and (report.when == "call" or report.failed)):
+            entry.update(_outcome(report))
+
+    def _write(self) -> Path:
+        assert self.results is not None
+        blank = Record().as_json()
+        self.results.tests = [
+            entry
+            | {"seconds": round(entry["seconds"], 4)}
+            | {key: self.records.get(nodeid, blank)[key] for key in _PUBLIC}
+            for nodeid, entry in self.tests.items()
+        ]
+        return self.results.write(self.folder)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        yield
+        if not self.records or (self.results is None and not self.config.pluginmanager.has_plugin("dsession")):
+            return
+        results = self.results or self._begin()  # under pytest-xdist this process collects nothing
+        results.exit_code = int(session.exitstatus)
+        results.finished = session.exitstatus in (0, 1) and all(
+            each["outcome"] != NOT_RUN for each in self.tests.values()
+        )
+        results.golden_changes = [line for record in self.records.values() for line in record["golden_changes"]]
+        if settings_of(self.config).update_golden:
+            results.orphans = self._orphans()
+        try:
+            self.closing_line = f"results: {self._write()}"
+        except TrtconformError as error:
+            self.closing_line = f"ERROR: {error}"
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def _orphans(self) -> list[str]:
+        from trtconform.goldens.update import orphans
+
+        used: dict[str, dict[str, set[str]]] = {}
+        for record in self.records.values():
+            for case, samples in record["samples"].items():
+                used.setdefault(record["golden_folder"], {}).setdefault(case, set()).update(samples)
+        return [line for folder, cases in used.items() for line in orphans(Path(folder), cases)]
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.results is None:
+            return
+        from trtconform.reporting.summary import summarize
+
+        terminalreporter.section("trtconform")
+        for line in summarize(self.results):
+            terminalreporter.line(line)
+        if settings_of(self.config).update_golden and not self.results.golden_changes:
+            terminalreporter.line("no golden was written")
+        terminalreporter.line(self.closing_line)
+
+
+def _outcome(report: pytest.TestReport) -> Json:
+    if report.failed:
+        return {"outcome": "failed" if report.when == "call" else "error", "message": report.longreprtext}
+    if hasattr(report, "wasxfail"):
+        return {"outcome": "xfailed" if report.skipped else "xpassed", "message": report.wasxfail}
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+        outcome = NOT_RUN if getattr(report, NOT_RUN_ATTRIBUTE, False) else "skipped"
+        return {"outcome": outcome, "message": reason.removeprefix("Skipped: ")}
+    if report.when == "setup":
+        return {"outcome": NOT_RUN, "message": "the run ended first"}
+    return {"outcome": "passed", "message": None}

@@ -1,0 +1,31 @@
+"""What the parts of the plugin leave for each other."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from trtconform.reporting.record import Record
+
+if TYPE_CHECKING:
+    from trtconform.ranks.pool import Pool
+    from trtconform.ranks.world import World
+
+WORKER_MODULE = "trtconform.pytest_layer.worker"
+
+BACKEND = pytest.StashKey[str]()
+"""On the config: the backend's name, once ``auto`` is resolved."""
+LAUNCHED_POOL: pytest.StashKey[Pool] = pytest.StashKey()
+"""On the config: the ranks that mpirun started."""
+IS_RANK = pytest.StashKey[bool]()
+"""On the config: this process is a rank, and reports to a controller."""
+WORLD: pytest.StashKey[World] = pytest.StashKey()
+"""On the config of a rank: the world of the test that is running."""
+NOT_CHECKED = pytest.StashKey[list[str]]()
+RECORD = pytest.StashKey[Record]()
+"""On an item."""
+
+RECORD_ATTRIBUTE = "trtconform"
+"""On a report: the record as JSON, which also survives pytest-xdist's transport."""
+NOT_RUN_ATTRIBUTE = "trtconform_not_run"

@@ -1,0 +1,49 @@
+"""Recognising that a launcher started this process."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_LAUNCHERS = (
+    # name, rank, size, ranks on this machine
+    ("Open MPI's launcher", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPICH's launcher", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+)
+_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI_", "PMIX_", "HYDRA_", "MPI_LOCAL", "SLURM_STEP", "SLURM_PROCID")
+_USERS_OWN = ("OMPI_ALLOW_RUN_AS_ROOT", "OPAL_PREFIX")
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str
+    rank: int
+    size: int
+    one_machine: bool
+
+
+def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
+    for name, rank, size, local in _LAUNCHERS:
+        if environment.get(rank, "").isdigit() and environment.get(size, "").isdigit():
+            if local not in environment and "SLURM_STEP_NUM_TASKS" in environment:
+                continue  # srun --mpi=pmi2 sets MPICH's variables too
+            here = environment.get(local, environment[size])
+            return Launch(name, int(environment[rank]), int(environment[size]), here == environment[size])
+    return None
+
+
+def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
+    """An environment in which MPI does not take a process for one of the launched ranks."""
+    if detect(environment) is None:
+        return dict(environment)
+    return {
+        name: value
+        for name, value in environment.items()
+        if not name.startswith(_PREFIXES) or name.startswith(_USERS_OWN)
+    }
+
+
+def launcher_descriptors(environment: Mapping[str, str]) -> tuple[int, ...]:
+    """The open files through which MPI reaches the launcher, and which a child must therefore inherit."""
+    descriptor = environment.get("PMI_FD", "")
+    return (int(descriptor),) if descriptor.isdigit() else ()

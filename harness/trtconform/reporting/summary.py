@@ -1,0 +1,48 @@
+"""The terminal's view of the results."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from trtconform.reporting.environment import headline
+from trtconform.reporting.results import NOT_RUN, Json, Results
+
+
+def summarize(results: Results) -> Iterator[str]:
+    yield headline(results.environment)
+    yield from _grid([test for test in results.tests if test.get("workload")])
+    notes = dict.fromkeys(note for test in results.tests for note in test.get("notes", ()))
+    left_out = Counter(test["message"] for test in results.tests if test["outcome"] in ("skipped", NOT_RUN))
+    for title, lines in (
+        ("note", list(notes)),
+        ("not checked", [*results.not_checked, *(f"{_tests(count)}: {why}" for why, count in left_out.items())]),
+        ("golden written", results.golden_changes),
+        ("orphan", results.orphans),
+    ):
+        yield from (f"{title}: {line}" for line in lines)
+
+
+def _tests(count: int) -> str:
+    return f"{count} test{'s' * (count != 1)}"
+
+
+def _grid(tests: Sequence[Json]) -> Iterator[str]:
+    counts = sorted({test["ranks"] for test in tests})
+    rows = [["", "", *(f"{count} rank{'s' * (count != 1)}" for count in counts)]]
+    for workload, precision in dict.fromkeys((test["workload"], test["precision"]) for test in tests):
+        own = [test for test in tests if (test["workload"], test["precision"]) == (workload, precision)]
+        rows.append([workload, precision or "", *(_cell([each for each in own if each["ranks"] == n]) for n in counts)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows if tests else ():
+        yield "  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _cell(tests: Sequence[Json]) -> str:
+    if any(test["outcome"] in ("failed", "error") for test in tests):
+        return "FAILED"
+    passed = [test for test in tests if test["outcome"] == "passed"]
+    headrooms = [check["headroom"] for test in passed for check in test["checks"] if check["passed"]]
+    if headrooms:
+        return f"ok, {min(headrooms):.0%} headroom"
+    if passed:
+        return "built, not run" if all(test["backend"] == "build only" for test in passed) else "ran, not judged"
+    return tests[0]["outcome"] if tests else "-"

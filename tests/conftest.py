@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from trtconform.backends import choice, machine
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU and TensorRT")
+    config.addinivalue_line("markers", "builder: needs a TensorRT that can build")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not machine.gpus():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        if item.get_closest_marker("builder") and (reason := choice.why_no_builder()):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Plans are really built, whatever earlier runs left in the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "TRTCONFORM_CACHE" not in os.environ:
+            patch.setenv("TRTCONFORM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,101 @@
+"""What only a real TensorRT engine on a GPU can show."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from fixtures.drawing import Drawing
+from trtconform import Precision, ShapeRange, judge, seeded, tensors
+from trtconform.errors import RunError
+from trtconform.graphs.collectives import Collective
+
+pytestmark = [pytest.mark.gpu, pytest.mark.ranks(1), pytest.mark.precisions("fp32")]
+
+
+def one_node(operator, shape, dtype=np.float32, result_shape=None, result_type=None, **attributes):
+    op = Drawing(operator.lower(), opset=23)
+    op(operator, op.input("x", shape, dtype), name="y", **attributes)
+    return op.model({"y": result_shape or shape}, {"y": result_type or dtype})
+
+
+def collective(world, *arguments, **keywords):
+    op = Drawing("collective")
+    op.nodes.append(Collective(arguments[0], world.size, *arguments[1:], **keywords).node(op.input("x", [8]), "y"))
+    return op.model({"y": [8]})
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.int32, np.int64, np.bool_, np.uint8, np.int8]
+)
+@pytest.mark.parametrize("on_device", [False, True])
+def test_every_plain_type_goes_in_and_comes_out(build_engine, dtype, on_device):
+    x = (np.arange(15).reshape(3, 5) % 7).astype(dtype)
+    y = build_engine(one_node("Identity", [3, 5], dtype)).run({"x": x}, on_device=on_device)["y"]
+    assert tensors.is_torch(y) == on_device
+    assert tensors.dtype_of(y) == dtype
+    assert tensors.to_host(y).tobytes() == x.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+def test_quantized_inputs_are_read_as_tensorrt_packs_them(build_engine, dtype):
+    op = Drawing("dequantize", opset=23)
+    op("DequantizeLinear", op.input("x", [4, 16], dtype), 0.5, name="y")
+    x = (np.arange(64).reshape(4, 16) % 13 - 6).astype(np.float32)
+    assert np.array_equal(build_engine(op.model({"y": [4, 16]})).run({"x": x.astype(dtype)})["y"], x / 2)
+
+
+def test_the_engine_has_a_stream_of_its_own(build_engine):
+    assert build_engine(one_node("Relu", [4])).stream.cuda_stream != 0
+
+
+def test_an_output_that_is_not_written_shows(build_engine):
+    model, x = one_node("Relu", [64]), {"x": seeded.normal("x", (64,))}
+    outputs = build_engine(model).prepare(x).outputs(on_device=True)
+    assert "never written: 64 of 64" in str(judge(model, x, outputs, "fp32"))
+
+
+def test_buffers_follow_the_shapes_across_profiles(build_engine):
+    profiles = [{"x": ShapeRange((0, 3), (4, 3), (8, 3))}, {"x": ShapeRange((9, 3), (64, 3), (64, 3))}]
+    engine = build_engine(one_node("Relu", ["n", 3]), profiles=profiles)
+    for rows in (8, 0, 64, 1, 9):
+        x = seeded.normal("x", (rows, 3))
+        assert np.array_equal(engine.run({"x": x})["y"], np.maximum(x, 0))
+
+
+def test_a_shape_that_depends_on_the_data(build_engine):
+    engine = build_engine(one_node("NonZero", [6], result_shape=[1, None], result_type=np.int64))
+    for x in ([0, 3, 0, 1, 1, 0], [1] * 6, [0] * 6):
+        assert engine.run({"x": np.array(x, np.float32)})["y"].tolist() == [np.nonzero(x)[0].tolist()]
+
+
+def test_running_out_of_memory_gives_free_and_total(build_engine):
+    op = Drawing("huge")
+    op("Add", op.input("x", ["n", 1]), op.input("z", [1, "m"]), name="y")
+    big = 1 << 18
+    profile = {"x": ShapeRange((1, 1), (8, 1), (big, 1)), "z": ShapeRange((1, 1), (1, 8), (1, big))}
+    engine = build_engine(op.model({"y": ["n", "m"]}), profiles=[profile])
+    with pytest.raises(RunError, match=r"out of memory: [\d.]+ GiB free of [\d.]+ GiB"):
+        engine.run({"x": np.ones((big, 1)), "z": np.ones((1, big))})
+
+
+@pytest.mark.precisions("fp32", "tf32")
+def test_fp32_is_real_and_tf32_is_not(build_engine, precision):
+    op, x, w = Drawing("product"), seeded.normal("x", (256, 1024)), seeded.normal("w", (1024, 256), 1 / 32)
+    op("MatMul", op.input("x", x.shape), w, name="y")
+    error = np.abs(build_engine(op.model({"y": [256, 256]})).run({"x": x})["y"] - x.astype(float) @ w).max()
+    assert (error > 2e-4) == (precision == Precision.TF32)
+
+
+@pytest.mark.ranks(2)
+def test_a_missing_or_destroyed_communicator_is_named(build_engine, world):
+    model, x = collective(world, "all_reduce", "sum"), {"x": np.ones(8)}
+    engine = build_engine(model)
+    communicator, engine.communicator = engine.communicator, None
+    with pytest.raises(RunError, match="no NCCL communicator"):
+        engine.run(x)
+    engine.set_communicator(communicator)
+    assert build_engine(model).communicator is communicator
+    communicator.destroy()
+    with pytest.raises(RunError, match="communicator was destroyed"):
+        engine.run(x)
+    assert build_engine(model).run(x)["y"].tolist() == [2] * 8
