@@ -1,5 +1,7 @@
 """What only a real TensorRT engine on a GPU can show."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,10 +14,10 @@ from trtconform.graphs.collectives import Collective
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks(1), pytest.mark.precisions("fp32")]
 
 
-def one_node(operator, shape, dtype=np.float32, result_shape=None, result_type=None, **attributes):
+def one_node(operator, shape, dtype=np.float32, **attributes):
     op = Drawing(operator.lower(), opset=23)
     op(operator, op.input("x", shape, dtype), name="y", **attributes)
-    return op.model({"y": result_shape or shape}, {"y": result_type or dtype})
+    return op.model({"y": shape}, {"y": dtype})
 
 
 def collective(world, *arguments, **keywords):
@@ -62,10 +64,19 @@ def test_buffers_follow_the_shapes_across_profiles(build_engine):
         assert np.array_equal(engine.run({"x": x})["y"], np.maximum(x, 0))
 
 
-def test_a_shape_that_depends_on_the_data(build_engine):
-    engine = build_engine(one_node("NonZero", [6], result_shape=[1, None], result_type=np.int64))
-    for x in ([0, 3, 0, 1, 1, 0], [1] * 6, [0] * 6):
-        assert engine.run({"x": np.array(x, np.float32)})["y"].tolist() == [np.nonzero(x)[0].tolist()]
+def test_outputs_can_be_allocated_while_the_engine_runs(build_engine, monkeypatch):
+    """TensorRT-RTX 1.6 builds no graph whose shapes depend on data, so an ordinary output takes that path here."""
+    monkeypatch.setattr("trtconform.backends.tensorrt.engine.depends_on_data", lambda shape: True)
+    engine = build_engine(one_node("Neg", ["n"]), profiles=[{"x": ShapeRange((1,), (4,), (900,))}])
+    for length in (3, 900, 1):
+        assert engine.run({"x": np.arange(length)})["y"].tolist() == list(range(0, -length, -1))
+
+
+def test_threads_can_share_an_engine(build_engine):
+    engine = build_engine(one_node("Neg", [1000]))
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda value: set(engine.run({"x": np.full(1000, value)})["y"].tolist()), range(40))
+    assert list(results) == [{-value} for value in range(40)]
 
 
 def test_running_out_of_memory_gives_free_and_total(build_engine):
@@ -93,7 +104,7 @@ def test_a_missing_or_destroyed_communicator_is_named(build_engine, world):
     communicator, engine.communicator = engine.communicator, None
     with pytest.raises(RunError, match="no NCCL communicator"):
         engine.run(x)
-    engine.set_communicator(communicator)
+    engine.communicator = communicator
     assert build_engine(model).communicator is communicator
     communicator.destroy()
     with pytest.raises(RunError, match="communicator was destroyed"):

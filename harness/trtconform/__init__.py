@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from trtconform.case import Case, Reference, Sample
     from trtconform.errors import Mismatch, TrtconformError
     from trtconform.graphs.retype import retype
-    from trtconform.graphs.shard import ContextParallel
+    from trtconform.graphs.shard import ContextParallel, TensorParallel
     from trtconform.graphs.signature import ShapeRange
     from trtconform.precision import Precision
+    from trtconform.summation import Summation
     from trtconform.verdicts.judge import judge
     from trtconform.verdicts.tolerance import Tolerance
     from trtconform.verdicts.verdict import Verdict
@@ -25,6 +26,8 @@ _HOMES = {
     "Reference": "case",
     "Sample": "case",
     "ShapeRange": "graphs.signature",
+    "Summation": "summation",
+    "TensorParallel": "graphs.shard",
     "Tolerance": "verdicts.tolerance",
     "TrtconformError": "errors",
     "Verdict": "verdicts.verdict",
@@ -40,6 +43,8 @@ __all__ = [
     "Reference",
     "Sample",
     "ShapeRange",
+    "Summation",
+    "TensorParallel",
     "Tolerance",
     "TrtconformError",
     "Verdict",

@@ -17,6 +17,7 @@ from trtconform.graphs.loading import ModelSource, load_model
 from trtconform.graphs.shard import Sharding
 from trtconform.graphs.signature import Profile, ShapeRange, Signature
 from trtconform.precision import Precision
+from trtconform.summation import Summation
 
 
 class Reference(Protocol):
@@ -31,8 +32,7 @@ class Reference(Protocol):
     def baseline(self, inputs: tensors.Tensors, precision: Precision) -> tensors.Tensors | None:
         """The outputs with every step rounded to `precision`, or None to have the cpu backend compute them."""
 
-    def reduction_length(self, inputs: tensors.Tensors) -> int:
-        """How many terms the longest sum has."""
+    def summation(self, inputs: tensors.Tensors) -> Summation: ...
 
 
 class Sample:

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from trtconform.precision import Precision
+from trtconform.summation import Summation
 from trtconform.verdicts.budget import Budget
 from trtconform.verdicts.expected import Expectation, ExpectedOutput, Ties
 from trtconform.verdicts.scan import Noise
@@ -39,7 +40,10 @@ def encode(expectation: Expectation, keep: Callable[[str, str, np.ndarray], Json
             arrays["log2-row-noise"] = np.log2(noise.rows).astype(np.float16)
             arrays["log2-column-factor"] = np.log2(noise.columns).astype(np.float16)
             figures = {"relative_noise": noise.relative, **vars(output.budget)}
-            entry["budget"] = {key: _number(value) for key, value in figures.items() if key != "noise"}
+            entry["budget"] = {
+                key: _number(value) for key, value in figures.items() if key not in ("noise", "summation")
+            }
+            entry["summation"] = vars(output.budget.summation)
         if output.ties:
             arrays |= {"scores": output.ties.scores, "tie-margins": output.ties.margins}
             entry["ranked_axis"] = output.ties.axis
@@ -67,7 +71,11 @@ def decode(manifest: Json, fetch: Callable[[Json], np.ndarray]) -> Expectation:
         if "budget" in entry:
             figures: Json = {key: np.inf if value is None else value for key, value in entry["budget"].items()}
             rows, columns = (2 ** arrays[role].astype(np.float64) for role in ("log2-row-noise", "log2-column-factor"))
-            budget = Budget(Noise(rows, columns, figures.pop("relative_noise")), **figures)
+            budget = Budget(
+                Noise(rows, columns, figures.pop("relative_noise")),
+                summation=Summation(**entry["summation"]),
+                **figures,
+            )
             output = dataclasses.replace(output, budget=budget)
         outputs[name] = output
     return Expectation(Precision(manifest["precision"]), outputs, manifest["oracle"], manifest["unfit"])

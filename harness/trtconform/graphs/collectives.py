@@ -23,7 +23,7 @@ class Collective:
     reduction: str = "none"
     root: int = -1
     group: tuple[int, ...] = ()
-    """The ranks that take part; all of them if empty."""
+    """The ranks that take part, in their order within the group; all if empty. `root` is one of these numbers."""
 
     def __post_init__(self) -> None:
         if self.operation not in OPERATIONS:
@@ -32,6 +32,10 @@ class Collective:
             raise InputError(f"{self.operation} has reduce_op {self.reduction!r}. Use one of {', '.join(REDUCTIONS)}.")
         if self.operation in ROOTED and not 0 <= self.root < self.ranks:
             raise InputError(f"{self.operation} has root {self.root}. Use a rank from 0 to {self.ranks - 1}.")
+        if len(set(self.group)) != len(self.group) or not set(self.group) <= set(range(self.ranks)):
+            raise InputError(f"{self.operation} has groups {list(self.group)}. List distinct ranks below {self.ranks}.")
+        if self.group and self.operation in ROOTED and self.root not in self.group:
+            raise InputError(f"{self.operation} has root {self.root}, which is not in groups {list(self.group)}.")
 
     @classmethod
     def of(cls, node: onnx.NodeProto) -> "Collective":
@@ -43,6 +47,18 @@ class Collective:
             given.get("root", -1),
             tuple(given.get("groups", ())),
         )
+
+    def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        operation, size = self.operation, len(self.group) or self.ranks
+        if operation in ("all_reduce", "reduce", "broadcast"):
+            return shape
+        if not shape:
+            raise InputError(f"{operation} acts on axis 0, and a scalar has none. Give it a tensor.")
+        if operation in ("all_gather", "gather"):
+            return (shape[0] * size, *shape[1:])
+        if shape[0] % size:
+            raise InputError(f"{operation} cannot split {shape[0]} rows over {size} ranks. Use a multiple of {size}.")
+        return shape if operation == "all_to_all" else (shape[0] // size, *shape[1:])
 
     def node(self, source: str, result: str) -> onnx.NodeProto:
         node = onnx.helper.make_node(

@@ -80,6 +80,29 @@ class ContextParallel:
         return [sharded] * ranks
 
 
+@dataclass(frozen=True)
+class TensorParallel:
+    """Each rank takes a slice of the weights of every SwiGLU MLP, and the ranks add up their results."""
+
+    mlps: int = 1
+    """How many such MLPs the graph has."""
+
+    @property
+    def split_axes(self) -> Mapping[str, int]:
+        return {}
+
+    def shard(self, model: onnx.ModelProto, ranks: int) -> Sequence[onnx.ModelProto]:
+        from polygraphy.tools import multi_device as md
+
+        graphs = run_sharder(model, md.ShardHints("TP", [], md.DistCollective(nb_rank=ranks), [], [], 0, 0, None))
+        if len(graphs) != ranks:
+            raise ShardingError(f"Polygraphy's sharder wrote {len(graphs)} graphs for {ranks} ranks.")
+        for graph in graphs:
+            remedy = "It only finds an MLP written as down(gate(x) * Sigmoid(gate(x)) * up(x)), in MatMul and Mul."
+            require_collectives(graph, {"all_reduce": self.mlps}, remedy)
+        return graphs
+
+
 def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
     """The graphs that Polygraphy writes, in rank order, with the names of their outputs restored."""
     cache_folder().mkdir(parents=True, exist_ok=True)

@@ -106,7 +106,7 @@ class Signature:
                 f"input {name!r} has length {length} on axis {self.split_axes[name]}, which cannot be split evenly "
                 f"over {self.ranks} ranks. Use a multiple of {self.ranks}."
             )
-        if array.dtype.kind not in "biu" and not tensors.is_float(array.dtype):
+        if array.dtype.kind in "OSUMmc" or array.dtype.name.startswith("void"):
             raise InputError(f"input {name!r} holds {array.dtype} values, but the graph takes {port.dtype}.")
         converted = np.asarray(tensors.convert(array, port.dtype), order="C")
         if not tensors.is_float(port.dtype) and array.dtype != port.dtype and not np.array_equal(converted, array):

@@ -18,7 +18,8 @@ from trtconform.graphs.signature import Signature
 from trtconform.graphs.types import HALF_TYPES
 from trtconform.graphs.widen import widen
 from trtconform.oracle.kernels import Kernel
-from trtconform.oracle.reductions import reduction_length
+from trtconform.oracle.reductions import PRODUCTS, reduction_length
+from trtconform.summation import Summation
 
 Values = MutableMapping[str, Any]
 Body = Callable[[Sequence[Any]], list[Any]]
@@ -27,7 +28,7 @@ Body = Callable[[Sequence[Any]], list[Any]]
 @dataclass(frozen=True)
 class Evaluation:
     values: dict[str, np.ndarray]
-    reduction_length: int
+    summation: Summation
     fallbacks: tuple[str, ...]
     """The operators that onnx.reference computed, for want of a float64 kernel in ONNX Runtime."""
 
@@ -50,14 +51,15 @@ def evaluate(model: onnx.ModelProto, inputs: tensors.Tensors, *, also: Sequence[
     with np.errstate(all="ignore"):
         results = interpreter.run(wide.graph, dict(Signature.of(wide).conform(inputs)), wanted)
     fallbacks = {each.node.op_type for each in interpreter.kernels.values() if each.source == "onnx.reference"}
-    return Evaluation(dict(zip(wanted, results, strict=True)), interpreter.longest, tuple(sorted(fallbacks)))
+    return Evaluation(dict(zip(wanted, results, strict=True)), interpreter.summation, tuple(sorted(fallbacks)))
 
 
 class _Interpreter:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.opsets = model.opset_import
         self.kernels: dict[tuple[int, ...], Kernel] = {}
-        self.longest = 1
+        self.summation = Summation()
+        self._chains: dict[str, int] = {}
 
     def run(
         self, graph: onnx.GraphProto, values: Values, wanted: Sequence[str], path: tuple[int, ...] = ()
@@ -85,12 +87,21 @@ class _Interpreter:
         inputs = [read[name] if name else None for name in node.input]
         if node.op_type in ("If", "Loop", "Scan"):
             results = self._control_flow(node, inputs, read, path)
+            self._chains.update(dict.fromkeys(node.output, self.summation.product_chain))
             return dict(zip(node.output, results, strict=False))
         if path not in self.kernels:
             self.kernels[path] = Kernel(node, self.opsets)
         computed = self.kernels[path].run(inputs)
-        self.longest = max(self.longest, reduction_length(node, inputs, computed[0]))
+        self._count_terms(node, reduction_length(node, inputs, computed[0]))
         return dict(zip(filter(None, node.output), computed, strict=False))
+
+    def _count_terms(self, node: onnx.NodeProto, length: int) -> None:
+        product, known = length * (node.op_type in PRODUCTS), self.summation
+        chain = product + max((self._chains.get(name, 0) for name in node.input if name), default=0)
+        self._chains.update(dict.fromkeys(node.output, chain))
+        self.summation = Summation(
+            max(known.longest, length), max(known.longest_product, product), max(known.product_chain, chain)
+        )
 
     def _control_flow(self, node: onnx.NodeProto, inputs: list[Any], read: Values, path: tuple[int, ...]) -> list[Any]:
         given = walk.attributes(node)
@@ -99,6 +110,7 @@ class _Interpreter:
 
         def body(arguments: Sequence[Any]) -> list[Any]:
             own = dict(zip((value.name for value in walk.real_inputs(graph)), arguments, strict=True))
+            self._chains.update(dict.fromkeys(own, self.summation.product_chain))
             return self.run(graph, ChainMap(own, read), [value.name for value in graph.output], (*path, taken))
 
         if node.op_type == "If":

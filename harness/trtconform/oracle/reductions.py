@@ -8,9 +8,11 @@ import numpy as np
 import onnx
 
 from trtconform.graphs import walk
+from trtconform.graphs.widen import TENSOR_CORE_OPERATORS
 
 _ALONG_ONE_AXIS = {"Softmax", "LogSoftmax", "LpNormalization"}
 _FROM_AN_AXIS_ON = {"LayerNormalization", "RMSNormalization"}
+PRODUCTS = {*TENSOR_CORE_OPERATORS, "Attention", "LSTM", "GRU", "RNN"}
 _EXACT = {"ReduceMax", "ReduceMin", "GlobalMaxPool"}
 
 

@@ -27,6 +27,8 @@ class Choices(TypedDict, total=False):
     sharded: bool
     """False gives every rank the whole graph."""
     workspace: int | None
+    world: World
+    """A part of the test's world, from ``world.split``."""
 
 
 @dataclass
@@ -48,7 +50,7 @@ class _Building(Generic[B]):
         self.record.workload, self.record.precision = self.record.workload or source.name, self.precision
         sharded, workspace = choices.get("sharded", True), choices.get("workspace", self.settings.workspace)
         return pipeline.build_plan(
-            self.builder, source, self.precision, self.world, sharded=sharded, workspace=workspace
+            self.builder, source, self.precision, choices.get("world", self.world), sharded=sharded, workspace=workspace
         )
 
     def _keep(self, build: pipeline.BuildRecord) -> None:
@@ -70,12 +72,16 @@ class BuildPlan(_Building[Builder]):
 class BuildEngine(_Building[Backend]):
     _engines: list[Engine] = field(default_factory=list)
 
-    def __call__(self, source: Case | ModelSource, **choices: Unpack[Choices]) -> Engine:
-        self.record.backend = self.builder.name
+    def __post_init__(self) -> None:
         self.record.shared_gpu = self.builder.enter(self.world)
         if self.record.shared_gpu:
             self.record.note("some ranks share one GPU: their results are valid, their times mean nothing")
-        engine, build = pipeline.load_engine(self.builder, self._build(source, choices), self.precision, self.world)
+
+    def __call__(self, source: Case | ModelSource, **choices: Unpack[Choices]) -> Engine:
+        self.record.backend = self.builder.name
+        engine, build = pipeline.load_engine(
+            self.builder, self._build(source, choices), self.precision, choices.get("world", self.world)
+        )
         self._engines.append(engine)
         self._keep(build)
         return engine

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -37,9 +38,9 @@ class Crew:
             self.pool.send(
                 "start",
                 arguments=[str(each) for each in self.config.invocation_params.args],
-                folder=str(self.config.invocation_params.dir),
-                files=list(dict.fromkeys(str(item.path) for item in items)),
-                path=sys.path,
+                folder="." if self.pool.launch else str(self.config.invocation_params.dir),
+                files=list(dict.fromkeys(self._portable(item.path) for item in items)),
+                path=[self._portable(Path(entry).absolute()) for entry in sys.path],
                 backend=backend_name(self.config),
                 environment={tf32.REQUEST: str(int(with_tf32))},
             )
@@ -53,6 +54,11 @@ class Crew:
                 same = [rank for rank, other in enumerate(answers) if other["errors"] == answer["errors"]]
                 return f"{name_ranks(same)} could not collect " + "\n\n".join(answer["errors"])
         return self._disagreement()
+
+    def _portable(self, path: Path) -> str:
+        """Another machine may keep the project in another folder."""
+        here = self.config.invocation_params.dir
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
     def _disagreement(self) -> str | None:
         for rank, tests in enumerate(self.collected):

@@ -27,7 +27,10 @@ def pytest_load_initial_conftests(
         from trtconform.pytest_layer import takeover
 
         if takeover.project_uses_us(early_config, args):
-            takeover.take_over(early_config, launch)
+            try:
+                takeover.take_over(early_config, launch)
+            except TrtconformError as error:
+                raise pytest.UsageError(str(error)) from None
     try:
         return (yield)
     finally:

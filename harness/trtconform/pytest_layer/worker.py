@@ -122,9 +122,8 @@ def main() -> int:
     if not (start := member.next_order()):
         return 0
     os.environ.update(start["environment"])
-    sys.path[:] = start["path"]
-    if Path(start["folder"]).is_dir():
-        os.chdir(start["folder"])
+    os.chdir(start["folder"])
+    sys.path[:] = dict.fromkeys([*(str(Path(entry).absolute()) for entry in start["path"]), *sys.path])
     # The agent captures the output: what pytest holds in memory would be lost in a crash.
     return pytest.main([*start["arguments"], "--capture=no"], plugins=[Worker(member, start)])
 

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from trtconform.errors import SetupError
 from trtconform.ranks import agent
 from trtconform.ranks.channel import Channel, Message, ready
 from trtconform.ranks.launched import Launch, launcher_descriptors, without_launcher
@@ -33,8 +34,12 @@ class Pool:
         self._token = secrets.token_hex(16)
         command = [*(find_launcher().starting(size) if size > 1 and not launch else ()), *agent.command()]
         local = launch is None or launch.one_machine
-        host = os.environ.get("TRTCONFORM_HOST") or ("127.0.0.1" if local else socket.gethostname())
-        self._listener = socket.create_server((host if local else "", 0), backlog=size + 8)
+        chosen = "127.0.0.1" if local else os.environ.get("TRTCONFORM_HOST", "")
+        host = chosen or socket.gethostname()
+        try:
+            self._listener = socket.create_server((chosen, 0), backlog=size + 8)
+        except OSError as error:
+            raise SetupError(f"cannot listen on {host} for the ranks ({error}). Check TRTCONFORM_HOST.") from None
         self._listener.setblocking(False)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         environment = environment if launch else without_launcher(environment)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from trtconform.errors import PeerStopped, TrtconformError
 
@@ -31,6 +31,7 @@ class World:
         self.rank = comm.Get_rank() if comm else 0
         self.size = comm.Get_size() if comm else 1
         self.local = local or Place(self.rank, self.size)
+        self._parts: list[World] = []
         if comm:
             self.comm = comm
 
@@ -46,7 +47,14 @@ class World:
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"
 
+    def split(self, group: int, order: int = 0) -> World:
+        """The world of the ranks that name the same `group`, numbered by `order`, then by rank. All ranks call this."""
+        self._parts.append(World(cast("GuardedComm", self.comm.Split(group, order)), self.local))
+        return self._parts[-1]
+
     def close(self) -> None:
+        for part in self._parts:
+            part.close()
         if "comm" in vars(self):
             self.comm.free()
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from trtconform import tensors
+from trtconform.summation import Summation
 from trtconform.tensors import Tensor
 from trtconform.verdicts.scan import Noise, as_rows, pairs, scan
 
@@ -25,16 +26,19 @@ class Budget:
     relative_rms: float
     overflows: int
     """How many of the baseline's elements are NaN or infinite where the oracle's are not."""
-    reduction_length: int
+    summation: Summation
 
 
-def measure_budget(oracle: Tensor, baseline: Tensor, dtype: np.dtype, reduction_length: int) -> Budget:
+def measure_budget(
+    oracle: Tensor, baseline: Tensor, dtype: np.dtype, summation: Summation, least_noise: float = 0.0
+) -> Budget:
     oracle, baseline = as_rows(oracle), as_rows(baseline)
     rows, relative = _row_noise(oracle, baseline, dtype)
+    rows = np.maximum(rows, least_noise)
     columns = np.maximum(1, scan(baseline, oracle, Noise(rows, np.ones(oracle.shape[1]), relative)).column_rms)
     noise = Noise(rows, columns, relative)
     own = scan(baseline, oracle, noise)
-    return Budget(noise, own.rms, own.worst, own.gain, own.mean, own.relative_rms, own.misplaced, reduction_length)
+    return Budget(noise, own.rms, own.worst, own.gain, own.mean, own.relative_rms, own.misplaced, summation)
 
 
 def _row_noise(oracle: Tensor, baseline: Tensor, dtype: np.dtype) -> tuple[np.ndarray, float]:

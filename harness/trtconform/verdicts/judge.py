@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtconform import tensors
-from trtconform.backends.cpu.backend import run_once
+from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graphs.exposing import exposed
@@ -19,6 +19,7 @@ from trtconform.precision import Precision
 from trtconform.verdicts import unfit
 from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.budget import measure_budget
+from trtconform.verdicts.dither import noise_of_small_outputs
 from trtconform.verdicts.expected import Expectation, ExpectedOutput, Ties
 from trtconform.verdicts.limits import Limits
 from trtconform.verdicts.scan import as_rows
@@ -43,44 +44,41 @@ def judge(
 
 def expect(case: Case, inputs: tensors.Tensors, precision: Precision) -> Expectation:
     ranked = {} if case.reference else ranked_tensors(case.model.graph)
-    scores = [name for name, _ in ranked.values()]
-    typed = retype(exposed(case.model, scores), precision, keep_fp32=case.keep_fp32).model
+    model = exposed(case.model, [name for name, _ in ranked.values()])
+    typed = retype(model, precision, keep_fp32=case.keep_fp32).model
     if case.reference:
         oracle, source = case.reference.oracle(inputs), case.reference.description
-        length, baseline = case.reference.reduction_length(inputs), case.reference.baseline(inputs, precision)
+        summation, own_baseline = case.reference.summation(inputs), case.reference.baseline(inputs, precision)
     else:
-        evaluation = evaluate(case.model, inputs, also=scores)
-        oracle, source, length, baseline = evaluation.values, evaluation.description, evaluation.reduction_length, None
-    own_baseline = baseline is not None
-    if baseline is None:
-        baseline = run_once(typed, precision, inputs)
+        evaluation = evaluate(model, inputs)
+        oracle, source, summation, own_baseline = evaluation.values, evaluation.description, evaluation.summation, None
+    ports = Signature.of(typed).outputs
+    if lacking := [name for name in ports if name not in oracle or name not in (own_baseline or oracle)]:
+        raise InputError(f"the reference of case {case.name!r} does not return {lacking[0]!r}. Return every output.")
+    if own_baseline:
+        baseline, least_noise = own_baseline, {}
+    else:
+        engine = open_engine(typed, precision)
+        baseline, least_noise = engine.run(inputs), noise_of_small_outputs(engine, inputs, oracle, precision)
 
     measured, symptoms = {}, []
-    axes = {
-        value.name: tuple(dim.dim_param for dim in value.type.tensor_type.shape.dim) for value in typed.graph.output
-    }
-    for name, port in Signature.of(typed).outputs.items():
-        if name not in oracle or name not in baseline:
-            raise InputError(f"the reference of case {case.name!r} does not return {name!r}. Return every output.")
+    for value in typed.graph.output:
+        name, dtype = value.name, ports[value.name].dtype
         shape, budget = tuple(oracle[name].shape), None
         if tuple(baseline[name].shape) != shape:
-            symptoms.append(
-                f"in {precision} the graph gives {name!r} the shape {tuple(baseline[name].shape)}, not {shape}"
-            )
-        elif tensors.is_float(port.dtype) and math.prod(shape):
-            budget = measure_budget(oracle[name], baseline[name], port.dtype, length)
+            symptoms.append(f"in {precision} the graph gives {name!r} the shape {baseline[name].shape}, not {shape}")
+        elif tensors.is_float(dtype) and math.prod(shape):
+            budget = measure_budget(oracle[name], baseline[name], dtype, summation, least_noise.get(name, 0.0))
             symptoms += filter(None, [unfit.symptom(budget, precision)])
-        measured[name] = ExpectedOutput(
-            shape=shape, dtype=port.dtype, axes=axes[name], values=oracle[name], budget=budget
-        )
+        axes = tuple(dim.dim_param for dim in value.type.tensor_type.shape.dim)
+        measured[name] = ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)
 
     outputs = {value.name: measured[value.name] for value in case.model.graph.output}
     for name, (ranked_name, axis) in ranked.items():
-        found = _ties(measured[ranked_name], axis, precision)
-        outputs[name] = dataclasses.replace(outputs[name], budget=None, ties=found)
+        ties = _ties(measured[ranked_name], axis, precision)
+        outputs[name] = dataclasses.replace(outputs[name], budget=None, ties=ties)
     if not symptoms:
         return Expectation(precision, outputs, source)
-    model = exposed(case.model, scores)
     cause = "" if own_baseline else unfit.first_cause(model, tuple(case.keep_fp32), inputs, precision)
     return Expectation(precision, outputs, source, f"{symptoms[0]}. {cause}".strip())
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from trtconform import tensors
-from trtconform.backends.cpu.backend import run_once
+from trtconform.backends.cpu.backend import open_engine
 from trtconform.graphs import walk
 from trtconform.graphs.exposing import exposed
 from trtconform.graphs.retype import retype
@@ -45,7 +45,7 @@ def first_cause(
     names = [name for node in nodes for name in node.output if name in types and name in present]
     names = [name for name in names if tensors.is_float(numpy_type(types[name]))]
     exact = evaluate(model, inputs, also=names).values
-    rounded = run_once(exposed(typed.model, names), precision, inputs)
+    rounded = open_engine(exposed(typed.model, names), precision).run(inputs)
     wrong = {name: how for name in names if (how := _departure(rounded[name], exact[name], precision))}
 
     # A departure that later heals, such as a clamped mask before a softmax, is not the cause.

@@ -84,8 +84,8 @@ class _Launch:
         return {name: tensors.convert(each, ports[name].dtype).copy() for name, each in self.results.items()}
 
 
-def run_once(typed: onnx.ModelProto, precision: Precision, inputs: tensors.Tensors) -> dict[str, np.ndarray]:
-    """The outputs of a graph that is already in `precision`."""
+def open_engine(typed: onnx.ModelProto, precision: Precision) -> Engine:
+    """A one-rank engine for a graph that is already in `precision`."""
     backend = CpuBackend()
     plan = backend.compile(typed, BuildOptions(precision))
-    return backend.load(plan, Signature.of(typed), precision, World()).run(inputs)
+    return backend.load(plan, Signature.of(typed), precision, World())

@@ -5,18 +5,32 @@ from mpi4py import MPI
 
 from trtconform import tensors
 from trtconform.errors import RunError
-from trtconform.graphs.collectives import Collective
+from trtconform.graphs.collectives import REDUCING, Collective
 
 _REDUCTIONS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
 
 
 def exchange(collective: Collective, source: np.ndarray, comm: MPI.Intracomm) -> np.ndarray:
     """This rank's result. Where a rank receives nothing, the result looks unwritten."""
-    source = np.asarray(source, order="C")
-    operation, size, root = collective.operation, comm.Get_size(), collective.root
+    source, group = np.asarray(source, order="C"), collective.group
+    if not any(comm.allgather(group)):
+        return _among_all(collective, source, comm, collective.root)
+    group, rank = group or tuple(range(comm.Get_size())), comm.Get_rank()
+    part = comm.Split(min(group), group.index(rank)) if rank in group else comm.Split(MPI.UNDEFINED)
+    if rank not in group:
+        return tensors.unwritten(collective.result_shape(source.shape), source.dtype)
+    if part.allgather(group) != [group] * len(group):
+        raise RunError(f"the ranks {list(group)} do not all name that group in their {collective.operation}.")
+    result = _among_all(collective, source, part, group.index(collective.root) if collective.root in group else -1)
+    part.Free()
+    return result
+
+
+def _among_all(collective: Collective, source: np.ndarray, comm: MPI.Comm, root: int) -> np.ndarray:
+    operation, size = collective.operation, comm.Get_size()
     _require_equal_shapes(operation, comm.allgather(source.shape))
-    result = tensors.unwritten(_result_shape(operation, source.shape, size), source.dtype)
-    if collective.reduction in _REDUCTIONS:
+    result = tensors.unwritten(collective.result_shape(source.shape), source.dtype)
+    if operation in REDUCING:
         # MPI has no arithmetic on booleans.
         sent, received = (each.view(np.uint8) if each.dtype == bool else each for each in (source, result))
         reduction = _REDUCTIONS[collective.reduction]
@@ -41,7 +55,7 @@ def exchange(collective: Collective, source: np.ndarray, comm: MPI.Intracomm) ->
             if comm.Get_rank() == root:
                 received[:] = sent
             comm.Bcast(received, root)
-    if collective.reduction == "avg" and (operation != "reduce" or comm.Get_rank() == root):
+    if operation in REDUCING and collective.reduction == "avg" and (operation != "reduce" or comm.Get_rank() == root):
         whole = source.dtype.kind in "iu"
         result[...] = np.sign(result) * (np.abs(result) // size) if whole else result / size
     return result
@@ -50,15 +64,3 @@ def exchange(collective: Collective, source: np.ndarray, comm: MPI.Intracomm) ->
 def _require_equal_shapes(operation: str, shapes: list[tuple[int, ...]]) -> None:
     if len(set(shapes)) > 1:
         raise RunError(f"the ranks bring different shapes to {operation}: {shapes}. Give every rank the same shapes.")
-
-
-def _result_shape(operation: str, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
-    if operation in ("all_reduce", "reduce", "broadcast"):
-        return shape
-    if not shape:
-        raise RunError(f"{operation} acts on axis 0, and a scalar has none. Give it a tensor.")
-    if operation in ("all_gather", "gather"):
-        return (shape[0] * size, *shape[1:])
-    if shape[0] % size:
-        raise RunError(f"{operation} cannot split {shape[0]} rows evenly over {size} ranks. Use a multiple of {size}.")
-    return shape if operation == "all_to_all" else (shape[0] // size, *shape[1:])

@@ -1,5 +1,6 @@
 """A TensorRT engine with one execution context, on a stream of its own."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,13 +43,19 @@ class TensorRTEngine(Engine):
         self.context, self._context_settings = flavor.create_context(self.native)
         _require(self.context, "could not create an execution context.")
         self._launch: _Launch | None = None
+        self._turn = threading.Lock()
 
     def set_communicator(self, communicator: Communicator) -> None:
-        """All ranks call this."""
+        """All ranks call this, once."""
         capsule = communicator.capsule()
         self.world.barrier()
         _require(self.context.set_communicator(capsule), "refused the NCCL communicator.")
         self.communicator = communicator
+
+    def run(self, inputs: tensors.Tensors, *, on_device: bool = False) -> dict[str, tensors.Tensor]:
+        """Threads take turns: there is one context and one stream. CUDA's current device is per thread."""
+        with self._turn, torch.cuda.device(self.device):
+            return super().run(inputs, on_device=on_device)
 
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch:
         LOG.clear()
@@ -102,6 +109,10 @@ class TensorRTEngine(Engine):
         torch.cuda.empty_cache()
 
 
+def depends_on_data(shape: tuple[int, ...]) -> bool:
+    return -1 in shape
+
+
 def _shapes(inputs: Mapping[str, np.ndarray], profile: int) -> str:
     return f"{sorted(array.shape for array in inputs.values())} in profile {profile}"
 
@@ -123,7 +134,7 @@ class _Launch:
         _require(not unknown, f"needs values for {unknown}.")
         for name in engine.signature.outputs:
             shape = tuple(context.get_tensor_shape(name))
-            if -1 in shape:
+            if depends_on_data(shape):
                 self._outputs[name] = late = _LateOutput(self._dtype(name), engine.device)
                 _require(context.set_output_allocator(name, late), f"refused an allocator for {name!r}.")
             else:

@@ -7,11 +7,31 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtconform.backends import machine
-from trtconform.errors import RunError, SetupError
+from trtconform.errors import InputError, RunError, SetupError
 from trtconform.ranks.world import World
 
 DEFAULTS = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
+_NCCL_TYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "INT32": "int32",
+    "INT64": "int64",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "FP8": "uint8",
+    "BOOL": "uint8",
+}
 _CAPSULE_NAME = b"ncclComm_t"  # a capsule keeps a pointer to its name
+
+
+def nccl_type(tensorrt_type: str, *, reducing: bool = False) -> str:
+    """The type in which NCCL carries the ``trt.DataType`` of this name. fp8 and bool travel as bytes."""
+    if tensorrt_type not in _NCCL_TYPES:
+        raise InputError(f"NCCL cannot carry {tensorrt_type} tensors. Cast to one of {', '.join(_NCCL_TYPES)}.")
+    if reducing and tensorrt_type in ("FP8", "BOOL"):
+        raise InputError(f"{tensorrt_type} travels as bytes, which cannot be reduced. Cast it to a wider type first.")
+    return _NCCL_TYPES[tensorrt_type]
 
 
 def configure(world: World, *, shared_gpu: bool) -> None:

@@ -1,0 +1,40 @@
+"""A collective done by NCCL alone, to tell NCCL's faults from TensorRT's."""
+
+import numpy as np
+import torch
+
+from trtconform import tensors
+from trtconform.backends.tensorrt.buffers import DTYPES, Buffer
+from trtconform.backends.tensorrt.nccl import Communicator, nccl_type
+from trtconform.errors import PeerStopped
+from trtconform.graphs.collectives import REDUCING, ROOTED, Collective
+from trtconform.ranks.waiting import wait_until
+from trtconform.ranks.world import World
+
+_METHODS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
+
+
+def exchange(collective: Collective, source: np.ndarray, communicator: Communicator, world: World) -> np.ndarray:
+    """All ranks of `world`, which are those of `communicator`, take part."""
+    import nccl.core
+
+    operation, dtype = collective.operation, tensors.dtype_of(source)
+    kind = next((name for name, each in DTYPES.items() if each == dtype), dtype.name)
+    carried = getattr(torch, nccl_type(kind, reducing=operation in REDUCING))
+    device = torch.device("cuda", torch.cuda.current_device())
+    sent, received = (Buffer(dtype, shape, device) for shape in (source.shape, collective.result_shape(source.shape)))
+    sent.write(source)
+    arguments = [each.memory[: each.size].view(carried) for each in (sent, received)]
+    arguments += [getattr(nccl.core, collective.reduction.upper())] if operation in REDUCING else []
+    arguments += [collective.root] if operation in ROOTED else []
+
+    stream = torch.cuda.Stream(device)
+    torch.cuda.current_stream().synchronize()
+    world.barrier()
+    getattr(communicator.native, _METHODS.get(operation, operation))(*arguments, stream=stream.cuda_stream)
+    try:
+        wait_until(stream.query, f"NCCL's {operation}", communicator.members)
+    except PeerStopped:
+        communicator.abort()
+        raise
+    return received.read(on_device=False)
