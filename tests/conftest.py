@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from projects import Project
 
 from trtconform.backends import choice, machine
 
@@ -31,3 +32,8 @@ def private_cache(tmp_path_factory):
         if "TRTCONFORM_CACHE" not in os.environ:
             patch.setenv("TRTCONFORM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -31,11 +31,14 @@ class Evaluation:
     summation: Summation
     fallbacks: tuple[str, ...]
     """The operators that onnx.reference computed, for want of a float64 kernel in ONNX Runtime."""
+    inexact: tuple[str, ...]
+    """The operators that could be computed only in float32."""
 
     @property
     def description(self) -> str:
         fallbacks = f"; onnx.reference for {', '.join(self.fallbacks)}" if self.fallbacks else ""
-        return f"the graph in float64 (ONNX Runtime{fallbacks})"
+        inexact = f"; only float32 for {', '.join(self.inexact)}" if self.inexact else ""
+        return f"the graph in float64 (ONNX Runtime{fallbacks}{inexact})"
 
 
 def evaluate(model: onnx.ModelProto, inputs: tensors.Tensors, *, also: Sequence[str] = ()) -> Evaluation:
@@ -51,7 +54,10 @@ def evaluate(model: onnx.ModelProto, inputs: tensors.Tensors, *, also: Sequence[
     with np.errstate(all="ignore"):
         results = interpreter.run(wide.graph, dict(Signature.of(wide).conform(inputs)), wanted)
     fallbacks = {each.node.op_type for each in interpreter.kernels.values() if each.source == "onnx.reference"}
-    return Evaluation(dict(zip(wanted, results, strict=True)), interpreter.summation, tuple(sorted(fallbacks)))
+    inexact = {each.node.op_type for each in interpreter.kernels.values() if not each.exact}
+    return Evaluation(
+        dict(zip(wanted, results, strict=True)), interpreter.summation, tuple(sorted(fallbacks)), tuple(sorted(inexact))
+    )
 
 
 class _Interpreter:

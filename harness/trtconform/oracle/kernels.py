@@ -12,7 +12,7 @@ from trtconform.errors import BuildError
 from trtconform.graphs import walk
 from trtconform.graphs.runtime import newest_opset, open_session
 from trtconform.graphs.types import onnx_type
-from trtconform.oracle.mends import MENDS, REFERENCE_ONLY
+from trtconform.oracle.mends import FLOAT32_INSIDE, MENDS, REFERENCE_ONLY
 
 _INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
 
@@ -27,10 +27,19 @@ class Kernel:
         self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in opsets}
         self.source = "mend" if node.op_type in MENDS and node.domain in ("", "ai.onnx") else ""
         """What computes the node; settled by the first run."""
+        self.exact = node.op_type not in FLOAT32_INSIDE
         self._runner: Any = None
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """`inputs` has None where an optional one is left out. The results are those of the named outputs."""
+        results = list(self._compute(inputs))
+        for index, result in enumerate(results):
+            if isinstance(result, np.ndarray | np.generic):
+                results[index] = np.asarray(result, np.float64 if result.dtype == np.float32 else None)
+                self.exact &= result.dtype != np.float32
+        return results
+
+    def _compute(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if self.source == "mend":
             results = MENDS[self.node.op_type](*inputs, **walk.attributes(self.node))
             return [np.asarray(result) for name, result in zip(self.node.output, results, strict=False) if name]

@@ -58,8 +58,18 @@ def _global_average(x: np.ndarray) -> list[np.ndarray]:
     return [x.mean(_trailing(x, 2), keepdims=True)]
 
 
+def _shrink(x: np.ndarray, *, bias: float = 0.0, lambd: float = 0.5) -> list[np.ndarray]:
+    return [np.where(np.abs(x) > lambd, x - np.sign(x) * bias, 0).astype(x.dtype)]
+
+
+def _hard_swish(x: np.ndarray) -> list[np.ndarray]:
+    return [x * np.clip(x / 6 + 0.5, 0, 1)]
+
+
 MENDS: dict[str, Mend] = {
     "Erf": _erf,
+    "HardSwish": _hard_swish,
+    "Shrink": _shrink,
     "Gelu": _gelu,
     "LayerNormalization": _layer_norm,
     "RMSNormalization": _rms_norm,
@@ -70,3 +80,6 @@ MENDS: dict[str, Mend] = {
 
 REFERENCE_ONLY = frozenset({"Attention"})
 """ONNX Runtime has a double kernel for these, but it is not exact."""
+
+FLOAT32_INSIDE = frozenset({"CausalConvWithState", "DynamicQuantizeLinear", "LinearAttention"})
+"""Not mended. The oracle's description says when a graph has one."""

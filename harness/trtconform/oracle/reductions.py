@@ -24,7 +24,7 @@ def reduction_length(node: onnx.NodeProto, inputs: Sequence[Any], result: Any) -
     if kind == "MatMul":
         return first.shape[-1]
     if kind == "Gemm":
-        return first.shape[0 if given.get("transA") else 1]
+        return first.shape[0 if given.get("transA") else -1]
     if kind == "Conv":
         return math.prod(inputs[1].shape[1:])
     if kind == "ConvTranspose":

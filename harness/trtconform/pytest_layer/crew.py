@@ -15,6 +15,7 @@ from trtconform.pytest_layer import merging
 from trtconform.pytest_layer.reporter import backend_name
 from trtconform.pytest_layer.state import WORKER_MODULE
 from trtconform.pytest_layer.worker import address
+from trtconform.ranks import launcher
 from trtconform.ranks.naming import name_ranks
 from trtconform.ranks.pool import Pool
 from trtconform.ranks.rounds import Patience, Round, await_round
@@ -46,6 +47,9 @@ class Crew:
             )
             result = await_round(self.pool, "collected", patience, "while starting")
         if result.fault:
+            # Some libraries abort in MPI_Init under a foreign launcher, before a rank can see what is wrong.
+            if "do not match" not in result.fault and self.pool.launcher and launcher.is_foreign(self.pool.launcher):
+                result.fault += f"; probably {launcher.mismatch(self.pool.launcher, launcher.library())}"
             raise RankError(merging.with_output(result, self.size))
         answers = [result.of_kind(rank, "collected")[0] for rank in range(self.size)]
         self.collected = [answer["tests"] for answer in answers]

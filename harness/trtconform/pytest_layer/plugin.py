@@ -64,13 +64,19 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     if call.excinfo and isinstance(call.excinfo.value, TrtconformError) and not item.config.option.fulltrace:
-        theirs = call.excinfo.traceback.filter(lambda entry: not _is_harness(Path(entry.path)))
-        call.excinfo.traceback = theirs
+        _hide_harness_frames(call.excinfo)
     report = yield
     if RECORD in item.stash:
         setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].as_json())
     return report
 
 
-def _is_harness(path: Path) -> bool:
-    return path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE / "bundle")
+def _hide_harness_frames(error: pytest.ExceptionInfo[BaseException]) -> None:
+    """End the traceback at the caller's line, or for an error in one of our fixtures, at that fixture."""
+    frames = error.traceback
+    for index, frame in enumerate(frames):
+        if Path(frame.path).is_relative_to(_PACKAGE) and not Path(frame.path).is_relative_to(_PACKAGE / "bundle"):
+            kept = index + 1 if index == 0 or "_pytest" in Path(frames[index - 1].path).parts else index
+            frames[kept - 1]._rawentry.tb_next = None
+            error.traceback = frames[:kept]
+            return

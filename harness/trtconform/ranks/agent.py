@@ -6,6 +6,7 @@ never starts MPI and runs no user code, so it can always say how its child died,
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -50,6 +51,7 @@ class Agent:
         launch = detect()
         self.rank = launch.rank if launch and orders["size"] > 1 else 0
         self.controller: Channel | None = None
+        self.deadline = math.inf
         self.stdout, self.stderr, self.stacks = _Log(), _Log(), _Log()
         ours, theirs = socket.socketpair()
         briefing = orders | {"channel": theirs.fileno(), "stacks": self.stacks.file.fileno(), "agent": os.getpid()}
@@ -122,7 +124,14 @@ class Agent:
                 self._tell("exit", code=self.child.returncode)
             if self.controller is None and (ended or time.monotonic() - start > _ALONE_SECONDS):
                 return self._give_up()
-        return 0
+            if time.monotonic() > self.deadline:
+                break
+        # MPICH's launcher may report only the exit code of the first rank that leaves without finalizing MPI.
+        return 0 if self.child.poll() == 0 else 1
+
+    def terminate(self) -> None:
+        """Open MPI kills every process once one has obeyed its SIGTERM, so let the controller write its reports."""
+        self.deadline = min(self.deadline, time.monotonic() + (5 if self.controller else 0))
 
     def _give_up(self) -> int:
         """This rank never learnt where rank 0 is."""
@@ -135,8 +144,8 @@ class Agent:
 
 def main() -> int:
     signal.signal(signal.SIGINT, lambda *_: None)  # the controller decides what Ctrl-C means
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     agent = Agent(json.loads(os.environ.pop(ORDERS)))
+    signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
     try:
         return agent.serve()
     finally:

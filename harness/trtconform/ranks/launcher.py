@@ -21,6 +21,10 @@ class Launcher:
     command: tuple[str, ...]
     open_mpi: bool
 
+    @property
+    def name(self) -> str:
+        return "Open MPI's launcher" if self.open_mpi else "MPICH's launcher"
+
     def starting(self, ranks: int) -> list[str]:
         flags = ["--oversubscribe", "--bind-to", "none"] if self.open_mpi else []
         if self.open_mpi and os.geteuid() == 0:
@@ -56,6 +60,18 @@ def library() -> str:
     if not (version := _ask(sys.executable, "-c", _ASK_LIBRARY)):
         raise SetupError(f"mpi4py finds no MPI library. {_INSTALL}")
     return first_line(version)
+
+
+def mismatch(launcher: str, library_version: str) -> str:
+    return (
+        f"the launcher and the MPI library do not match: {launcher} started the ranks, but mpi4py loads "
+        f"{first_line(library_version)}. Use that library's own mpirun; `trtconform doctor` shows which it is."
+    )
+
+
+def is_foreign(launcher: str) -> bool:
+    """Whether this launcher, as `launched` names it, belongs to the other family of MPI than the library."""
+    return "Slurm" not in launcher and _is_open_mpi(launcher) != _is_open_mpi(library())
 
 
 @functools.cache

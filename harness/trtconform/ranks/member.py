@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from trtconform.ranks.agent import BRIEFING, STACK_SIGNAL
 from trtconform.ranks.channel import Channel, Message
 from trtconform.ranks.launched import detect, without_launcher
-from trtconform.ranks.launcher import first_line
+from trtconform.ranks.launcher import mismatch
 from trtconform.ranks.waiting import watched_by
 from trtconform.ranks.world import Place, World
 
@@ -49,12 +49,8 @@ class Member:
         from mpi4py import MPI
 
         if MPI.COMM_WORLD.Get_size() != self.size:
-            self.channel.send(
-                "fatal",
-                text=f"{launch.launcher if launch else 'the launcher'} started {self.size} ranks, but mpi4py loaded "
-                f"{first_line(MPI.Get_library_version())}, which sees {MPI.COMM_WORLD.Get_size()}: the launcher and "
-                "the MPI library do not match. Use that library's own mpirun; `trtconform doctor` shows which it is.",
-            )
+            launcher = launch.launcher if launch else "an unknown launcher"
+            self.channel.send("fatal", text=mismatch(launcher, MPI.Get_library_version()))
             sys.exit(0)
         self._everyone = everyone = MPI.COMM_WORLD.Dup()
         self.channel.send("address", address=everyone.bcast(address))

@@ -32,7 +32,9 @@ class Pool:
         self._killed = False
         self._strangers: list[Channel] = []
         self._token = secrets.token_hex(16)
-        command = [*(find_launcher().starting(size) if size > 1 and not launch else ()), *agent.command()]
+        own = find_launcher() if size > 1 and not launch else None
+        command = [*(own.starting(size) if own else ()), *agent.command()]
+        self.launcher = launch.launcher if launch else own.name if own else None
         local = launch is None or launch.one_machine
         chosen = "127.0.0.1" if local else os.environ.get("TRTCONFORM_HOST", "")
         host = chosen or socket.gethostname()

@@ -11,18 +11,19 @@ def summarize(results: Results) -> Iterator[str]:
     yield headline(results.environment)
     yield from _grid([test for test in results.tests if test.get("workload")])
     notes = dict.fromkeys(note for test in results.tests for note in test.get("notes", ()))
-    left_out = Counter(test["message"] for test in results.tests if test["outcome"] in ("skipped", NOT_RUN))
     for title, lines in (
         ("note", list(notes)),
-        ("not checked", [*results.not_checked, *(f"{_tests(count)}: {why}" for why, count in left_out.items())]),
+        ("not checked", [*results.not_checked, *_reasons(results.tests, "skipped", NOT_RUN)]),
+        ("expected to fail, and did", _reasons(results.tests, "xfailed")),
         ("golden written", results.golden_changes),
         ("orphan", results.orphans),
     ):
         yield from (f"{title}: {line}" for line in lines)
 
 
-def _tests(count: int) -> str:
-    return f"{count} test{'s' * (count != 1)}"
+def _reasons(tests: Sequence[Json], *outcomes: str) -> list[str]:
+    counts = Counter(test["message"] for test in tests if test["outcome"] in outcomes)
+    return [f"{count} test{'s' * (count != 1)}: {why}" for why, count in counts.items()]
 
 
 def _grid(tests: Sequence[Json]) -> Iterator[str]:

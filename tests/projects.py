@@ -1,0 +1,137 @@
+"""Running pytest in a small project of a user's, in real processes."""
+
+import contextlib
+import ctypes.util
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[1]
+PYTEST = [sys.executable, "-m", "pytest"]
+
+
+@dataclass(frozen=True)
+class Mpi:
+    launcher: list[str]
+    environment: dict[str, str]
+
+
+def find_mpi(name):
+    if name == "mpich":
+        launcher, library = Path(sys.prefix, "bin/mpiexec.hydra"), Path(sys.prefix, "lib/libmpi.so.12")
+        if not (launcher.exists() and library.exists()):
+            pytest.skip("the mpich wheel is not installed")
+        return Mpi([str(launcher)], {"MPI4PY_LIBMPI": str(library)})
+    launcher = shutil.which("mpiexec.openmpi")
+    if not (launcher and ctypes.util.find_library("mpi")):
+        pytest.skip("Open MPI is not installed")
+    return Mpi([launcher, "--oversubscribe", "--allow-run-as-root"], {"MPI4PY_LIBMPI": "libmpi.so.40"})
+
+
+def any_mpi():
+    return find_mpi("mpich" if Path(sys.prefix, "bin/mpiexec.hydra").exists() else "openmpi")
+
+
+@dataclass
+class Run:
+    folder: Path
+    code: int
+    output: str
+    seconds: float
+
+    @cached_property
+    def results(self):
+        return json.loads((self.folder / "reports/results.json").read_text())
+
+    @property
+    def outcomes(self):
+        return {test["id"].rpartition("::")[2]: test["outcome"] for test in self.results["tests"]}
+
+    def test(self, name):
+        (found,) = [test for test in self.results["tests"] if test["id"].endswith(name)]
+        return found
+
+    @property
+    def junit(self):
+        """By test name, the tags and texts inside its elements."""
+        cases = {}
+        for case in ElementTree.parse(self.folder / "junit.xml").iter("testcase"):
+            found = cases.setdefault(case.get("name"), {})
+            found.update({child.tag: f"{child.get('message')}\n{child.text}" for child in case})
+        return cases
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        self.mark = secrets.token_hex(8)
+        folder.mkdir(exist_ok=True)
+        self.write("pytest.ini", "[pytest]\n")
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+
+    def copy_suites(self):
+        for name in ("fixtures", "suites", "golden"):
+            shutil.copytree(CHECKOUT / name, self.folder / name, ignore=shutil.ignore_patterns("attention-full*"))
+        for name in ("conftest.py", "pytest.ini"):
+            shutil.copy(CHECKOUT / name, self.folder)
+
+    def start(self, command, environment=None):
+        quick = {"PYTEST_ADDOPTS": "-p no:hypothesispytest --color=no", "COLUMNS": "200", "TEST_PROJECT": self.mark}
+        return subprocess.Popen(
+            command,
+            cwd=self.folder,
+            env=os.environ | quick | (environment or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def finish(self, process):
+        start = time.monotonic()
+        try:
+            output = process.communicate(timeout=240)[0]
+            print(output)
+            while self.processes() and time.monotonic() < start + 250:
+                time.sleep(0.05)
+            assert self.processes() == []
+        finally:
+            for pid in self.processes():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        return Run(self.folder, process.returncode, output, time.monotonic() - start)
+
+    def run(self, command, environment=None):
+        return self.finish(self.start(command, environment))
+
+    def pytest(self, *arguments, mpi=None, launch=0, environment=None):
+        """With `launch`, under mpirun on so many ranks."""
+        mpi = mpi or (any_mpi() if launch else Mpi([], {}))
+        launcher = [*mpi.launcher, "-n", str(launch)] if launch else []
+        return self.run([*launcher, *PYTEST, "--junitxml=junit.xml", *arguments], mpi.environment | (environment or {}))
+
+    def processes(self):
+        """Those that this project's runs started and that are still there."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if f"TEST_PROJECT={self.mark}".encode() in path.read_bytes():
+                    found.append(int(path.parent.name))
+        return found
