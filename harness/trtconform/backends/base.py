@@ -94,4 +94,7 @@ class Backend(Builder, Protocol):
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
         """`signature.ranks` is 1 for a graph without collectives, whatever the size of `world`."""
 
+    def connect(self, engine: Engine) -> None:
+        """Give an engine what its collectives need. All its ranks call this, once all have loaded theirs."""
+
     def close(self) -> None: ...

@@ -90,8 +90,10 @@ def build_plan(
 
 def load_engine(backend: Backend, built: Built, precision: Precision, world: World) -> tuple[Engine, BuildRecord]:
     start = time.perf_counter()
-    engine = backend.load(built.plan, built.signature, precision, world)
-    return engine, dataclasses.replace(built.record, load_seconds=time.perf_counter() - start)
+    loaded: list[Engine] = []
+    world.each(lambda: loaded.append(backend.load(built.plan, built.signature, precision, world)))
+    backend.connect(loaded[0])
+    return loaded[0], dataclasses.replace(built.record, load_seconds=time.perf_counter() - start)
 
 
 def _deliver(world: World, wanted: list[int], sources: Mapping[int, int], held: Mapping[int, memoryview]) -> memoryview:

@@ -41,7 +41,9 @@ def encode(expectation: Expectation, keep: Callable[[str, str, np.ndarray], Json
             arrays["log2-column-factor"] = np.log2(noise.columns).astype(np.float16)
             figures = {"relative_noise": noise.relative, **vars(output.budget)}
             entry["budget"] = {
-                key: _number(value) for key, value in figures.items() if key not in ("noise", "summation")
+                key: _number(value)
+                for key, value in figures.items()
+                if key not in ("noise", "summation") and value is not None
             }
             entry["summation"] = vars(output.budget.summation)
         if output.ties:

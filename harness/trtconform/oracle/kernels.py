@@ -76,7 +76,12 @@ class Kernel:
         return open_session(self._model(feeds, self.opsets | {"": min(opset, newest_opset())}))
 
     def _in_reference(self, feeds: dict[str, Any]) -> Any:
-        return ReferenceEvaluator(self._model(feeds, self.opsets))
+        evaluator = ReferenceEvaluator(self._model(feeds, self.opsets))
+        for operator in evaluator.rt_nodes_:  # arithmetic on an attribute held as a NumPy float32 is done in float32
+            vars(operator).update(
+                {name: float(each) for name, each in vars(operator).items() if isinstance(each, np.float32)}
+            )
+        return evaluator
 
 
 def _type_of(value: Any) -> onnx.TypeProto:

@@ -100,8 +100,17 @@ def _by_budget(
 ) -> OutputVerdict:
     assert expected.budget is not None
     examine = examine_sketch if expected.sketch else examine_whole
-    found = examine(as_rows(actual), expected, Limits.of(expected.budget, precision, slack))
-    if not found.misplaced and max(found.usage.values()) <= 1:
+    rows = as_rows(actual)
+    found = examine(rows, expected, Limits.of(expected.budget, precision, slack))
+    if (
+        found.passed
+        and not expected.sketch
+        and (second := expected.budget.for_probabilities(rows.shape, expected.dtype))
+    ):
+        closer = examine_whole(rows, dataclasses.replace(expected, budget=second), Limits.of(second, precision, slack))
+        usage = {check: max(share, closer.usage[check]) for check, share in found.usage.items()}
+        found = dataclasses.replace(closer, usage=usage)
+    if found.passed:
         return OutputVerdict(name, usage=found.usage)
     return OutputVerdict(name, tuple(_explain(found, actual, expected, precision, ranks)), found.usage)
 

@@ -1,6 +1,6 @@
 """Measuring what errors are honest for an output, from the baseline's errors against the oracle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -27,18 +27,57 @@ class Budget:
     overflows: int
     """How many of the baseline's elements are NaN or infinite where the oracle's are not."""
     summation: Summation
+    proportional: float | None = None
+    """For rows of probabilities: the RMS of the baseline's relative errors, in its worst row."""
+
+    def for_probabilities(self, shape: tuple[int, int], dtype: np.dtype) -> "Budget | None":
+        """A second budget, by which every element's error is in proportion to it, however small it is."""
+        if self.proportional is None:
+            return None
+        noise = _proportional_noise(shape, dtype, self.proportional)
+        return replace(self, noise=noise, rms=1.0, worst=max(self.worst, 4.0), mean=1.0)
 
 
 def measure_budget(
     oracle: Tensor, baseline: Tensor, dtype: np.dtype, summation: Summation, least_noise: float = 0.0
 ) -> Budget:
+    probabilities = _are_probabilities(oracle)
     oracle, baseline = as_rows(oracle), as_rows(baseline)
     rows, relative = _row_noise(oracle, baseline, dtype)
     rows = np.maximum(rows, least_noise)
     columns = np.maximum(1, scan(baseline, oracle, Noise(rows, np.ones(oracle.shape[1]), relative)).column_rms)
     noise = Noise(rows, columns, relative)
     own = scan(baseline, oracle, noise)
-    return Budget(noise, own.rms, own.worst, own.gain, own.mean, own.relative_rms, own.misplaced, summation)
+    proportional = None
+    if probabilities:
+        in_proportion = scan(baseline, oracle, _proportional_noise(oracle.shape, dtype, relative))
+        proportional = max(relative, relative * float(in_proportion.row_rms.max()), _exponent_noise(oracle, dtype))
+    return Budget(
+        noise, own.rms, own.worst, own.gain, own.mean, own.relative_rms, own.misplaced, summation, proportional
+    )
+
+
+def _are_probabilities(oracle: Tensor) -> bool:
+    """A row's noise is that of its few largest values, and would hide any error in the many small ones."""
+    if oracle.ndim == 0 or oracle.shape[-1] < _SPARSE_BELOW:
+        return False
+    return bool((abs(oracle.sum(-1) - 1) < 1e-6).all()) and float(oracle.min()) >= 0
+
+
+def _exponent_noise(probabilities: Tensor, dtype: np.dtype) -> float:
+    """A softmax may round each logit's distance from the largest, which the baseline does not."""
+    xp, limits, worst = tensors.namespace(probabilities), ml_dtypes.finfo(dtype), 0.0
+    for part in tensors.chunks(probabilities):
+        rows = probabilities[part]
+        largest = xp.amax(rows, 1)[:, None]
+        distances = xp.log(xp.where(rows > float(limits.smallest_normal), rows, largest) / largest)
+        worst = max(worst, float((distances**2).mean(1).max()))
+    return float(limits.eps) / 5 * worst**0.5
+
+
+def _proportional_noise(shape: tuple[int, int], dtype: np.dtype, relative: float) -> Noise:
+    floor = max(relative * float(ml_dtypes.finfo(dtype).smallest_normal), 1e-30)
+    return Noise(np.full(shape[0], floor), np.ones(shape[1]), relative)
 
 
 def _row_noise(oracle: Tensor, baseline: Tensor, dtype: np.dtype) -> tuple[np.ndarray, float]:

@@ -25,6 +25,10 @@ class Findings:
     relative_rms: float
     gain: float
 
+    @property
+    def passed(self) -> bool:
+        return not self.misplaced and all(share <= 1 for share in self.usage.values())
+
 
 def _noise(expected: ExpectedOutput, height: int) -> Noise:
     """With an entry for every row, also where the golden keeps one for a group of rows."""

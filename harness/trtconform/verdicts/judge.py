@@ -46,20 +46,24 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision) -> Expecta
     ranked = {} if case.reference else ranked_tensors(case.model.graph)
     model = exposed(case.model, [name for name, _ in ranked.values()])
     typed = retype(model, precision, keep_fp32=case.keep_fp32).model
-    if case.reference:
-        oracle, source = case.reference.oracle(inputs), case.reference.description
-        summation, own_baseline = case.reference.summation(inputs), case.reference.baseline(inputs, precision)
-    else:
-        evaluation = evaluate(model, inputs)
-        oracle, source, summation, own_baseline = evaluation.values, evaluation.description, evaluation.summation, None
     ports = Signature.of(typed).outputs
-    if lacking := [name for name in ports if name not in oracle or name not in (own_baseline or oracle)]:
-        raise InputError(f"the reference of case {case.name!r} does not return {lacking[0]!r}. Return every output.")
-    if own_baseline:
+    own_baseline = case.reference and case.reference.baseline(inputs, precision)
+    if case.reference and own_baseline:
+        exact = oracle = case.reference.oracle(inputs)
         baseline, least_noise = own_baseline, {}
     else:
-        engine = open_engine(typed, precision)
-        baseline, least_noise = engine.run(inputs), noise_of_small_outputs(engine, inputs, oracle, precision)
+        # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
+        evaluation, engine = evaluate(model, inputs), open_engine(typed, precision)
+        exact, baseline = evaluation.values, engine.run(inputs)
+        oracle = case.reference.oracle(inputs) if case.reference else exact
+        least_noise = noise_of_small_outputs(engine, inputs, exact, precision)
+    source = case.reference.description if case.reference else evaluation.description
+    summation = case.reference.summation(inputs) if case.reference else evaluation.summation
+    for name in ports:
+        if name not in oracle or name not in baseline or oracle[name].shape != exact[name].shape:
+            raise InputError(
+                f"the reference of case {case.name!r} lacks {name!r}, or gives it another shape. Correct it."
+            )
 
     measured, symptoms = {}, []
     for value in typed.graph.output:
@@ -68,7 +72,7 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision) -> Expecta
         if tuple(baseline[name].shape) != shape:
             symptoms.append(f"in {precision} the graph gives {name!r} the shape {baseline[name].shape}, not {shape}")
         elif tensors.is_float(dtype) and math.prod(shape):
-            budget = measure_budget(oracle[name], baseline[name], dtype, summation, least_noise.get(name, 0.0))
+            budget = measure_budget(exact[name], baseline[name], dtype, summation, least_noise.get(name, 0.0))
             symptoms += filter(None, [unfit.symptom(budget, precision)])
         axes = tuple(dim.dim_param for dim in value.type.tensor_type.shape.dim)
         measured[name] = ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)

@@ -88,5 +88,5 @@ def _rounding_multiple(budget: Budget, precision: Precision) -> float:
 
 
 def _truncation_multiple(budget: Budget, precision: Precision, shrinkage: float) -> float:
-    """A baseline error above 8 roundoffs means that the graph amplifies errors, and so this one too."""
-    return shrinkage / min(budget.noise.relative, 8 * precision.roundoff)
+    """A baseline error above 4 roundoffs means that the graph amplifies errors, and so this one too."""
+    return shrinkage / min(budget.noise.relative, 4 * precision.roundoff)

@@ -36,6 +36,9 @@ class CpuBackend:
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
         return CpuEngine(onnx.ModelProto.FromString(bytes(plan.data)), signature, world)
 
+    def connect(self, engine: Engine) -> None:
+        """The engine's world is all that it needs."""
+
     def close(self) -> None:
         """Nothing outlives the engines."""
 

@@ -41,9 +41,11 @@ class TensorRTBackend(TensorRTBuilder):
         tf32.require(precision)
         engine = TensorRTEngine(plan, signature, world, self.device)
         self._engines.add(engine)
-        if signature.ranks > 1:
-            engine.set_communicator(self.communicators.of(world))
         return engine
+
+    def connect(self, engine: Engine) -> None:
+        if isinstance(engine, TensorRTEngine) and engine.signature.ranks > 1:
+            engine.set_communicator(self.communicators.of(engine.world))
 
     def close(self) -> None:
         """Contexts first, then NCCL. MPI ends last, when the interpreter exits."""

@@ -1,0 +1,130 @@
+"""The oracle is exact to 1e-12, held against torch in float64."""
+
+import numpy as np
+import pytest
+import torch
+from onnx import TensorProto, helper
+from torch.nn import functional
+
+from fixtures.drawing import Drawing
+from trtconform import Summation, seeded
+from trtconform.errors import BuildError
+from trtconform.oracle.evaluate import evaluate
+
+EPSILON = float(np.float32(1e-5))
+IMAGE, KERNEL, FOUR, EIGHT = (2, 4, 8, 8), (4, 4, 3, 3), (4,), (8,)
+OPERATORS = {
+    "MatMul": ([IMAGE, (8, 5)], {}, torch.matmul),
+    "Softmax": ([IMAGE], {}, lambda x: x.softmax(-1)),
+    "LogSoftmax": ([IMAGE], {}, lambda x: x.log_softmax(-1)),
+    "Erf": ([IMAGE], {}, torch.erf),
+    "Gelu": ([IMAGE], {}, functional.gelu),
+    "Gelu tanh": ([IMAGE], {"approximate": "tanh"}, lambda x: functional.gelu(x, approximate="tanh")),
+    "Tanh": ([IMAGE], {}, torch.tanh),
+    "Sigmoid": ([IMAGE], {}, torch.sigmoid),
+    "Softplus": ([IMAGE], {}, functional.softplus),
+    "Mish": ([IMAGE], {}, functional.mish),
+    "Elu": ([IMAGE], {}, functional.elu),
+    "HardSwish": ([IMAGE], {}, functional.hardswish),
+    "Shrink": ([IMAGE], {}, functional.hardshrink),
+    "LayerNormalization": ([IMAGE, EIGHT, EIGHT], {}, lambda x, w, b: functional.layer_norm(x, EIGHT, w, b, EPSILON)),
+    "RMSNormalization": ([IMAGE, EIGHT], {}, lambda x, w: functional.rms_norm(x, EIGHT, w, EPSILON)),
+    "GroupNormalization": (
+        [IMAGE, FOUR, FOUR],
+        {"num_groups": 2},
+        lambda x, w, b: functional.group_norm(x, 2, w, b, EPSILON),
+    ),
+    "InstanceNormalization": ([IMAGE, FOUR, FOUR], {}, lambda x, w, b: functional.group_norm(x, 4, w, b, EPSILON)),
+    "LpNormalization": ([IMAGE], {}, lambda x: functional.normalize(x, dim=-1)),
+    "Conv": ([IMAGE, KERNEL, FOUR], {"pads": [1] * 4}, lambda x, w, b: functional.conv2d(x, w, b, padding=1)),
+    "ConvTranspose": ([IMAGE, KERNEL], {}, functional.conv_transpose2d),
+    "AveragePool": ([IMAGE], {"kernel_shape": [3, 3]}, lambda x: functional.avg_pool2d(x, 3, 1)),
+    "GlobalAveragePool": ([IMAGE], {}, lambda x: x.mean((2, 3), keepdim=True)),
+    "GlobalMaxPool": ([IMAGE], {}, lambda x: x.amax((2, 3), keepdim=True)),
+    "Attention": ([IMAGE] * 3, {}, functional.scaled_dot_product_attention),
+    "Attention causal": (
+        [IMAGE] * 3,
+        {"is_causal": 1, "scale": 0.375, "softmax_precision": TensorProto.FLOAT},
+        lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.375),
+    ),
+}
+
+
+def random(name, shape):
+    """With more digits than float32 has."""
+    return seeded.normal(name, shape).astype(np.float64) * np.pi / 3
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_operators_are_exact(name):
+    shapes, attributes, function = OPERATORS[name]
+    op, inputs = Drawing(name, opset=23), {f"x{index}": random(f"{index}", shape) for index, shape in enumerate(shapes)}
+    op(name.split()[0], *(op.input(port, values.shape) for port, values in inputs.items()), name="y", **attributes)
+    expected = function(*map(torch.from_numpy, inputs.values())).numpy()
+    result = evaluate(op.model({"y": expected.shape}), inputs)
+    np.testing.assert_allclose(result.values["y"], expected, rtol=1e-12, atol=1e-12)
+    assert result.inexact == ()
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_resize_is_exact(mode):
+    op, x = Drawing("resize"), random("x", (1, 2, 5, 5))
+    op("Resize", op.input("x", x.shape), "", "", [1, 2, 7, 9], mode=mode, name="y")
+    expected = functional.interpolate(torch.from_numpy(x), (7, 9), mode=f"bi{mode}").numpy()
+    np.testing.assert_allclose(
+        evaluate(op.model({"y": [1, 2, 7, 9]}), {"x": x}).values["y"], expected, atol=1e-12, rtol=0
+    )
+
+
+def body(nodes, inputs, outputs):
+    ports = (
+        [helper.make_tensor_value_info(name, kind, None) for name, kind in each.items()] for each in (inputs, outputs)
+    )
+    return helper.make_graph(nodes, "body", *ports)
+
+
+def test_control_flow_is_exact_inside_too():
+    real, flag, op, x = TensorProto.FLOAT, TensorProto.BOOL, Drawing("flow"), random("x", (3, 4))
+    op.input("x", x.shape)
+    step = [helper.make_node("Erf", ["v"], ["e"]), helper.make_node("Add", ["e", "x"], ["w"])]
+    looping = body(
+        [*step, helper.make_node("Identity", ["go"], ["on"])],
+        {"i": TensorProto.INT64, "go": flag, "v": real},
+        {"on": flag, "w": real},
+    )
+    looped = op("Loop", 3, True, "x", body=looping)
+    scanned = op(
+        "Scan", looped, num_scan_inputs=1, scan_input_directions=[1], body=body(step[:1], {"v": real}, {"e": real})
+    )
+    branches = {
+        f"{name}_branch": body([helper.make_node(kind, [scanned], ["r"])], {}, {"r": real})
+        for name, kind in (("then", "Abs"), ("else", "Neg"))
+    }
+    op("If", False, name="y", **branches)
+    expected = start = torch.from_numpy(x)
+    for _ in range(3):
+        expected = expected.erf() + start
+    result = evaluate(op.model({"y": x.shape}), {"x": x}).values["y"]
+    np.testing.assert_allclose(result, -expected.flip(0).erf().numpy(), atol=1e-12, rtol=0)
+
+
+def test_casts_to_narrow_floats_do_not_round():
+    op = Drawing("casts")
+    op("Cast", op("Cast", op.input("x", [1]), to=TensorProto.FLOAT16), to=TensorProto.FLOAT, name="y")
+    assert evaluate(op.model({"y": [1]}), {"x": [np.pi]}).values["y"].item() == np.pi
+
+
+def test_it_says_what_it_fell_back_to_and_how_long_the_sums_are():
+    op = Drawing("sums")
+    convolved = op("Conv", op.input("x", IMAGE), np.ones(KERNEL))
+    op("ReduceSum", op("MatMul", convolved, np.ones((6, 5))), name="y")
+    result = evaluate(op.model({"y": [1] * 4}), {"x": np.ones(IMAGE)})
+    assert "onnx.reference for Conv" in result.description
+    assert result.summation == Summation(longest=240, longest_product=36, product_chain=42)
+
+
+def test_an_operator_that_nothing_computes_is_named():
+    op = Drawing("unknown")
+    op("SomePlugin", op.input("x", [1]), name="y")
+    with pytest.raises(BuildError, match=r"cannot compute node 'y' \(SomePlugin\)"):
+        evaluate(op.model({"y": [1]}), {"x": [1.0]})

@@ -1,0 +1,302 @@
+import dataclasses
+import functools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fixtures.attention.case import attention_case
+from fixtures.drawing import Drawing
+from fixtures.proof.subjects import HELD_OUT, score
+from fixtures.proof.trial import Trial
+from trtconform import Case, Precision, Tolerance, judge, retype, seeded, tensors
+from trtconform.backends.cpu.backend import open_engine
+from trtconform.errors import InputError
+from trtconform.verdicts.assess import assess
+from trtconform.verdicts.judge import expect
+
+FP16 = Precision.FP16
+
+
+def honest(case, inputs, precision=FP16):
+    return open_engine(retype(case.model, precision, keep_fp32=case.keep_fp32).model, precision).run(inputs)
+
+
+@functools.cache
+def attention(form, precision=FP16):
+    """A [320, 2, 128] output, with its expectation whole or as a sketch."""
+    case = attention_case("small", 320)
+    expectation = expect(case, case.samples[-1].inputs, precision)
+    if form == "sketch":
+        expectation = expectation.compact()
+        assert expectation.outputs["output"].values is None
+    return honest(case, case.samples[-1].inputs, precision)["output"], expectation
+
+
+forms = pytest.mark.parametrize("form", ["whole", "sketch"])
+
+
+@forms
+@pytest.mark.parametrize(
+    ("where", "pattern"),
+    [
+        (np.s_[80:160], "rank 1's shard: only indices 80 to 159 of axis 0 (sequence)"),
+        (np.s_[304:], "the last block: only indices 304 to 319"),
+        (np.s_[:, 1], "one batch row: only index 1 of axis 1 (batch)"),
+        (np.s_[..., 64:96], "one head or column block, number 2 of 4"),
+        (np.s_[:], "all values are 1.49"),
+    ],
+)
+def test_a_failure_names_its_pattern(form, where, pattern):
+    output, expectation = attention(form)
+    wrong = output.copy()
+    wrong[where] *= 1.5
+    assert assess({"output": output}, expectation).headroom > 0.3
+    assert f"pattern: {pattern}" in str(assess({"output": wrong}, expectation, ranks=4))
+
+
+@forms
+def test_swapped_shards_and_unwritten_outputs_are_recognised(form):
+    output, expectation = attention(form)
+    assert "came as [3, 0, 1, 2]" in str(assess({"output": np.roll(output, 80, 0)}, expectation, ranks=4))
+    blank = np.concatenate([output[:-1], tensors.unwritten((1, 2, 128), output.dtype)])
+    assert "never written: 256 of 81,920" in str(assess({"output": blank}, expectation))
+
+
+@forms
+def test_tf32_in_an_fp32_engine_is_recognised(form):
+    verdict = assess({"output": attention("whole", Precision.TF32)[0]}, attention(form, Precision.FP32)[1])
+    assert "TF32" in str(verdict) and not verdict
+
+
+def test_a_failure_gives_the_excess_the_count_and_the_worst_element():
+    output, expectation = attention("whole")
+    wrong = output.copy()
+    wrong[7, 1, 9] = 5
+    verdict = assess({"output": wrong}, expectation)
+    assert verdict.headroom < 0
+    for part in ("× its fp16 error budget", "1 of 81,920 elements", "at [7, 1, 9], got 5, expected "):
+        assert part in str(verdict)
+
+
+@given(st.integers(0, 319), st.integers(0, 1), st.integers(0, 127), st.sampled_from([np.nan, np.inf, 10.0]))
+def test_a_sketch_depends_on_every_element(row, batch, column, value):
+    output, expectation = attention("sketch")
+    wrong = output.copy()
+    wrong[row, batch, column] = value
+    assert not assess({"output": wrong}, expectation)
+
+
+def test_a_sketch_of_very_many_rows_groups_them():
+    op, x = Drawing("tall"), {"x": seeded.normal("tall", (120_001, 16))}
+    op("Tanh", op.input("x", x["x"].shape), name="y")
+    case = Case("tall", op.model({"y": x["x"].shape}))
+    expectation, y = expect(case, x, FP16).compact(), honest(case, x)["y"]
+    assert len(expectation.outputs["y"].sketch.projections) == 40_001
+    assert assess({"y": y}, expectation)
+    y[[70_000, 70_001]] = y[[70_001, 70_000]]
+    assert not assess({"y": y}, expectation)
+
+
+@forms
+@pytest.mark.parametrize("precision", [FP16, Precision.BF16])
+def test_torch_tensors_get_the_same_verdict(form, precision):
+    output, expectation = attention(form, precision)
+    for array in (output, np.roll(output, 1, 1)):
+        tensor = torch.from_numpy(array.astype(np.float32)).to(getattr(torch, array.dtype.name))
+        assert str(assess({"output": tensor}, expectation)) == str(assess({"output": array}, expectation))
+        assert tensors.checksum(tensor) == tensors.checksum(array)
+
+
+@forms
+def test_two_engines_are_held_against_each_other(form):
+    output, expectation = attention(form)
+    assert assess({"output": output}, expectation, against={"output": output}).headroom == 1
+    assert not assess({"output": output}, expectation, against={"output": output * 1.1})
+
+
+def test_shape_type_and_names_must_match():
+    output, expectation = attention("whole")
+    for outputs, complaint in (
+        ({"output": output[:1]}, "has shape (1, 2, 128), expected (320, 2, 128)"),
+        ({"output": output.astype(np.float32)}, "has type float32, expected float16"),
+        ({}, "is missing"),
+        ({"output": output, "extra": output}, "'extra' is not an output"),
+    ):
+        verdict = assess(outputs, expectation)
+        assert not verdict and complaint in str(verdict)
+    assert assess({"output": np.asfortranarray(output.astype(">f2"))}, expectation)
+
+
+def test_bf16_may_come_widened_but_not_more_exact():
+    output, expectation = attention("whole", Precision.BF16)
+    assert assess({"output": output.astype(np.float32)}, expectation)
+    assert not assess({"output": attention("whole", Precision.FP32)[0]}, expectation)
+
+
+def unary(kind, size, result_type=np.float32, shape=None, **attributes):
+    op = Drawing(kind)
+    op(kind, op.input("x", size), name="y", **attributes)
+    return op.model({"y": size if shape is None else shape}, {"y": result_type})
+
+
+@pytest.mark.filterwarnings("error")
+def test_nan_and_infinity_are_compared_by_position(tmp_path):
+    onnx.save(unary("Log", [3]), path := tmp_path / "log.onnx")
+    x = {"x": np.array([-1.0, 0.0, 1.0])}
+    assert judge(path, x, {"y": np.array([np.nan, -np.inf, 0], np.float16)}).passed
+    for wrong in (
+        [0, -np.inf, 0],
+        [np.nan, np.inf, 0],
+        [np.nan, np.nan, 0],
+        [np.nan, -np.inf, np.nan],
+        [np.nan, -65504, 0],
+    ):
+        assert not judge(path, x, {"y": np.array(wrong, np.float16)}).passed
+
+
+def test_an_exact_baseline_leaves_a_floor_of_a_rounding():
+    x = seeded.normal("x", (8, 32)).astype(np.float16)
+    assert judge(unary("Neg", x.shape), {"x": x}, {"y": -x}).headroom == 1
+    nudged = -x
+    nudged[3, 3] = np.nextafter(nudged[3, 3], np.float16(9))
+    assert judge(unary("Neg", x.shape), {"x": x}, {"y": nudged})
+    assert not judge(unary("Neg", x.shape), {"x": x}, {"y": x * np.float16(-1.005)})
+
+
+def test_small_probabilities_are_judged_too():
+    case, x = Case("softmax", unary("Softmax", [8, 500])), {"x": seeded.normal("logits", (8, 500), 3)}
+    y = honest(case, x, Precision.BF16)["y"]
+    assert judge(case.model, x, {"y": y}, "bf16")
+    assert not judge(case.model, x, {"y": np.where(y < 1e-5, y + y, y)}, "bf16")
+
+
+def test_empty_and_scalar_outputs():
+    assert judge(unary("Neg", [0, 3]), {"x": np.zeros((0, 3))}, {"y": np.zeros((0, 3), np.float16)})
+    assert judge(unary("Neg", []), {"x": np.float32(2)}, {"y": np.float16(-2)})
+    assert "at [], got 3" in str(judge(unary("Neg", []), {"x": np.float32(2)}, {"y": np.float16(3)}))
+
+
+def test_integers_and_booleans_are_exact():
+    model, x = unary("Cast", [2], np.int64, to=onnx.TensorProto.INT64), {"x": np.array([1000.0, 0])}
+    assert judge(model, x, {"y": np.array([1000, 0])})
+    assert not judge(model, x, {"y": np.array([1001, 0])}, tolerances={"y": Tolerance(atol=5)})
+    model = unary("IsNaN", [1], bool)
+    assert judge(model, {"x": [np.nan]}, {"y": np.array([True])})
+    assert not judge(model, {"x": [np.nan]}, {"y": tensors.unwritten((1,), np.dtype(bool))})
+
+
+def test_indices_may_differ_only_where_values_tie():
+    x = {"x": np.array([[0.5, 3.0, 3.0002, 2.8]], np.float32)}
+    model = unary("ArgMax", [1, 4], np.int64, [1], axis=1, keepdims=0)
+    assert [judge(model, x, {"y": np.array([index])}).passed for index in (1, 2, 3, -2, 9)] == [
+        True,
+        True,
+        *[False] * 3,
+    ]
+    assert not judge(model, x, {"y": np.array([1])}, "fp32")
+
+    op = Drawing("top")
+    op.nodes.append(onnx.helper.make_node("TopK", [op.input("x", [1, 4]), op.constant([2])], ["values", "y"]))
+    model = op.model({"y": [1, 2]}, {"y": np.int64})
+    assert [judge(model, x, {"y": np.array([each])}).passed for each in ([2, 1], [1, 2], [2, 2], [2, 3])] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def chain(*steps):
+    op = Drawing("chain")
+    value = op.input("x", [64])
+    for index, (kind, operand) in enumerate(steps):
+        value = op(kind, value, op.constant(operand, f"c{index}"), name=f"step{index}")
+    return Case("chain", op.model({value: [64]}))
+
+
+@pytest.mark.parametrize(
+    ("steps", "scale", "explanation"),
+    [
+        (
+            [("Add", 1.0), ("Mul", 6e4), ("Div", 6e4)],
+            1,
+            "overflows in fp16. The first to go wrong is node 'step1' (Mul)",
+        ),
+        ([("Add", 4000.0), ("Sub", 4000.0)], 1, "The first to go wrong is node 'step1' (Sub)"),
+        ([("Mul", 1e-9), ("Mul", 1e4)], 1, "Constant 'c0' has values too small for fp16"),
+        ([("Div", 1e6)], 1000, "Constant 'c0' is too large for fp16"),
+        ([("Mul", 0.5)], 1e6, "Input 'x' has values that do not fit in fp16"),
+    ],
+)
+def test_a_graph_that_fails_in_a_precision_never_passes_and_is_explained(steps, scale, explanation):
+    case, x = chain(*steps), {"x": seeded.normal("x", (64,), scale)}
+    verdict = judge(case.model, x, honest(case, x))
+    assert not verdict and explanation in str(verdict)
+    assert judge(case.model, x, honest(case, x, Precision.FP32), "fp32")
+
+
+def test_the_ceiling_holds_however_wide_the_budget_is():
+    output, expectation = attention("whole")
+    expected = expectation.outputs["output"]
+    noise = dataclasses.replace(expected.budget.noise, rows=expected.budget.noise.rows * 1e4)
+    wide = dataclasses.replace(expected, budget=dataclasses.replace(expected.budget, noise=noise))
+    verdict = assess({"output": output[::-1]}, dataclasses.replace(expectation, outputs={"output": wide}))
+    assert not verdict and "ceiling" in str(verdict)
+
+
+def test_explicit_tolerances_replace_the_budget():
+    model, x, y = unary("Neg", [2]), {"x": np.array([1.0, 2.0])}, {"y": np.array([-1.0, -2.1], np.float16)}
+    assert judge(model, x, y, tolerances={"y": Tolerance(rtol=0.06)})
+    assert not judge(model, x, y, tolerances={"y": Tolerance(rtol=0.04)})
+    with pytest.raises(InputError, match="tolerance for 'z'"):
+        judge(model, x, y, tolerances={"z": Tolerance()})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "complaint"),
+    [
+        ({"z": [1.0, 2.0]}, r"the graph takes \['x'\]"),
+        ({"x": [1.0]}, r"has shape \(1,\)"),
+        ({"x": ["a", "b"]}, "holds"),
+    ],
+)
+def test_wrong_inputs_are_refused(inputs, complaint):
+    with pytest.raises(InputError, match=complaint):
+        judge(unary("Neg", [2]), inputs, {})
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b"hello, world", "not an ONNX model"),
+        (b"version https://git-lfs", "LFS"),
+    ],
+)
+def test_a_file_that_is_no_model_is_refused(tmp_path, content, complaint):
+    if content is not None:
+        (tmp_path / "m.onnx").write_bytes(content)
+    with pytest.raises(InputError, match=complaint):
+        judge(tmp_path / "m.onnx", {}, {})
+
+
+def test_a_lucky_baseline_on_a_tiny_output_raises_no_false_alarm():
+    case = score("score")
+    for seed in range(60):
+        inputs = {"input": seeded.normal(f"lucky/{seed}", (2, 256))}
+        expectation = expect(case, inputs, FP16)
+        fused = honest(case, {"input": inputs["input"].astype(np.float16)}, Precision.FP32)["output"].astype(np.float16)
+        assert assess({"output": fused}, expectation), seed
+
+
+@pytest.mark.parametrize("precision", list(Precision))
+def test_the_score_on_graphs_that_were_not_calibrated_on(precision):
+    trials = [Trial.of(make(), seed, precision) for make in HELD_OUT.values() for seed in range(3)]
+    assert [alarm for trial in trials for alarm in trial.false_alarms().values()] == []
+    faults = sum(len(trial.faults) for trial in trials)
+    assert faults > 350 and sum(len(trial.missed()) for trial in trials) <= faults / 100
