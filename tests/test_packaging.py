@@ -61,4 +61,10 @@ def test_trtconform_run_works_from_an_install(tmp_path, source):
     assert ("test_attention[fp16-2ranks]" in run.outcomes) == (source == "wheel")
     assert user.run([*command, "--update-golden"]).code == 2
     assert listing(site) == before
-    assert {path.name for path in Path(user.folder).iterdir()} == {"pytest.ini", "fixtures", "reports", ".pytest_cache"}
+    assert {path.name for path in Path(user.folder).iterdir()} == {
+        "pytest.ini",
+        "fixtures",
+        "reports",
+        ".pytest_cache",
+        ".benchmarks",
+    }

@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,21 +52,30 @@ class Cache:
         self._evict()
         return Entry(data, "rebuilt" if found else "built")
 
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder for large temporary files."""
+        self._make_folders()
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self.folder) as name:
+            yield Path(name)
+
     def lock(self, subject: str) -> FileLock:
         """A lock for something outside the cache, so that no lock file lands among a user's files."""
         return self._lock(f"other-{hashlib.sha256(subject.encode()).hexdigest()[:2]}")
 
     def _lock(self, stripe: str) -> FileLock:
         # A few hundred locks are shared by everything, so lock files never pile up and never have to be deleted.
-        lock = FileLock(self.folder / "locks" / stripe)
+        self._make_folders()
+        return FileLock(self.folder / "locks" / stripe)
+
+    def _make_folders(self) -> None:
         try:
-            Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
-            Path(lock.lock_file).touch()
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+            (self.folder / "locks" / "writable").touch()
         except OSError as error:
             raise InputError(
                 f"cannot use the cache in {self.folder}: {error.strerror}. Set TRTCONFORM_CACHE to a writable folder."
             ) from None
-        return lock
 
     def _store(self, path: Path, data: memoryview) -> None:
         path.unlink(missing_ok=True)

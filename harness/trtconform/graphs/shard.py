@@ -2,17 +2,15 @@
 
 import subprocess
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
-from pathlib import Path
 from typing import Any, Protocol
 
 import onnx
 
-from trtconform.cache import cache_folder
+from trtconform.cache import Cache
 from trtconform.errors import InputError, ShardingError
 from trtconform.graphs import walk
 from trtconform.graphs.collectives import collectives
@@ -105,9 +103,7 @@ class TensorParallel:
 
 def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
     """The graphs that Polygraphy writes, in rank order, with the names of their outputs restored."""
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="sharding-", dir=cache_folder()) as name:
-        folder = Path(name)
+    with Cache().scratch() as folder:
         onnx.save(model, folder / "whole.onnx")
         (folder / "hints.json").write_text(hints.to_json())
         start = "import sys; from polygraphy.tools import main; sys.exit(main())"

@@ -1,0 +1,86 @@
+"""Faults caught and false alarms, for trtconform and for its peers' default rules, on the same outputs.
+
+python -m benchmarks.verdict_score fp16
+"""
+
+import os
+import statistics
+import sys
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from benchmarks.peers import polygraphy_passes
+from fixtures.proof.faults import SIZED
+from fixtures.proof.subjects import CALIBRATION, HELD_OUT
+from fixtures.proof.trial import Trial
+from trtconform import Precision
+from trtconform.backends import choice, pipeline, tf32
+from trtconform.ranks.world import World
+from trtconform.reporting.environment import describe, headline
+
+TORCH_RTOL = {"fp32": 1.3e-6, "tf32": 1.3e-6, "fp16": 1e-3, "bf16": 1.6e-2}
+
+
+def rules(trial, output):
+    actual, oracle = output.astype(np.float64), trial.expectation.outputs["output"].values
+    baseline_error = np.abs(trial.honest["node by node"].astype(np.float64) - oracle).max()
+    return {
+        "trtconform": trial.judge(output).passed,
+        "Polygraphy's default": polygraphy_passes(actual, oracle),
+        "torch.testing's default": np.allclose(actual, oracle, rtol=TORCH_RTOL[trial.victim.precision], atol=1e-5),
+        "rtol = atol = 1e-2": np.allclose(actual, oracle, rtol=1e-2, atol=1e-2),
+        "twice the baseline's worst error": np.abs(actual - oracle).max() <= 2 * baseline_error,
+    }
+
+
+def smallest_caught(trial, edit):
+    """The last of 1, 1/√2, 1/2, ... at which the fault is still caught."""
+    caught, size = np.inf, 1.0
+    while size > 1e-8 and not trial.judge(trial.victim.edited(lambda matrix: edit(matrix, size))):  # noqa: B023
+        caught, size = size, size / 2**0.5
+    return caught
+
+
+def trials(subjects, precision, backend):
+    for make in subjects.values():
+        case, world = make(), World()
+        engine, _ = pipeline.load_engine(
+            backend, pipeline.build_plan(backend, case, precision, world), precision, world
+        )
+        with engine:
+            for index, sample in enumerate(case.samples):
+                yield Trial.of(case, index, precision, engine.run(sample.inputs)["output"])
+
+
+def main(precision):
+    os.environ[tf32.REQUEST] = str(int(precision == Precision.TF32))
+    backend, smallest = choice.open_backend("auto"), defaultdict(list)
+    print(precision, headline(describe(backend.name)))
+    for title, subjects in (("calibration", CALIBRATION), ("held out", HELD_OUT)):
+        alarms, caught, missed, hidden = Counter(), Counter(), Counter(), Counter()
+        honest = faults = 0
+        tightest = (1.0, "")
+        for trial in trials(subjects, precision, backend):
+            name, honest, faults = trial.victim.case.name, honest + len(trial.honest), faults + len(trial.faults)
+            for output in trial.honest.values():
+                alarms.update({rule: int(not passed) for rule, passed in rules(trial, output).items()})
+            for output in trial.faults.values():
+                caught.update({rule: int(not passed) for rule, passed in rules(trial, output).items()})
+            missed.update(f"{fault} ({name})" for fault in trial.missed())
+            hidden.update(list(trial.below_noise))
+            tightest = min(tightest, (trial.judge(trial.honest["the engine"]).headroom, name))
+            for fault, (edit, _) in SIZED.items():
+                smallest[fault].append(smallest_caught(trial, edit))
+        print(f"\n{title}: {len(subjects)} graphs, {honest} honest outputs, {faults} faults above the noise")
+        for rule in caught:
+            print(f"  {rule:34} caught {caught[rule] / faults:6.1%}   false alarms {alarms[rule] / honest:6.1%}")
+        print(f"  the engine's least headroom: {tightest[0]:.0%} ({tightest[1]})")
+        print(f"  missed: {dict(missed)}\n  below the noise: {dict(hidden)}")
+    print("\nsmallest size caught, median over all graphs and seeds")
+    for fault, sizes in smallest.items():
+        print(f"  {fault:24} {statistics.median(sizes):.2g}")
+
+
+if __name__ == "__main__":
+    main(Precision.parse(sys.argv[1]))
