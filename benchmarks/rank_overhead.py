@@ -24,7 +24,7 @@ def seconds(name, count):
         Path(folder, "test_it.py").write_text(TEST.format(marker=marker, count=count, fixture=fixture))
         start = time.perf_counter()
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q"], cwd=folder, env=environment, capture_output=True, text=True
+            [sys.executable, "-m", "pytest"], cwd=folder, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
         return time.perf_counter() - start

@@ -187,7 +187,9 @@ def test_it_works_under_xdist(project):
 def test_launchers_are_recognised(environment, expected):
     variables = dict(pair.split("=") for pair in environment.split())
     assert detect(variables) == (expected and Launch(*expected))
-    assert detect(without_launcher(variables)) is None
+    site = {"OMPI_MCA_plm": "isolated", "PMIX_MCA_gds": "hash"}
+    assert detect(cleaned := without_launcher(variables | site)) is None
+    assert site.items() <= cleaned.items()
 
 
 class TestTheShippedSuites:

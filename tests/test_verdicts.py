@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fixtures.attention.case import attention_case
 from fixtures.drawing import Drawing
-from fixtures.proof.subjects import HELD_OUT, score
+from fixtures.proof.subjects import HELD_OUT, Layers, score
 from fixtures.proof.trial import Trial
 from trtconform import Case, Precision, Tolerance, judge, retype, seeded, tensors
 from trtconform.backends.cpu.backend import open_engine
@@ -172,6 +172,12 @@ def test_small_probabilities_are_judged_too():
     y = honest(case, x, Precision.BF16)["y"]
     assert judge(case.model, x, {"y": y}, "bf16")
     assert not judge(case.model, x, {"y": np.where(y < 1e-5, y + y, y)}, "bf16")
+
+
+def test_large_logits_amplify_an_honest_truncation_without_an_alarm():
+    net = Layers("logits")
+    case = net.case(net.op("Softmax", net.op("Mul", net.linear(net.input(16, 512), 512, 200), 8.0), axis=-1), 2)
+    assert Trial.of(case, 0, Precision.FP32).false_alarms() == {}
 
 
 def test_empty_and_scalar_outputs():

@@ -1,5 +1,6 @@
 """The checks behind the ``golden`` fixture."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class Golden:
     def check_ranks_agree(self, outputs: Tensors) -> None:
         """Fail unless every rank has the same bits."""
         sums = self.world.allgather({name: tensors.checksum(value) for name, value in outputs.items()})
+        self._note_equality("other ranks", sums)
         if differing := [rank for rank, theirs in enumerate(sums) if theirs != sums[0]]:
             names = _differing(sums[0], sums[differing[0]])
             raise Mismatch(f"the ranks disagree: {names} on {name_ranks(differing)} differs from rank 0's")
@@ -53,6 +55,7 @@ class Golden:
     def check_same_bits(self, outputs: Tensors, again: Tensors) -> None:
         """Fail unless two runs gave the same bits."""
         first, second = ({name: tensors.checksum(value) for name, value in each.items()} for each in (outputs, again))
+        self._note_equality("second run", [first, second])
         if first != second:
             raise Mismatch(f"the engine is not deterministic: {_differing(first, second)} differs between two runs")
 
@@ -82,6 +85,11 @@ class Golden:
             self.record.add_check(sample.name, output.name, against, output.passed, output.headroom, output.usage)
         verdict.require(f"{case.name} {sample.name} in {self.precision}, against the {against}")
         return verdict
+
+    def _note_equality(self, against: str, checksums: list[dict[str, str]]) -> None:
+        for name, first in checksums[0].items():
+            same = all(each.get(name) == first for each in checksums)
+            self.record.add_check(None, name, against, same, 1.0 if same else -math.inf, {})
 
     def _save(self, sample: Sample, outputs: Tensors) -> None:
         suffix = f".rank{self.world.rank}.npy" if self.world.size > 1 else ".npy"

@@ -11,7 +11,9 @@ _LAUNCHERS = (
     ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
 _PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI_", "PMIX_", "HYDRA_", "MPI_LOCAL", "SLURM_STEP", "SLURM_PROCID")
-_USERS_OWN = ("OMPI_ALLOW_RUN_AS_ROOT", "OPAL_PREFIX")
+_SETTINGS = ("OMPI_ALLOW_RUN_AS_ROOT", "OPAL_PREFIX", "OMPI_MCA_", "PMIX_MCA_", "PRTE_MCA_")
+"""A user or a site may have set these, and MPI may not start without them."""
+_SETTINGS_OF_THE_LAUNCH = ("OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix")
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,11 @@ def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     """An environment in which MPI does not take a process for one of the launched ranks."""
     if detect(environment) is None:
         return dict(environment)
-    return {
-        name: value
-        for name, value in environment.items()
-        if not name.startswith(_PREFIXES) or name.startswith(_USERS_OWN)
-    }
+    return {name: value for name, value in environment.items() if not _is_the_launchers(name)}
+
+
+def _is_the_launchers(name: str) -> bool:
+    return name.startswith(_SETTINGS_OF_THE_LAUNCH) or (name.startswith(_PREFIXES) and not name.startswith(_SETTINGS))
 
 
 def launcher_descriptors(environment: Mapping[str, str]) -> tuple[int, ...]:

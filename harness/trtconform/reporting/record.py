@@ -32,7 +32,7 @@ class Record:
             self.notes.append(text)
 
     def add_check(
-        self, sample: str, output: str, against: str, passed: bool, headroom: float, usage: Mapping[str, float]
+        self, sample: str | None, output: str, against: str, passed: bool, headroom: float, usage: Mapping[str, float]
     ) -> None:
         self.checks.append(
             {

@@ -37,11 +37,12 @@ class Limits:
         ceiling = CEILINGS[precision]
         if precision == Precision.TF32 and not budget.summation.product_chain:
             precision = Precision.FP32
-        shrinkage = _TRUNCATION_PER_TERM * budget.summation.product_chain
-        multiple = math.hypot(_rounding_multiple(budget, precision), _truncation_multiple(budget, precision, shrinkage))
-        drift = shrinkage + precision.roundoff * (
-            _rounding_multiple(budget, precision) * 4 if precision == "fp32" else 1.5
-        )
+        # A baseline error above 4 roundoffs means that the graph amplifies errors, and so systematic ones too.
+        amplification = max(1.0, budget.noise.relative / (4 * precision.roundoff))
+        shrinkage = _TRUNCATION_PER_TERM * budget.summation.product_chain * amplification
+        rounding = _rounding_multiple(budget, precision)
+        multiple = math.hypot(rounding, shrinkage / budget.noise.relative)
+        drift = shrinkage + amplification * precision.roundoff * (4 * rounding if precision == Precision.FP32 else 1.5)
         return cls(
             rms=slack * multiple * max(budget.rms, 0.5),
             row=slack * multiple * 1.25,
@@ -85,8 +86,3 @@ def _rounding_multiple(budget: Budget, precision: Precision) -> float:
     roundings = min(3.0, max(1.0, (budget.noise.relative / (_ONE_ROUNDING * precision.roundoff)) ** 2))
     steps = budget.summation.longest_product / _FP16_STEP
     return math.hypot(2.0, 1.6 * math.sqrt(steps / 2 / roundings))  # on average the running sum has half its variance
-
-
-def _truncation_multiple(budget: Budget, precision: Precision, shrinkage: float) -> float:
-    """A baseline error above 4 roundoffs means that the graph amplifies errors, and so this one too."""
-    return shrinkage / min(budget.noise.relative, 4 * precision.roundoff)
