@@ -148,6 +148,19 @@ def test_pytests_own_features_pass_through_the_ranks(project):
     assert 'name="answer" value="42"' in (project.folder / "junit.xml").read_text()
 
 
+def test_precision_can_be_parametrized_by_hand(project):
+    body = "def test_it(precision, build_engine): assert build_engine.precision == precision\n"
+    project.write("test_it.py", f"import pytest\n@pytest.mark.parametrize('precision', ['bf16'])\n{body}")
+    assert project.pytest().outcomes == {"test_it[bf16]": "passed"}
+
+
+def test_tests_that_hide_their_use_of_it_under_mpirun_are_told_what_to_add(project):
+    project.write("test_it.py", "import pytest\n@getattr(pytest.mark, 'ranks')(2)\ndef test_it(world): pass\n")
+    run = project.pytest(launch=2)
+    assert run.code != 0 and "Add --trtconform-ranks=2" in run.output
+    assert project.pytest("--trtconform-ranks=2", launch=2).outcomes == {"test_it[2ranks]": "passed"}
+
+
 def test_a_crash_in_a_one_rank_test_costs_only_that_test(project):
     project.write(
         "test_it.py",

@@ -21,7 +21,7 @@ from trtconform.verdicts.judge import expect
 from trtconform.verdicts.verdict import Verdict
 
 
-@dataclass
+@dataclass(repr=False)
 class Golden:
     """On several ranks every rank makes the same calls, each with its own outputs; only rank 0 touches the goldens."""
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trtconform.tensors import Tensor, Tensors
 
 
-@dataclass
+@dataclass(repr=False)
 class Latency:
     benchmark: Any
     world: World

@@ -31,7 +31,7 @@ class Choices(TypedDict, total=False):
     """A part of the test's world, from ``world.split``."""
 
 
-@dataclass
+@dataclass(repr=False)
 class _Building(Generic[B]):
     builder: B
     precision: Precision
@@ -68,7 +68,7 @@ class BuildPlan(_Building[Builder]):
         return built.plan.data
 
 
-@dataclass
+@dataclass(repr=False)
 class BuildEngine(_Building[Backend]):
     _engines: list[Engine] = field(default_factory=list)
 
