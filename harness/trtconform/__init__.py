@@ -7,11 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trtconform.backends.loading import load_plugin
     from trtconform.case import Case, Reference, Sample
+    from trtconform.contract.check import check_plugin
+    from trtconform.contract.rules import ContractReport, Rule
     from trtconform.errors import Mismatch, TrtconformError
     from trtconform.graphs.retype import retype
     from trtconform.graphs.shard import ContextParallel, TensorParallel
     from trtconform.graphs.signature import ShapeRange
+    from trtconform.plugins.fields import Field
+    from trtconform.plugins.network import Network
+    from trtconform.plugins.plugin import Library, Plugin
     from trtconform.precision import Precision
     from trtconform.summation import Summation
     from trtconform.verdicts.judge import judge
@@ -21,9 +27,15 @@ if TYPE_CHECKING:
 _HOMES = {
     "Case": "case",
     "ContextParallel": "graphs.shard",
+    "ContractReport": "contract.rules",
+    "Field": "plugins.fields",
+    "Library": "plugins.plugin",
     "Mismatch": "errors",
+    "Network": "plugins.network",
+    "Plugin": "plugins.plugin",
     "Precision": "precision",
     "Reference": "case",
+    "Rule": "contract.rules",
     "Sample": "case",
     "ShapeRange": "graphs.signature",
     "Summation": "summation",
@@ -31,16 +43,24 @@ _HOMES = {
     "Tolerance": "verdicts.tolerance",
     "TrtconformError": "errors",
     "Verdict": "verdicts.verdict",
+    "check_plugin": "contract.check",
     "judge": "verdicts.judge",
+    "load_plugin": "backends.loading",
     "retype": "graphs.retype",
 }
 
 __all__ = [
     "Case",
     "ContextParallel",
+    "ContractReport",
+    "Field",
+    "Library",
     "Mismatch",
+    "Network",
+    "Plugin",
     "Precision",
     "Reference",
+    "Rule",
     "Sample",
     "ShapeRange",
     "Summation",
@@ -48,7 +68,9 @@ __all__ = [
     "Tolerance",
     "TrtconformError",
     "Verdict",
+    "check_plugin",
     "judge",
+    "load_plugin",
     "retype",
 ]
 

@@ -16,6 +16,9 @@ from trtconform.graphs.fingerprint import fingerprint
 from trtconform.graphs.loading import ModelSource, load_model
 from trtconform.graphs.shard import Sharding
 from trtconform.graphs.signature import Profile, ShapeRange, Signature
+from trtconform.plugins import catalog
+from trtconform.plugins.network import Network
+from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
 from trtconform.summation import Summation
 
@@ -64,14 +67,15 @@ class Case:
     """A graph with its inputs. Hashes are computed once, so change neither after making the case."""
 
     name: str
-    source: ModelSource
-    """An fp32 ONNX model, or its path."""
+    source: ModelSource | Network
+    """An fp32 ONNX model, its path, or a graph written against TensorRT's network API."""
     samples: Sequence[Sample] = ()
     profiles: Sequence[Profile] = field(default=(), kw_only=True)
     """By default, one that spans the samples."""
     keep_fp32: Sequence[str] = field(default=(), kw_only=True)
     sharding: Sharding | None = field(default=None, kw_only=True)
     reference: Reference | None = field(default=None, kw_only=True)
+    plugins: Sequence[Plugin] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         names = [sample.name for sample in self.samples]
@@ -82,7 +86,10 @@ class Case:
 
     @cached_property
     def model(self) -> onnx.ModelProto:
-        return load_model(self.source)
+        return self.source.model if isinstance(self.source, Network) else load_model(self.source)
+
+    def register_plugins(self) -> None:
+        catalog.register(*self.plugins, *([self.source] if isinstance(self.source, Network) else []))
 
     @cached_property
     def digest(self) -> str:

@@ -25,6 +25,10 @@ class RunError(TrtconformError):
     """An engine could not be loaded or run."""
 
 
+class PluginError(TrtconformError):
+    """A step of a plugin's life cycle failed."""
+
+
 class RankError(TrtconformError):
     """The ranks of a test disagree, or could not be started."""
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -21,6 +21,7 @@ class BuildOptions:
     profiles: Sequence[Profile] = ()
     workspace: int | None = None
     """The most scratch memory that a layer may use, in bytes."""
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Plan:
     data: memoryview
     origin: str = "built"
     """``built``, ``cache``, or ``rebuilt`` when the cached one was damaged."""
+    plugins: Mapping[str, str] = field(default_factory=dict)
+    """By name, how each plugin of the graph runs."""
 
 
 class Builder(Protocol):

@@ -32,6 +32,9 @@ class BuildRecord:
     """Building the plan, or reading it from the cache."""
     plan_bytes: int
     notes: list[str]
+    plan: str = ""
+    plugins: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By name, how each plugin runs."""
     load_seconds: float | None = None
 
 
@@ -54,13 +57,14 @@ def build_plan(
     """This rank's plan. All ranks call this, each with the same case or with a graph of its own."""
     if workspace is not None and (not isinstance(workspace, int) or workspace < 0):
         raise InputError(f"workspace is {workspace!r}. Give a number of bytes.")
+    case.register_plugins()
     model, digest, split_axes = case.model, case.digest, {}
     if sharded and case.sharding and world.size > 1:
         model, split_axes = _shard(case, world), dict(case.sharding.split_axes)
         digest = fingerprint(model)
     require_rank_count(model, world.size)
     profiles = [_divisible(profile, split_axes, world.size) for profile in case.shape_profiles()]
-    options = BuildOptions(precision, profiles, workspace)
+    options = BuildOptions(precision, profiles, workspace, f"{case.name}-{precision}")
 
     keys = world.allgather(repr((digest, case.keep_fp32, options, builder.identity())))
     owners = [keys.index(key) for key in keys]
@@ -79,13 +83,14 @@ def build_plan(
         plan = builder.compile(typed.model, options)
         held[world.rank] = plan.data
         seconds = time.perf_counter() - start
-        return signature, BuildRecord(case.name, plan.origin, world.rank, seconds, plan.data.nbytes, typed.notes())
+        facts = (case.name, plan.origin, world.rank, seconds, plan.data.nbytes, typed.notes())
+        return signature, BuildRecord(*facts, plan=options.name, plugins=dict(plan.plugins))
 
     described = world.each(build_if_owner)[owners[world.rank]]
     assert described is not None
     signature, record = described
     data = _deliver(world, owners, {owner: owner for owner in owners}, held)
-    return Built(Plan(data, record.origin), signature, record)
+    return Built(Plan(data, record.origin, record.plugins), signature, record)
 
 
 def load_engine(backend: Backend, built: Built, precision: Precision, world: World) -> tuple[Engine, BuildRecord]:

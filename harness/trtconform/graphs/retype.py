@@ -9,11 +9,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from trtconform.graphs import fp32_regions, walk
-from trtconform.graphs.types import TYPE_ATTRIBUTES, Types, leaf, numpy_type, onnx_type
+from trtconform.graphs.types import TYPE_ATTRIBUTES, Types, is_standard, leaf, numpy_type, onnx_type
 from trtconform.precision import Precision
 
 FLOAT = TensorProto.FLOAT
 _DEFAULT_TO_FLOAT = {"RandomNormal", "RandomUniform"}
+TYPE_IDS: dict[int, int] = {TensorProto.FLOAT16: 1, TensorProto.BFLOAT16: 7}
+"""By convention a plugin's field ``type_id`` is the number of a TensorRT type. That of fp32 is 0."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class _Scope:
         self.nodes: list[onnx.NodeProto] = []
         self.weights = [tensor for tensor in graph.initializer if tensor.data_type != FLOAT]
         self.constants = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == FLOAT}
+        self.foreign: list[onnx.ValueInfoProto] = []
         self.versions: dict[str, dict[int, str]] = {}
         self.results = {value.name for value in graph.output}
 
@@ -92,7 +95,7 @@ class _Scope:
                 self._declare(value)
                 value.name = self._version(value.name, self.default)
         kept = [value for value in self.graph.value_info if leaf(value.type).elem_type != FLOAT]
-        walk.replace(self.graph.value_info, kept)
+        walk.replace(self.graph.value_info, [*kept, *self.foreign])
         walk.replace(self.graph.input, inputs)
         walk.replace(self.graph.initializer, self.weights)
         walk.replace(self.graph.node, self.nodes)
@@ -114,6 +117,10 @@ class _Scope:
         fixed_inputs, fixed_outputs = fp32_regions.fp32_only(node, walk.opset(self.job.result.model))
         for graph, types in zip(walk.subgraphs(node), inner, strict=True):
             _Scope(self.job, graph, types, self, wanted).rewrite()
+        from_float = any(map(self._is_float, node.input[:1]))  # then the first output's type needs no declaration
+        for attribute in () if is_standard(node) or wanted == FLOAT else node.attribute:
+            if attribute.name == "type_id" and attribute.type == attribute.INT and attribute.i == 0:
+                attribute.i = TYPE_IDS[wanted]
         for index, name in enumerate(node.input):
             if self._is_float(name):
                 node.input[index] = self._version(name, FLOAT if fixed_inputs[index] else wanted)
@@ -124,6 +131,8 @@ class _Scope:
                     self._set_output_type(node, element)
                 node.output[index] = self._name(name, element)
                 self.versions[name] = {element: node.output[index]}
+                if not is_standard(node) and (index or not from_float) and name not in self.results:
+                    self.foreign.append(helper.make_tensor_value_info(node.output[index], element, None))
         self.nodes.append(node)
 
     def _set_output_type(self, node: onnx.NodeProto, element: int) -> None:

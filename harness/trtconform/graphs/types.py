@@ -12,6 +12,7 @@ from trtconform.graphs import walk
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 """The attributes by which operators name the type of their output."""
+_STAND_IN = "trtconform/stand-in"
 
 
 def numpy_type(element: int) -> np.dtype:
@@ -52,7 +53,8 @@ class Types:
             {value.name: element for value in declarations(graph) if (element := leaf(value.type).elem_type)}
         )
         self.of.update({tensor.name: tensor.data_type for tensor in graph.initializer})
-        self.inner = [[Types(each, self.of) for each in walk.subgraphs(node)] for node in graph.node]
+        nodes = [node for node in graph.node if node.name != _STAND_IN]
+        self.inner = [[Types(each, self.of) for each in walk.subgraphs(node)] for node in nodes]
         """By the node's position, then the subgraph's."""
 
     @classmethod
@@ -72,17 +74,25 @@ def _skeleton(graph: onnx.GraphProto) -> onnx.GraphProto:
         else:
             copy.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
     copy.node.extend(graph.node)
-    for each in walk.all_graphs(copy):
+    for each in reversed(list(walk.all_graphs(copy))):
         declared = {value.name for value in declarations(each) if leaf(value.type).elem_type}
-        foreign = [node for node in each.node if not is_standard(node)]
         for value in (*each.output, *each.value_info):
             if leaf(value.type).HasField("shape"):
                 leaf(value.type).ClearField("shape")
-        for node in foreign:
-            if node.input and node.output and node.output[0] not in declared:
-                # A reshape keeps the type and forgets the shape, which the real operator may change.
-                node.CopyFrom(helper.make_node("Reshape", [node.input[0], "trtconform/shape"], node.output[:1]))
-            else:
-                node.domain = "trtconform.foreign"
+        if not all(map(is_standard, each.node)):
+            walk.replace(each.node, [stand_in for node in each.node for stand_in in _stand_ins(node, declared)])
     copy.input.append(helper.make_tensor_value_info("trtconform/shape", TensorProto.INT64, [None]))
     return copy
+
+
+def _stand_ins(node: onnx.NodeProto, declared: set[str]) -> list[onnx.NodeProto]:
+    """For each undeclared output a reshape, which keeps the type and forgets the shape that the operator may change."""
+    if is_standard(node):
+        return [node]
+    untyped = [name for name in node.output if name and name not in declared] if node.input else []
+    rest = onnx.NodeProto(op_type=node.op_type, domain="trtconform.foreign", attribute=node.attribute)
+    rest.output.extend(name for name in node.output if name not in untyped)
+    return [
+        rest,
+        *(helper.make_node("Reshape", [node.input[0], "trtconform/shape"], [name], _STAND_IN) for name in untyped),
+    ]

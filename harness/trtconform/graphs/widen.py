@@ -7,9 +7,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from trtconform.graphs import walk
-from trtconform.graphs.types import HALF_TYPES, TYPE_ATTRIBUTES, Types, declarations, leaf, numpy_type
+from trtconform.graphs.types import HALF_TYPES, TYPE_ATTRIBUTES, Types, declarations, is_standard, leaf, numpy_type
 
 TENSOR_CORE_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+ROUNDING_ATTRIBUTE = "trtconform/rounding"
+"""On an emulated node that ONNX does not define: the half type that it computes in."""
 _MOVE_VALUES = {"Constant", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "If", "Loop", "Scan"}
 
 
@@ -71,10 +73,15 @@ def _add_rounding(graph: onnx.GraphProto, types: Types, names: walk.Names, tf32:
         nodes.append(node)
         if node.op_type in _MOVE_VALUES or "Sequence" in node.op_type or "Optional" in node.op_type:
             continue
+        halves = [types.of[name] for name in (*node.output, *node.input) if types.of.get(name) in HALF_TYPES]
+        if halves and not is_standard(node) and not node.domain.startswith("com.microsoft"):
+            node.attribute.append(helper.make_attribute(ROUNDING_ATTRIBUTE, halves[0]))
         for index, name in enumerate(node.output):
             if (declared := types.of.get(name)) in HALF_TYPES:
                 exact, rounded = names.fresh(f"{name}/exact"), names.fresh(f"{name}/rounded")
                 node.output[index] = exact
+                if not is_standard(node):
+                    graph.value_info.append(helper.make_tensor_value_info(exact, TensorProto.FLOAT, None))
                 nodes.append(helper.make_node("Cast", [exact], [rounded], to=declared))
                 nodes.append(helper.make_node("Cast", [rounded], [name], to=TensorProto.FLOAT))
     walk.replace(graph.node, nodes)

@@ -19,6 +19,9 @@ from trtconform.graphs.types import HALF_TYPES
 from trtconform.graphs.widen import widen
 from trtconform.oracle.kernels import Kernel
 from trtconform.oracle.reductions import PRODUCTS, reduction_length
+from trtconform.plugins import catalog, reference
+from trtconform.plugins.network import Network
+from trtconform.plugins.plugin import field_values
 from trtconform.summation import Summation
 
 Values = MutableMapping[str, Any]
@@ -33,12 +36,15 @@ class Evaluation:
     """The operators that onnx.reference computed, for want of a float64 kernel in ONNX Runtime."""
     inexact: tuple[str, ...]
     """The operators that could be computed only in float32."""
+    referred: tuple[str, ...] = ()
+    """The plugins, which their reference functions computed."""
 
     @property
     def description(self) -> str:
         fallbacks = f"; onnx.reference for {', '.join(self.fallbacks)}" if self.fallbacks else ""
         inexact = f"; only float32 for {', '.join(self.inexact)}" if self.inexact else ""
-        return f"the graph in float64 (ONNX Runtime{fallbacks}{inexact})"
+        referred = f"; reference functions for {', '.join(self.referred)}" if self.referred else ""
+        return f"the graph in float64 (ONNX Runtime{fallbacks}{referred}{inexact})"
 
 
 def evaluate(model: onnx.ModelProto, inputs: tensors.Tensors, *, also: Sequence[str] = ()) -> Evaluation:
@@ -55,9 +61,9 @@ def evaluate(model: onnx.ModelProto, inputs: tensors.Tensors, *, also: Sequence[
         results = interpreter.run(wide.graph, dict(Signature.of(wide).conform(inputs)), wanted)
     fallbacks = {each.node.op_type for each in interpreter.kernels.values() if each.source == "onnx.reference"}
     inexact = {each.node.op_type for each in interpreter.kernels.values() if not each.exact}
-    return Evaluation(
-        dict(zip(wanted, results, strict=True)), interpreter.summation, tuple(sorted(fallbacks)), tuple(sorted(inexact))
-    )
+    referred = {each.node.op_type for each in interpreter.kernels.values() if each.plugin}
+    named = (tuple(sorted(names)) for names in (fallbacks, inexact, referred))
+    return Evaluation(dict(zip(wanted, results, strict=True)), interpreter.summation, *named)
 
 
 class _Interpreter:
@@ -98,11 +104,15 @@ class _Interpreter:
         if path not in self.kernels:
             self.kernels[path] = Kernel(node, self.opsets)
         computed = self.kernels[path].run(inputs)
-        self._count_terms(node, reduction_length(node, inputs, computed[0]))
+        if plugin := self.kernels[path].plugin:
+            self._count_terms(node, reference.terms(plugin, inputs, field_values(node)))
+        else:
+            self._count_terms(node, reduction_length(node, inputs, computed[0]))
         return dict(zip(filter(None, node.output), computed, strict=False))
 
     def _count_terms(self, node: onnx.NodeProto, length: int) -> None:
-        product, known = length * (node.op_type in PRODUCTS), self.summation
+        by_tensor_cores = node.op_type in PRODUCTS or isinstance(catalog.find(node), Network)
+        product, known = length * by_tensor_cores, self.summation
         chain = product + max((self._chains.get(name, 0) for name in node.input if name), default=0)
         self._chains.update(dict.fromkeys(node.output, chain))
         self.summation = Summation(

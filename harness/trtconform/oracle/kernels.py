@@ -1,4 +1,4 @@
-"""One node in float64: by our own mend, by ONNX Runtime, or by onnx.reference, in that order."""
+"""One node in float64: by a plugin's reference, our own mend, ONNX Runtime, or onnx.reference, in that order."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,8 @@ from trtconform.graphs import walk
 from trtconform.graphs.runtime import newest_opset, open_session
 from trtconform.graphs.types import onnx_type
 from trtconform.oracle.mends import FLOAT32_INSIDE, MENDS, REFERENCE_ONLY
+from trtconform.plugins import catalog, reference
+from trtconform.plugins.plugin import field_values
 
 _INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
 
@@ -27,6 +29,7 @@ class Kernel:
         self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in opsets}
         self.source = "mend" if node.op_type in MENDS and node.domain in ("", "ai.onnx") else ""
         """What computes the node; settled by the first run."""
+        self.plugin = catalog.with_reference(node) if catalog.needs_reference(node) else None
         self.exact = node.op_type not in FLOAT32_INSIDE
         self._runner: Any = None
 
@@ -40,6 +43,8 @@ class Kernel:
         return results
 
     def _compute(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if self.plugin:
+            return reference.compute(self.plugin, inputs, field_values(self.node), count=len(self.node.output))
         if self.source == "mend":
             results = MENDS[self.node.op_type](*inputs, **walk.attributes(self.node))
             return [np.asarray(result) for name, result in zip(self.node.output, results, strict=False) if name]

@@ -11,8 +11,11 @@ import onnx
 from trtconform.backends import pipeline
 from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
+from trtconform.files import file_name, replacing
 from trtconform.graphs.loading import ModelSource
 from trtconform.graphs.signature import Profile
+from trtconform.plugins.network import Network
+from trtconform.plugins.plugin import BETWEEN_ENGINES
 from trtconform.precision import Precision
 from trtconform.pytest_layer.options import Settings
 from trtconform.ranks.world import World
@@ -39,19 +42,29 @@ class _Building(Generic[B]):
     record: Record
     settings: Settings
 
-    def _build(self, source: Case | ModelSource, choices: Choices) -> pipeline.Built:
+    def _build(self, source: Case | Network | ModelSource, choices: Choices) -> pipeline.Built:
         if unknown := choices.keys() - Choices.__annotations__.keys():
             raise TypeError(f"unexpected argument {min(unknown)!r}; use {', '.join(Choices.__annotations__)}")
-        if not isinstance(source, Case):
+        if isinstance(source, Network):
+            source = Case(source.name, source)
+        elif not isinstance(source, Case):
             source = Case(source.graph.name if isinstance(source, onnx.ModelProto) else Path(source).stem, source)
         if "profiles" in choices or "keep_fp32" in choices:
             profiles, keep_fp32 = choices.get("profiles", source.profiles), choices.get("keep_fp32", source.keep_fp32)
             source = dataclasses.replace(source, profiles=profiles, keep_fp32=keep_fp32)
         self.record.workload, self.record.precision = self.record.workload or source.name, self.precision
         sharded, workspace = choices.get("sharded", True), choices.get("workspace", self.settings.workspace)
-        return pipeline.build_plan(
-            self.builder, source, self.precision, choices.get("world", self.world), sharded=sharded, workspace=workspace
-        )
+        world = choices.get("world", self.world)
+        built = pipeline.build_plan(self.builder, source, self.precision, world, sharded=sharded, workspace=workspace)
+        if self.settings.save_plans and "tensorrt" in self.builder.identity():
+            self._save(built, self.settings.save_plans, world)
+        return built
+
+    def _save(self, built: pipeline.Built, folder: Path, world: World) -> None:
+        rank = f"-rank{world.rank}of{world.size}" if built.signature.ranks > 1 else ""
+        kind = "pieces.zip" if BETWEEN_ENGINES in built.record.plugins.values() else "plan"
+        with replacing(folder / f"{file_name(built.record.plan)}{rank}.{kind}") as file:
+            file.write(built.plan.data)
 
     def _keep(self, build: pipeline.BuildRecord) -> None:
         entry = dataclasses.asdict(build)
@@ -61,7 +74,7 @@ class _Building(Generic[B]):
 
 
 class BuildPlan(_Building[Builder]):
-    def __call__(self, source: Case | ModelSource, **choices: Unpack[Choices]) -> memoryview:
+    def __call__(self, source: Case | Network | ModelSource, **choices: Unpack[Choices]) -> memoryview:
         self.record.backend = self.record.backend or "build only"
         built = self._build(source, choices)
         self._keep(built.record)
@@ -77,7 +90,7 @@ class BuildEngine(_Building[Backend]):
         if self.record.shared_gpu:
             self.record.note("some ranks share one GPU: their results are valid, their times mean nothing")
 
-    def __call__(self, source: Case | ModelSource, **choices: Unpack[Choices]) -> Engine:
+    def __call__(self, source: Case | Network | ModelSource, **choices: Unpack[Choices]) -> Engine:
         self.record.backend = self.builder.name
         engine, build = pipeline.load_engine(
             self.builder, self._build(source, choices), self.precision, choices.get("world", self.world)

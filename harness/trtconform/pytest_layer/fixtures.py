@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trtconform.goldens.checker import Golden
     from trtconform.pytest_layer.benchmarks import Latency
     from trtconform.pytest_layer.building import BuildEngine, BuildPlan
+    from trtconform.pytest_layer.contracts import CheckPlugin
     from trtconform.ranks.world import World
 
 
@@ -83,9 +84,40 @@ def shared_tmp_path(world: World, tmp_path: Path) -> Path:
     return path
 
 
+@pytest.fixture(scope="session")
+def _trtconform_plugins(trtconform_settings: Settings) -> None:
+    for source in trtconform_settings.plugin:
+        from trtconform.backends.loading import load_plugin
+
+        load_plugin(source)
+
+
+@pytest.fixture
+def load_plugin(trtconform_record: Record) -> Callable[[Any], None]:
+    """Registers a Plugin, a creator or a Library, once in a process. The test gets a process of its own."""
+    from trtconform.backends import loading
+
+    return loading.load_plugin
+
+
+@pytest.fixture
+def check_plugin(
+    request: pytest.FixtureRequest, precision: str, trtconform_record: Record, _trtconform_plugins: None
+) -> CheckPlugin:
+    """Fails unless a plugin keeps TensorRT's contract: ``check_plugin(plugin, samples, fields)``."""
+    from trtconform.pytest_layer.contracts import CheckPlugin
+
+    return CheckPlugin(Precision.parse(precision), backend_name(request.config), trtconform_record)
+
+
 @pytest.fixture
 def build_engine(
-    trtconform_backend: Backend, precision: str, world: World, trtconform_record: Record, trtconform_settings: Settings
+    trtconform_backend: Backend,
+    precision: str,
+    world: World,
+    trtconform_record: Record,
+    trtconform_settings: Settings,
+    _trtconform_plugins: None,
 ) -> Iterator[BuildEngine]:
     """Builds an engine from a Case, an ONNX model or its path, in this test's precision and on its ranks."""
     from trtconform.pytest_layer.building import BuildEngine
@@ -96,7 +128,9 @@ def build_engine(
 
 
 @pytest.fixture
-def build_plan(precision: str, world: World, trtconform_record: Record, trtconform_settings: Settings) -> BuildPlan:
+def build_plan(
+    precision: str, world: World, trtconform_record: Record, trtconform_settings: Settings, _trtconform_plugins: None
+) -> BuildPlan:
     """Like build_engine, but has TensorRT build the plan without running it. TensorRT-RTX does that with no GPU."""
     from trtconform.backends.choice import open_builder, why_no_builder
     from trtconform.pytest_layer.building import BuildPlan
@@ -114,6 +148,7 @@ def golden(
     trtconform_record: Record,
     trtconform_settings: Settings,
     trtconform_golden_dir: Path,
+    _trtconform_plugins: None,
 ) -> Golden:
     """Holds outputs against their goldens: ``golden.check(case, sample, outputs)``."""
     from trtconform.goldens.checker import Golden

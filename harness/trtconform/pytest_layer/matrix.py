@@ -76,7 +76,12 @@ def ranks_of(item: pytest.Item) -> int | None:
         raise pytest.UsageError(
             f"{item.nodeid} cannot be parametrized, as in unittest classes. Give it one rank count."
         )
-    return marker.args[0] if marker else None
+    if marker:
+        return marker.args[0]
+    # A plugin that crashes its process must not take pytest with it.
+    names = getattr(item, "fixturenames", ())
+    loads = "load_plugin" in names or ("_trtconform_plugins" in names and settings_of(item.config).plugin)
+    return 1 if loads and uses_trtconform(item) else None
 
 
 def precision_of(item: pytest.Item) -> str | None:

@@ -37,6 +37,10 @@ class Settings:
     golden_dir: Path | None = None
     report_dir: Path | None = None
     save_outputs: Path | None = None
+    save_plans: Path | None = None
+    plugin: Sequence[str] = ()
+    node_features: str | None = None
+    edges: str | None = None
 
 
 def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -94,6 +98,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "golden-dir": _option("DIR", _folder, "where the goldens are (default golden/ in pytest's rootdir)"),
     "report-dir": _option("DIR", _folder, "where results.json goes (default reports/ in pytest's rootdir)"),
     "save-outputs": _option("DIR", _folder, "save every output that is held against a golden, as .npy"),
+    "save-plans": _option("DIR", _folder, "save every plan that TensorRT builds, as CASE-PRECISION.plan"),
+    "plugin": _option(
+        "SOURCE", str, "load TensorRT plugins: MODULE[:NAME], FILE.py[:NAME] or LIB.so[:INIT[:NAMESPACE]]"
+    )
+    | {"action": "append"},
+    "node-features": _option("DATA", str, "your own features for the scatter-add workload: a file, or a JSON list"),
+    "edges": _option("DATA", str, "your own [source, target] pairs for it, counted from 0"),
 }
 
 
@@ -103,9 +114,7 @@ def mentioned(args: Sequence[str], flag: str) -> bool:
 
 def values_among(args: Sequence[str]) -> list[str]:
     """The arguments that are values of our options, which pytest takes for paths until the options are added."""
-    flags = {
-        f"--{prefix}{name}" for name, spec in OPTIONS.items() if "action" not in spec for prefix in ("", "trtconform-")
-    }
+    flags = {f"--{prefix}{name}" for name, spec in OPTIONS.items() if "type" in spec for prefix in ("", "trtconform-")}
     return [value for flag, value in itertools.pairwise(args) if flag in flags]
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.reporting.environment import headline
 from trtconform.reporting.results import NOT_RUN, Json, Results
 
@@ -13,12 +14,23 @@ def summarize(results: Results) -> Iterator[str]:
     notes = dict.fromkeys(note for test in results.tests for note in test.get("notes", ()))
     for title, lines in (
         ("note", list(notes)),
+        ("plugins", _plugins(results.tests)),
         ("not checked", [*results.not_checked, *_reasons(results.tests, "skipped", NOT_RUN)]),
         ("expected to fail, and did", _reasons(results.tests, "xfailed")),
         ("golden written", results.golden_changes),
         ("orphan", results.orphans),
     ):
         yield from (f"{title}: {line}" for line in lines)
+
+
+def _plugins(tests: Sequence[Json]) -> list[str]:
+    names: dict[str, dict[str, None]] = {}
+    for test in tests:
+        for name, how in (each for build in test["builds"] for each in build.get("plugins", {}).items()):
+            done = "built" if test["backend"] == "build only" else "ran"
+            caveat = ", so its own code was not checked" if how == BY_REFERENCE else ", not run" * (done != "ran")
+            names.setdefault(f"{done} {how}{caveat}", {})[name] = None
+    return [f"{', '.join(own)}: {how}" for how, own in names.items()]
 
 
 def _reasons(tests: Sequence[Json], *outcomes: str) -> list[str]:

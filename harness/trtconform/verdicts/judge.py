@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from trtconform import tensors
 from trtconform.backends.cpu.backend import open_engine
@@ -15,7 +17,9 @@ from trtconform.graphs.loading import ModelSource
 from trtconform.graphs.retype import retype
 from trtconform.graphs.signature import Signature
 from trtconform.oracle.evaluate import evaluate
+from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
+from trtconform.summation import Summation
 from trtconform.verdicts import unfit
 from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.budget import measure_budget
@@ -35,30 +39,55 @@ def judge(
     *,
     keep_fp32: Sequence[str] = (),
     tolerances: Tolerances | None = None,
+    plugins: Sequence[Plugin] = (),
 ) -> Verdict:
     """Are `outputs` what an honest engine for this model, in this precision, gives for `inputs`?"""
-    case = Case("model", model_path, keep_fp32=keep_fp32)
+    case = Case("model", model_path, keep_fp32=keep_fp32, plugins=plugins)
     inputs = {name: tensors.to_host(value) for name, value in inputs.items()}
     return assess(outputs, expect(case, inputs, Precision.parse(precision)), tolerances=tolerances)
 
 
+class _Results(NamedTuple):
+    exact: tensors.Tensors
+    """What the baseline's noise is measured against."""
+    baseline: tensors.Tensors
+    oracle: tensors.Tensors
+    least_noise: Mapping[str, float]
+    source: str
+    summation: Summation
+
+
+def _results(
+    case: Case,
+    model: onnx.ModelProto,
+    typed: onnx.ModelProto,
+    inputs: tensors.Tensors,
+    precision: Precision,
+    own_baseline: tensors.Tensors | None,
+) -> _Results:
+    own = case.reference
+    if own and own_baseline:
+        oracle = own.oracle(inputs)
+        return _Results(oracle, own_baseline, oracle, {}, own.description, own.summation(inputs))
+    # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
+    evaluation, engine = evaluate(model, inputs), open_engine(typed, precision)
+    exact, baseline = evaluation.values, engine.run(inputs)
+    least_noise = noise_of_small_outputs(engine, inputs, exact, precision)
+    if own:
+        return _Results(exact, baseline, own.oracle(inputs), least_noise, own.description, own.summation(inputs))
+    return _Results(exact, baseline, exact, least_noise, evaluation.description, evaluation.summation)
+
+
 def expect(case: Case, inputs: tensors.Tensors, precision: Precision) -> Expectation:
+    case.register_plugins()
     ranked = {} if case.reference else ranked_tensors(case.model.graph)
     model = exposed(case.model, [name for name, _ in ranked.values()])
     typed = retype(model, precision, keep_fp32=case.keep_fp32).model
     ports = Signature.of(typed).outputs
-    own_baseline = case.reference and case.reference.baseline(inputs, precision)
-    if case.reference and own_baseline:
-        exact = oracle = case.reference.oracle(inputs)
-        baseline, least_noise = own_baseline, {}
-    else:
-        # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
-        evaluation, engine = evaluate(model, inputs), open_engine(typed, precision)
-        exact, baseline = evaluation.values, engine.run(inputs)
-        oracle = case.reference.oracle(inputs) if case.reference else exact
-        least_noise = noise_of_small_outputs(engine, inputs, exact, precision)
-    source = case.reference.description if case.reference else evaluation.description
-    summation = case.reference.summation(inputs) if case.reference else evaluation.summation
+    own_baseline = case.reference.baseline(inputs, precision) if case.reference else None
+    exact, baseline, oracle, least_noise, source, summation = _results(
+        case, model, typed, inputs, precision, own_baseline
+    )
     for name in ports:
         if name not in oracle or name not in baseline or oracle[name].shape != exact[name].shape:
             raise InputError(

@@ -12,10 +12,13 @@ import onnxruntime
 
 from trtconform import tensors
 from trtconform.backends.base import BuildOptions, Engine, Launch, Plan
-from trtconform.backends.cpu.stages import Computation, cut
+from trtconform.backends.cpu.stages import cut
+from trtconform.graphs import walk
 from trtconform.graphs.runtime import in_supported_opset
 from trtconform.graphs.signature import Signature
 from trtconform.graphs.widen import emulate
+from trtconform.plugins import catalog
+from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.precision import Precision
 from trtconform.ranks.world import World
 
@@ -28,7 +31,8 @@ class CpuBackend:
 
     def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan:
         emulation = in_supported_opset(emulate(model, tf32=options.precision == Precision.TF32))
-        return Plan(memoryview(emulation.SerializeToString()))
+        referred = [node.op_type for node in walk.all_nodes(model.graph) if catalog.needs_reference(node)]
+        return Plan(memoryview(emulation.SerializeToString()), plugins=dict.fromkeys(referred, BY_REFERENCE))
 
     def enter(self, world: World) -> bool:
         return False
@@ -49,7 +53,7 @@ class CpuEngine(Engine):
     def __init__(self, emulation: onnx.ModelProto, signature: Signature, world: World) -> None:
         super().__init__(signature, world)
         threads = max(1, len(os.sched_getaffinity(0)) // world.local.size)
-        self._stages, self._weights = cut(emulation, threads)
+        self._stages, self._weights = cut(emulation, threads, world)
 
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch:
         halves = (Precision.FP16.dtype, Precision.BF16.dtype)
@@ -60,14 +64,7 @@ class CpuEngine(Engine):
     def compute(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         values = {**self._weights, **inputs}
         for stage in self._stages:
-            if isinstance(stage, Computation):
-                values.update(stage.run(values))
-            elif self.world.size == 1:
-                values[stage.result] = values[stage.source]
-            else:
-                from trtconform.backends.cpu.exchange import exchange  # starts MPI
-
-                values[stage.result] = exchange(stage.collective, values[stage.source], self.world.comm)
+            values.update(stage.run(values))
         return {name: values[name] for name in self.signature.outputs}
 
 

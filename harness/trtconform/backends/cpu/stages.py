@@ -1,18 +1,27 @@
-"""Cutting a graph at the nodes that ONNX Runtime cannot run."""
+"""The parts that the cpu backend runs one after the other."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
-from trtconform.errors import BuildError, RunError
-from trtconform.graphs import walk
+from trtconform import tensors
+from trtconform.errors import BuildError, InputError, RunError
+from trtconform.graphs import cutting, walk
 from trtconform.graphs.collectives import OP_TYPE, Collective
 from trtconform.graphs.runtime import open_session
-from trtconform.graphs.types import Types
+from trtconform.graphs.types import numpy_type
+from trtconform.graphs.widen import ROUNDING_ATTRIBUTE
+from trtconform.plugins import catalog, reference
+from trtconform.plugins.plugin import field_values
+from trtconform.ranks.world import World
+
+
+class Stage(Protocol):
+    def run(self, values: Mapping[str, Any]) -> dict[str, Any]: ...
 
 
 class Computation:
@@ -39,37 +48,45 @@ class Exchange:
     collective: Collective
     source: str
     result: str
+    world: World
+
+    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        if self.world.size == 1:
+            return {self.result: values[self.source]}
+        from trtconform.backends.cpu.exchange import exchange  # starts MPI
+
+        return {self.result: exchange(self.collective, values[self.source], self.world.comm)}
 
 
-def cut(model: onnx.ModelProto, threads: int) -> tuple[list[Computation | Exchange], dict[str, np.ndarray]]:
+class Referral:
+    """A plugin's node, computed by its reference function."""
+
+    def __init__(self, node: onnx.NodeProto, types: Mapping[str, int]) -> None:
+        self._node, self._plugin, self._fields = node, catalog.with_reference(node), field_values(node)
+        self._rounding = numpy_type(self._fields.pop(ROUNDING_ATTRIBUTE, onnx.TensorProto.FLOAT))
+        self._dtypes = [numpy_type(types[name]) for name in node.output]
+
+    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = [values[name] if name else None for name in self._node.input]
+        results = reference.compute(self._plugin, inputs, self._fields, self._rounding, count=len(self._dtypes))
+        for index, (result, dtype) in enumerate(zip(results, self._dtypes, strict=True)):
+            if tensors.is_float(result.dtype) != tensors.is_float(dtype):
+                raise InputError(
+                    f"the reference of node {walk.label(self._node)!r} gives output {index} as {result.dtype}, and the "
+                    f"graph as {dtype}. Declare its type in the graph's value_info, or correct the reference."
+                )
+        return dict(zip(self._node.output, map(tensors.convert, results, self._dtypes), strict=True))
+
+
+def cut(model: onnx.ModelProto, threads: int, world: World) -> tuple[list[Stage], dict[str, np.ndarray]]:
     """The stages in order, and the weights that are used outside any computation."""
-    graph = model.graph
-    exchanges = [index for index, node in enumerate(graph.node) if node.op_type == OP_TYPE]
-    if len(exchanges) != sum(node.op_type == OP_TYPE for node in walk.all_nodes(graph)):
-        raise BuildError("the cpu backend cannot run a collective inside If, Loop or Scan. Move it to the main graph.")
-    types = Types.infer(model).of if exchanges else {}
-    declared = {value.name: value.type for value in graph.input}
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    returned = [value.name for value in graph.output]
+    parts = cutting.cut(model, lambda node: node.op_type == OP_TYPE or catalog.needs_reference(node))
 
-    def typed(name: str) -> onnx.ValueInfoProto:
-        return helper.make_value_info(name, declared.get(name) or helper.make_tensor_type_proto(types[name], None))
+    def stage(part: onnx.ModelProto | onnx.NodeProto) -> Stage:
+        if isinstance(part, onnx.ModelProto):
+            return Computation(part, threads)
+        if part.op_type == OP_TYPE:
+            return Exchange(Collective.of(part), part.input[0], part.output[0], world)
+        return Referral(part, parts.types)
 
-    stages: list[Computation | Exchange] = []
-    for start, stop in zip([0, *(index + 1 for index in exchanges)], [*exchanges, len(graph.node)], strict=True):
-        nodes = graph.node[start:stop]
-        made = dict.fromkeys(name for node in nodes for name in node.output if name)
-        later = {*returned, *(name for node in graph.node[stop:] for name in walk.reads(node))}
-        needed = dict.fromkeys(name for node in nodes for name in walk.reads(node) if name not in made)
-        if unknown := [name for name in needed if name not in weights and name not in declared and name not in types]:
-            raise BuildError(f"the graph uses {unknown[0]!r}, which no earlier node makes. Export it again.")
-        if outputs := [onnx.ValueInfoProto(name=name) for name in made if name in later]:
-            inputs = [typed(name) for name in needed if name not in weights]
-            part = helper.make_graph(
-                nodes, "stage", inputs, outputs, [weights[name] for name in needed if name in weights]
-            )
-            stages.append(Computation(helper.make_model(part, opset_imports=model.opset_import), threads))
-        for node in graph.node[stop : stop + 1]:
-            stages.append(Exchange(Collective.of(node), node.input[0], node.output[0]))
-    loose = weights.keys() & {*returned, *(graph.node[index].input[0] for index in exchanges)}
-    return stages, {name: numpy_helper.to_array(weights[name]) for name in loose}
+    return [*map(stage, parts.stages)], {tensor.name: numpy_helper.to_array(tensor) for tensor in parts.weights}

@@ -3,29 +3,14 @@
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 import torch
 
 from trtconform import tensors
 from trtconform.backends.tensorrt.memory import explain
+from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import RunError
 
-DTYPES = {
-    "FLOAT": np.dtype(np.float32),
-    "HALF": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "FP8": np.dtype(ml_dtypes.float8_e4m3fn),
-    "FP4": np.dtype(ml_dtypes.float4_e2m1fn),
-    "E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "INT4": np.dtype(ml_dtypes.int4),
-    "INT8": np.dtype(np.int8),
-    "UINT8": np.dtype(np.uint8),
-    "INT32": np.dtype(np.int32),
-    "INT64": np.dtype(np.int64),
-    "BOOL": np.dtype(np.bool_),
-}
-"""By the name of the ``trt.DataType``."""
 _TWO_PER_BYTE = (DTYPES["FP4"], DTYPES["INT4"])
 
 

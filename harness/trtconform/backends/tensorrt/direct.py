@@ -4,11 +4,10 @@ import numpy as np
 import torch
 
 from trtconform import tensors
-from trtconform.backends.tensorrt.buffers import DTYPES, Buffer
+from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.nccl import Communicator, nccl_type
-from trtconform.errors import PeerStopped
+from trtconform.backends.tensorrt.types import type_name
 from trtconform.graphs.collectives import REDUCING, ROOTED, Collective
-from trtconform.ranks.waiting import wait_until
 from trtconform.ranks.world import World
 
 _METHODS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
@@ -19,8 +18,7 @@ def exchange(collective: Collective, source: np.ndarray, communicator: Communica
     import nccl.core
 
     operation, dtype = collective.operation, tensors.dtype_of(source)
-    kind = next((name for name, each in DTYPES.items() if each == dtype), dtype.name)
-    carried = getattr(torch, nccl_type(kind, reducing=operation in REDUCING))
+    carried = getattr(torch, nccl_type(type_name(dtype), reducing=operation in REDUCING))
     device = torch.device("cuda", torch.cuda.current_device())
     sent, received = (Buffer(dtype, shape, device) for shape in (source.shape, collective.result_shape(source.shape)))
     sent.write(source)
@@ -32,9 +30,5 @@ def exchange(collective: Collective, source: np.ndarray, communicator: Communica
     torch.cuda.current_stream().synchronize()
     world.barrier()
     getattr(communicator.native, _METHODS.get(operation, operation))(*arguments, stream=stream.cuda_stream)
-    try:
-        wait_until(stream.query, f"NCCL's {operation}", communicator.members)
-    except PeerStopped:
-        communicator.abort()
-        raise
+    communicator.wait(stream.query, f"NCCL's {operation}")
     return received.read(on_device=False)

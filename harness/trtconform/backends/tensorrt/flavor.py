@@ -1,9 +1,12 @@
 """The one module that knows how TensorRT and TensorRT-RTX differ."""
 
+import ctypes
+import functools
 import importlib
 from typing import Any
 
 from trtconform.backends import machine, tf32
+from trtconform.backends.tensorrt.alias import give_alias
 from trtconform.errors import SetupError
 
 _MODULE = machine.tensorrt_module() or "tensorrt"
@@ -20,6 +23,24 @@ VERSION: str = trt.__version__
 _RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
 if not IS_RTX and _RELEASE < (10, 0):
     raise SetupError(f"TensorRT {VERSION} has no strongly typed networks. Install TensorRT 10 or later.")
+BUILDS_PLUGINS = not IS_RTX or _RELEASE >= (1, 7)
+TAKES_V2_PLUGINS = not IS_RTX and hasattr(trt.INetworkDefinition, "add_plugin_v2")
+
+
+@functools.cache
+def prepare_for_plugins() -> None:
+    """TensorRT-RTX opens itself by a name that its wheel lacks, and aborts the process if that fails."""
+    if IS_RTX:
+        try:
+            ctypes.CDLL("libtensorrt_rtx.so")
+        except OSError:
+            give_alias(f"libtensorrt_rtx.so.{_RELEASE[0]}", "libtensorrt_rtx.so")
+
+
+def enable_aliasing(config: Any) -> None:
+    """Without this, TensorRT ignores what a plugin says of aliased inputs."""
+    if (feature := getattr(trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)) is not None:
+        config.set_preview_feature(feature, True)
 
 
 def create_network(builder: Any) -> Any:

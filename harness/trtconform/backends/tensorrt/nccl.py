@@ -3,11 +3,12 @@
 import ctypes
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtconform.backends import machine
-from trtconform.errors import InputError, RunError, SetupError
+from trtconform.errors import InputError, PeerStopped, RunError, SetupError
+from trtconform.ranks.waiting import wait_until
 from trtconform.ranks.world import World
 
 DEFAULTS = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
@@ -68,6 +69,14 @@ class Communicator:
     def capsule(self) -> object:
         prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
         return prototype(("PyCapsule_New", ctypes.pythonapi))(self.native.ptr, _CAPSULE_NAME, None)
+
+    def wait(self, done: Callable[[], bool], work: str) -> None:
+        """Wait for queued collectives. If a rank stops, give them up."""
+        try:
+            wait_until(done, work, self.members)
+        except PeerStopped:
+            self.abort()
+            raise
 
     def abort(self) -> None:
         """End it without waiting for the other ranks, and free any kernel that waits for them."""

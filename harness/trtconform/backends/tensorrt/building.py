@@ -1,0 +1,81 @@
+"""One call of TensorRT's builder."""
+
+from typing import Any
+
+import onnx
+
+from trtconform.backends.base import BuildOptions
+from trtconform.backends.tensorrt import flavor
+from trtconform.backends.tensorrt.definition import define
+from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.log import LOG
+from trtconform.backends.tensorrt.memory import explain
+from trtconform.backends.tensorrt.plugins import registry
+from trtconform.errors import BuildError
+from trtconform.graphs.collectives import collectives
+from trtconform.graphs.signature import Profile
+from trtconform.plugins import catalog
+from trtconform.plugins.network import Network
+from trtconform.precision import Precision
+
+
+def network_of(model: onnx.ModelProto) -> Network | None:
+    """The definition that `model` stands for, if it is no real ONNX graph."""
+    found = catalog.find(model.graph.node[0]) if len(model.graph.node) == 1 else None
+    return found if isinstance(found, Network) else None
+
+
+class Draft:
+    """A graph as TensorRT's network, with all that has to live as long as that does."""
+
+    def __init__(self, model: onnx.ModelProto, precision: Precision) -> None:
+        LOG.clear()
+        try:
+            self.builder = trt.Builder(LOG)
+        except TypeError:  # how the bindings report a null pointer
+            raise BuildError(explain(f"{flavor.NAME} could not start its builder.")) from None
+        self.network, self.config = flavor.create_network(self.builder), self.builder.create_builder_config()
+        if self.network is None or self.config is None:
+            raise BuildError(explain(f"{flavor.NAME} could not create a network."))
+        if any(collective.ranks > 1 for collective in collectives(model)):
+            flavor.enable_collectives(self.config)
+        network = network_of(model)
+        self._weights = define(network, model, self.network, precision) if network else self._parse(model)
+
+    def _parse(self, model: onnx.ModelProto) -> Any:
+        if foreign := catalog.candidates(model):
+            flavor.prepare_for_plugins()
+            flavor.enable_aliasing(self.config)
+        parser = trt.OnnxParser(self.network, LOG)
+        if parser.parse(model.SerializeToString()):
+            return parser
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        lines = dict.fromkeys(f"  node {each.node_name()!r} ({each.node_operator()}): {each.desc()}" for each in errors)
+        hint = [f"If a node is a plugin, load its module or library. {registry.listing()}"] * bool(foreign)
+        raise BuildError(explain("\n".join([f"{flavor.NAME}'s parser refused the graph:", *lines, *hint])))
+
+
+def build(model: onnx.ModelProto, options: BuildOptions) -> memoryview:
+    draft = Draft(model, options.precision)
+    config = draft.config
+    draft.network.name = options.name or draft.network.name
+    (config.set_flag if options.precision == Precision.TF32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+    for profile in options.profiles:
+        _add_profile(draft, profile)
+    plan = draft.builder.build_serialized_network(draft.network, config)
+    if plan is None:
+        raise BuildError(explain(f"{flavor.NAME} could not build the graph."))
+    return memoryview(plan).cast("B")
+
+
+def _add_profile(draft: Draft, ranges: Profile) -> None:
+    profile = draft.builder.create_optimization_profile()
+    for name, span in ranges.items():
+        try:
+            profile.set_shape(name, span.min, span.opt, span.max)
+        except (ValueError, RuntimeError) as error:
+            raise BuildError(explain(f"{flavor.NAME} refused the range of {name!r}, {span}: {error}")) from None
+    if not profile or draft.config.add_optimization_profile(profile) < 0:
+        raise BuildError(explain(f"{flavor.NAME} refused the profile {dict(ranges)}."))

@@ -1,0 +1,123 @@
+"""One of TensorRT's plans, loaded, with one execution context."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trtconform import tensors
+from trtconform.backends import machine
+from trtconform.backends.tensorrt import flavor
+from trtconform.backends.tensorrt.buffers import Buffer, allocate
+from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.log import LOG
+from trtconform.backends.tensorrt.memory import explain
+from trtconform.backends.tensorrt.types import DTYPES
+from trtconform.errors import RunError
+
+
+def require(succeeded: object, problem: str) -> None:
+    if not succeeded:
+        raise RunError(explain(f"{flavor.NAME} {problem}"))
+
+
+def depends_on_data(shape: tuple[int, ...]) -> bool:
+    return -1 in shape
+
+
+class Context:
+    def __init__(self, plan: memoryview, stream: torch.cuda.Stream, *, has_collectives: bool) -> None:
+        self.has_collectives, self._stream = has_collectives, stream
+        self._runtime = trt.Runtime(LOG)
+        self.engine = self._runtime.deserialize_cuda_engine(plan)
+        hint = flavor.load_hint(machine.gpus()[stream.device.index].capability)
+        require(self.engine, f"could not load the plan. {hint}")
+        self.native, self._settings = flavor.create_context(self.engine)
+        require(self.native, "could not create an execution context.")
+        self._on_host: list[Buffer] = []
+
+    def _names(self, mode: Any) -> list[str]:
+        names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))
+        return [name for name in names if self.engine.get_tensor_mode(name) == mode]
+
+    def bind(self, buffers: Mapping[str, Buffer], profile: int) -> "dict[str, Buffer | LateOutput]":
+        """Take its inputs from `buffers`, and return new buffers for its outputs."""
+        native, self._on_host = self.native, []
+        if self.engine.num_optimization_profiles > 1 and native.active_optimization_profile != profile:
+            chosen = native.set_optimization_profile_async(profile, self._stream.cuda_stream)
+            require(chosen, f"could not switch to profile {profile}.")
+        for name in self._names(trt.TensorIOMode.INPUT):
+            buffer = buffers[name]
+            require(buffer.dtype == self._dtype(name), f"takes {name!r} as {self._dtype(name)}, not {buffer.dtype}.")
+            require(native.set_input_shape(name, buffer.shape), f"refused the shape {buffer.shape} for {name!r}.")
+            if self._device(name).type == "cpu":
+                self._on_host.append(
+                    buffer := Buffer(buffer.dtype, buffer.shape, self._device(name), buffer.memory.cpu())
+                )
+            self._point(name, buffer)
+        try:
+            unknown = native.infer_shapes()
+        except RuntimeError:
+            raise RunError(explain(f"{flavor.NAME} found that the input shapes do not fit the graph.")) from None
+        require(not unknown, f"needs values for {unknown}.")
+        return {name: self._output(name) for name in self._names(trt.TensorIOMode.OUTPUT)}
+
+    def _output(self, name: str) -> "Buffer | LateOutput":
+        shape = tuple(self.native.get_tensor_shape(name))
+        if not depends_on_data(shape):
+            return self._point(name, Buffer(self._dtype(name), shape, self._device(name)))
+        late = LateOutput(self._dtype(name), self._stream.device)
+        require(self.native.set_output_allocator(name, late), f"refused an allocator for {name!r}.")
+        return late
+
+    def _dtype(self, name: str) -> np.dtype:
+        kind = self.engine.get_tensor_dtype(name).name
+        require(kind in DTYPES, f"gives {name!r} the type {kind}, for which trtconform has no buffer.")
+        return DTYPES[kind]
+
+    def _device(self, name: str) -> torch.device:
+        on_host = self.engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        return torch.device("cpu") if on_host else self._stream.device
+
+    def _point(self, name: str, buffer: Buffer) -> Buffer:
+        require(self.native.set_tensor_address(name, buffer.address), f"refused the address of {name!r}.")
+        return buffer
+
+    def enqueue(self) -> None:
+        require(self.native.execute_async_v3(self._stream.cuda_stream), "could not enqueue the engine.")
+
+    def close(self) -> None:
+        self.native = None  # in this order: each depends on the next
+        self._settings = None
+        self.engine = None
+        self._runtime = None
+
+
+class LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
+    """An output whose shape depends on the data, and is known only once the engine runs."""
+
+    def __init__(self, dtype: np.dtype, device: torch.device) -> None:
+        trt.IOutputAllocator.__init__(self)
+        self._dtype, self._device = dtype, device
+        self._memory: torch.Tensor | None = None
+        self._shape: tuple[int, ...] | None = None
+
+    def blank(self) -> None:
+        self._memory = self._shape = None
+
+    def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+        self._memory = allocate(size, self._dtype, self._device)
+        torch.cuda.current_stream(self._device).synchronize()
+        return self._memory.data_ptr()
+
+    def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+        return self.reallocate_output(name, memory, size, alignment)
+
+    def notify_shape(self, name: str, shape: Any) -> None:
+        self._shape = tuple(shape)
+
+    def read(self, on_device: bool) -> tensors.Tensor:
+        if self._shape is None:
+            raise RunError(explain(f"{flavor.NAME} never gave the shape of a data-dependent output."))
+        return Buffer(self._dtype, self._shape, self._device, self._memory).read(on_device)

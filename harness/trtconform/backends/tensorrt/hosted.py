@@ -1,0 +1,64 @@
+"""A plugin that runs between engines, on their stream."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from trtconform.backends.tensorrt.buffers import Buffer, allocate
+from trtconform.backends.tensorrt.pieces import PluginPiece
+from trtconform.backends.tensorrt.plugins import registry
+from trtconform.backends.tensorrt.plugins.instance import Call, Creator
+from trtconform.backends.tensorrt.plugins.services import Resources
+from trtconform.backends.tensorrt.types import DTYPES
+from trtconform.errors import PluginError
+
+
+class HostedPlugin:
+    """It is made from its serialized fields and attached to a context, as when TensorRT loads a plan."""
+
+    def __init__(self, piece: PluginPiece, stream: torch.cuda.Stream) -> None:
+        self._piece, self._stream = piece, stream
+        creator = Creator(registry.require(piece.identity))
+        self._loaded = creator.create(piece.layer, piece.fields, "RUNTIME")
+        self._sizer = creator.create(piece.layer, piece.given, "BUILD")  # only this phase has to know its shapes
+        self._plugin = self._loaded.attach(Resources(self._allocate))
+        self._workspace = self._allocate(piece.workspace)
+        self._copies: list[tuple[Buffer, Buffer]] = []
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        memory = allocate(size, np.dtype(np.float32), self._stream.device)
+        torch.cuda.current_stream(self._stream.device).synchronize()
+        return memory
+
+    def bind(self, buffers: Mapping[str, Buffer], profile: int) -> dict[str, Buffer]:
+        piece = self._piece
+        inputs, slots = [buffers[name] for name in piece.inputs], piece.slots[profile]
+        input_slots, output_slots = slots[: len(inputs)], slots[len(inputs) :]
+        shapes = self._sizer.output_shapes(input_slots, [each.shape for each in inputs])
+        outputs = [
+            Buffer(DTYPES[slot.type], shape, self._stream.device)
+            for slot, shape in zip(output_slots, shapes, strict=True)
+        ]
+        # An aliased input is copied first, as TensorRT may do: it could be needed again, here or in the next run.
+        self._copies = [(output, inputs[at]) for output, at in zip(outputs, piece.aliased, strict=True) if at >= 0]
+        for output, source in self._copies:
+            if (output.shape, output.dtype) != (source.shape, source.dtype):
+                raise PluginError(f"plugin {piece.identity} aliases an input to an output of another shape or type.")
+        given = [outputs[piece.aliased.index(at)] if at in piece.aliased else each for at, each in enumerate(inputs)]
+        sides = ((input_slots, given), (output_slots, outputs))
+        described = ([(slot, each.shape, each.address) for slot, each in zip(*side, strict=True)] for side in sides)
+        self._call = Call(next(described), next(described), self._workspace.data_ptr())
+        self._plugin.set_tactic(piece.tactic)
+        self._plugin.announce(self._call)
+        return dict(zip(piece.outputs, outputs, strict=True))
+
+    def enqueue(self) -> None:
+        for output, source in self._copies:
+            with torch.cuda.stream(self._stream):
+                output.memory[: output.size].copy_(source.memory[: source.size])
+        self._plugin.enqueue(self._call, self._stream.cuda_stream)
+
+    def close(self) -> None:
+        for plugin in (self._plugin, self._loaded, self._sizer):
+            plugin.destroy()

@@ -1,0 +1,1 @@
+"""TensorRT's plugins: registering them, and driving one from outside an engine."""

@@ -1,0 +1,125 @@
+"""Putting creators into TensorRT's registry, each once, and finding them there."""
+
+import ctypes
+import inspect
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from trtconform.backends.tensorrt import flavor
+from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.log import LOG
+from trtconform.backends.tensorrt.plugins import abi
+from trtconform.errors import InputError
+from trtconform.files import open_error
+from trtconform.plugins import catalog, sources
+from trtconform.plugins.plugin import Identity, Library
+
+libraries: list[Library] = []
+"""Those loaded so far, with absolute paths."""
+
+
+def creators() -> dict[Identity, Any]:
+    found = trt.get_plugin_registry().all_creators
+    return {Identity(each.name, each.plugin_version, each.plugin_namespace): each for each in found}
+
+
+def listing() -> str:
+    return f"Registered: {', '.join(sorted(map(str, creators()))) or 'nothing'}."
+
+
+def load(source: Any) -> None:
+    """Register a creator, a creator's class, a `Library`, or what a text names."""
+    source = sources.resolve(source) if isinstance(source, str) else source
+    if isinstance(source, Library):
+        _load_library(source)
+    elif isinstance(source, type) and issubclass(source, trt.IPluginCreatorInterface):
+        if not any(type(each) is source for each in creators().values()):
+            _register(source())
+    elif isinstance(source, trt.IPluginCreatorInterface):
+        _register(source)
+    elif not inspect.ismodule(source):  # which has registered its own
+        raise InputError(
+            f"{source!r} is not a plugin creator of {flavor.NAME}. Derive it from "
+            f"{trt.__name__}.IPluginCreatorV3One. {listing()}"
+        )
+
+
+def find(identity: Identity) -> Any:
+    """The creator, or None."""
+    return trt.get_plugin_registry().get_creator(*identity)
+
+
+def require(identity: Identity) -> Any:
+    if (found := find(identity)) is None:
+        raise InputError(f"there is no creator for {identity}. Load its module or library. {listing()}")
+    _refuse_v2(found, identity)
+    return found
+
+
+def plugin_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """The nodes that are plugins, once their creators are registered. Others are for TensorRT's parser to judge."""
+    nodes = []
+    for node in catalog.candidates(model):
+        known = catalog.find(node)
+        if known and known.creator is not None:
+            load(known.creator)
+        if known or find(Identity.of(node)) is not None:
+            require(Identity.of(node))
+            nodes.append(node)
+    return nodes
+
+
+def _refuse_v2(creator: Any, identity: Identity) -> None:
+    if isinstance(creator, trt.IPluginCreator) and not flavor.TAKES_V2_PLUGINS:
+        raise InputError(
+            f"{identity} is a V2 plugin, which {flavor.NAME} {flavor.VERSION} does not take. Port it to IPluginV3, "
+            "or use a TensorRT that does."
+        )
+
+
+def _register(creator: Any) -> None:
+    try:
+        identity = Identity(creator.name, creator.plugin_version, creator.plugin_namespace)
+    except (AttributeError, TypeError):
+        identity = Identity("")
+    if None in identity or not identity.name:
+        raise InputError(f"{type(creator).__name__} lacks name, plugin_version or plugin_namespace. Set all three.")
+    _refuse_v2(creator, identity)
+    if (earlier := find(identity)) is not None:
+        if type(earlier) is not type(creator):
+            raise InputError(
+                f"{type(creator).__name__} cannot be registered as {identity}: {type(earlier).__name__} already is. "
+                "Give it another name, version or namespace."
+            )
+        return
+    LOG.clear()
+    if not trt.get_plugin_registry().register_creator(creator, identity.namespace):
+        raise InputError(LOG.explain(f"{flavor.NAME} refused the creator of {identity}. {listing()}"))
+
+
+def _load_library(library: Library) -> None:
+    path = Path(library.path).resolve()
+    library = Library(path, library.init, library.namespace)
+    if library in libraries:
+        return
+    if problem := open_error(path):
+        raise InputError(f"{problem} {listing()}")
+    before = creators().keys()
+    LOG.clear()
+    flavor.prepare_for_plugins()
+    try:
+        loaded = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise InputError(f"cannot load {error}. Build it for {flavor.NAME} on this machine. {listing()}") from None
+    registered = creators().keys() != before or any(each.path == path for each in libraries)
+    if library.init:
+        if not hasattr(loaded, library.init):
+            raise InputError(f'{path} has no function {library.init!r}. Export it as extern "C". {listing()}')
+        init = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p)((library.init, loaded))
+        if not init(abi.address_of(LOG), library.namespace.encode()):
+            raise InputError(LOG.explain(f"{library.init} of {path} returned false. {listing()}"))
+    elif hasattr(loaded, "getCreators") and not registered and not trt.get_plugin_registry().load_library(str(path)):
+        raise InputError(LOG.explain(f"{flavor.NAME} could not register the plugins of {path}. {listing()}"))
+    libraries.append(library)

@@ -1,0 +1,47 @@
+"""The plugins that this process has been told of. Like TensorRT's own registry, there is one for the process."""
+
+import onnx
+
+from trtconform.errors import InputError
+from trtconform.graphs import walk
+from trtconform.graphs.collectives import OP_TYPE
+from trtconform.graphs.types import is_standard
+from trtconform.plugins.plugin import Identity, Plugin
+
+_known: dict[Identity, Plugin] = {}
+
+
+def register(*plugins: Plugin) -> None:
+    """Each takes the place of an earlier one of its name, version and namespace."""
+    for plugin in plugins:
+        if not isinstance(plugin, Plugin):
+            raise InputError(f"{plugin!r} is not a Plugin. Write Plugin(name, creator=..., reference=...).")
+        _known[plugin.identity] = plugin
+
+
+def may_be_plugin(node: onnx.NodeProto) -> bool:
+    return not is_standard(node) and node.op_type != OP_TYPE
+
+
+def candidates(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in walk.all_nodes(model.graph) if may_be_plugin(node)]
+
+
+def find(node: onnx.NodeProto) -> Plugin | None:
+    return _known.get(Identity.of(node)) if may_be_plugin(node) else None
+
+
+def needs_reference(node: onnx.NodeProto) -> bool:
+    """ONNX Runtime computes the operators of its own domains."""
+    return may_be_plugin(node) and (find(node) is not None or not node.domain.startswith("com.microsoft"))
+
+
+def with_reference(node: onnx.NodeProto) -> Plugin:
+    plugin = find(node)
+    if plugin is None or plugin.reference is None:
+        listed = ", ".join(str(each.identity) for each in _known.values() if each.reference) or "none"
+        raise InputError(
+            f"node {walk.label(node)!r} is no ONNX operator, and there is no reference function for a plugin "
+            f"{Identity.of(node)}. Give the case a Plugin with one. Plugins that have one: {listed}."
+        )
+    return plugin

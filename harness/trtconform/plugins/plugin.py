@@ -1,0 +1,85 @@
+"""A plugin, as plain data."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import onnx
+from onnx import helper
+
+from trtconform.graphs import walk
+
+IN_ENGINE = "inside the engine"
+BETWEEN_ENGINES = "between engines"
+BY_REFERENCE = "by its reference function"
+_NAMING = ("plugin_version", "plugin_namespace")
+
+
+class Identity(NamedTuple):
+    """What TensorRT finds a creator by."""
+
+    name: str
+    version: str = "1"
+    namespace: str = ""
+
+    @classmethod
+    def of(cls, node: onnx.NodeProto) -> "Identity":
+        given = walk.attributes(node)
+        return cls(node.op_type, str(given.get("plugin_version", "1")), str(given.get("plugin_namespace", "")))
+
+    def __str__(self) -> str:
+        return f"{self.namespace}{'::' * bool(self.namespace)}{self.name} version {self.version}"
+
+
+def field_values(node: onnx.NodeProto) -> dict[str, Any]:
+    """A node's attributes, without those that name its plugin."""
+    return {
+        name: onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+        for name, value in walk.attributes(node).items()
+        if name not in _NAMING
+    }
+
+
+@dataclass(frozen=True)
+class Library:
+    """A shared library of compiled plugins."""
+
+    path: str | os.PathLike[str]
+    init: str | None = None
+    """A function ``bool init(void *logger, const char *namespace)`` that registers them."""
+    namespace: str = ""
+    """What `init` is given."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plugin:
+    name: str
+    version: str = "1"
+    namespace: str = ""
+    _: KW_ONLY
+    creator: Any = None
+    """A creator or its class, ``"module:name"``, a `Library`, or None if something else registers it."""
+    reference: Callable[..., Any] | None = None
+    """Takes the inputs as NumPy arrays, and by name any fields that it wants. Returns an output or a tuple of them."""
+    terms: Callable[..., int] | None = None
+    """Called like `reference`: how many terms the plugin adds up for one result."""
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.name, str(self.version), self.namespace)
+
+    def node(self, inputs: Sequence[str], outputs: Sequence[str], name: str = "", /, **fields: Any) -> onnx.NodeProto:
+        """An ONNX node that TensorRT's parser takes for this plugin."""
+        naming = dict(zip(_NAMING, self.identity[1:], strict=True))
+        return helper.make_node(self.name, inputs, outputs, name or outputs[0], **naming, **_as_attributes(fields))
+
+    def __repr__(self) -> str:
+        return f"Plugin({str(self.identity)!r})"
+
+
+def _as_attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: onnx.numpy_helper.from_array(value[...]) if hasattr(value, "dtype") and value.ndim else value
+        for name, value in fields.items()
+    }
