@@ -1,5 +1,6 @@
 """An honest plugin, and for each rule of the contract one that breaks only that rule."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -10,7 +11,8 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from fixtures.plugins.base import TORCH_TYPES, PythonCreator, PythonPlugin, on_stream
+from fixtures.plugins.base import PythonCreator, PythonPlugin
+from fixtures.plugins.launching import TORCH_TYPES
 from trtconform.backends import machine
 from trtconform.backends.tensorrt.flavor import trt
 from trtconform.plugins.plugin import Identity
@@ -48,7 +50,7 @@ class Honest(PythonPlugin):
         self.shape = tuple(inputs[0].dims)
 
     def enqueue(self, described, _, inputs, outputs, workspace, stream):
-        self.addresses, dtype = (*inputs, *outputs, workspace), TORCH_TYPES[described[0].type]
+        self.addresses, dtype = (*inputs, *outputs, workspace), TORCH_TYPES[described[0].type.name]
         count = int(np.prod(self.shape))
         with self.stream(stream):
             x, y, scratch = map(view, self.addresses, (dtype, dtype, torch.float32), 3 * [count])
@@ -56,7 +58,7 @@ class Honest(PythonPlugin):
             self.work(x, y, scratch)
 
     def stream(self, given):
-        return on_stream(given)
+        return torch.cuda.stream(torch.cuda.ExternalStream(given)) if given else contextlib.nullcontext()
 
     def work(self, x, y, scratch):
         scratch.copy_(x.float() * self.fields["factor"])
@@ -218,10 +220,9 @@ class NeverFreesDeviceMemory(Honest):
 
 class WritesToNowhere(Honest):
     def work(self, x, y, scratch):
-        from fixtures.plugins.base import pointer
         from fixtures.plugins.scatter.kernel import scatter_add
 
-        scatter_add(*4 * [pointer(1 << 20, trt.DataType.FLOAT, ())], None, 1, 0, 1)
+        scatter_add(5 * [1 << 20], "FLOAT", 1, 0, 1, torch.cuda.current_stream().cuda_stream)
 
 
 class Raises(Honest):

@@ -12,6 +12,7 @@ from fixtures.plugins.flash import case as flash
 from fixtures.plugins.scatter import case as scatter
 from trtconform import Precision, check_plugin, tensors
 from trtconform.backends import machine
+from trtconform.backends.tensorrt.types import type_name
 from trtconform.contract.trials import make_trials
 from trtconform.verdicts.assess import assess
 
@@ -26,6 +27,10 @@ def on_device(array):
     raw = torch.from_numpy(array.reshape(-1).view(np.uint8).copy()).to(DEVICE)
     dtype = getattr(torch, array.dtype.name)
     return raw.view(dtype).reshape(array.shape) if array.size else torch.empty(array.shape, dtype=dtype, device=DEVICE)
+
+
+def addresses(*operands):
+    return [each.data_ptr() or 16 for each in operands]  # an empty tensor has none
 
 
 def unwritten(shape, dtype):
@@ -44,7 +49,8 @@ def test_flash_attention(kind, batch, length, head_size, causal):
     shape, fields = (batch, 2, length, head_size), flash.flash_fields(2, head_size, causal)
     (trial,) = make_trials(flash.FLASH_ATTENTION, [flash.operands(shape)], fields, kind, (), by_budget=True)
     result = unwritten(shape, kind.dtype)
-    attend([*map(on_device, trial.inputs), result], shape, fields["softmax_scale"], causal)
+    operands = [*map(on_device, trial.inputs), result]
+    attend(addresses(*operands), type_name(kind.dtype), shape, fields["softmax_scale"], causal, 0)
     assess({"0": result}, trial.expectation).require("flash attention")
 
 
@@ -59,8 +65,8 @@ def test_scatter_add(kind, nodes, edges, width):
 
     (trial,) = make_trials(scatter.SCATTER_ADD, [scatter.operands(nodes, edges, width)], {}, kind, (), by_budget=True)
     (table, sources, indices), counts = map(on_device, trial.inputs), unwritten((nodes, 1), np.int64)
-    scratch = None if kind == "fp32" else unwritten((nodes, width), np.float32)
-    scatter_add(table, sources, indices, counts, scratch, nodes, edges, width)
+    scratch = unwritten((nodes, width), np.float32)
+    scatter_add(addresses(table, sources, indices, counts, scratch), type_name(kind.dtype), nodes, edges, width, 0)
     assess({"0": table, "1": counts}, trial.expectation).require("scatter-add")
 
 
@@ -69,7 +75,8 @@ def test_an_index_outside_the_table_is_left_out():
 
     table, counts = torch.zeros(4, device=DEVICE), torch.zeros(4, dtype=torch.int64, device=DEVICE)
     indices = torch.tensor([0, 1, 2, 3, -5, 2**40], device=DEVICE)
-    scatter_add(table[1:], torch.ones(6, device=DEVICE), indices, counts[1:], None, 2, 6, 1)
+    sources = torch.ones(6, device=DEVICE)
+    scatter_add(addresses(table[1:], sources, indices, counts[1:]), "FLOAT", 2, 6, 1, 0)
     assert table.tolist() == counts.tolist() == [0, 1, 1, 0]
 
 

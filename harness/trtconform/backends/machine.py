@@ -7,6 +7,8 @@ import importlib.util
 import os
 from dataclasses import dataclass
 
+from trtconform.errors import RunError
+
 TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx")
 _COMPUTE_CAPABILITY = (75, 76)  # CUdevice_attribute: major, minor
 
@@ -39,6 +41,13 @@ def gpus() -> tuple[Gpu, ...]:
             failed |= driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, index)
         found.append(Gpu("unknown", "unknown") if failed else Gpu(name.value.decode(), f"{major.value}.{minor.value}"))
     return tuple(found)
+
+
+def copy_on_stream(target: int, source: int, size: int, stream: int) -> None:
+    """Between device addresses. It is queued sooner than torch would."""
+    driver, wide = _driver(), ctypes.c_uint64
+    if driver is None or (code := driver.cuMemcpyDtoDAsync_v2(wide(target), wide(source), wide(size), wide(stream))):
+        raise RunError(f"CUDA could not copy {size:,} bytes (error {driver and code}). Check the GPU with nvidia-smi.")
 
 
 @functools.cache

@@ -18,7 +18,7 @@ _CHANGES = (6, 400)
 """The fewest and the most in a window."""
 _LEAK_FROM = 512
 """Bytes a change."""
-_PLACES = ("host memory", "GPU memory held by torch", "GPU memory")
+_PLACES = ("GPU memory held by torch", "GPU memory", "host memory")
 _ATTEMPTS = 3
 
 
@@ -38,9 +38,9 @@ def _in_use(on_gpu: bool) -> np.ndarray:
         heap = mallinfo()
         host = heap.field4 + heap.field7  # mapped, and allocated from arenas
     if not on_gpu:
-        return np.array([host, 0, 0])
+        return np.array([0, 0, host])
     free, total = torch.cuda.mem_get_info()
-    return np.array([host, torch.cuda.memory_allocated(), total - free])
+    return np.array([torch.cuda.memory_allocated(), total - free, host])
 
 
 def find_leak(plugin: Instance, benches: Sequence[Bench]) -> str | None:
@@ -66,9 +66,9 @@ def find_leak(plugin: Instance, benches: Sequence[Bench]) -> str | None:
         windows = [(growth(lambda: change(changes)), growth(lambda: time.sleep(pause))) for _ in range(_WINDOWS)]
         busy, idle = np.array(windows).swapaxes(0, 1)
         gc.collect()
-        disturbed = bool(idle[:, -1].any())
-        for place, least, mean in zip(_PLACES[: 3 - disturbed], busy.min(0), busy.mean(0), strict=False):
-            if least >= _LEAK_FROM * changes:
+        disturbed = bool(idle[:, 1].any())
+        for place, least, mean in zip(_PLACES, busy.min(0), busy.mean(0), strict=True):
+            if least >= _LEAK_FROM * changes and not (disturbed and place == _PLACES[1]):
                 return (
                     f"{place} grew by {mean / changes:,.0f} bytes a change, steadily over {changes * _WINDOWS} changes"
                 )

@@ -8,7 +8,7 @@ from trtconform import tensors
 from trtconform.backends.tensorrt.plugins.instance import Instance
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.contract import layouts, leaks, running
-from trtconform.contract.bench import Setup
+from trtconform.contract.bench import DIRT, Setup
 from trtconform.contract.job import Journal
 from trtconform.contract.rules import Rule
 from trtconform.contract.subject import Subject, field_difference
@@ -134,8 +134,10 @@ class Probes:
         with self.step(Rule.STREAM, "running it on a busy stream"):
             seen = None
             for trial in self.trials:
-                delay = max(_LEAST_DELAY, 3 * self.subject.bench(setup, trial).run(plugin).seconds)
-                if not (verdict := self.subject.judge(self.subject.bench(setup, trial).run_late(plugin, delay))):
+                idle = self.subject.bench(setup, trial, DIRT[1]).run(plugin)
+                fill = DIRT[1] if self.subject.judge(idle) else 0  # dirt shows memory that is cleared on another stream
+                late = self.subject.bench(setup, trial, fill).run_late(plugin, max(_LEAST_DELAY, 3 * idle.seconds))
+                if not (verdict := self.subject.judge(late)):
                     seen = f"on {trial}: right on an idle GPU, but when its stream is busy {verdict}"
             self.settle(Rule.STREAM, seen)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from trtconform.backends import machine
 from trtconform.backends.tensorrt.buffers import Buffer, allocate
 from trtconform.backends.tensorrt.pieces import PluginPiece
 from trtconform.backends.tensorrt.plugins import registry
@@ -55,8 +56,7 @@ class HostedPlugin:
 
     def enqueue(self) -> None:
         for output, source in self._copies:
-            with torch.cuda.stream(self._stream):
-                output.memory[: output.size].copy_(source.memory[: source.size])
+            machine.copy_on_stream(output.address, source.address, source.size, self._stream.cuda_stream)
         self._plugin.enqueue(self._call, self._stream.cuda_stream)
 
     def close(self) -> None:
