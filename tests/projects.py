@@ -96,7 +96,9 @@ class Project:
         return subprocess.Popen(
             command,
             cwd=self.folder,
-            env=os.environ | quick | (environment or {}),
+            env={name: value for name, value in os.environ.items() if "XDIST" not in name}
+            | quick
+            | (environment or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

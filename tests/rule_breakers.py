@@ -235,6 +235,11 @@ class Crashes(Honest):
         os.kill(os.getpid(), signal.SIGSEGV)
 
 
+class CrashesWhenConfigured(Honest):
+    def configure_plugin(self, inputs, outputs):
+        os.abort()
+
+
 class Hangs(Honest):
     def work(self, x, y, scratch):
         time.sleep(1000)

@@ -117,9 +117,9 @@ def test_casts_to_narrow_floats_do_not_round():
 def test_it_says_what_it_fell_back_to_and_how_long_the_sums_are():
     op = Drawing("sums")
     convolved = op("Conv", op.input("x", IMAGE), np.ones(KERNEL))
-    op("ReduceSum", op("MatMul", convolved, np.ones((6, 5))), name="y")
+    op("ReduceSum", op("AveragePool", op("MatMul", convolved, np.ones((6, 5))), kernel_shape=[1, 1]), name="y")
     result = evaluate(op.model({"y": [1] * 4}), {"x": np.ones(IMAGE)})
-    assert "onnx.reference for Conv" in result.description
+    assert "onnx.reference for AveragePool" in result.description
     assert result.summation == Summation(longest=240, longest_product=36, product_chain=42)
 
 

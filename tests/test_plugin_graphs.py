@@ -92,7 +92,7 @@ def test_a_missing_or_wrong_reference_is_named():
     op = Drawing("unknown")
     op("Mystery", op.input("x", [2]), name="y")
     x = {"x": np.ones(2, np.float32)}
-    with pytest.raises(InputError, match=r"no reference function for a plugin Mystery version 1.*ScatterAdd"):
+    with pytest.raises(BuildError, match=r"no reference function for a plugin Mystery version 1.*ScatterAdd"):
         judge(op.model({"y": [2]}), x, {}, plugins=[SCATTER_ADD])
     for reference, words in (
         (lambda x: (x, x), "gives 2 outputs, and its node has 1"),

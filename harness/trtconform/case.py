@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,12 +16,15 @@ from trtconform.errors import InputError
 from trtconform.graphs.fingerprint import fingerprint
 from trtconform.graphs.loading import ModelSource, load_model
 from trtconform.graphs.shard import Sharding
-from trtconform.graphs.signature import Profile, ShapeRange, Signature
+from trtconform.graphs.signature import Profile, ShapeRange, Signature, ValueRange
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
+from trtconform.settings import BuilderSettings
 from trtconform.summation import Summation
+
+_LONGEST_SHAPE_INPUT = 64
 
 
 class Reference(Protocol):
@@ -76,6 +80,7 @@ class Case:
     sharding: Sharding | None = field(default=None, kw_only=True)
     reference: Reference | None = field(default=None, kw_only=True)
     plugins: Sequence[Plugin] = field(default=(), kw_only=True)
+    builder: BuilderSettings = field(default=BuilderSettings(), kw_only=True)
 
     def __post_init__(self) -> None:
         names = [sample.name for sample in self.samples]
@@ -114,6 +119,23 @@ class Case:
         inputs = [Signature.of(self.model).conform(sample.inputs) for sample in self.samples]
         shapes = {name: np.array([each[name].shape for each in inputs]) for name in dynamic}
         return [{name: ShapeRange(seen.min(0), seen.max(0), seen.max(0)) for name, seen in shapes.items()}]
+
+    def value_ranges(self) -> dict[str, ValueRange]:
+        """For the small integer inputs, any of which TensorRT may take as a shape: the values that the samples span."""
+        ports = Signature.of(self.model).inputs
+        small = [
+            name
+            for name, port in ports.items()
+            if port.dtype.kind == "i"
+            and not port.dynamic
+            and math.prod(filter(None, port.shape or ())) <= _LONGEST_SHAPE_INPUT
+        ]
+        seen = {name: [np.ravel(each.inputs[name]) for each in self.samples if name in each.inputs] for name in small}
+        return {
+            name: (np.min(own, 0).tolist(), own[-1].tolist(), np.max(own, 0).tolist())
+            for name, own in seen.items()
+            if len({each.shape for each in own}) == 1
+        }
 
     def __repr__(self) -> str:
         return f"Case({self.name!r})"

@@ -13,6 +13,10 @@ class SetupError(TrtconformError):
     """This machine lacks something that the request needs."""
 
 
+class NeedsGpu(SetupError):
+    """TensorRT-RTX builds most plans without a GPU, and not this one."""
+
+
 class ShardingError(TrtconformError):
     """A graph could not be split over ranks."""
 

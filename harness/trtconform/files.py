@@ -1,5 +1,6 @@
 """Writing files atomically, and naming them safely."""
 
+import codecs
 import contextlib
 import hashlib
 import os
@@ -46,6 +47,8 @@ def file_name(text: str) -> str:
 def open_error(path: Path) -> str | None:
     """Why `path` cannot hold real data, for the causes that are common to all file types."""
     try:
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            return f"{path} is not an ordinary file. Save its content in one."
         with path.open("rb") as file:
             head = file.read(64)
     except OSError as error:
@@ -55,3 +58,13 @@ def open_error(path: Path) -> str | None:
     if head.startswith(b"version https://git-lfs"):
         return f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`."
     return None
+
+
+def read_text(path: Path, most: int) -> str:
+    """A text file of at most so many bytes, in UTF-8 or UTF-16, with or without a byte order mark."""
+    if problem := open_error(path):
+        raise InputError(problem)
+    if path.stat().st_size > most:
+        raise InputError(f"{path} is larger than the {most >> 20:,} MiB that such a text may have. Check the path.")
+    data = path.read_bytes()
+    return data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig", errors="replace")

@@ -41,6 +41,10 @@ def load(path: Path) -> np.ndarray:
         if "Python objects" in str(error):
             raise InputError(f"{path} holds pickled objects, which are never loaded. Save a numeric array.") from None
         raise InputError(f"{path} is truncated or damaged ({error}). Save or copy it again.") from None
+    return numeric(array, path)
+
+
+def numeric(array: np.ndarray, path: object) -> np.ndarray:
     if array.dtype == np.dtype("V2"):
         return array.view(ml_dtypes.bfloat16)
     if array.dtype.kind not in "biuf":

@@ -10,9 +10,10 @@ import onnx
 
 from trtconform import tensors
 from trtconform.errors import RunError
-from trtconform.graphs.signature import Profile, Signature
+from trtconform.graphs.signature import Profile, Signature, ValueRange
 from trtconform.precision import Precision
 from trtconform.ranks.world import World
+from trtconform.settings import BuilderSettings
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class BuildOptions:
     workspace: int | None = None
     """The most scratch memory that a layer may use, in bytes."""
     name: str = ""
+    settings: BuilderSettings = field(default_factory=BuilderSettings)
+    values: Mapping[str, ValueRange] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,18 +65,18 @@ class Engine(ABC):
         self.world = world
         self._closed = False
 
-    def run(self, inputs: tensors.Tensors, *, on_device: bool = False) -> dict[str, tensors.Tensor]:
+    def run(self, inputs: tensors.Tensors, *, on_device: bool = False, profile: int = 0) -> dict[str, tensors.Tensor]:
         """The outputs as new NumPy arrays or, with `on_device` on a GPU, as torch tensors that stay there."""
-        launch = self.prepare(inputs)
+        launch = self.prepare(inputs, profile=profile)
         launch.run()
         return launch.outputs(on_device)
 
-    def prepare(self, inputs: tensors.Tensors) -> Launch:
-        """Put the inputs in place. The launch is valid until the next call of `prepare` or `run`."""
+    def prepare(self, inputs: tensors.Tensors, *, profile: int = 0) -> Launch:
+        """Put the inputs in place, in `profile` if it fits them. The launch is valid until the next one is prepared."""
         if self._closed:
             raise RunError("this engine is closed: it ends with the test that built it. Build it again.")
         conformed = self.signature.conform(inputs)
-        return self._prepare(conformed, self.signature.profile_for(conformed))
+        return self._prepare(conformed, self.signature.profile_for(conformed, profile))
 
     @abstractmethod
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch: ...

@@ -1,13 +1,15 @@
 """Loading a user's plugins, with or without TensorRT."""
 
 import inspect
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from trtconform.backends import machine
 from trtconform.errors import SetupError
 from trtconform.plugins import catalog, sources
-from trtconform.plugins.plugin import Plugin
+from trtconform.plugins.plugin import Library, Plugin
 
 
 def load_plugin(source: Any, folder: Path | None = None) -> None:
@@ -26,3 +28,20 @@ def load_plugin(source: Any, folder: Path | None = None) -> None:
         from trtconform.backends.tensorrt.plugins import registry
 
         registry.load(found)
+
+
+def portable_sources(plugins: Iterable[Plugin]) -> list[Library | str]:
+    """What another process has to load to have these plugins. Their code is not run here, unless it already was."""
+    registry = sys.modules.get("trtconform.backends.tensorrt.plugins.registry")
+    found: list[Library | str] = [*registry.libraries] if registry else []
+    for plugin in plugins:
+        creator = plugin.creator
+        if creator is None:
+            from trtconform.backends.tensorrt.plugins.registry import require
+
+            if (creator := require(plugin.identity)).api_language.name != "PYTHON":
+                continue
+        if not isinstance(creator, str | Library):
+            creator = sources.locate(creator if isinstance(creator, type) else type(creator))
+        found.append(creator)
+    return found

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import onnx
 
+from trtconform import progress
 from trtconform.backends.base import Backend, Builder, BuildOptions, Engine, Plan
 from trtconform.case import Case
 from trtconform.errors import InputError
@@ -64,7 +65,10 @@ def build_plan(
         digest = fingerprint(model)
     require_rank_count(model, world.size)
     profiles = [_divisible(profile, split_axes, world.size) for profile in case.shape_profiles()]
-    options = BuildOptions(precision, profiles, workspace, f"{case.name}-{precision}")
+    workspace = case.builder.workspace if workspace is None else workspace
+    options = BuildOptions(
+        precision, profiles, workspace, f"{case.name}-{precision}", case.builder, case.value_ranges()
+    )
 
     keys = world.allgather(repr((digest, case.keep_fp32, options, builder.identity())))
     owners = [keys.index(key) for key in keys]
@@ -73,6 +77,7 @@ def build_plan(
     def build_if_owner() -> tuple[Signature, BuildRecord] | None:
         if owners[world.rank] != world.rank:
             return None
+        progress.report(f"{case.name} in {precision}: building")
         typed = retype(model, precision, keep_fp32=case.keep_fp32)
         ranks = world.size if collectives(model) else 1
         signature = dataclasses.replace(

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trtconform.backends import machine
+from trtconform.backends.loading import portable_sources
 from trtconform.cache import Cache
 from trtconform.case import Sample
 from trtconform.contract.job import INSIDE, Job, Journal
 from trtconform.contract.rules import ContractReport, Rule
 from trtconform.contract.trials import make_trials, typed_fields
 from trtconform.errors import InputError, SetupError
-from trtconform.plugins import sources
-from trtconform.plugins.plugin import Library, Plugin
+from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
 from trtconform.ranks.launched import without_launcher
 from trtconform.ranks.naming import name_exit
@@ -52,27 +52,11 @@ def check_plugin(
     precision = Precision.parse(precision)
     fields = typed_fields(fields or {}, precision)
     trials = make_trials(plugin, samples, fields, precision, keep_types, by_budget=tolerance is None)
-    job = Job(plugin.identity, _sources(plugin), fields, trials, tolerance, device)
+    job = Job(plugin.identity, portable_sources([plugin]), fields, trials, tolerance, device)
     with Cache().scratch() as folder:
         (folder / "job").write_bytes(pickle.dumps(job))
         entries = _run(folder, timeout)
     return _report(f"{plugin.identity} in {precision}", entries, len({tuple(each.shapes) for each in trials}))
-
-
-def _sources(plugin: Plugin) -> list[Library | str]:
-    """What another process has to load. The plugin's own code is not run in this one, unless it already was."""
-    registry = sys.modules.get("trtconform.backends.tensorrt.plugins.registry")
-    found: list[Library | str] = [*registry.libraries] if registry else []
-    creator = plugin.creator
-    if creator is None:
-        from trtconform.backends.tensorrt.plugins.registry import require
-
-        creator = require(plugin.identity)
-        if creator.api_language.name != "PYTHON":
-            return found
-    if isinstance(creator, str | Library):
-        return [*found, creator]
-    return [*found, sources.locate(creator if isinstance(creator, type) else type(creator))]
 
 
 def _run(folder: Path, timeout: float) -> list[list[Any]]:

@@ -1,10 +1,11 @@
 """The checks behind the ``golden`` fixture."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trtconform import npy, tensors
+from trtconform import npy, progress, tensors
 from trtconform.case import Case, Sample
 from trtconform.errors import GoldenMissing, InputError, Mismatch
 from trtconform.files import file_name
@@ -18,6 +19,7 @@ from trtconform.tensors import Tensors
 from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.expected import Expectation
 from trtconform.verdicts.judge import expect
+from trtconform.verdicts.rows import equal_axes
 from trtconform.verdicts.verdict import Verdict
 
 
@@ -31,13 +33,48 @@ class Golden:
     record: Record
     updating: bool = False
     save_to: Path | None = None
+    triage: Callable[[Case, Sample, Tolerances | None], str] | None = None
+    """Explains a failure. All ranks call it."""
     _loaded: dict[tuple[Case, str], Expectation] = field(default_factory=dict)
 
-    def check(self, case: Case, sample: Sample, outputs: Tensors, *, tolerances: Tolerances | None = None) -> Verdict:
+    def check(
+        self,
+        case: Case,
+        sample: Sample,
+        outputs: Tensors,
+        *,
+        tolerances: Tolerances | None = None,
+        adapt: Callable[[Expectation], Expectation] | None = None,
+    ) -> Verdict:
         """Fail unless `outputs` are within the error budget, or within the tolerances given for them."""
         self._save(sample, outputs)
-        verdict = assess(outputs, self.expectation(case, sample), tolerances=tolerances, ranks=self.world.size)
+        expectation = self.expectation(case, sample)
+        if any(each.sketch for name, each in expectation.outputs.items() if name in (tolerances or ())):
+            self.record.note(f"{case.name}: a tolerance needs every value, so the oracle was run on the spot")
+            expectation = self.world.once(lambda: expect(case, sample.inputs, self.precision))
+        expectation = adapt(expectation) if adapt else expectation
+        verdict = assess(outputs, expectation, tolerances=tolerances, ranks=self.world.size)
+        if self.triage and not all(self.world.allgather(verdict.passed)):
+            return self._settle(case, sample, "golden", verdict, self.triage(case, sample, tolerances))
         return self._settle(case, sample, "golden", verdict)
+
+    def check_equal_rows(self, case: Case, sample: Sample, outputs: Tensors, rows: int) -> None:
+        """For a sample with so many equal batch rows: fail unless they give equal outputs, where the oracle's do.
+
+        Kernels may sum rows in different orders, so equal means within the budget of one result.
+        """
+        expectation = self.expectation(case, sample)
+        axes = equal_axes(expectation, rows)
+        for name in expectation.outputs.keys() - axes.keys():
+            self.record.note(f"{case.name}: equal batch rows need not give equal {name!r}, so that was not checked")
+        own = {name: tensors.to_host(outputs[name]) for name in axes}
+        first = {name: own[name].take([0] * rows, axis) for name, axis in axes.items()}
+        chosen = {name: replace(expectation.outputs[name], also_as=own[name].dtype) for name in axes}
+        if axes:
+            verdict = assess(own, replace(expectation, outputs=chosen), against=first, slack=1.0)
+            self._settle(case, sample, "first of its equal batch rows", verdict)
+        if any(own[name].tobytes() != first[name].tobytes() for name in axes):
+            self.record.note(f"{case.name} in {self.precision}: equal batch rows differ in their last bits")
 
     def check_against(self, case: Case, sample: Sample, outputs: Tensors, others: Tensors, *, named: str) -> Verdict:
         """Fail unless `outputs` are as close to another engine's as two honest results are to each other."""
@@ -66,9 +103,11 @@ class Golden:
             self.record.workload = case.name
             self.record.samples.setdefault(case.name, []).extend({sample.name, *(each.name for each in case.samples)})
             self._loaded[case, sample.name] = self.world.once(lambda: self._load(case, sample))
+            self.record.oracle = self._loaded[case, sample.name].oracle
         return self._loaded[case, sample.name]
 
     def _load(self, case: Case, sample: Sample) -> Expectation:
+        progress.report(f"{case.name} in {self.precision}: judging the sample {sample.name}")
         golden = GoldenFile(self.folder, case, sample, self.precision)
         if self.updating and (reason := update(golden)):
             self.record.golden_changes.append(f"{golden.path}: {reason}")
@@ -78,12 +117,14 @@ class Golden:
             if sample.needs_golden:
                 raise
         self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
-        return expect(case, sample.inputs, self.precision).compact()
+        expectation = expect(case, sample.inputs, self.precision)
+        return expectation.compact() if case.reference or self.world.size > 1 else expectation
 
-    def _settle(self, case: Case, sample: Sample, against: str, verdict: Verdict) -> Verdict:
+    def _settle(self, case: Case, sample: Sample, against: str, verdict: Verdict, finding: str = "") -> Verdict:
         for output in verdict.outputs:
             self.record.add_check(sample.name, output.name, against, output.passed, output.headroom, output.usage)
-        verdict.require(f"{case.name} {sample.name} in {self.precision}, against the {against}")
+        if not verdict.passed:
+            raise Mismatch(f"{case.name} {sample.name} in {self.precision}, against the {against}: {verdict}{finding}")
         return verdict
 
     def _note_equality(self, against: str, checksums: list[dict[str, str]]) -> None:

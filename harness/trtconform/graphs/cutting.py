@@ -35,13 +35,13 @@ def cut(model: onnx.ModelProto, at: Callable[[onnx.NodeProto], bool]) -> Cut:
     declared = {value.name: value.type for value in graph.input}
     weights = {tensor.name: tensor for tensor in graph.initializer}
     maker = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    repeatable = _repeatable(graph, cuts)
+    again = repeatable(graph, cuts)
 
     def stretch(wanted: list[str], own: range) -> onnx.ModelProto:
         taken, needed, pending = set[int](), dict[str, None](), list(wanted)
         while pending:
             name = pending.pop()
-            if not (maker.get(name) in own or name in repeatable):
+            if not (maker.get(name) in own or name in again):
                 needed[name] = None
             elif maker[name] not in taken:
                 taken.add(maker[name])
@@ -71,13 +71,14 @@ def cut(model: onnx.ModelProto, at: Callable[[onnx.NodeProto], bool]) -> Cut:
         loose.update(following)
         later.update(dict.fromkeys(following))
         own = range(start, stop)
-        if wanted := [name for name in later if (name in following if name in repeatable else maker.get(name) in own)]:
+        if wanted := [name for name in later if (name in following if name in again else maker.get(name) in own)]:
             stages.append(part := stretch(wanted, own))
             later.update(dict.fromkeys(value.name for value in part.graph.input))
     return Cut(stages[::-1], [tensor for name, tensor in weights.items() if name in loose], types)
 
 
-def _repeatable(graph: onnx.GraphProto, cuts: Iterable[int]) -> set[str]:
+def repeatable(graph: onnx.GraphProto, cuts: Iterable[int]) -> set[str]:
+    """The tensors that are computed from shapes and constants alone, and not by the nodes at `cuts`."""
     apart = set(cuts)
     found, weights = set[str](), {tensor.name for tensor in graph.initializer}
     for index, node in enumerate(graph.node):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from trtconform.graphs import weights
 from trtconform.graphs.walk import subgraphs
 
 
@@ -49,4 +50,4 @@ def _tensor(tensor: onnx.TensorProto) -> Iterator[bytes]:
     if tensor.data_type == tensor.STRING:
         yield from tensor.string_data
     else:
-        yield tensor.raw_data or numpy_helper.from_array(np.asarray(numpy_helper.to_array(tensor))).raw_data
+        yield tensor.raw_data or numpy_helper.from_array(np.asarray(weights.to_array(tensor))).raw_data

@@ -1,15 +1,17 @@
 """Turning an fp32 graph into an fp16 or bf16 one. A strongly typed network has no other way to choose a precision."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from trtconform.graphs import fp32_regions, walk
+from trtconform.graphs import fp32_regions, walk, weights
 from trtconform.graphs.types import TYPE_ATTRIBUTES, Types, is_standard, leaf, numpy_type, onnx_type
+from trtconform.graphs.widen import lifted
 from trtconform.precision import Precision
 
 FLOAT = TensorProto.FLOAT
@@ -34,15 +36,31 @@ class Retyped:
         ]
 
 
+def own_precision(model: onnx.ModelProto) -> Precision:
+    """That of most of its weights or, if it has next to none, of its inputs."""
+    counts: Counter[int] = Counter()
+    for tensor in model.graph.initializer:
+        counts[tensor.data_type] += math.prod(tensor.dims)
+    for value in walk.real_inputs(model.graph):
+        counts[leaf(value.type).elem_type] += 64
+    return max((Precision.FP32, Precision.FP16, Precision.BF16), key=lambda each: counts[onnx_type(each.dtype)])
+
+
 def retype(model: onnx.ModelProto, precision: Precision | str, *, keep_fp32: Iterable[str] = ()) -> Retyped:
     """Give every fp32 weight, input, output and node the type of `precision`. `model` is left as it is.
 
-    The nodes named in `keep_fp32` compute in fp32, from unrounded constants, with casts around them.
+    The nodes named in `keep_fp32` compute in fp32, from unrounded constants, with casts around them. A model that
+    is in `precision` already keeps the fp32 parts that it has.
     """
-    target = onnx_type(Precision.parse(precision).dtype)
+    precision = Precision.parse(precision)
+    target = onnx_type(precision.dtype)
     marked = fp32_regions.marked_nodes(model.graph, [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
-    if target == FLOAT:
+    if target == FLOAT or (own_precision(model) == precision and not marked):
         return Retyped(model)
+    if own_precision(model) == precision:
+        types = Types.infer(model).of
+        wide = (node for node in model.graph.node if all(types.get(name) == FLOAT for name in node.output))
+        model, marked = lifted(model), marked | set(map(walk.label, wide))
     result = Retyped(walk.copy_of(model))
     job = _Job(result, target, marked, fp32_regions.shape_arithmetic(model.graph), walk.Names(model.graph))
     _Scope(job, result.model.graph, Types.infer(model), None, target).rewrite()
@@ -59,15 +77,20 @@ class _Job:
 
     def narrow(self, name: str, values: np.ndarray) -> np.ndarray:
         dtype = numpy_type(self.target)
-        largest = np.float32(ml_dtypes.finfo(dtype).max)
-        beyond = np.isfinite(values) & (np.abs(values) > largest)
-        if beyond.any():
-            self.result.clamped[name] = int(beyond.sum())
-            values = np.where(beyond, np.copysign(largest, values), values)
+        if (within := weights.clamped(values, dtype)) is not values:
+            self.result.clamped[name] = int(np.count_nonzero(np.abs(within) < np.abs(values)))
+            values = within
         narrowed = values.astype(dtype)
         if flushed := np.count_nonzero(values) - np.count_nonzero(narrowed.view(np.uint16) & 0x7FFF):
             self.result.flushed[name] = int(flushed)
         return narrowed
+
+    def constant(self, name: str, tensor: TensorProto, element: int, new_name: str) -> TensorProto:
+        values = weights.to_array(tensor)
+        values = values if element == FLOAT else self.narrow(name, values)
+        if weights.in_file(tensor):
+            return weights.converted(tensor, element, new_name)
+        return numpy_helper.from_array(values, new_name)
 
 
 class _Scope:
@@ -159,10 +182,7 @@ class _Scope:
         if element not in versions:
             new = self._name(name, element)
             if name in self.constants:
-                values = numpy_helper.to_array(self.constants[name])
-                self.weights.append(
-                    numpy_helper.from_array(values if element == FLOAT else self.job.narrow(name, values), new)
-                )
+                self.weights.append(self.job.constant(name, self.constants[name], element, new))
             else:
                 self.nodes.append(helper.make_node("Cast", [*versions.values()], [new], f"{new}/cast", to=element))
             versions[element] = new

@@ -2,13 +2,14 @@
 
 import functools
 import os
+from contextlib import nullcontext
 
 import onnx
 import onnxruntime
 from onnx import helper, version_converter
 
 from trtconform.errors import BuildError
-from trtconform.graphs import walk
+from trtconform.graphs import walk, weights
 
 _IR_VERSION = 10
 _BF16_CAST_OPSET = 13
@@ -22,7 +23,8 @@ def open_session(model: onnx.ModelProto, *, threads: int = 0) -> onnxruntime.Inf
     options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    with weights.saved(model) if weights.any_in_file(model) else nullcontext(model.SerializeToString()) as source:
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 @functools.cache

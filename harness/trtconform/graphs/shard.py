@@ -12,7 +12,7 @@ import onnx
 
 from trtconform.cache import Cache
 from trtconform.errors import InputError, ShardingError
-from trtconform.graphs import walk
+from trtconform.graphs import walk, weights
 from trtconform.graphs.collectives import collectives
 
 _SHARDER_SECONDS = 600
@@ -103,9 +103,13 @@ class TensorParallel:
 
 def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
     """The graphs that Polygraphy writes, in rank order, with the names of their outputs restored."""
+    if weights.any_in_file(model):
+        raise InputError(
+            "trtconform shards only models of up to 900 MiB. Shard it with Polygraphy, and give the result."
+        )
     with Cache().scratch() as folder:
         onnx.save(model, folder / "whole.onnx")
-        (folder / "hints.json").write_text(hints.to_json())
+        (folder / "hints.json").write_text(hints if isinstance(hints, str) else hints.to_json())
         start = "import sys; from polygraphy.tools import main; sys.exit(main())"
         arguments = ["multi-device", "shard", "whole.onnx", "-s", "hints.json", "-o", "sharded.onnx"]
         try:

@@ -36,6 +36,8 @@ class ShapeRange:
 
 Profile = Mapping[str, ShapeRange]
 """One optimization profile: a range for each dynamic input."""
+ValueRange = tuple[list[int], list[int], list[int]]
+"""The smallest, optimal and largest values of an input that is a shape."""
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,9 @@ class Signature:
             raise InputError(f"input {name!r} has {array.dtype} values that its type, {port.dtype}, cannot hold.")
         return converted
 
-    def profile_for(self, inputs: Mapping[str, np.ndarray]) -> int:
-        """The position of the first profile that covers `inputs`."""
-        for index, profile in enumerate(self.profiles or [{}]):
+    def profile_for(self, inputs: Mapping[str, np.ndarray], preferred: int = 0) -> int:
+        """The position of the profile that covers `inputs`: the `preferred` one, or else the first."""
+        for index, profile in sorted(enumerate(self.profiles or [{}]), key=lambda each: each[0] != preferred):
             if all(span.covers(inputs[name].shape) for name, span in profile.items()):
                 return index
         name, span = next(each for each in self.profiles[0].items() if not each[1].covers(inputs[each[0]].shape))

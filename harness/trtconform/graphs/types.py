@@ -65,8 +65,8 @@ class Types:
         return cls(onnx.shape_inference.infer_shapes(skeleton).graph, {})
 
 
-def _skeleton(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """A copy without the large weights or any shapes, whose nodes are where they were."""
+def without_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """A copy in which the large weights have no values."""
     copy = onnx.GraphProto(name="skeleton", input=graph.input, output=graph.output, value_info=graph.value_info)
     for tensor in graph.initializer:
         if math.prod(tensor.dims) <= 64:
@@ -74,6 +74,12 @@ def _skeleton(graph: onnx.GraphProto) -> onnx.GraphProto:
         else:
             copy.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
     copy.node.extend(graph.node)
+    return copy
+
+
+def _skeleton(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """A copy without the large weights or any shapes."""
+    copy = without_weights(graph)
     for each in reversed(list(walk.all_graphs(copy))):
         declared = {value.name for value in declarations(each) if leaf(value.type).elem_type}
         for value in (*each.output, *each.value_info):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from trtconform.graphs import walk
+from trtconform.graphs import walk, weights
 from trtconform.graphs.types import HALF_TYPES, TYPE_ATTRIBUTES, Types, declarations, is_standard, leaf, numpy_type
 
 TENSOR_CORE_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
@@ -19,7 +19,9 @@ def widen(model: onnx.ModelProto, narrow: Collection[int], wide: int) -> None:
     """Replace the `narrow` types by `wide`, in place."""
 
     def widen_tensor(tensor: onnx.TensorProto) -> None:
-        if tensor.data_type in narrow:
+        if tensor.data_type in narrow and weights.in_file(tensor):
+            tensor.CopyFrom(weights.converted(tensor, wide, tensor.name))
+        elif tensor.data_type in narrow:
             values = numpy_helper.to_array(tensor).astype(numpy_type(wide))
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
 
@@ -36,6 +38,13 @@ def widen(model: onnx.ModelProto, narrow: Collection[int], wide: int) -> None:
                     attribute.i = wide
                 elif attribute.type == attribute.TENSOR:
                     widen_tensor(attribute.t)
+
+
+def lifted(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A model in a half type as an fp32 one."""
+    copy = walk.copy_of(model)
+    widen(copy, HALF_TYPES, TensorProto.FLOAT)
+    return copy
 
 
 def _spell_out_float_values(node: onnx.NodeProto) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 from trtconform import tensors
 from trtconform.errors import InputError
-from trtconform.graphs import walk
+from trtconform.graphs import walk, weights
 from trtconform.graphs.collectives import collectives
 from trtconform.graphs.signature import Signature
 from trtconform.graphs.types import HALF_TYPES
@@ -76,13 +76,13 @@ class _Interpreter:
     def run(
         self, graph: onnx.GraphProto, values: Values, wanted: Sequence[str], path: tuple[int, ...] = ()
     ) -> list[Any]:
-        weights = {tensor.name: tensor for tensor in graph.initializer}
+        unread = {tensor.name: tensor for tensor in graph.initializer}
         own = walk.defined(graph) - set(wanted)
         last_use = {name: index for index, node in enumerate(graph.node) for name in walk.reads(node)}
 
         def fetch(name: str) -> Any:
-            if name in weights:
-                values[name] = numpy_helper.to_array(weights.pop(name))
+            if name in unread:
+                values[name] = weights.to_array(unread.pop(name))
             if name not in values:
                 raise InputError(f"the graph uses {name!r}, which no earlier node makes. Export it again.")
             return values[name]

@@ -1,6 +1,7 @@
-"""One node in float64: by a plugin's reference, our own mend, ONNX Runtime, or onnx.reference, in that order."""
+"""One node in float64: by a plugin's reference, our own mend, ONNX Runtime or onnx.reference, or else in float32."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,20 @@ class Kernel:
         if self.plugin:
             return reference.compute(self.plugin, inputs, field_values(self.node), count=len(self.node.output))
         if self.source == "mend":
-            results = MENDS[self.node.op_type](*inputs, **walk.attributes(self.node))
+            try:
+                results = MENDS[self.node.op_type](*inputs, **walk.attributes(self.node))
+            except ValueError as error:
+                raise self._refusal([str(error)]) from None
             return [np.asarray(result) for name, result in zip(self.node.output, results, strict=False) if name]
         feeds = {name: value for name, value in zip(self.node.input, inputs, strict=True) if name}
         if self._runner is not None:
             return self._runner.run(None, feeds)
         failures = []
-        for source, open_runner in (("onnxruntime", self._in_runtime), ("onnx.reference", self._in_reference)):
+        for source, open_runner in (
+            ("onnxruntime", self._in_runtime),
+            ("onnx.reference", self._in_reference),
+            ("onnxruntime in float32", self._in_float32),
+        ):
             try:
                 runner = open_runner(feeds)
                 results = runner.run(None, feeds)
@@ -61,7 +69,10 @@ class Kernel:
                 continue
             self.source, self._runner = source, runner
             return results
-        raise BuildError(
+        raise self._refusal(failures[:2])
+
+    def _refusal(self, failures: list[str]) -> BuildError:
+        return BuildError(
             f"the oracle cannot compute node {walk.label(self.node)!r} ({self.node.op_type}). Check its inputs, or "
             "give the case a reference of its own.\n  " + "\n  ".join(failures)
         )
@@ -80,6 +91,11 @@ class Kernel:
             raise NotImplementedError(f"opset {opset} is too new")
         return open_session(self._model(feeds, self.opsets | {"": min(opset, newest_opset())}))
 
+    def _in_float32(self, feeds: dict[str, Any]) -> Any:
+        """The last resort. Its results are float32, by which the oracle knows to say so."""
+        session = self._in_runtime(_narrowed(feeds))
+        return SimpleNamespace(run=lambda names, given: session.run(names, _narrowed(given)))
+
     def _in_reference(self, feeds: dict[str, Any]) -> Any:
         evaluator = ReferenceEvaluator(self._model(feeds, self.opsets))
         for operator in evaluator.rt_nodes_:  # arithmetic on an attribute held as a NumPy float32 is done in float32
@@ -87,6 +103,11 @@ class Kernel:
                 {name: float(each) for name, each in vars(operator).items() if isinstance(each, np.float32)}
             )
         return evaluator
+
+
+def _narrowed(feeds: dict[str, Any]) -> dict[str, Any]:
+    wide = [name for name, value in feeds.items() if getattr(value, "dtype", None) == np.float64]
+    return feeds | {name: feeds[name].astype(np.float32) for name in wide}
 
 
 def _type_of(value: Any) -> onnx.TypeProto:

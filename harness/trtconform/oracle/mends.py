@@ -1,4 +1,4 @@
-"""Operators that ONNX Runtime and onnx.reference compute only as exactly as float32, even on float64 inputs."""
+"""Operators that ONNX Runtime and onnx.reference compute only as exactly as float32, or far too slowly."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 from scipy import special
+
+from trtconform.oracle.convolution import conv
+from trtconform.oracle.quantization import dequantize, quantize
 
 Mend = Callable[..., Sequence[np.ndarray]]
 _EPSILON = float(np.float32(1e-5))  # attributes are float32, and so are their defaults
@@ -67,6 +70,9 @@ def _hard_swish(x: np.ndarray) -> list[np.ndarray]:
 
 
 MENDS: dict[str, Mend] = {
+    "Conv": conv,
+    "QuantizeLinear": quantize,
+    "DequantizeLinear": dequantize,
     "Erf": _erf,
     "HardSwish": _hard_swish,
     "Shrink": _shrink,

@@ -2,7 +2,7 @@
 
 import onnx
 
-from trtconform.errors import InputError
+from trtconform.errors import BuildError, InputError
 from trtconform.graphs import walk
 from trtconform.graphs.collectives import OP_TYPE
 from trtconform.graphs.types import is_standard
@@ -40,8 +40,8 @@ def with_reference(node: onnx.NodeProto) -> Plugin:
     plugin = find(node)
     if plugin is None or plugin.reference is None:
         listed = ", ".join(str(each.identity) for each in _known.values() if each.reference) or "none"
-        raise InputError(
-            f"node {walk.label(node)!r} is no ONNX operator, and there is no reference function for a plugin "
-            f"{Identity.of(node)}. Give the case a Plugin with one. Plugins that have one: {listed}."
+        raise BuildError(
+            f"cannot compute node {walk.label(node)!r} ({node.op_type}): it is no ONNX operator, and there is no "
+            f"reference function for a plugin {Identity.of(node)}. Give a Plugin with one. These have: {listed}."
         )
     return plugin

@@ -1,16 +1,18 @@
 """The objects behind the ``build_engine`` and ``build_plan`` fixtures."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypedDict, TypeVar, Unpack
 
 import onnx
+import pytest
 
 from trtconform.backends import pipeline
 from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
+from trtconform.errors import BuildError, NeedsGpu
 from trtconform.files import file_name, replacing
 from trtconform.graphs.loading import ModelSource
 from trtconform.graphs.signature import Profile
@@ -41,6 +43,7 @@ class _Building(Generic[B]):
     world: World
     record: Record
     settings: Settings
+    triage: Callable[[Case], str] | None = field(default=None, kw_only=True)
 
     def _build(self, source: Case | Network | ModelSource, choices: Choices) -> pipeline.Built:
         if unknown := choices.keys() - Choices.__annotations__.keys():
@@ -55,7 +58,14 @@ class _Building(Generic[B]):
         self.record.workload, self.record.precision = self.record.workload or source.name, self.precision
         sharded, workspace = choices.get("sharded", True), choices.get("workspace", self.settings.workspace)
         world = choices.get("world", self.world)
-        built = pipeline.build_plan(self.builder, source, self.precision, world, sharded=sharded, workspace=workspace)
+        try:
+            built = pipeline.build_plan(
+                self.builder, source, self.precision, world, sharded=sharded, workspace=workspace
+            )
+        except BuildError as error:
+            if not (self.triage and source.samples and world is self.world):
+                raise
+            raise BuildError(f"{error}{self.triage(source)}") from None
         if self.settings.save_plans and "tensorrt" in self.builder.identity():
             self._save(built, self.settings.save_plans, world)
         return built
@@ -76,7 +86,10 @@ class _Building(Generic[B]):
 class BuildPlan(_Building[Builder]):
     def __call__(self, source: Case | Network | ModelSource, **choices: Unpack[Choices]) -> memoryview:
         self.record.backend = self.record.backend or "build only"
-        built = self._build(source, choices)
+        try:
+            built = self._build(source, choices)
+        except NeedsGpu as error:
+            pytest.skip(str(error))
         self._keep(built.record)
         return built.plan.data
 
@@ -98,6 +111,15 @@ class BuildEngine(_Building[Backend]):
         self._engines.append(engine)
         self._keep(build)
         return engine
+
+    def load(self, path: Path, name: str) -> Engine:
+        """An engine for a plan that was built elsewhere."""
+        from trtconform.backends.tensorrt.foreign import open_plan
+
+        self.record.backend, self.record.workload = self.builder.name, self.record.workload or name
+        plan, signature = open_plan(path)
+        self._engines.append(self.builder.load(plan, signature, self.precision, self.world))
+        return self._engines[-1]
 
     def close(self) -> None:
         while self._engines:

@@ -11,7 +11,7 @@ import pytest
 from trtconform.files import file_name
 from trtconform.precision import Precision
 from trtconform.pytest_layer.options import Settings, settings_of
-from trtconform.pytest_layer.reporter import backend_name
+from trtconform.pytest_layer.reporter import backend_name, report_folder
 from trtconform.pytest_layer.state import RECORD, WORLD
 from trtconform.reporting.record import Record
 
@@ -22,6 +22,14 @@ if TYPE_CHECKING:
     from trtconform.pytest_layer.building import BuildEngine, BuildPlan
     from trtconform.pytest_layer.contracts import CheckPlugin
     from trtconform.ranks.world import World
+
+
+def _triage(request: pytest.FixtureRequest, precision: Precision, world: World) -> Callable[..., str] | None:
+    if not settings_of(request.config).triage:
+        return None
+    from trtconform.pytest_layer.triaging import Triage
+
+    return Triage(backend_name(request.config), precision, world, report_folder(request.config) / "triage")
 
 
 @pytest.fixture(scope="session")
@@ -112,6 +120,7 @@ def check_plugin(
 
 @pytest.fixture
 def build_engine(
+    request: pytest.FixtureRequest,
     trtconform_backend: Backend,
     precision: str,
     world: World,
@@ -123,13 +132,19 @@ def build_engine(
     from trtconform.pytest_layer.building import BuildEngine
 
     build = BuildEngine(trtconform_backend, Precision.parse(precision), world, trtconform_record, trtconform_settings)
+    build.triage = _triage(request, build.precision, world)
     yield build
     build.close()
 
 
 @pytest.fixture
 def build_plan(
-    precision: str, world: World, trtconform_record: Record, trtconform_settings: Settings, _trtconform_plugins: None
+    request: pytest.FixtureRequest,
+    precision: str,
+    world: World,
+    trtconform_record: Record,
+    trtconform_settings: Settings,
+    _trtconform_plugins: None,
 ) -> BuildPlan:
     """Like build_engine, but has TensorRT build the plan without running it. TensorRT-RTX does that with no GPU."""
     from trtconform.backends.choice import open_builder, why_no_builder
@@ -137,7 +152,9 @@ def build_plan(
 
     if reason := why_no_builder():
         pytest.skip(reason)
-    return BuildPlan(open_builder(), Precision.parse(precision), world, trtconform_record, trtconform_settings)
+    build = BuildPlan(open_builder(), Precision.parse(precision), world, trtconform_record, trtconform_settings)
+    build.triage = _triage(request, build.precision, world)
+    return build
 
 
 @pytest.fixture
@@ -159,7 +176,10 @@ def golden(
     module, _, test = request.node.nodeid.partition("::")
     own = Path(*map(file_name, Path(module).with_suffix("").parts), file_name(test.replace("[", "-").replace("]", "")))
     save_to = settings.save_outputs and settings.save_outputs / own
-    return Golden(folder, Precision.parse(precision), world, trtconform_record, settings.update_golden, save_to)
+    chosen = Precision.parse(precision)
+    return Golden(
+        folder, chosen, world, trtconform_record, settings.update_golden, save_to, _triage(request, chosen, world)
+    )
 
 
 @pytest.fixture

@@ -45,6 +45,8 @@ def _precisions(metafunc: pytest.Metafunc) -> list[object]:
         allowed = [Precision.parse(name) for name in marker.args]
     except InputError as error:
         pytest.fail(f"@pytest.mark.precisions: {error}", pytrace=False)
+    if marker.kwargs.get("by_default") and getattr(metafunc.config.option, "trtconform_precision", None) is None:
+        return list(allowed)
     skip = pytest.mark.skip(reason=f"needs --precision {' or '.join(allowed)}")
     return [each for each in asked if each in allowed] or [pytest.param(each, marks=skip) for each in allowed[:1]]
 

@@ -37,6 +37,7 @@ class Settings:
     golden_dir: Path | None = None
     report_dir: Path | None = None
     save_outputs: Path | None = None
+    triage: bool = False
     save_plans: Path | None = None
     plugin: Sequence[str] = ()
     node_features: str | None = None
@@ -98,6 +99,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "golden-dir": _option("DIR", _folder, "where the goldens are (default golden/ in pytest's rootdir)"),
     "report-dir": _option("DIR", _folder, "where results.json goes (default reports/ in pytest's rootdir)"),
     "save-outputs": _option("DIR", _folder, "save every output that is held against a golden, as .npy"),
+    "triage": {"action": "store_true", "help": "on a failure, find whose fault it is and write a bug report"},
     "save-plans": _option("DIR", _folder, "save every plan that TensorRT builds, as CASE-PRECISION.plan"),
     "plugin": _option(
         "SOURCE", str, "load TensorRT plugins: MODULE[:NAME], FILE.py[:NAME] or LIB.so[:INIT[:NAMESPACE]]"

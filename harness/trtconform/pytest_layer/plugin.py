@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from trtconform.errors import TrtconformError
+from trtconform.errors import PeerStopped, TrtconformError
 from trtconform.pytest_layer import matrix, options
 from trtconform.pytest_layer.reporter import Reporter
-from trtconform.pytest_layer.state import IS_RANK, RECORD, RECORD_ATTRIBUTE
+from trtconform.pytest_layer.state import CASE_FILE_SUFFIX, IS_RANK, RECORD, RECORD_ATTRIBUTE
 from trtconform.ranks.launched import detect
 
 pytest_plugins = ["trtconform.pytest_layer.fixtures"]
@@ -44,6 +44,14 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Reporter(config), "trtconform-reporter")
 
 
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if not file_path.name.lower().endswith(CASE_FILE_SUFFIX):
+        return None
+    from trtconform.pytest_layer.case_files import CaseFile
+
+    return CaseFile.from_parent(parent, path=file_path)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     matrix.parametrize(metafunc)
 
@@ -66,6 +74,9 @@ def pytest_runtest_makereport(
     if call.excinfo and isinstance(call.excinfo.value, TrtconformError) and not item.config.option.fulltrace:
         _hide_harness_frames(call.excinfo)
     report = yield
+    error = call.excinfo and call.excinfo.value
+    if isinstance(error, TrtconformError) and not isinstance(error, PeerStopped) and RECORD in item.stash:
+        item.stash[RECORD].error = item.stash[RECORD].error or {"kind": type(error).__name__, "text": str(error)}
     if RECORD in item.stash:
         setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].as_json())
     return report

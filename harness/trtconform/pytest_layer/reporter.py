@@ -13,7 +13,19 @@ from trtconform.pytest_layer.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUT
 from trtconform.reporting.record import Record
 from trtconform.reporting.results import NOT_RUN, Json, Results
 
-_PUBLIC = ("workload", "precision", "ranks", "backend", "shared_gpu", "builds", "checks", "timing", "notes")
+_PUBLIC = (
+    "workload",
+    "precision",
+    "ranks",
+    "backend",
+    "shared_gpu",
+    "builds",
+    "checks",
+    "timing",
+    "notes",
+    "oracle",
+    "error",
+)
 
 
 def backend_name(config: pytest.Config) -> str:
@@ -24,6 +36,10 @@ def backend_name(config: pytest.Config) -> str:
     return config.stash[BACKEND]
 
 
+def report_folder(config: pytest.Config) -> Path:
+    return settings_of(config).report_dir or config.rootpath / "reports"
+
+
 class Reporter:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
@@ -31,10 +47,6 @@ class Reporter:
         self.tests: dict[str, Json] = {}
         self.records: dict[str, Json] = {}
         self.closing_line = ""
-
-    @property
-    def folder(self) -> Path:
-        return settings_of(self.config).report_dir or self.config.rootpath / "reports"
 
     def _begin(self) -> Results:
         from trtconform.reporting.environment import describe
@@ -93,7 +105,7 @@ class Reporter:
             | {key: self.records.get(nodeid, blank)[key] for key in _PUBLIC}
             for nodeid, entry in self.tests.items()
         ]
-        return self.results.write(self.folder)
+        return self.results.write(report_folder(self.config))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trtconform.ranks.pool import Pool
     from trtconform.ranks.world import World
 
+CASE_FILE_SUFFIX = ".trtconform.toml"
 WORKER_MODULE = "trtconform.pytest_layer.worker"
 
 BACKEND = pytest.StashKey[str]()

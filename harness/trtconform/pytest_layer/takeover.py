@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from trtconform.pytest_layer.state import LAUNCHED_POOL, WORKER_MODULE
+from trtconform.pytest_layer.state import CASE_FILE_SUFFIX, LAUNCHED_POOL, WORKER_MODULE
 from trtconform.ranks import agent
 from trtconform.ranks.launched import Launch, without_launcher
 from trtconform.ranks.pool import Pool, orders
@@ -34,7 +34,7 @@ def project_uses_us(config: pytest.Config, args: Sequence[str]) -> bool:
     }
     for path in (*above, *(path for root in roots for path in _sources(root, config.getini("norecursedirs")))):
         try:
-            if _SIGNS.search(path.read_bytes()):
+            if path.name.lower().endswith(CASE_FILE_SUFFIX) or _SIGNS.search(path.read_bytes()):
                 return True
         except OSError:
             continue
@@ -51,7 +51,7 @@ def _sources(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
             if not any(fnmatch(name, pattern) for pattern in skipped)
             and not any(Path(folder, name, sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
         ]
-        yield from (Path(folder, name) for name in files if name.endswith(".py"))
+        yield from (Path(folder, name) for name in files if name.lower().endswith((".py", CASE_FILE_SUFFIX)))
 
 
 def take_over(config: pytest.Config, launch: Launch) -> None:

@@ -22,6 +22,9 @@ class Record:
     checks: list[Json] = field(default_factory=list)
     timing: Json | None = None
     notes: list[str] = field(default_factory=list)
+    oracle: str | None = None
+    error: Json | None = None
+    """The ``kind`` and ``text`` of the error that trtconform raised."""
     golden_changes: list[str] = field(default_factory=list)
     golden_folder: str | None = None
     samples: dict[str, list[str]] = field(default_factory=dict)
@@ -56,6 +59,7 @@ def merge(records: Sequence[Json]) -> Json:
     for key in ("builds", "checks", "golden_changes"):
         merged[key] = [entry for record in records for entry in record[key]]
     merged["notes"] = list(dict.fromkeys(note for record in records for note in record["notes"]))
+    merged["error"] = next((each for record in records if (each := record["error"])), None)
     return merged
 
 

@@ -14,7 +14,7 @@ def summarize(results: Results) -> Iterator[str]:
     notes = dict.fromkeys(note for test in results.tests for note in test.get("notes", ()))
     for title, lines in (
         ("note", list(notes)),
-        ("plugins", _plugins(results.tests)),
+        ("plugins", plugin_lines(results.tests)),
         ("not checked", [*results.not_checked, *_reasons(results.tests, "skipped", NOT_RUN)]),
         ("expected to fail, and did", _reasons(results.tests, "xfailed")),
         ("golden written", results.golden_changes),
@@ -23,7 +23,7 @@ def summarize(results: Results) -> Iterator[str]:
         yield from (f"{title}: {line}" for line in lines)
 
 
-def _plugins(tests: Sequence[Json]) -> list[str]:
+def plugin_lines(tests: Sequence[Json]) -> list[str]:
     names: dict[str, dict[str, None]] = {}
     for test in tests:
         for name, how in (each for build in test["builds"] for each in build.get("plugins", {}).items()):
@@ -44,8 +44,12 @@ def _grid(tests: Sequence[Json]) -> Iterator[str]:
     for workload, precision in dict.fromkeys((test["workload"], test["precision"]) for test in tests):
         own = [test for test in tests if (test["workload"], test["precision"]) == (workload, precision)]
         rows.append([workload, precision or "", *(_cell([each for each in own if each["ranks"] == n]) for n in counts)])
+    yield from aligned(rows) if tests else ()
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows if tests else ():
+    for row in rows:
         yield "  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip()
 
 

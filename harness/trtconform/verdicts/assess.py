@@ -30,6 +30,7 @@ def assess(
     tolerances: Tolerances | None = None,
     ranks: int = 1,
     against: Tensors | None = None,
+    slack: float | None = None,
 ) -> Verdict:
     """Judge `outputs` against the oracle or, with the same budget, `against` another engine's outputs."""
     tolerances = tolerances or {}
@@ -55,7 +56,7 @@ def assess(
         elif expected.budget is None:
             verdicts.append(_exactly(name, tensors.to_host(actual), expected))
         else:
-            slack = 1.0 if against is None else _TWO_HONEST_RESULTS
+            slack = slack or (1.0 if against is None else _TWO_HONEST_RESULTS)
             verdicts.append(_by_budget(name, actual, expected, expectation.precision, slack, ranks))
     return Verdict(tuple(verdicts))
 
@@ -64,7 +65,7 @@ def _wrong_form(actual: Tensor, expected: ExpectedOutput) -> str | None:
     if tuple(actual.shape) != expected.shape:
         return f"has shape {tuple(actual.shape)}, expected {expected.shape}"
     dtype = tensors.dtype_of(actual)
-    if dtype == expected.dtype:
+    if dtype == expected.dtype or (expected.also_as is not None and dtype == expected.also_as):
         return None
     if expected.dtype == Precision.BF16.dtype and dtype == np.float32:  # as a .npy file has to hold it
         flat = tensors.bits(actual).reshape(-1)

@@ -29,6 +29,8 @@ class Budget:
     summation: Summation
     proportional: float | None = None
     """For rows of probabilities: the RMS of the baseline's relative errors, in its worst row."""
+    ceiling: float | None = None
+    """In place of the precision's, for a graph that quantizes."""
 
     def for_probabilities(self, shape: tuple[int, int], dtype: np.dtype) -> "Budget | None":
         """A second budget, by which every element's error is in proportion to it, however small it is."""

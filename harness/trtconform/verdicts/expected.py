@@ -39,6 +39,8 @@ class ExpectedOutput:
     budget: Budget | None = None
     """None for an output that has to be exact."""
     ties: Ties | None = None
+    also_as: np.dtype | None = None
+    """Another type that it may come in."""
 
     def compact(self) -> "ExpectedOutput":
         """The form in which it is stored."""

@@ -1,22 +1,25 @@
 """Working out what to expect of a case, from its oracle and its baseline."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnx
 
 from trtconform import tensors
+from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graphs.exposing import exposed
 from trtconform.graphs.loading import ModelSource
+from trtconform.graphs.quantized import quantizes
 from trtconform.graphs.retype import retype
 from trtconform.graphs.signature import Signature
-from trtconform.oracle.evaluate import evaluate
+from trtconform.oracle.evaluate import Evaluation, evaluate
 from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
 from trtconform.summation import Summation
@@ -25,10 +28,13 @@ from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.budget import measure_budget
 from trtconform.verdicts.dither import noise_of_small_outputs
 from trtconform.verdicts.expected import Expectation, ExpectedOutput, Ties
-from trtconform.verdicts.limits import Limits
+from trtconform.verdicts.limits import QUANTIZED_CEILING, Limits
 from trtconform.verdicts.scan import as_rows
 from trtconform.verdicts.ties import ranked_tensors
 from trtconform.verdicts.verdict import Verdict
+
+_KEPT_VALUES = 1 << 23
+_evaluations: WeakKeyDictionary[Case, dict[str, Evaluation]] = WeakKeyDictionary()
 
 
 def judge(
@@ -55,39 +61,54 @@ class _Results(NamedTuple):
     least_noise: Mapping[str, float]
     source: str
     summation: Summation
+    by_graph: bool = True
 
 
-def _results(
-    case: Case,
-    model: onnx.ModelProto,
-    typed: onnx.ModelProto,
-    inputs: tensors.Tensors,
-    precision: Precision,
-    own_baseline: tensors.Tensors | None,
-) -> _Results:
-    own = case.reference
-    if own and own_baseline:
-        oracle = own.oracle(inputs)
-        return _Results(oracle, own_baseline, oracle, {}, own.description, own.summation(inputs))
-    # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
-    evaluation, engine = evaluate(model, inputs), open_engine(typed, precision)
-    exact, baseline = evaluation.values, engine.run(inputs)
-    least_noise = noise_of_small_outputs(engine, inputs, exact, precision)
-    if own:
-        return _Results(exact, baseline, own.oracle(inputs), least_noise, own.description, own.summation(inputs))
-    return _Results(exact, baseline, exact, least_noise, evaluation.description, evaluation.summation)
+class _Graphs:
+    """What all samples of a case share in one precision."""
+
+    def __init__(self, case: Case, precision: Precision) -> None:
+        self.case, self.precision = case, precision
+        self.ranked = {} if case.reference else ranked_tensors(case.model.graph)
+        self.model = exposed(case.model, [name for name, _ in self.ranked.values()])
+        self.typed = retype(self.model, precision, keep_fp32=case.keep_fp32).model
+        self.ceiling = QUANTIZED_CEILING if quantizes(self.model) else None
+
+    @functools.cached_property
+    def baseline(self) -> Engine:
+        return open_engine(self.typed, self.precision, nudged=self.ceiling is not None)
+
+    def evaluation(self, inputs: tensors.Tensors) -> Evaluation:
+        """It is the same in every precision, so a small one is kept."""
+        known, digest = _evaluations.setdefault(self.case, {}), tensors.digest(inputs)
+        found = known.get(digest) or evaluate(self.model, inputs)
+        if sum(np.size(each) for kept in (*known.values(), found) for each in kept.values.values()) < _KEPT_VALUES:
+            known[digest] = found
+        return found
+
+    def results(self, inputs: tensors.Tensors) -> _Results:
+        own = self.case.reference
+        if own and (baseline := own.baseline(inputs, self.precision)):
+            oracle = own.oracle(inputs)
+            return _Results(oracle, baseline, oracle, {}, own.description, own.summation(inputs), by_graph=False)
+        # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
+        evaluation = self.evaluation(inputs)
+        exact, baseline = evaluation.values, self.baseline.run(inputs)
+        least_noise = noise_of_small_outputs(self.baseline, inputs, exact, self.precision)
+        if own:
+            return _Results(exact, baseline, own.oracle(inputs), least_noise, own.description, own.summation(inputs))
+        return _Results(exact, baseline, exact, least_noise, evaluation.description, evaluation.summation)
 
 
-def expect(case: Case, inputs: tensors.Tensors, precision: Precision) -> Expectation:
+_graphs = functools.lru_cache(maxsize=1)(_Graphs)
+
+
+def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True) -> Expectation:
+    """Without `explain`, a graph that is unfit for the precision is not searched for the cause."""
     case.register_plugins()
-    ranked = {} if case.reference else ranked_tensors(case.model.graph)
-    model = exposed(case.model, [name for name, _ in ranked.values()])
-    typed = retype(model, precision, keep_fp32=case.keep_fp32).model
-    ports = Signature.of(typed).outputs
-    own_baseline = case.reference.baseline(inputs, precision) if case.reference else None
-    exact, baseline, oracle, least_noise, source, summation = _results(
-        case, model, typed, inputs, precision, own_baseline
-    )
+    graphs = _graphs(case, precision)
+    ports = Signature.of(graphs.typed).outputs
+    exact, baseline, oracle, least_noise, source, summation, by_graph = graphs.results(inputs)
     for name in ports:
         if name not in oracle or name not in baseline or oracle[name].shape != exact[name].shape:
             raise InputError(
@@ -95,24 +116,25 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision) -> Expecta
             )
 
     measured, symptoms = {}, []
-    for value in typed.graph.output:
+    for value in graphs.typed.graph.output:
         name, dtype = value.name, ports[value.name].dtype
         shape, budget = tuple(oracle[name].shape), None
         if tuple(baseline[name].shape) != shape:
             symptoms.append(f"in {precision} the graph gives {name!r} the shape {baseline[name].shape}, not {shape}")
         elif tensors.is_float(dtype) and math.prod(shape):
             budget = measure_budget(exact[name], baseline[name], dtype, summation, least_noise.get(name, 0.0))
+            budget = dataclasses.replace(budget, ceiling=graphs.ceiling)
             symptoms += filter(None, [unfit.symptom(budget, precision)])
         axes = tuple(dim.dim_param for dim in value.type.tensor_type.shape.dim)
         measured[name] = ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)
 
     outputs = {value.name: measured[value.name] for value in case.model.graph.output}
-    for name, (ranked_name, axis) in ranked.items():
+    for name, (ranked_name, axis) in graphs.ranked.items():
         ties = _ties(measured[ranked_name], axis, precision)
         outputs[name] = dataclasses.replace(outputs[name], budget=None, ties=ties)
     if not symptoms:
         return Expectation(precision, outputs, source)
-    cause = "" if own_baseline else unfit.first_cause(model, tuple(case.keep_fp32), inputs, precision)
+    cause = unfit.first_cause(graphs.model, tuple(case.keep_fp32), inputs, precision) if by_graph and explain else ""
     return Expectation(precision, outputs, source, f"{symptoms[0]}. {cause}".strip())
 
 

@@ -11,6 +11,8 @@ from trtconform.verdicts.scan import Scan
 
 CEILINGS = {Precision.FP32: 1e-3, Precision.TF32: 3e-2, Precision.FP16: 3e-2, Precision.BF16: 1e-1}
 """The RMS error, as a share of the oracle's RMS, above which nothing passes."""
+QUANTIZED_CEILING = 0.2
+_QUANTIZED_MULTIPLE = 2.5
 
 _FP32 = Precision.FP32.roundoff
 _ONE_ROUNDING = 0.42
@@ -34,7 +36,7 @@ class Limits:
 
     @classmethod
     def of(cls, budget: Budget, precision: Precision, slack: float = 1.0) -> "Limits":
-        ceiling = CEILINGS[precision]
+        ceiling = budget.ceiling or CEILINGS[precision]
         if precision == Precision.TF32 and not budget.summation.product_chain:
             precision = Precision.FP32
         # A baseline error above 4 roundoffs means that the graph amplifies errors, and so systematic ones too.
@@ -43,6 +45,8 @@ class Limits:
         rounding = _rounding_multiple(budget, precision)
         multiple = math.hypot(rounding, shrinkage / budget.noise.relative)
         drift = shrinkage + amplification * precision.roundoff * (4 * rounding if precision == Precision.FP32 else 1.5)
+        if budget.ceiling and precision == Precision.FP32:  # the noise is that of the steps, not of amplified roundings
+            multiple, drift = _QUANTIZED_MULTIPLE, budget.noise.relative / 2
         return cls(
             rms=slack * multiple * max(budget.rms, 0.5),
             row=slack * multiple * 1.25,

@@ -20,10 +20,10 @@ def symptom(budget: Budget, precision: Precision) -> str | None:
     if budget.overflows:
         return f"the graph itself overflows in {precision}"
     error = max(budget.relative_rms, budget.noise.relative)
-    if error > CEILINGS[precision]:
+    if error > (ceiling := budget.ceiling or CEILINGS[precision]):
         return (
             f"the graph itself collapses in {precision}: an honest result is off by {error:.2g} of the values' RMS, "
-            f"and the ceiling is {CEILINGS[precision]:g}"
+            f"and the ceiling is {ceiling:g}"
         )
     return None
 

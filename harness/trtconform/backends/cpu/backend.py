@@ -13,7 +13,7 @@ import onnxruntime
 from trtconform import tensors
 from trtconform.backends.base import BuildOptions, Engine, Launch, Plan
 from trtconform.backends.cpu.stages import cut
-from trtconform.graphs import walk
+from trtconform.graphs import quantized, walk
 from trtconform.graphs.runtime import in_supported_opset
 from trtconform.graphs.signature import Signature
 from trtconform.graphs.widen import emulate
@@ -30,7 +30,7 @@ class CpuBackend:
         return {"onnxruntime": onnxruntime.__version__}
 
     def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan:
-        emulation = in_supported_opset(emulate(model, tf32=options.precision == Precision.TF32))
+        emulation = _emulation(model, options.precision)
         referred = [node.op_type for node in walk.all_nodes(model.graph) if catalog.needs_reference(node)]
         return Plan(memoryview(emulation.SerializeToString()), plugins=dict.fromkeys(referred, BY_REFERENCE))
 
@@ -84,8 +84,13 @@ class _Launch:
         return {name: tensors.convert(each, ports[name].dtype).copy() for name, each in self.results.items()}
 
 
-def open_engine(typed: onnx.ModelProto, precision: Precision) -> Engine:
-    """A one-rank engine for a graph that is already in `precision`."""
-    backend = CpuBackend()
-    plan = backend.compile(typed, BuildOptions(precision))
-    return backend.load(plan, Signature.of(typed), precision, World())
+def _emulation(typed: onnx.ModelProto, precision: Precision) -> onnx.ModelProto:
+    return in_supported_opset(emulate(typed, tf32=precision == Precision.TF32))
+
+
+def open_engine(typed: onnx.ModelProto, precision: Precision, *, nudged: bool = False) -> Engine:
+    """A one-rank engine for a graph that is already in `precision`. See `quantized.nudge` for `nudged`."""
+    emulation = _emulation(typed, precision)
+    if nudged:
+        quantized.nudge(emulation)
+    return CpuEngine(emulation, Signature.of(typed), World())

@@ -6,11 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from trtconform import tensors
 from trtconform.errors import BuildError, InputError, RunError
-from trtconform.graphs import cutting, walk
+from trtconform.graphs import cutting, walk, weights
 from trtconform.graphs.collectives import OP_TYPE, Collective
 from trtconform.graphs.runtime import open_session
 from trtconform.graphs.types import numpy_type
@@ -89,4 +88,4 @@ def cut(model: onnx.ModelProto, threads: int, world: World) -> tuple[list[Stage]
             return Exchange(Collective.of(part), part.input[0], part.output[0], world)
         return Referral(part, parts.types)
 
-    return [*map(stage, parts.stages)], {tensor.name: numpy_helper.to_array(tensor) for tensor in parts.weights}
+    return [*map(stage, parts.stages)], {tensor.name: weights.to_array(tensor) for tensor in parts.weights}

@@ -1,9 +1,11 @@
 """One call of TensorRT's builder."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
 
+from trtconform.backends import machine
 from trtconform.backends.base import BuildOptions
 from trtconform.backends.tensorrt import flavor
 from trtconform.backends.tensorrt.definition import define
@@ -11,12 +13,14 @@ from trtconform.backends.tensorrt.flavor import trt
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.plugins import registry
-from trtconform.errors import BuildError
+from trtconform.errors import BuildError, InputError, NeedsGpu
+from trtconform.graphs import weights
 from trtconform.graphs.collectives import collectives
-from trtconform.graphs.signature import Profile
+from trtconform.graphs.signature import Profile, ValueRange
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
+from trtconform.settings import BuilderSettings
 
 
 def network_of(model: onnx.ModelProto) -> Network | None:
@@ -47,7 +51,12 @@ class Draft:
             flavor.prepare_for_plugins()
             flavor.enable_aliasing(self.config)
         parser = trt.OnnxParser(self.network, LOG)
-        if parser.parse(model.SerializeToString()):
+        if weights.any_in_file(model):
+            with weights.saved(model) as path:
+                parsed = parser.parse_from_file(path)
+        else:
+            parsed = parser.parse(model.SerializeToString())
+        if parsed:
             return parser
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
         lines = dict.fromkeys(f"  node {each.node_name()!r} ({each.node_operator()}): {each.desc()}" for each in errors)
@@ -62,16 +71,37 @@ def build(model: onnx.ModelProto, options: BuildOptions) -> memoryview:
     (config.set_flag if options.precision == Precision.TF32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
-    for profile in options.profiles:
-        _add_profile(draft, profile)
+    _apply(options.settings, config)
+    inputs = map(draft.network.get_input, range(draft.network.num_inputs))
+    shapes = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
+    if unknown := [name for name in shapes if name not in options.values]:
+        raise InputError(f"input {unknown[0]!r} is a shape, so building needs its values. Give the case samples.")
+    for profile in options.profiles or [{}] * bool(shapes):
+        _add_profile(draft, profile, {name: options.values[name] for name in shapes})
     plan = draft.builder.build_serialized_network(draft.network, config)
+    if plan is None and not machine.gpus() and "CUDA_SUCCESS" in LOG.explain(""):
+        raise NeedsGpu(f"{flavor.NAME} needs a GPU to build this graph with these settings")
     if plan is None:
         raise BuildError(explain(f"{flavor.NAME} could not build the graph."))
     return memoryview(plan).cast("B")
 
 
-def _add_profile(draft: Draft, ranges: Profile) -> None:
+def _apply(settings: BuilderSettings, config: Any) -> None:
+    if settings.optimization_level is not None:
+        config.builder_optimization_level = settings.optimization_level
+    if settings.max_aux_streams is not None:
+        config.max_aux_streams = settings.max_aux_streams
+    flags = {name: flag for name, flag in trt.BuilderFlag.__members__.items() if name != "TF32"}
+    for name in settings.flags:
+        if name.upper() not in flags:
+            raise InputError(f"{flavor.NAME} has no builder flag {name!r} to set. It has: {', '.join(flags)}.")
+        config.set_flag(flags[name.upper()])
+
+
+def _add_profile(draft: Draft, ranges: Profile, values: Mapping[str, ValueRange]) -> None:
     profile = draft.builder.create_optimization_profile()
+    for name, span_of_values in values.items():
+        profile.set_shape_input(name, *span_of_values)
     for name, span in ranges.items():
         try:
             profile.set_shape(name, span.min, span.opt, span.max)

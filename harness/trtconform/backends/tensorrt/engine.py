@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import numpy_helper
 
 from trtconform import tensors
 from trtconform.backends.base import Engine, Launch, Plan
@@ -18,6 +17,7 @@ from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.nccl import Communicator
 from trtconform.backends.tensorrt.pieces import EnginePiece, Pieces
 from trtconform.errors import PluginError, RunError
+from trtconform.graphs import weights
 from trtconform.graphs.signature import Signature
 from trtconform.ranks.world import World
 
@@ -38,7 +38,7 @@ class TensorRTEngine(Engine):
             else HostedPlugin(piece, self.stream)
             for piece in pieces.steps
         ]
-        self._weights = {tensor.name: self._upload(numpy_helper.to_array(tensor)) for tensor in pieces.weights}
+        self._weights = {tensor.name: self._upload(weights.to_array(tensor)) for tensor in pieces.weights}
         self._launch: _Launch | None = None
         self._turn = threading.Lock()
 
@@ -65,10 +65,10 @@ class TensorRTEngine(Engine):
                 require(context.native.set_communicator(capsule), "refused the NCCL communicator.")
         self.communicator = communicator
 
-    def run(self, inputs: tensors.Tensors, *, on_device: bool = False) -> dict[str, tensors.Tensor]:
+    def run(self, inputs: tensors.Tensors, *, on_device: bool = False, profile: int = 0) -> dict[str, tensors.Tensor]:
         """Threads take turns: there is one context and one stream. CUDA's current device is per thread."""
         with self._turn, torch.cuda.device(self.device):
-            return super().run(inputs, on_device=on_device)
+            return super().run(inputs, on_device=on_device, profile=profile)
 
     def _upload(self, array: np.ndarray) -> Buffer:
         buffer = Buffer(array.dtype, array.shape, self.device)

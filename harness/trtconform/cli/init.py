@@ -1,0 +1,46 @@
+"""``trtconform init``: a case file beside a model, with its goldens."""
+
+import argparse
+import dataclasses
+import os
+from pathlib import Path
+
+from trtconform import progress
+from trtconform.cli.check import describe
+from trtconform.cli.model_options import relocated, spec_from
+from trtconform.errors import InputError
+from trtconform.files import file_name, write_atomically
+from trtconform.goldens.store import GoldenFile
+from trtconform.goldens.update import update
+from trtconform.models.settling import settle
+from trtconform.models.writing import as_toml
+from trtconform.precision import Precision
+from trtconform.pytest_layer.state import CASE_FILE_SUFFIX
+
+
+def init(given: argparse.Namespace) -> int:
+    spec = dataclasses.replace(spec_from(given), goldens=True)
+    path = spec.path(spec.model).absolute().with_name(f"{file_name(spec.title)}{CASE_FILE_SUFFIX}")
+    if path.exists() and not given.force:
+        raise InputError(f"{_short(path)} exists. Run `pytest --update-golden` to renew its goldens, or pass --force.")
+    unfit: dict[Precision, str] = {}
+    with progress.shown():
+        subject = settle(spec)
+        for precision in spec.precisions:
+            case = subject.case(precision)
+            for sample in case.samples:
+                progress.report(f"{case.name} in {precision}: writing the golden of the sample {sample.name}")
+                update(golden := GoldenFile(path.parent / "golden", case, sample, precision))
+                if problem := golden.load().unfit:
+                    unfit.setdefault(precision, problem)
+    spec = dataclasses.replace(subject.spec, ranks=subject.ranks if subject.sharded else spec.ranks)
+    write_atomically(path, as_toml(relocated(spec, path.parent)).encode(errors="surrogateescape"))
+    print(f"{describe(subject)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
+    for precision, problem in unfit.items():
+        print(f"warning: its {precision} tests will fail: {problem} `trtconform triage` finds the nodes.")
+    print("Commit both, and run pytest.")
+    return 0
+
+
+def _short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,0 +1,41 @@
+"""Conv in float64, as one matrix product for each position in the kernel. onnx.reference takes minutes for a ResNet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def conv(
+    x: np.ndarray,
+    weights: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    **_: Any,
+) -> list[np.ndarray]:
+    rank, sizes = x.ndim - 2, np.array(x.shape[2:])
+    step, spacing = (np.array(each or [1] * rank) for each in (strides, dilations))
+    reach = (np.array(weights.shape[2:]) - 1) * spacing + 1
+    before, after = np.array(pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank).reshape(2, rank)
+    if auto_pad.startswith("SAME"):
+        needed = np.maximum(0, (-(-sizes // step) - 1) * step + reach - sizes)
+        before = needed // 2 if auto_pad == "SAME_UPPER" else needed - needed // 2
+        after = needed - before
+    places = (sizes + before + after - reach) // step + 1
+    if (places < 1).any() or x.shape[1] != weights.shape[1] * group:
+        raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+    filters = weights.reshape(group, len(weights) // group, *weights.shape[1:])
+    result = np.zeros((len(x), *filters.shape[:2], int(places.prod())), x.dtype)
+    for offset in np.ndindex(weights.shape[2:]):
+        starts = spacing * offset
+        window = padded[:, :, *map(slice, starts, starts + (places - 1) * step + 1, step)]
+        columns = window.reshape(len(x), group, weights.shape[1], result.shape[-1])
+        result += np.ascontiguousarray(filters[..., *offset]) @ columns
+    result = result.reshape(len(x), len(weights), *places)
+    return [result if bias is None else result + bias.reshape(-1, *[1] * rank)]

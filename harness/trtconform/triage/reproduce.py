@@ -1,0 +1,111 @@
+"""Builds model.onnx with TensorRT, runs it on inputs.npz and holds the outputs against expected.npz.
+
+Usage: python reproduce.py [PLUGIN.py | PLUGIN.so]...
+"""
+
+import ctypes
+import importlib
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HERE = Path(__file__).parent
+TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+
+
+def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
+    builder = trt.Builder(logger)
+    strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
+    config, parser, wanted = builder.create_builder_config(), trt.OnnxParser(network, logger), settings["builder"]
+    if sys.argv[1:]:
+        config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
+    if not parser.parse_from_file(str(HERE / "model.onnx")):
+        sys.exit("FAILED: the parser refused the model")
+    (config.set_flag if settings["tf32"] else config.clear_flag)(trt.BuilderFlag.TF32)
+    for flag in wanted["flags"]:
+        config.set_flag(getattr(trt.BuilderFlag, flag.upper()))
+    for key, name in (("optimization_level", "builder_optimization_level"), ("max_aux_streams", "max_aux_streams")):
+        if wanted[key] is not None:
+            setattr(config, name, wanted[key])
+    if wanted["workspace"] is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, wanted["workspace"])
+    shapes = [each.name for each in map(network.get_input, range(network.num_inputs)) if each.is_shape_tensor]
+    for ranges in settings["profiles"] or [{}] * bool(shapes):
+        profile = builder.create_optimization_profile()
+        for name, corners in ranges.items():
+            profile.set_shape(name, *corners)
+        for name in shapes:
+            profile.set_shape_input(name, *settings["values"][name])
+        config.add_optimization_profile(profile)
+    return builder.build_serialized_network(network, config) or sys.exit("FAILED: the build returned no plan")
+
+
+def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    import torch
+
+    runtime, stream = trt.Runtime(logger), torch.cuda.Stream()
+    engine = runtime.deserialize_cuda_engine(plan) or sys.exit("FAILED: the plan does not load")
+    if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
+        config = engine.create_runtime_config()
+        config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        context = engine.create_execution_context(config)
+    else:
+        context = engine.create_execution_context()
+    context or sys.exit("FAILED: there is no execution context")
+
+    def bind(name: str, tensor: Any) -> Any:
+        kind = engine.get_tensor_dtype(name).name
+        device = "cpu" if engine.get_tensor_location(name) == trt.TensorLocation.HOST else "cuda"
+        tensor = tensor.to(device, getattr(torch, TYPES.get(kind, kind.lower())))
+        context.set_tensor_address(name, tensor.data_ptr() or 256)
+        return tensor
+
+    arrays = dict(zip(settings["inputs"], np.load(HERE / "inputs.npz").values(), strict=True))
+    for index, ranges in enumerate(settings["profiles"]):
+        if all(np.less_equal([r[0], arrays[n].shape], [arrays[n].shape, r[2]]).all() for n, r in ranges.items()):
+            context.set_optimization_profile_async(index, stream.cuda_stream)
+            break
+    tensors = {}
+    for name, array in arrays.items():
+        context.set_input_shape(name, array.shape)
+        tensors[name] = bind(name, torch.from_numpy(array))
+    names = [name for name in map(engine.get_tensor_name, range(engine.num_io_tensors)) if name not in arrays]
+    tensors |= {name: bind(name, torch.full(tuple(context.get_tensor_shape(name)), 77.0)) for name in names}
+    torch.cuda.synchronize()
+    context.execute_async_v3(stream.cuda_stream) or sys.exit("FAILED: the engine cannot be enqueued")
+    stream.synchronize()
+    return {name: tensors[name].cpu().double().numpy() for name in names}
+
+
+def main() -> int:
+    settings = json.loads((HERE / "settings.json").read_text())
+    if not settings["tf32"]:
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    trt = importlib.import_module(settings["module"])
+    logger = trt.Logger(trt.Logger.WARNING)
+    if settings["module"] == "tensorrt":
+        trt.init_libnvinfer_plugins(logger, "")
+    _plugins = [runpy.run_path(each) if each.endswith(".py") else ctypes.CDLL(each) for each in sys.argv[1:]]
+    plan = build(trt, logger, settings)
+    outputs, wrong = run(trt, logger, plan, settings) if settings["runs"] else {}, False
+    expected = np.load(HERE / "expected.npz").values() if settings["limits"] else ()
+    for (name, limit), wanted in zip(settings["limits"].items(), expected, strict=True):
+        if limit is None:  # this output was right
+            continue
+        if outputs[name].shape != wanted.shape:
+            sys.exit(f"FAILED: {name} has shape {outputs[name].shape}, expected {wanted.shape}")
+        close = np.isclose(outputs[name], wanted, rtol=0, atol=limit, equal_nan=True)
+        print(f"{name}: {np.count_nonzero(~close)} of {close.size} elements are off by more than {limit:.3g}")
+        wrong |= not close.all()
+    print("FAILED" if wrong else "passed")
+    return int(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

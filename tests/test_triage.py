@@ -1,0 +1,123 @@
+"""Cutting a failure down, and the processes in which that is tried."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import onnx
+import pytest
+import zoo
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fixtures.drawing import Drawing
+from trtconform import Case, Plugin, Precision, Sample, seeded
+from trtconform.backends import choice
+from trtconform.oracle.evaluate import evaluate
+from trtconform.triage.blame import Culprit, Inquiry
+from trtconform.triage.parts import Parts
+from trtconform.triage.shrinking import shrink
+from trtconform.workers import Lost, Workers
+
+
+@given(st.sets(st.integers(0, 199), min_size=1, max_size=8), st.integers(1, 4))
+def test_shrinking_finds_exactly_the_needed_items(needed, width):
+    assert shrink(range(200), lambda kept: needed <= set(kept), math.inf, width=width) == (sorted(needed), True)
+
+
+def test_shrinking_takes_care_when_either_of_two_would_do_and_stops_in_time():
+    kept, _ = shrink(range(16), lambda kept: 2 in kept or 12 in kept, math.inf, width=4)
+    assert kept in ([2], [12]) and shrink(range(16), bool, -math.inf) == (list(range(16)), False)
+
+
+def test_a_crash_or_a_hang_costs_one_job():
+    with Workers(1, os.getpid) as pool:
+        first = pool.call(os.getpid, timeout=60)
+        with pytest.raises(ZeroDivisionError):
+            pool.call(divmod, 1, 0, timeout=60)
+        assert pool.call(os.getpid, timeout=60) == first
+        assert "killed by SIGSEGV" in pool.call(signal.raise_signal, signal.SIGSEGV, timeout=60).text
+        assert pool.call(time.sleep, 100, timeout=0.2) == Lost(True, "did not finish in 0.2 s")
+        last = pool.call(os.getpid, timeout=60)
+    assert last != first and not os.path.exists(f"/proc/{last}")  # noqa: PTH110
+
+
+def samples(*sizes):
+    return [Sample(f"n{size}", {"x": seeded.normal("x", (size, 128))}) for size in sizes]
+
+
+@given(st.sets(st.integers(0, 23), min_size=1), st.booleans())
+def test_a_part_computes_what_the_whole_does_and_exposes_nothing_inside(positions, dynamic):
+    case = Case("whole", zoo.buried_refusal(), samples(1, 3)[: 1 + dynamic])
+    part = Parts(case, case.samples).case(positions)
+    graph, names = part.model.graph, [each.name for each in part.model.graph.output]
+    assert len(graph.node) == len(positions) and not {name for node in graph.node for name in node.input} & set(names)
+    whole = evaluate(case.model, case.samples[-1].inputs, also=names).values
+    for name, values in evaluate(part.model, part.samples[-1].inputs).values.items():
+        np.testing.assert_allclose(values, whole[name], atol=1e-5)
+
+
+def reproduce(folder):
+    assert "trtconform" not in (folder / "reproduce.py").read_text()
+    done = subprocess.run([sys.executable, "reproduce.py"], cwd=folder, capture_output=True, text=True, timeout=120)
+    print((folder / "README.md").read_text(), done.stdout, done.stderr)
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.builder
+def test_a_refused_graph_is_cut_down_to_its_node_and_reported(tmp_path):
+    case = Case("buried", zoo.buried_refusal(), samples(1, 3))
+    finding = Inquiry(case, Precision.FP32, choice.resolve("auto"), tmp_path).run()
+    assert (finding.culprit, finding.nodes) == (Culprit.TENSORRT, 1) and "volumes (Det)" in str(finding)
+    assert [node.op_type for node in onnx.load(finding.folder / "model.onnx").graph.node] == ["Det"]
+    code, said = reproduce(finding.folder)
+    assert code == 1 and "FAILED: the parser refused" in said
+
+
+@pytest.mark.builder
+def test_a_sound_model_has_no_finding(tmp_path):
+    case = Case("mlp", zoo.mlp(), [Sample("one", {"x": seeded.normal("x", (2, 32))})])
+    assert Inquiry(case, Precision.BF16, choice.resolve("auto"), tmp_path).run() is None
+
+
+@pytest.mark.builder
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("CrashesWhenConfigured", "crashed"), pytest.param("SkipsTheLastElement", "wrong values", marks=pytest.mark.gpu)],
+)
+def test_a_plugins_fault_is_the_plugins(tmp_path, name, words):
+    plugin = Plugin(
+        "Ramp", creator=f"rule_breakers:CreatorOf{name}", reference=lambda x: x + np.arange(3.0)[:, None, None]
+    )
+    op = Drawing("around")
+    op.nodes.append(plugin.node([op("Tanh", op.input("x", [2, 3, 4, 8]))], ["ramp"]))
+    op("Sin", op("Mul", "ramp", 0.5), name="y")
+    case = Case(
+        "around",
+        op.model({"y": [2, 3, 4, 8]}),
+        [Sample("one", {"x": seeded.normal("x", (2, 3, 4, 8))})],
+        plugins=[plugin],
+    )
+    finding = Inquiry(case, Precision.FP16, choice.resolve("auto"), tmp_path).run()
+    assert (finding.culprit, finding.nodes) == (Culprit.PLUGIN, 1) and words in str(finding)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(
+    not (choice.machine.tensorrt_version() or "").startswith("1.6"), reason="a fault of TensorRT-RTX 1.6"
+)
+def test_a_silently_wrong_attention_is_dug_out_of_a_hundred_nodes(project):
+    model = zoo.buried_attention()
+    run = project.run(
+        [sys.executable, "-m", "trtconform", "triage", zoo.saved(model, project.folder), "--precision=fp16"]
+    )
+    print(f"{len(model.graph.node)} nodes, {run.seconds:.0f} s")
+    folder = project.folder / "reports/triage/model-fp16"
+    assert run.code == 1 and "the fault is in TensorRT" in run.output and "wrong values" in run.output
+    assert len(model.graph.node) >= 100 and len(onnx.load(folder / "model.onnx").graph.node) <= 10
+    code, said = reproduce(folder)
+    assert code == 1 and "elements are off by more than" in said

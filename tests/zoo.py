@@ -1,0 +1,109 @@
+"""Small models of the kinds that users bring."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from fixtures.drawing import Drawing
+from trtconform import seeded
+
+
+def weight(name, *shape):
+    return seeded.normal(name, shape, shape[0] ** -0.5)
+
+
+def mlp(batch="batch"):
+    op = Drawing("mlp")
+    hidden = op("Relu", op("MatMul", op.input("x", [batch, 32]), op.constant(weight("first", 32, 48), "first")))
+    op("MatMul", hidden, op.constant(weight("second", 48, 24), "second"), name="y")
+    return op.model({"y": [batch, 24]})
+
+
+def encoder():
+    """Indices, a mask and a flag in; floats, integers and booleans out, one of them through an If."""
+    op = Drawing("encoder")
+    ids, mask = (op.input(name, ["batch", "sequence"], np.int64) for name in ("ids", "attention_mask"))
+    tokens = op("Gather", op.constant(seeded.normal("table", (11, 32)), "table"), ids)
+    kept = op("Mul", tokens, op("Unsqueeze", op("Cast", mask, to=TensorProto.FLOAT), [2]))
+    pooled = op("ReduceSum", kept, [1], keepdims=0)
+    branches = {
+        f"{side}_branch": helper.make_graph(
+            [helper.make_node(kind, [pooled], [side])], side, [], [helper.make_tensor_value_info(side, 1, None)]
+        )
+        for side, kind in (("then", "Tanh"), ("else", "Neg"))
+    }
+    op("If", op.input("flag", [], bool), name="pooled", **branches)
+    op("ReduceSum", mask, [1], keepdims=0, name="lengths")
+    op("Equal", ids, 3, name="threes")
+    shapes = {"pooled": ["batch", 32], "lengths": ["batch"], "threes": ["batch", "sequence"]}
+    return op.model(shapes, {"lengths": np.int64, "threes": bool})
+
+
+def overflowing():
+    """A normalization whose squares are beyond fp16, among harmless nodes."""
+    op = Drawing("overflowing")
+    x = op("Mul", op("Tanh", op("MatMul", op.input("x", [4, 32]), weight("in", 32, 32))), 1000.0, name="scaled")
+    mean = op("ReduceMean", op("Mul", x, x, name="square"), [1], name="mean")
+    normal = op("Div", x, op("Sqrt", mean, name="root"), name="normal")
+    op("Relu", op("MatMul", normal, weight("out", 32, 32)), name="y")
+    return op.model({"y": [4, 32]})
+
+
+def quantized():
+    op = Drawing("quantized")
+    x = op.input("x", [64, 64])
+    for layer in range(3):
+        zero, steps = np.int8(0), np.round(weight(f"q{layer}", 64, 64) * 200).clip(-127, 127).astype(np.int8)
+        activations = op("DequantizeLinear", op("QuantizeLinear", x, 0.04, zero), 0.04, zero)
+        weights = op("DequantizeLinear", steps, np.full(64, 0.007), np.zeros(64, np.int8), axis=1)
+        x = op("Tanh", op("MatMul", activations, weights), name="y" * (layer == 2))
+    return op.model({"y": [64, 64]})
+
+
+def reshaped():
+    op = Drawing("reshaped")
+    op("Relu", op("Expand", op.input("x", [1, 16]), op.input("shape", [2], np.int64)), name="y")
+    return op.model({"y": ["rows", 16]})
+
+
+def selecting():
+    op = Drawing("selecting")
+    x = op.input("x", [40])
+    op("Gather", x, op("Squeeze", op("NonZero", op("Greater", x, 0.0)), [0]), name="y")
+    return op.model({"y": ["found"]})
+
+
+def _harmless(op, x, layers, seed):
+    for layer in range(layers):
+        mixed = op(
+            "Tanh", op("Add", op("MatMul", x, weight(f"{seed}{layer}", 128, 128)), weight(f"b{seed}{layer}", 128))
+        )
+        x = op("Add", op("Mul", x, 0.7), mixed)
+    return x
+
+
+def buried_attention():
+    """Over 100 nodes around an attention whose operands are transposed inside the graph."""
+    op = Drawing("buried")
+    x = _harmless(op, op.input("x", [64, 128]), 10, "before")
+    q, k, v = (op.input(name, [64, 4, 32]) for name in "qkv")
+    scores = op("MatMul", op("Transpose", q, perm=[1, 0, 2]), op("Transpose", k, perm=[1, 2, 0]))
+    mixed = op("MatMul", op("Softmax", scores, axis=-1), op("Transpose", v, perm=[1, 0, 2]))
+    merged = op("Reshape", op("Transpose", mixed, perm=[1, 0, 2]), [64, 128])
+    op("Identity", _harmless(op, op("Add", x, merged), 10, "after"), name="y")
+    return op.model({"y": [64, 128]})
+
+
+def buried_refusal():
+    """Det is in no TensorRT."""
+    op = Drawing("buried")
+    x = _harmless(op, op.input("x", ["batch", 128]), 2, "before")
+    volumes = op("Det", op("Reshape", x, [-1, 32, 2, 2]), name="volumes")
+    op("Identity", _harmless(op, op("Tile", volumes, [1, 4]), 2, "after"), name="y")
+    return op.model({"y": ["batch", 128]})
+
+
+def saved(model, folder, name="model", **options):
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / f"{name}.onnx", **options)
+    return folder / f"{name}.onnx"
