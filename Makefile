@@ -13,7 +13,7 @@ PINS := $(if $(and $(filter 9.0,$(CAPABILITY)),$(findstring rtx,$(EXTRAS))),tens
 .PHONY: run test lint
 
 run: .venv/installed-$(EXTRAS)
-	$(BIN)/pytest --junitxml=reports/junit.xml $(ARGS)
+	$(BIN)/pytest $(ARGS)
 
 test: lint
 	$(BIN)/pytest tests suites --benchmark-disable $(ARGS)

@@ -21,7 +21,7 @@ def write(path, layers, width, rows):
     x = op.input("x", [rows, width])
     for layer in range(layers):
         weights = seeded.normal(f"scaling/{layer}", (width, width), width**-0.5)
-        x = op("Add", op("Mul", x, 0.75), op("Tanh", op("MatMul", x, weights) if width > 8 else op("Neg", x)))
+        x = op("Add", op("Mul", x, 0.5), op("Tanh", op("MatMul", x, weights) if width > 8 else op("Cos", x)))
     op("Identity", x, name="y")
     onnx.save(op.model({"y": [rows, width]}), path, save_as_external_data=True)
 

@@ -26,7 +26,6 @@ def command(tmp_path, monkeypatch, capsys):
 
     def run(*arguments):
         code, (out, err) = main(list(map(str, arguments))), capsys.readouterr()
-        print(out, err)
         return code, out + "".join(line for line in err.splitlines(True) if not line.startswith("["))
 
     return run
@@ -137,10 +136,12 @@ def test_a_case_file_sets_plugins_tolerances_inputs_and_the_builder(project):
         f"import sys\nsys.path.append({str(CHECKOUT)!r})\nfrom fixtures.plugins.scatter.case import SCATTER_ADD",
     )
     common = "model = 'network.onnx'\nplugins = 'mine.py'\nsamples = 'ring.npz'\ngoldens = false\nprecisions = 'bf16'\n"
-    project.write("loose.trtconform.toml", f"{common}[builder]\noptimization_level = 1\nflags = ['refit']")
+    project.write(
+        "loose.trtconform.toml", f"{common}[builder]\noptimization_level = 1\nflags = ['disable_timing_cache']"
+    )
     project.write("tight.trtconform.toml", f"{common}[builder]\nflags = ['NO_SUCH']\n[tolerances.classes]\nrtol = 1e-6")
-    run, refittable = project.pytest("-k", "not latency"), "passed" if machine.gpus() else "skipped"
-    assert [each["outcome"] for each in run.results["tests"]] == ["passed", refittable, "failed", "failed"]
+    run = project.pytest("-k", "not latency")
+    assert [each["outcome"] for each in run.results["tests"]] == ["passed", "passed", "failed", "failed"]
     assert "has no builder flag 'NO_SUCH'" in run.output and (machine.gpus() or "outside rtol=1e-06" in run.output)
 
 

@@ -252,7 +252,7 @@ def test_a_value_that_tips_into_the_next_step_is_no_fault_and_a_wrong_scale_is(k
     engine, tipped = open_engine(retype(model, kind).model, kind), x.copy()
     tipped[5, 7] = 0.0599
     assert judge(model, {"x": x}, engine.run({"x": tipped}), kind)
-    assert not judge(model, {"x": x}, engine.run({"x": x * 1.25}), kind)
+    assert not judge(model, {"x": x}, {"y": (engine.run({"x": x})["y"] * 1.05).astype(kind.dtype)}, kind)
 
 
 def test_an_operator_without_a_float64_kernel_is_named():

@@ -4,14 +4,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import zoo
 
 from fixtures.drawing import Drawing
 from trtconform import Case, Precision, ShapeRange, tensors
 from trtconform.backends import machine
 from trtconform.backends.pipeline import build_plan
 from trtconform.cache import Cache
-from trtconform.errors import BuildError, InputError, SetupError
+from trtconform.errors import BuildError, InputError, NeedsGpu, SetupError
 from trtconform.ranks.world import World
+from trtconform.settings import BuilderSettings
 
 pytestmark = pytest.mark.builder
 
@@ -127,3 +129,12 @@ def test_nccl_types_and_defaults(monkeypatch):
     monkeypatch.setattr("os.environ", environment := {"NCCL_RUNTIME_CONNECT": "1"})
     nccl.configure(World(), shared_gpu=False)
     assert environment == {"NCCL_RUNTIME_CONNECT": "1", "NCCL_GRAPH_REGISTER": "0"}
+
+
+@pytest.mark.skipif(bool(machine.gpus()), reason="there is a GPU")
+def test_a_build_that_needs_a_gpu_is_no_fault_of_the_graph():
+    from trtconform.backends.choice import open_builder
+
+    case = Case("mlp", zoo.mlp(3), builder=BuilderSettings(flags=("refit",)))
+    with pytest.raises(NeedsGpu):
+        build_plan(open_builder(), case, Precision.BF16, World())

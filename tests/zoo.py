@@ -83,15 +83,17 @@ def _harmless(op, x, layers, seed):
 
 
 def buried_attention():
-    """Over 100 nodes around an attention whose operands are transposed inside the graph."""
+    """Over 100 nodes with an attention whose operands are transposed inside the graph.
+
+    TensorRT-RTX 1.6 gets that wrong only while its result is an output, so the model has two heads.
+    """
     op = Drawing("buried")
-    x = _harmless(op, op.input("x", [64, 128]), 10, "before")
-    q, k, v = (op.input(name, [64, 4, 32]) for name in "qkv")
+    x = _harmless(op, op.input("x", [64, 128]), 10, "trunk")
+    q, k, v = (op("Reshape", op("MatMul", x, weight(name, 128, 128) / 2), [64, 4, 32]) for name in "qkv")
     scores = op("MatMul", op("Transpose", q, perm=[1, 0, 2]), op("Transpose", k, perm=[1, 2, 0]))
-    mixed = op("MatMul", op("Softmax", scores, axis=-1), op("Transpose", v, perm=[1, 0, 2]))
-    merged = op("Reshape", op("Transpose", mixed, perm=[1, 0, 2]), [64, 128])
-    op("Identity", _harmless(op, op("Add", x, merged), 10, "after"), name="y")
-    return op.model({"y": [64, 128]})
+    op("MatMul", op("Softmax", scores, axis=-1), op("Transpose", v, perm=[1, 0, 2]), name="attended")
+    op("Identity", _harmless(op, x, 10, "head"), name="y")
+    return op.model({"attended": [4, 64, 32], "y": [64, 128]})
 
 
 def buried_refusal():

@@ -41,11 +41,11 @@ def retire() -> None:
 
 
 class _Worker:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, python: str, environment: Mapping[str, str]) -> None:
         self.pipe, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-c", f"from trtconform.workers import serve; serve({theirs.fileno()})"],
+            [python, "-c", f"from trtconform.workers import serve; serve({theirs.fileno()})"],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -81,9 +81,16 @@ class _Worker:
 class Workers:
     """Each process first calls `prepare`, which has time of its own for imports."""
 
-    def __init__(self, count: int, prepare: Callable[[], object], environment: Mapping[str, str] | None = None) -> None:
-        self.count, self._prepare = count, prepare
-        path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    def __init__(
+        self,
+        count: int,
+        prepare: Callable[[], object],
+        environment: Mapping[str, str] | None = None,
+        *,
+        python: str | None = None,
+    ) -> None:
+        self.count, self._prepare, self._python = count, prepare, python or sys.executable
+        path = {} if python else {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         self._environment = without_launcher(os.environ) | path | dict(environment or {})
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         self._all: set[_Worker] = set()
@@ -103,7 +110,7 @@ class Workers:
         worker = self._idle.get()
         try:
             if worker is None:
-                self._all.add(worker := self._starter.submit(_Worker, self._environment).result())
+                self._all.add(worker := self._starter.submit(_Worker, self._python, self._environment).result())
                 if isinstance(lost := worker.call(self._prepare, (), _START_SECONDS), Lost):
                     return lost
             return worker.call(function, arguments, timeout)
@@ -121,6 +128,9 @@ class Workers:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._starter.shutdown()
         for worker in list(self._all):

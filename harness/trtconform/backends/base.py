@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import onnx
@@ -45,11 +45,36 @@ class Builder(Protocol):
     def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan: ...
 
 
+class Lap(NamedTuple):
+    seconds: float
+    enqueue: float
+    """The host's seconds to queue the engine; 0 where nothing is queued."""
+
+
+class Stopwatch(Protocol):
+    def lap(self) -> Lap:
+        """Run the engine once more. On several ranks, all call this."""
+
+    def control(self) -> float:
+        """The seconds of a fixed workload, which show how fast the machine is just now."""
+
+    def state(self) -> dict[str, Any]:
+        """The device's clocks and throttling."""
+
+    def facts(self) -> dict[str, Any]:
+        """How it measures, and the engine's device memory."""
+
+
 class Launch(Protocol):
     """An engine with its inputs in place."""
 
     def run(self) -> float:
         """Run once, wait, and return the seconds it took."""
+
+    def stopwatch(self, *, flush_l2: bool = False) -> Stopwatch: ...
+
+    def blank(self) -> None:
+        """Forget the outputs, so that one which the next run does not write shows."""
 
     def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]: ...
 

@@ -1,11 +1,15 @@
 """What this machine has, found without importing torch or TensorRT."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
 import importlib.util
 import os
+import platform
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from trtconform.errors import RunError
 
@@ -51,17 +55,27 @@ def copy_on_stream(target: int, source: int, size: int, stream: int) -> None:
 
 
 @functools.cache
-def driver_version() -> str | None:
+def nvml() -> ctypes.CDLL | None:
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        library = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return None
-    text = ctypes.create_string_buffer(96)
-    if nvml.nvmlInit_v2():
-        return None
-    failed = nvml.nvmlSystemGetDriverVersion(text, len(text))
-    nvml.nvmlShutdown()
-    return None if failed else text.value.decode()
+    return None if library.nvmlInit_v2() else library
+
+
+@functools.cache
+def driver_version() -> str | None:
+    library, text = nvml(), ctypes.create_string_buffer(96)
+    return None if library is None or library.nvmlSystemGetDriverVersion(text, len(text)) else text.value.decode()
+
+
+def processor() -> str:
+    """Its name, and how many cores this process may use."""
+    name = platform.machine()
+    with contextlib.suppress(OSError):
+        found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        name = " ".join(found[1].split()) if found else name
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"
 
 
 def installed(module: str) -> bool:

@@ -21,6 +21,7 @@ from trtconform.models.spec import Spec
 from trtconform.models.subject import Subject
 from trtconform.models.writing import as_toml
 from trtconform.precision import Precision
+from trtconform.pytest_layer.rerun import COMMAND
 from trtconform.pytest_layer.state import CASE_FILE_SUFFIX
 from trtconform.ranks.launched import without_launcher
 from trtconform.reporting.model_table import tabulate
@@ -36,7 +37,7 @@ def check(given: argparse.Namespace) -> int:
         subject = prepare(spec, backend, precision_given=bool(given.precision) or given.model.lower().endswith(".toml"))
         results = run_case(subject, given, backend, ["--trtconform-triage"] * given.triage)
     print("\n".join(tabulate(results, describe(subject))))
-    print(f"results: {Path(given.report_dir) / 'results.json'}")
+    print(f"reports: {Path(given.report_dir) / 'report.html'}, and results.json, summary.md and junit.xml beside it")
     return exit_code(results)
 
 
@@ -104,11 +105,12 @@ def run_case(subject: Subject, given: argparse.Namespace, backend: str, extra: S
         arguments = [
             *(f"{path}::{test}" for test in tests),
             *("-c", str(folder / "pytest.ini"), f"--rootdir={folder}", f"--confcutdir={folder}", "--tb=short"),
-            *("-p", "no:cacheprovider", f"--junitxml={reports / 'junit.xml'}", f"--trtconform-report-dir={reports}"),
+            *("-p", "no:cacheprovider", f"--trtconform-report-dir={reports}"),
             *(f"--trtconform-backend={backend}", f"--trtconform-golden-dir={goldens}"),
             *(f"--trtconform-rank-timeout={given.timeout}", *extra),
         ]
         environment = {name: value for name, value in without_launcher(os.environ).items() if name != "PYTEST_ADDOPTS"}
+        environment[COMMAND] = json.dumps(["trtconform", *given.arguments])
         done = subprocess.run(
             [sys.executable, "-m", "pytest", *arguments],
             env=environment,

@@ -1,5 +1,6 @@
 """``trtconform run``: the shipped suites, from wherever trtconform is installed."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from trtconform.errors import InputError, SetupError
 
 _PACKAGE = Path(__file__).parents[1]
+_INCONCLUSIVE = 3
 
 
 def suites_root() -> Path:
@@ -24,6 +26,7 @@ def run(arguments: Sequence[str]) -> int:
     import pytest
 
     from trtconform.pytest_layer.options import mentioned, values_among
+    from trtconform.pytest_layer.rerun import COMMAND
 
     root, here = suites_root(), Path.cwd()
     if mentioned(arguments, "--update-golden") and not mentioned(arguments, "--golden-dir"):
@@ -34,7 +37,10 @@ def run(arguments: Sequence[str]) -> int:
         *("-c", str(root / "pytest.ini"), f"--rootdir={root}", f"--confcutdir={root}"),
         *("-o", f"cache_dir={here / '.pytest_cache'}", f"--trtconform-report-dir={here / 'reports'}"),
     ]
+    os.environ[COMMAND] = json.dumps(["trtconform", "run"])
     code = pytest.main([*ours, *([] if chosen else [str(root / "suites")]), *passed_on])
+    if code == _INCONCLUSIVE and any(mentioned(arguments, flag) for flag in ("--gate", "--trtconform-gate")):
+        return _INCONCLUSIVE
     return {pytest.ExitCode.OK: 0, pytest.ExitCode.USAGE_ERROR: 2, pytest.ExitCode.NO_TESTS_COLLECTED: 2}.get(code, 1)  # type: ignore[call-overload]
 
 

@@ -12,6 +12,7 @@ from trtconform.models.settling import settle
 from trtconform.models.subject import Subject
 from trtconform.precision import Precision
 from trtconform.reporting.environment import describe, headline
+from trtconform.reporting.results import cause
 from trtconform.triage.blame import Culprit, Finding, Inquiry
 
 
@@ -38,7 +39,7 @@ def _examine(subject: Subject, precision: Precision, backend: str, given: argpar
     spec = dataclasses.replace(subject.spec, precisions=(precision,), ranks=(ranks,))
     results = check.run_case(Subject(spec, subject.graphs), given, backend)
     for test in (each for each in results["tests"] if each["outcome"] != "passed"):
-        seen = test["error"]["text"] if test["error"] else test["message"]
+        seen = cause(test)
         lines = [f"it is right on one rank, and sharded without TensorRT, but on {ranks} ranks: {seen}"]
         return Finding(Culprit.TENSORRT if backend == "tensorrt" else Culprit.SHARDING, lines)
     return None

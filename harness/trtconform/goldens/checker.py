@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from trtconform import npy, progress, tensors
 from trtconform.case import Case, Sample
 from trtconform.errors import GoldenMissing, InputError, Mismatch
@@ -18,6 +20,7 @@ from trtconform.reporting.record import Record
 from trtconform.tensors import Tensors
 from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.expected import Expectation
+from trtconform.verdicts.heat import heat_map
 from trtconform.verdicts.judge import expect
 from trtconform.verdicts.rows import equal_axes
 from trtconform.verdicts.verdict import Verdict
@@ -54,9 +57,9 @@ class Golden:
             expectation = self.world.once(lambda: expect(case, sample.inputs, self.precision))
         expectation = adapt(expectation) if adapt else expectation
         verdict = assess(outputs, expectation, tolerances=tolerances, ranks=self.world.size)
-        if self.triage and not all(self.world.allgather(verdict.passed)):
-            return self._settle(case, sample, "golden", verdict, self.triage(case, sample, tolerances))
-        return self._settle(case, sample, "golden", verdict)
+        failed = self.triage and not all(self.world.allgather(verdict.passed))
+        finding = self.triage(case, sample, tolerances) if self.triage and failed else ""
+        return self._settle(case, sample, "golden", verdict, outputs, expectation, finding=finding)
 
     def check_equal_rows(self, case: Case, sample: Sample, outputs: Tensors, rows: int) -> None:
         """For a sample with so many equal batch rows: fail unless they give equal outputs, where the oracle's do.
@@ -72,14 +75,14 @@ class Golden:
         chosen = {name: replace(expectation.outputs[name], also_as=own[name].dtype) for name in axes}
         if axes:
             verdict = assess(own, replace(expectation, outputs=chosen), against=first, slack=1.0)
-            self._settle(case, sample, "first of its equal batch rows", verdict)
+            self._settle(case, sample, "first of its equal batch rows", verdict, own, expectation, first)
         if any(own[name].tobytes() != first[name].tobytes() for name in axes):
             self.record.note(f"{case.name} in {self.precision}: equal batch rows differ in their last bits")
 
     def check_against(self, case: Case, sample: Sample, outputs: Tensors, others: Tensors, *, named: str) -> Verdict:
         """Fail unless `outputs` are as close to another engine's as two honest results are to each other."""
         verdict = assess(outputs, self.expectation(case, sample), ranks=self.world.size, against=others)
-        return self._settle(case, sample, named, verdict)
+        return self._settle(case, sample, named, verdict, outputs, self.expectation(case, sample), others)
 
     def check_ranks_agree(self, outputs: Tensors) -> None:
         """Fail unless every rank has the same bits."""
@@ -120,9 +123,33 @@ class Golden:
         expectation = expect(case, sample.inputs, self.precision)
         return expectation.compact() if case.reference or self.world.size > 1 else expectation
 
-    def _settle(self, case: Case, sample: Sample, against: str, verdict: Verdict, finding: str = "") -> Verdict:
+    def _settle(
+        self,
+        case: Case,
+        sample: Sample,
+        against: str,
+        verdict: Verdict,
+        outputs: Tensors,
+        expectation: Expectation,
+        others: Tensors | None = None,
+        *,
+        finding: str = "",
+    ) -> Verdict:
+        gathered = getattr(case.sharding, "outputs", {})
         for output in verdict.outputs:
-            self.record.add_check(sample.name, output.name, against, output.passed, output.headroom, output.usage)
+            name, heat = output.name, None
+            if not output.passed and name in outputs and (expected := expectation.outputs.get(name)):
+                expected = (
+                    replace(expected, values=others[name], sketch=None) if others and name in others else expected
+                )
+                shards = self.world.size if name in gathered else 1
+                heat = heat_map(
+                    outputs[name] if tensors.is_torch(outputs[name]) else np.asarray(outputs[name]),
+                    expected,
+                    gathered.get(name, 0),
+                    shards,
+                )
+            self.record.add_check(sample.name, name, against, output.passed, output.headroom, output.usage, heat)
         if not verdict.passed:
             raise Mismatch(f"{case.name} {sample.name} in {self.precision}, against the {against}: {verdict}{finding}")
         return verdict

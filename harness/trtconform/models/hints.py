@@ -21,7 +21,8 @@ class Hints:
         try:
             self._content["dist_collectives"]["nb_rank"]
             self._axes = {each["name"]: int(each["seq_len_idx"]) for each in self._content["inputs"]}
-            named = [*self._axes, *(each["name"] for each in self._content["outputs"])]
+            self.outputs = {each["name"]: int(each["seq_len_idx"]) for each in self._content["outputs"]}
+            named = [*self._axes, *self.outputs]
             named += [each["q"] for each in self._content["attention_layers"]]
             json.dumps(self._content)
         except (KeyError, TypeError, ValueError) as error:

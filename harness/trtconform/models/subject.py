@@ -157,6 +157,11 @@ class Subject:
         fitting = self.case(self.own_precision, 0).samples_on(ranks)
         return [step for step in self.steps if step.sample in fitting]
 
+    def typical(self, ranks: int) -> Step:
+        """The one to time: at the optimal shape, or else the first."""
+        steps = self.steps_on(ranks)
+        return next((each for each in steps if each.sample.name.endswith("optimal")), steps[0])
+
 
 def _graphs(spec: Spec) -> list[onnx.ModelProto]:
     first = load_model(spec.path(spec.model.replace("{rank}", "0")))

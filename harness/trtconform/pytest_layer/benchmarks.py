@@ -1,6 +1,7 @@
 """Everything that touches pytest-benchmark's insides: feeding it our own times, and carrying them from the ranks."""
 
-import statistics
+import math
+import os
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from trtconform.reporting.record import Json, Record
 
 if TYPE_CHECKING:
     from trtconform.backends.base import Engine
+    from trtconform.graphs.collectives import Collective
     from trtconform.tensors import Tensor, Tensors
 
 
@@ -22,10 +24,23 @@ class Latency:
     benchmark: Any
     world: World
     record: Record
+    flush_l2: bool = False
 
-    def __call__(self, engine: "Engine", inputs: "Tensors", *, on_device: bool = False) -> "dict[str, Tensor]":
-        """pytest-benchmark's own loop reads the host's clock, and would give each rank its own number of rounds."""
-        from trtconform.timing.latency import Effort, measure
+    def __call__(
+        self,
+        engine: "Engine",
+        inputs: "Tensors",
+        *,
+        on_device: bool = False,
+        items: int | None = None,
+        collective: "Collective | None" = None,
+    ) -> "dict[str, Tensor]":
+        """Throughput counts `items`, such as tokens. For an engine that is one `collective`, bandwidth is recorded.
+
+        pytest-benchmark's own loop reads the host's clock, and would give each rank its own number of rounds.
+        """
+        from trtconform.timing.bandwidth import bandwidth
+        from trtconform.timing.latency import Effort, time_launch
 
         benchmark = self.benchmark
         if benchmark._mode:
@@ -35,19 +50,33 @@ class Latency:
         if benchmark.disabled:
             launch.run()
             return launch.outputs(on_device)
-        seconds = measure(launch, self.world, Effort(min_rounds=benchmark._min_rounds, seconds=benchmark._max_time))
-        facts = {"backend": self.record.backend, "clock": engine.clock, "shared_gpu": self.record.shared_gpu}
-        self.record.timing = {"clock": engine.clock, "median": statistics.median(seconds), "seconds": seconds}
-        benchmark.extra_info.update(facts)
+        effort = Effort(min_rounds=benchmark._min_rounds, seconds=benchmark._max_time, flush_l2=self.flush_l2)
+        self.record.timing = timing = {"clock": engine.clock, **time_launch(launch, self.world, effort)}
+        on_host = self.record.backend == "cpu" and self.world.size > 1
+        timing["shared"] = self.record.shared_gpu or (on_host and self.world.local.size > len(os.sched_getaffinity(0)))
+        timing["items_per_second"] = items and items * timing["per_second"]
+        sent = (
+            sum(math.prod(inputs[name].shape) * port.dtype.itemsize for name, port in engine.signature.inputs.items())
+            if collective
+            else 0
+        )
+        timing["bandwidth"] = collective and bandwidth(collective, sent, timing["median"])
+        facts = {name: value for name, value in timing.items() if name not in ("seconds", "control", "median")}
+        benchmark.extra_info.update(facts, backend=self.record.backend, shared_gpu=self.record.shared_gpu)
         benchmark.group = benchmark.group or ", ".join(
             [str(self.record.workload), f"{self.record.backend} backend", engine.clock]
             + ["ranks share a GPU: times mean nothing"] * self.record.shared_gpu
         )
         stats = benchmark._make_stats(1)
         stats.options["timer"] = engine.clock
-        for each in seconds:
+        for each in timing["seconds"]:
             stats.update(each)
         return launch.outputs(on_device)
+
+
+def regressed(config: pytest.Config) -> bool:
+    """Whether --benchmark-compare-fail is going to fail the run."""
+    return bool(getattr(getattr(config, "_benchmarksession", None), "performance_regressions", None))
 
 
 def silence(config: pytest.Config) -> None:

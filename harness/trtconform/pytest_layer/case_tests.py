@@ -11,6 +11,7 @@ from trtconform.models.foreign import as_received, given_outputs
 from trtconform.models.subject import Step, Subject
 from trtconform.pytest_layer.benchmarks import Latency
 from trtconform.pytest_layer.building import BuildEngine, BuildPlan
+from trtconform.reporting.environment import ELSEWHERE
 from trtconform.tensors import Tensor, Tensors
 
 
@@ -23,9 +24,7 @@ def test_outputs(subject: Subject, build_engine: BuildEngine, golden: Golden) ->
 
 
 def test_latency(subject: Subject, build_engine: BuildEngine, golden: Golden, latency: Latency) -> None:
-    """At the optimal shape, or with the first of the user's own samples."""
-    steps = subject.steps_on(golden.world.size)
-    step = next((each for each in steps if each.sample.name.endswith("optimal")), steps[0])
+    step = subject.typical(golden.world.size)
     _judge(subject, step, latency(_engine(subject, build_engine), step.sample.inputs), golden)
 
 
@@ -36,7 +35,7 @@ def test_builds(subject: Subject, build_plan: BuildPlan) -> None:
 
 def test_given_outputs(subject: Subject, golden: Golden) -> None:
     """Outputs that were made elsewhere."""
-    golden.record.backend, case = "outputs made elsewhere", subject.case(golden.precision)
+    golden.record.backend, case = ELSEWHERE, subject.case(golden.precision)
     for step, given in zip(subject.steps, given_outputs(subject), strict=True):
         adapt = partial(as_received, outputs=given.values, relative_error=given.relative_error)
         golden.check(case, step.sample, given.values, tolerances=subject.spec.tolerances, adapt=adapt)

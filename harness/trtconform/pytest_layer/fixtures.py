@@ -183,8 +183,8 @@ def golden(
 
 
 @pytest.fixture
-def latency(benchmark: Any, world: World, trtconform_record: Record) -> Latency:
+def latency(benchmark: Any, world: World, trtconform_record: Record, trtconform_settings: Settings) -> Latency:
     """Times an engine for pytest-benchmark and returns its outputs: ``latency(engine, inputs)``."""
     from trtconform.pytest_layer.benchmarks import Latency
 
-    return Latency(benchmark, world, trtconform_record)
+    return Latency(benchmark, world, trtconform_record, trtconform_settings.flush_l2)

@@ -16,7 +16,7 @@ import pytest
 
 from trtconform.errors import InputError
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
-from trtconform.sizes import parse_bytes
+from trtconform.sizes import parse_bytes, parse_share
 
 T = TypeVar("T")
 MOST_RANKS = 1024
@@ -37,6 +37,10 @@ class Settings:
     golden_dir: Path | None = None
     report_dir: Path | None = None
     save_outputs: Path | None = None
+    flush_l2: bool = False
+    gate: bool = False
+    baseline: Path | None = None
+    gate_threshold: float | None = None
     triage: bool = False
     save_plans: Path | None = None
     plugin: Sequence[str] = ()
@@ -99,6 +103,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "golden-dir": _option("DIR", _folder, "where the goldens are (default golden/ in pytest's rootdir)"),
     "report-dir": _option("DIR", _folder, "where results.json goes (default reports/ in pytest's rootdir)"),
     "save-outputs": _option("DIR", _folder, "save every output that is held against a golden, as .npy"),
+    "flush-l2": {"action": "store_true", "help": "flush the GPU's L2 cache before each timed round"},
+    "gate": {"action": "store_true", "help": "hold the run against the baseline pinned for this kind of machine"},
+    "baseline": _option("PATH", _folder, "for --gate: results, or a folder of baselines (default reports/baselines/)"),
+    "gate-threshold": _option("SHARE", parse_share, "how much slower or larger fails the gate (default 10%%)"),
     "triage": {"action": "store_true", "help": "on a failure, find whose fault it is and write a bug report"},
     "save-plans": _option("DIR", _folder, "save every plan that TensorRT builds, as CASE-PRECISION.plan"),
     "plugin": _option(
@@ -136,4 +144,5 @@ def _taken(parser: pytest.Parser, flag: str) -> bool:
 
 def settings_of(config: pytest.Config) -> Settings:
     given = {field.name: getattr(config.option, f"trtconform_{field.name}", None) for field in fields(Settings)}
+    given["gate"] = given["gate"] or (given["baseline"] and True)
     return Settings(**{name: value for name, value in given.items() if value is not None})

@@ -1,5 +1,6 @@
 """Gathers the results of a run, writes them, and sums them up. It stays idle until a test uses trtconform."""
 
+import os
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from trtconform.pytest_layer import matrix
 from trtconform.pytest_layer.options import settings_of
 from trtconform.pytest_layer.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
 from trtconform.reporting.record import Record
-from trtconform.reporting.results import NOT_RUN, Json, Results
+from trtconform.reporting.results import NOT_RUN, Json, Results, read
 
 _PUBLIC = (
     "workload",
@@ -47,6 +48,7 @@ class Reporter:
         self.tests: dict[str, Json] = {}
         self.records: dict[str, Json] = {}
         self.closing_line = ""
+        self._pinned: Json | None = None
 
     def _begin(self) -> Results:
         from trtconform.reporting.environment import describe
@@ -79,10 +81,14 @@ class Reporter:
                     ranks=matrix.ranks_of(item) or 1, precision=matrix.precision_of(item)
                 ).as_json()
         try:
+            if settings_of(self.config).gate and self._baseline().suffix.lower() == ".json":
+                option = "--baseline"
+                self._pinned = read(self._baseline())  # now, as it may be the file that this run replaces
+            option = "--report-dir"
             self._write()  # so that a run which dies leaves no earlier run's results behind
         except TrtconformError as error:
             self.results = None
-            raise pytest.UsageError(f"--report-dir: {error}") from None
+            raise pytest.UsageError(f"{option}: {error}") from None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -97,6 +103,9 @@ class Reporter:
             entry.update(_outcome(report))
 
     def _write(self) -> Path:
+        from trtconform.pytest_layer.rerun import rerun
+        from trtconform.reporting import digest, views
+
         assert self.results is not None
         blank = Record().as_json()
         self.results.tests = [
@@ -105,7 +114,24 @@ class Reporter:
             | {key: self.records.get(nodeid, blank)[key] for key in _PUBLIC}
             for nodeid, entry in self.tests.items()
         ]
-        return self.results.write(report_folder(self.config))
+        for test in self.results.tests:
+            test["rerun"] = rerun(self.config, test)
+        digest.add_scaling(self.results.tests)
+        if self.results.exit_code is not None and settings_of(self.config).gate:
+            self._gate(self.results)
+        folder, junit = report_folder(self.config), getattr(self.config.option, "xmlpath", None)
+        views.write(self.results.as_json(), folder, leave=junit and Path(os.path.expandvars(junit)).expanduser())
+        return self.results.write(folder)
+
+    def _baseline(self) -> Path:
+        return settings_of(self.config).baseline or report_folder(self.config) / "baselines"
+
+    def _gate(self, results: Results) -> None:
+        from trtconform.gate.verdict import EXIT_CODES, Thresholds, against
+
+        thresholds = Thresholds(*2 * [given]) if (given := settings_of(self.config).gate_threshold) else Thresholds()
+        results.gate = against(self._pinned or self._baseline(), [results.as_json()], thresholds)
+        results.exit_code = results.exit_code or EXIT_CODES[results.gate["verdict"]]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
@@ -113,7 +139,9 @@ class Reporter:
         if not self.records or (self.results is None and not self.config.pluginmanager.has_plugin("dsession")):
             return
         results = self.results or self._begin()  # under pytest-xdist this process collects nothing
-        results.exit_code = int(session.exitstatus)
+        from trtconform.pytest_layer.benchmarks import regressed
+
+        results.exit_code = int(session.exitstatus) or int(regressed(self.config))
         results.finished = session.exitstatus in (0, 1) and all(
             each["outcome"] != NOT_RUN for each in self.tests.values()
         )
@@ -121,7 +149,8 @@ class Reporter:
         if settings_of(self.config).update_golden:
             results.orphans = self._orphans()
         try:
-            self.closing_line = f"results: {self._write()}"
+            self.closing_line = f"results: {self._write()}, and report.html, summary.md and junit.xml beside it"
+            session.exitstatus = session.exitstatus or (results.exit_code if results.gate else 0)
         except TrtconformError as error:
             self.closing_line = f"ERROR: {error}"
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR

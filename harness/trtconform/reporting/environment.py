@@ -8,6 +8,8 @@ from trtconform.backends import machine
 
 _PACKAGES = ("trtconform", "numpy", "onnx", "onnxruntime", "polygraphy", "mpi4py", "torch", "nccl4py", "pytest")
 
+ELSEWHERE = "outputs made elsewhere"
+"""A test's backend."""
 CPU_CAVEAT = "checks the graphs, their sharding and their precision, and says nothing of TensorRT's numbers"
 
 
@@ -19,6 +21,7 @@ def describe(backend: str) -> dict[str, Any]:
         "tensorrt": f"{flavor} {machine.tensorrt_version()}" if module else None,
         "gpus": [dataclasses.asdict(gpu) for gpu in machine.gpus()] if backend == "tensorrt" else [],
         "driver": machine.driver_version() if backend == "tensorrt" else None,
+        "cpu": machine.processor(),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         "packages": {name: machine.version(name) for name in _PACKAGES}
@@ -28,7 +31,28 @@ def describe(backend: str) -> dict[str, Any]:
 
 def headline(environment: dict[str, Any]) -> str:
     if environment["backend"] == "cpu":
-        return f"backend cpu (ONNX Runtime {environment['packages']['onnxruntime']}): {CPU_CAVEAT}"
+        return f"backend cpu (ONNX Runtime {environment['packages'].get('onnxruntime')}): {CPU_CAVEAT}"
     names = [gpu["name"] for gpu in environment["gpus"]]
     gpus = ", ".join(f"{names.count(name)} × {name}" for name in dict.fromkeys(names))
-    return f"backend tensorrt: {environment['tensorrt']} on {gpus}, driver {environment['driver']}"
+    return f"backend tensorrt: {environment.get('tensorrt')} on {gpus}, driver {environment.get('driver')}"
+
+
+def run_headline(results: dict[str, Any]) -> str:
+    if results["tests"] and all(test["backend"] == ELSEWHERE for test in results["tests"]):
+        return "the outputs were made elsewhere, and are held against the model"
+    return headline(results["environment"])
+
+
+def flattened(environment: dict[str, Any]) -> dict[str, str]:
+    gpus = ", ".join(gpu["name"] for gpu in environment["gpus"])
+    entries = environment | {"gpus": gpus, "packages": None} | environment["packages"]
+    return {name: str(value) for name, value in entries.items() if value}
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    old, new = flattened(before), flattened(after)
+    return [
+        f"{name}: {old.get(name, 'none')} -> {new.get(name, 'none')}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]

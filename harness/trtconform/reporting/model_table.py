@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from trtconform.reporting.environment import headline
-from trtconform.reporting.results import Json
-from trtconform.reporting.summary import aligned, plugin_lines
+from trtconform.reporting.digest import plugin_lines
+from trtconform.reporting.environment import run_headline
+from trtconform.reporting.results import Json, cause
+from trtconform.reporting.summary import aligned
 
 _ON_THE_SPOT = "has no stored goldens"
 _CONSTANT = ": constant "
@@ -13,13 +14,7 @@ _CONSTANT = ": constant "
 
 def tabulate(results: Json, title: str) -> Iterator[str]:
     tests = results["tests"]
-    elsewhere = all(test["backend"] == "outputs made elsewhere" for test in tests)
-    yield title
-    yield (
-        "the outputs were made elsewhere, and are held against the model"
-        if elsewhere
-        else headline(results["environment"])
-    )
+    yield from (title, run_headline(results))
     builds = {(test["precision"], test["ranks"]): test for test in tests if "::test_builds" in test["id"]}
     rows = [["precision", "ranks", "outputs", "headroom", *["TensorRT's builder"] * bool(builds)]]
     for test in (each for each in tests if "::test_builds" not in each["id"]):
@@ -30,7 +25,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
     yield from ("", *aligned(rows), "")
     problems: dict[str, list[str]] = {}
     for test in (each for each in tests if each["outcome"] != "passed"):
-        problems.setdefault(test["error"]["text"] if test["error"] else test["message"], []).append(test["precision"])
+        problems.setdefault(cause(test), []).append(test["precision"])
     for text, precisions in problems.items():
         yield f"{', '.join(dict.fromkeys(precisions))}: {text}\n"
     yield from (f"oracle: {each}" for each in dict.fromkeys(test["oracle"] for test in tests) if each)

@@ -1,6 +1,7 @@
 """What one test did, as it goes into results.json."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +36,14 @@ class Record:
             self.notes.append(text)
 
     def add_check(
-        self, sample: str | None, output: str, against: str, passed: bool, headroom: float, usage: Mapping[str, float]
+        self,
+        sample: str | None,
+        output: str,
+        against: str,
+        passed: bool,
+        headroom: float,
+        usage: Mapping[str, float],
+        heat: Json | None = None,
     ) -> None:
         self.checks.append(
             {
@@ -47,10 +55,11 @@ class Record:
                 "headroom": _number(headroom),
                 "usage": {check: _number(share) for check, share in usage.items()},
             }
+            | ({"heat": heat} if heat else {})
         )
 
     def as_json(self) -> Json:
-        return dataclasses.asdict(self)
+        return json.loads(json.dumps(dataclasses.asdict(self)))  # pytest-xdist takes no enum
 
 
 def merge(records: Sequence[Json]) -> Json:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -24,6 +23,7 @@ from trtconform.graphs.signature import Signature
 from trtconform.plugins import catalog
 from trtconform.precision import Precision
 from trtconform.reporting.environment import describe
+from trtconform.reporting.markdown import block, plain
 from trtconform.triage.attempts import Outcome
 
 SCRIPT = Path(__file__).with_name("reproduce.py")
@@ -56,6 +56,8 @@ def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, back
     shutil.copy(SCRIPT, folder)
     inputs = Signature.of(typed).conform(case.samples[outcome.sample].inputs)
     _save(folder / "inputs.npz", inputs)
+    for index, sample in enumerate(case.samples[: outcome.sample]):  # the fault may need the context's history
+        _save(folder / f"earlier{index}.npz", Signature.of(typed).conform(sample.inputs))
     errors = {}
     if outcome.expectation:
         expected = {name: tensors.to_host(each.values) for name, each in outcome.expectation.outputs.items()}
@@ -69,6 +71,7 @@ def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, back
     settings = {
         "module": machine.tensorrt_module(),
         "inputs": list(inputs),
+        "earlier": outcome.sample,
         "limits": {name: each.limit if name in outcome.wrong else None for name, each in errors.items()},
         "profiles": [
             {name: dataclasses.astuple(span) for name, span in each.items()} for each in case.shape_profiles()
@@ -108,19 +111,21 @@ def _story(
     where = f"On {gpus}, driver {environment['driver']}" if gpus else "With no GPU"
     yield f"# {environment['tensorrt']}: {outcome.result} in {precision}"
     yield f"{where}, in a strongly typed network. versions.json has the other versions."
-    yield _block("\n".join(f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in model.graph.node[:40]))
-    yield _block(outcome.text)
+    yield block("\n".join(f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in model.graph.node[:40]))
+    yield block(outcome.text)
     if errors:
-        rows = [f"| {_code(name)} | {each.engine:.3g} | {each.honest:.3g} |" for name, each in errors.items()]
+        rows = [f"| {plain(name)} | {each.engine:.3g} | {each.honest:.3g} |" for name, each in errors.items()]
         yield "\n".join(
             ["| Output | TensorRT's largest error | That of rounding each node's result |", "|---|---|---|", *rows]
         )
         yield "expected.npz has the graph's outputs computed in float64, and actual.npz TensorRT's."
+    if outcome.sample:
+        yield "The same execution context first runs the inputs in earlier*.npz."
     plugins = sorted({node.op_type for node in catalog.candidates(model)})
     yield "This needs TensorRT, NumPy and, to run the engine, torch. It exits with 0 only if the fault is gone."
-    yield _block("python reproduce.py" + " PLUGIN.py|PLUGIN.so" * bool(plugins))
+    yield block("python reproduce.py" + " PLUGIN.py|PLUGIN.so" * bool(plugins))
     if plugins:
-        yield f"The file that it is given must register the creators of {', '.join(map(_code, plugins))}."
+        yield f"The file that it is given must register the creators of {', '.join(map(plain, plugins))}."
     yield "The arrays in each .npz are in the order of the model's inputs or outputs, with bf16 widened to float32."
 
 
@@ -131,12 +136,3 @@ def _worst(actual: np.ndarray, expected: np.ndarray) -> float:
     with np.errstate(invalid="ignore"):
         errors = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.abs(got - wanted))
     return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))
-
-
-def _code(text: str) -> str:
-    return "`" + re.sub(r"[`|\n]", " ", text) + "`"
-
-
-def _block(text: str) -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}text\n{text}\n{fence}"

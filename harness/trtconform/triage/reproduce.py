@@ -47,9 +47,7 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
 
 
 def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
-    import torch
-
-    runtime, stream = trt.Runtime(logger), torch.cuda.Stream()
+    runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan) or sys.exit("FAILED: the plan does not load")
     if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
         config = engine.create_runtime_config()
@@ -58,6 +56,15 @@ def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str,
     else:
         context = engine.create_execution_context()
     context or sys.exit("FAILED: there is no execution context")
+    for index in range(settings["earlier"]):
+        infer(trt, engine, context, HERE / f"earlier{index}.npz", settings)
+    return infer(trt, engine, context, HERE / "inputs.npz", settings)
+
+
+def infer(trt: Any, engine: Any, context: Any, path: Path, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    import torch
+
+    stream = torch.cuda.Stream()
 
     def bind(name: str, tensor: Any) -> Any:
         kind = engine.get_tensor_dtype(name).name
@@ -66,7 +73,7 @@ def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str,
         context.set_tensor_address(name, tensor.data_ptr() or 256)
         return tensor
 
-    arrays = dict(zip(settings["inputs"], np.load(HERE / "inputs.npz").values(), strict=True))
+    arrays = dict(zip(settings["inputs"], np.load(path).values(), strict=True))
     for index, ranges in enumerate(settings["profiles"]):
         if all(np.less_equal([r[0], arrays[n].shape], [arrays[n].shape, r[2]]).all() for n, r in ranges.items()):
             context.set_optimization_profile_async(index, stream.cuda_stream)

@@ -11,8 +11,10 @@ import onnx
 import onnxruntime
 
 from trtconform import tensors
-from trtconform.backends.base import BuildOptions, Engine, Launch, Plan
+from trtconform.backends.base import BuildOptions, Engine, Launch, Plan, Stopwatch
 from trtconform.backends.cpu.stages import cut
+from trtconform.backends.cpu.stopwatch import HostStopwatch
+from trtconform.errors import InputError
 from trtconform.graphs import quantized, walk
 from trtconform.graphs.runtime import in_supported_opset
 from trtconform.graphs.signature import Signature
@@ -54,6 +56,12 @@ class CpuEngine(Engine):
         super().__init__(signature, world)
         threads = max(1, len(os.sched_getaffinity(0)) // world.local.size)
         self._stages, self._weights = cut(emulation, threads, world)
+        self._emulation = emulation if threads > 1 else None
+
+    def use_one_thread(self) -> None:
+        """Threads that wait for each other on a busy machine make a time vary by a third from run to run."""
+        if self._emulation:
+            self._stages, self._emulation = cut(self._emulation, 1, self.world)[0], None
 
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch:
         halves = (Precision.FP16.dtype, Precision.BF16.dtype)
@@ -78,6 +86,15 @@ class _Launch:
         start = time.perf_counter()
         self.results = self.engine.compute(self.inputs)
         return time.perf_counter() - start
+
+    def stopwatch(self, *, flush_l2: bool = False) -> Stopwatch:
+        if flush_l2:
+            raise InputError("only a GPU's L2 cache can be flushed. Drop --flush-l2 on the cpu backend.")
+        self.engine.use_one_thread()
+        return HostStopwatch(self.run)
+
+    def blank(self) -> None:
+        self.results = {}
 
     def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]:
         ports = self.engine.signature.outputs

@@ -35,6 +35,9 @@ class Context:
         require(self.engine, f"could not load the plan. {hint}")
         self.native, self._settings = flavor.create_context(self.engine)
         require(self.native, "could not create an execution context.")
+        scratch = getattr(self.engine, "device_memory_size_v2", None)
+        self.device_bytes = plan.nbytes + (self.engine.device_memory_size if scratch is None else scratch)
+        """Its weights, which are most of the plan, and its scratch memory."""
         self._on_host: list[Buffer] = []
 
     def _names(self, mode: Any) -> list[str]:

@@ -1,14 +1,14 @@
 """A TensorRT engine on a stream of its own or, for a graph cut at its plugins, several with the plugins between."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from trtconform import tensors
-from trtconform.backends.base import Engine, Launch, Plan
+from trtconform.backends.base import Engine, Launch, Plan, Stopwatch
 from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.context import Context, require
 from trtconform.backends.tensorrt.hosted import HostedPlugin
@@ -16,6 +16,7 @@ from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.nccl import Communicator
 from trtconform.backends.tensorrt.pieces import EnginePiece, Pieces
+from trtconform.backends.tensorrt.stopwatch import GpuStopwatch
 from trtconform.errors import PluginError, RunError
 from trtconform.graphs import weights
 from trtconform.graphs.signature import Signature
@@ -89,9 +90,16 @@ class TensorRTEngine(Engine):
         self._launch = _Launch(self, given, made)
         return self._launch
 
-    def enqueue(self, launch: "_Launch") -> float:
+    def require_current(self, launch: "_Launch") -> None:
         if launch is not self._launch:
             raise RunError("the engine was closed or given other inputs after this launch was prepared. Prepare again.")
+
+    def queue(self) -> None:
+        for step in self.steps:
+            step.enqueue()
+
+    def timed(self, work: Callable[[], object], before: Callable[[], object] = lambda: None) -> float:
+        """The seconds that the stream takes for what `work` queues on it."""
         if self.signature.ranks > 1:
             if self.communicator is None:
                 raise RunError("this engine has collectives and no NCCL communicator. Call set_communicator first.")
@@ -101,9 +109,9 @@ class TensorRTEngine(Engine):
         if self.signature.ranks > 1:
             self.world.barrier()
         try:
+            before()
             start.record(self.stream)
-            for step in self.steps:
-                step.enqueue()
+            work()
             end.record(self.stream)
             if self.communicator:
                 self.communicator.wait(end.query, "the engine's NCCL collectives")
@@ -133,11 +141,31 @@ def _shapes(inputs: Mapping[str, np.ndarray], profile: int) -> str:
 class _Launch:
     def __init__(self, engine: TensorRTEngine, given: Mapping[str, Buffer], made: Mapping[str, Any]) -> None:
         self._engine, self._made, self._buffers = engine, made, {**given, **made}
+        self.stream, self.queue = engine.stream, engine.queue
 
     def run(self) -> float:
+        self.blank()
+        return self.timed(self.queue)
+
+    def timed(self, work: Callable[[], object], before: Callable[[], object] = lambda: None) -> float:
+        self._engine.require_current(self)
+        return self._engine.timed(work, before)
+
+    def blank(self) -> None:
         for output in self._made.values():
             output.blank()
-        return self._engine.enqueue(self)
+
+    def stopwatch(self, *, flush_l2: bool = False) -> Stopwatch:
+        engine, buffers = self._engine, [each for each in self._buffers.values() if isinstance(each, Buffer)]
+        memory = sum(step.device_bytes for step in engine.steps) + sum(each.size for each in buffers)
+        alone = engine.signature.ranks == 1
+        return GpuStopwatch(
+            self,
+            flush_l2=flush_l2,
+            capturable=alone and len(buffers) == len(self._buffers),
+            memory=memory,
+            agree=lambda value: value if alone else max(engine.world.allgather(value)),
+        )
 
     def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]:
         return {name: self._buffers[name].read(on_device) for name in self._engine.signature.outputs}

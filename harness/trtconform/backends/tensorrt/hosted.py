@@ -25,6 +25,7 @@ class HostedPlugin:
         self._sizer = creator.create(piece.layer, piece.given, "BUILD")  # only this phase has to know its shapes
         self._plugin = self._loaded.attach(Resources(self._allocate))
         self._workspace = self._allocate(piece.workspace)
+        self.device_bytes = piece.workspace
         self._copies: list[tuple[Buffer, Buffer]] = []
 
     def _allocate(self, size: int) -> torch.Tensor:

@@ -1,0 +1,163 @@
+"""``trtconform ab``: is B slower than A?"""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trtconform import progress, seeded, tensors
+from trtconform.backends import choice, tf32
+from trtconform.backends.loading import load_plugin
+from trtconform.case import Case, Sample
+from trtconform.cli.model_options import spec_from
+from trtconform.errors import InputError, SetupError
+from trtconform.files import open_error
+from trtconform.graphs.signature import Signature
+from trtconform.models import arrays
+from trtconform.models.settling import settle
+from trtconform.models.spec import Spec
+from trtconform.precision import Precision
+from trtconform.reporting import digest
+from trtconform.reporting.environment import differences, headline
+from trtconform.sizes import parse_share
+from trtconform.timing.contenders import Entry, Local, Remote
+from trtconform.timing.duel import CONFIDENCE, Duel, duel
+from trtconform.triage.attempts import portable
+from trtconform.verdicts.assess import assess
+from trtconform.verdicts.judge import expect
+
+_EXIT_CODES = {"passed": 0, "slower": 1, "inconclusive": 3}
+_PLAN_SUFFIXES = (".plan", ".engine", ".trt")
+_REMOTE_SECONDS = 3600.0
+
+
+def ab(given: argparse.Namespace) -> int:
+    threshold, backend = parse_share(given.threshold), choice.resolve(given.backend)
+    pythons = [_python(each) for each in (given.python_a, given.python_b)]
+    if given.b is None and not any(pythons):
+        raise InputError("there is nothing to compare with. Name a second model or plan, or pass --python-b.")
+    names = [given.a, given.b or given.a]
+    with progress.shown(), contextlib.ExitStack() as stack:
+        entries = _entries(names, given, backend)
+        progress.report("building")
+        a, b = sides = [
+            stack.enter_context(contextlib.closing(Remote(entry, python, _REMOTE_SECONDS) if python else Local(entry)))
+            for entry, python in zip(entries, pythons, strict=True)
+        ]
+        progress.report("timing in turns")
+        result = duel(a, b, threshold, given.seconds)
+        progress.report("judging the outputs")
+        judged = [_judge(entry, side.outputs()) for entry, side in zip(entries, sides, strict=True)]
+        environments = [side.environment() for side in sides]
+    print(headline(environments[1]))
+    for letter, name, entry, seconds, (_, text) in zip("AB", names, entries, result.seconds, judged, strict=True):
+        shapes = ", ".join(str(list(each.shape)) for each in entry.inputs.values())
+        print(
+            f"{letter}: {digest.duration(seconds)}  {name}{f' in {entry.precision}' * isinstance(entry.source, Case)}, on {shapes}; {text}"
+        )
+    for line in (*(f"changed: {each}" for each in differences(*environments)), *_conclusion(result)):
+        print(line)
+    if not all(right for right, _ in judged):
+        print("failed: the time of a wrong answer is no result")
+        return 1
+    return _EXIT_CODES[result.verdict]
+
+
+def _conclusion(result: Duel) -> Iterator[str]:
+    low, high = result.interval or (0, np.inf)
+    yield f"B / A = {result.ratio:.3f} ({CONFIDENCE:.0%} interval {low:.3f} to {high:.3f}, from {result.bouts} bouts)"
+    limit = f"{100 * result.threshold:g}%"
+    yield {
+        "passed": f"passed: B is not slower by more than {limit}",
+        "slower": f"failed: B is slower by more than {limit}",
+        "inconclusive": f"inconclusive: the interval includes {limit}. Raise --seconds, or use a quieter machine.",
+    }[result.verdict]
+
+
+def _python(name: str | None) -> str | None:
+    """An interpreter, or its environment's folder."""
+    if name is None:
+        return None
+    path = Path(name).expanduser()
+    if not (found := shutil.which(path / "bin/python" if path.is_dir() else path)):
+        raise InputError(f"{name} is no Python. Name an interpreter, or the folder of a virtual environment.")
+    return str(found)
+
+
+def _entries(names: list[str], given: argparse.Namespace, backend: str) -> list[Entry]:
+    """Both sides get the same inputs if they take them. A model is opened first, as it says what is valid."""
+    made: dict[str, Entry] = {}
+    for name in sorted(dict.fromkeys(names), key=lambda each: each.lower().endswith(_PLAN_SUFFIXES)):
+        spec = spec_from(argparse.Namespace(**vars(given), model=name, ranks=None, hints=None))
+        if given.precision and len(spec.precisions) > 1:
+            raise InputError("ab times one precision. Name one, as in --precision fp16.")
+        if given.precision and spec.precisions == (Precision.TF32,):
+            os.environ[tf32.REQUEST] = "1"
+        shared = next((each.inputs for each in made.values()), None)
+        opened = _plan(spec, backend, shared) if name.lower().endswith(_PLAN_SUFFIXES) else _model(spec, given, shared)
+        made[name] = Entry(*opened, backend, tuple(given.plugin), given.flush_l2)
+    return [made[name] for name in names]
+
+
+def _takes(signature: Signature, inputs: dict[str, np.ndarray] | None) -> bool:
+    try:
+        return inputs is not None and signature.profile_for(signature.conform(inputs)) >= 0
+    except InputError:
+        return False
+
+
+def _model(
+    spec: Spec, given: argparse.Namespace, shared: dict[str, np.ndarray] | None
+) -> tuple[Case, dict[str, np.ndarray], Precision]:
+    subject = settle(dataclasses.replace(spec, ranks=()))
+    if subject.sharded:
+        raise InputError(f"{spec.model} is sharded, and ab runs on one rank. Time it with a case file and the gate.")
+    precision = spec.precisions[0] if given.precision or len(spec.precisions) == 1 else subject.own_precision
+    case, inputs = subject.case(precision), dict(subject.typical(1).sample.inputs)
+    if shared is not None and _takes(dataclasses.replace(subject.signature, profiles=case.shape_profiles()), shared):
+        inputs = shared
+    return dataclasses.replace(portable(case), samples=[Sample("timed", inputs)]), inputs, precision
+
+
+def _plan(
+    spec: Spec, backend: str, shared: dict[str, np.ndarray] | None
+) -> tuple[Path, dict[str, np.ndarray], Precision]:
+    if problem := open_error(path := spec.path(spec.model)):
+        raise InputError(problem)
+    if backend != "tensorrt":
+        raise SetupError(f"{spec.model} is a plan, which runs only on the tensorrt backend, with a GPU.")
+    precision = Precision.TF32 if tf32.enabled() else Precision.FP32  # it only says how the process is set up
+    from trtconform.backends.tensorrt.foreign import open_plan
+
+    for source in spec.plugins:
+        load_plugin(source)
+    _, signature = open_plan(path)
+    if shared is not None and _takes(signature, shared):
+        return path, shared, precision
+    if spec.samples:
+        return (
+            path,
+            signature.conform(arrays.read(spec, spec.samples, list(signature.inputs), "input")[0].values),
+            precision,
+        )
+    if exact := [name for name, port in signature.inputs.items() if not tensors.is_float(port.dtype)]:
+        raise InputError(f"a plan does not say which values of {exact[0]!r} are valid. Give them with --inputs.")
+    ranges = signature.profiles[0] if signature.profiles else {}
+    shapes = {name: ranges[name].opt if name in ranges else port.shape for name, port in signature.inputs.items()}
+    return (
+        path,
+        {name: seeded.normal(name, tuple(size or 0 for size in shape or ())) for name, shape in shapes.items()},
+        precision,
+    )
+
+
+def _judge(entry: Entry, outputs: dict[str, np.ndarray]) -> tuple[bool, str]:
+    if not isinstance(entry.source, Case):
+        return True, "a plan's outputs are not judged"
+    verdict = assess(outputs, expect(entry.source, entry.inputs, entry.precision))
+    return verdict.passed, f"its outputs pass with {verdict.headroom:.0%} headroom" if verdict else f"WRONG: {verdict}"

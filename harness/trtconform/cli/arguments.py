@@ -1,0 +1,116 @@
+"""The command line. Each command names the module and function that carry it out."""
+
+import argparse
+from typing import Any
+
+from trtconform.backends import machine
+from trtconform.backends.choice import BACKENDS
+
+_SEVERAL: dict[str, Any] = {"action": "append", "default": []}
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="trtconform", description="Are my TensorRT engines still right and fast?")
+    top.add_argument("--version", action="version", version=f"trtconform {machine.version('trtconform')}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, module: str = "") -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
+        own.set_defaults(module=module or name)
+        return own
+
+    command("run", "run the shipped suites; takes pytest's arguments")
+    _check(command("check", "build, run and judge a model of your own"))
+    init = _one_model(command("init", "write a case file for pytest, with its goldens"))
+    init.add_argument("--force", action="store_true", help="replace the case file")
+    triage = _running(_one_model(command("triage", "find whose fault a failure is, and cut it down")))
+    triage.add_argument(
+        "--seconds", type=_seconds, default=100, help="when to stop searching (default 100 a precision)"
+    )
+    _ab(command("ab", "time two models, plans or Python environments in turns"))
+    _gate(command("gate", "hold a run's results against a baseline"))
+    _accept(command("accept", "pin results as the baseline for their kind of machine", "gate"))
+    report = command("report", "write the HTML, Markdown and JUnit reports from results", "gate")
+    report.add_argument("results", metavar="RESULTS.json")
+    report.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
+    compare = command("compare", "compare two .npy files by an explicit tolerance")
+    compare.add_argument("actual", metavar="ACTUAL.npy")
+    compare.add_argument("expected", metavar="EXPECTED.npy")
+    compare.add_argument("--rtol", type=float, default=0.0, help="relative tolerance (default 0)")
+    compare.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (default 0)")
+    command("doctor", "show what this machine has, and what to install for the rest")
+    return top
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds.")
+
+
+def _building(own: argparse.ArgumentParser) -> None:
+    add = own.add_argument
+    add("--inputs", metavar="[NAME=]FILE", **_SEVERAL, help=".npy, .npz, Polygraphy's JSON, or ONNX's test data")
+    add("--shape", metavar="NAME=MIN,OPT,MAX", **_SEVERAL, help="of an axis (batch=1,2,8) or an input (x=1x3,2x3,8x3)")
+    add("--keep-fp32", metavar="NODE", **_SEVERAL, help="keep these nodes in fp32; takes wildcards")
+    add("--plugin", metavar="SOURCE", **_SEVERAL, help="MODULE[:NAME], FILE.py[:NAME] or LIB.so[:INIT[:NAMESPACE]]")
+    add("--workspace", metavar="SIZE", help="TensorRT's workspace limit, such as 512M")
+
+
+def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    own.add_argument("model", metavar="MODEL.onnx", help="or a case file; {rank} in the name stands for each rank")
+    own.add_argument("--precision", metavar="LIST", help="any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)")
+    own.add_argument("--ranks", metavar="N", help="shard it by --hints, unless it is sharded already")
+    own.add_argument("--hints", metavar="FILE", help="Polygraphy's (default MODEL.hints.json or hints.json beside it)")
+    _building(own)
+    return own
+
+
+def _running(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    own.add_argument("--backend", choices=BACKENDS, type=str.lower, default="auto")
+    own.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
+    own.add_argument("--timeout", metavar="SECONDS", type=_seconds, default=3600, help="for a precision (default 3600)")
+    return own
+
+
+def _check(own: argparse.ArgumentParser) -> None:
+    add = _running(_one_model(own)).add_argument
+    add("--outputs", metavar="[NAME=]FILE", **_SEVERAL, help="judge these, made elsewhere from --inputs")
+    add("--engine", metavar="PLAN", help="run this plan, built elsewhere")
+    add("--no-build", action="store_true", help="on the cpu backend, do not have TensorRT build it")
+    add("--triage", action="store_true", help="on a failure, find whose fault it is")
+
+
+def _ab(own: argparse.ArgumentParser) -> None:
+    add = own.add_argument
+    add("a", metavar="A", help="a model, a case file, or a plan (.plan, .engine, .trt)")
+    add("b", metavar="B", nargs="?", help="by default A again, for two environments")
+    add("--threshold", metavar="SHARE", default="5%", help="how much slower B may be (default 5%%)")
+    add("--seconds", type=_seconds, default=20, help="how long to go on while the answer is not clear (default 20)")
+    add("--python-a", metavar="PYTHON", help="run A in this environment")
+    add("--python-b", metavar="PYTHON", help="run B in this environment")
+    add("--precision", help="fp32, tf32, fp16 or bf16 (default: each model's own)")
+    add("--backend", choices=BACKENDS, type=str.lower, default="auto")
+    add("--flush-l2", action="store_true", help="flush the GPU's L2 cache before each round")
+    _building(own)
+
+
+def _gate(own: argparse.ArgumentParser) -> None:
+    add = own.add_argument
+    add("baseline", metavar="BASELINE.json", help="or a folder of pinned baselines")
+    add("candidates", metavar="CANDIDATE.json", nargs="+", help="several are repeats of one run")
+    add("--threshold", metavar="SHARE", default="10%", help="for latency (default 10%%)")
+    add("--memory-threshold", metavar="SHARE", default="10%", help="for device memory and plan size (default 10%%)")
+    add("--headroom-threshold", metavar="SHARE", default="50%", help="of an output's headroom (default 50%%)")
+    add("--report-dir", metavar="DIR", help="write the reports there, with the comparison")
+
+
+def _accept(own: argparse.ArgumentParser) -> None:
+    add = own.add_argument
+    add("results", metavar="RESULTS.json", nargs="*", help="default reports/results.json; several are repeats")
+    add("--baselines", metavar="DIR", default="reports/baselines", help="default reports/baselines/")
+    add("--add", action="store_true", help="keep the pinned runs' times as repeats")
+    add("--force", action="store_true", help="accept a run that has failures")

@@ -1,0 +1,67 @@
+"""The results as one HTML page that needs nothing else. Its script, page.js, puts all text in as text."""
+
+import json
+from pathlib import Path
+from string import Template
+
+from trtconform.reporting import digest
+from trtconform.reporting.environment import flattened, run_headline
+from trtconform.reporting.results import FAILURES, Json, cause
+
+_HERE = Path(__file__).parent
+_LONGEST_MESSAGE = 6000
+_MOST_CHECKS = 40
+
+
+def render(results: Json) -> str:
+    gate = results.get("gate")
+    changes = gate["timings"] if gate else {}
+    data = {
+        "verdict": digest.verdict(results),
+        "tally": digest.tally(results),
+        "headline": run_headline(results),
+        "started": results["started"],
+        "environment": flattened(results["environment"]),
+        "gate": gate and {"verdict": gate["verdict"], "lines": list(digest.gate_lines(gate))},
+        "grid": digest.grid(results["tests"]),
+        "remarks": list(digest.remarks(results)),
+        "tests": [_test(test, changes.get(test["id"])) for test in results["tests"]],
+    }
+    return Template((_HERE / "page.html").read_text(encoding="utf-8")).substitute(
+        style=(_HERE / "page.css").read_text(encoding="utf-8"),
+        script=(_HERE / "page.js").read_text(encoding="utf-8"),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _test(test: Json, change: Json | None) -> Json:
+    entry = {
+        key: test.get(key) for key in ("id", "outcome", "workload", "precision", "ranks", "backend", "rerun", "notes")
+    }
+    checks = sorted(test["checks"], key=lambda each: (each["passed"], each["headroom"] or 0))
+    entry["checks"] = [
+        [each.get(key) for key in ("output", "sample", "against", "rank", "headroom", "passed", "heat")]
+        for each in checks[:_MOST_CHECKS]
+    ]
+    entry["more_checks"] = max(0, len(checks) - _MOST_CHECKS)
+    entry["builds"] = [
+        [each.get(key) for key in ("plan", "origin", "build_seconds", "plan_bytes")] for each in test["builds"][:1]
+    ]
+    if test["outcome"] != "passed":
+        entry["cause"] = cause(test)[:_LONGEST_MESSAGE]
+        entry["message"] = (test["message"] or "")[-_LONGEST_MESSAGE:] if test["outcome"] in FAILURES else None
+    else:
+        entry["headroom"] = digest.headroom(test)
+    if digest.timed([test]):
+        ordered = sorted(test["timing"]["seconds"])
+        entry["timing"] = {
+            name: value for name, value in test["timing"].items() if name not in ("seconds", "control")
+        } | {
+            "rounds": len(ordered),
+            "quantiles": [float(f"{ordered[round(at / 40 * (len(ordered) - 1))]:.5g}") for at in range(41)],
+            "shared": digest.is_shared(test),
+            "name": digest.short_id(test),
+            "family": digest.family(test),
+            "change": change,
+        }
+    return entry

@@ -1,0 +1,120 @@
+"""The sides of a duel: a model or a plan, in this process or in another Python environment."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtconform.backends import choice, tf32
+from trtconform.backends.base import Engine, Plan
+from trtconform.backends.loading import load_plugin
+from trtconform.backends.pipeline import build_plan
+from trtconform.case import Case
+from trtconform.errors import RunError
+from trtconform.precision import Precision
+from trtconform.ranks.world import World
+from trtconform.reporting.environment import describe
+from trtconform.timing.latency import warm
+from trtconform.workers import Lost, Workers
+
+_WARM_UP_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: Case | Path
+    """A path is a plan's."""
+    inputs: dict[str, np.ndarray]
+    precision: Precision
+    backend: str
+    plugins: tuple[str, ...] = ()
+    flush_l2: bool = False
+
+
+class Local:
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._backend, self._next_load = entry, choice.open_backend(entry.backend), 0.0
+        self._engine: Engine | None = None
+        self._backend.enter(World())
+        for source in entry.plugins:
+            load_plugin(source)
+        self._plan: Plan
+        if isinstance(entry.source, Case):
+            built = build_plan(self._backend, entry.source, entry.precision, World())
+            self._plan, self._signature = built.plan, built.signature
+        else:
+            from trtconform.backends.tensorrt.foreign import open_plan
+
+            self._plan, self._signature = open_plan(entry.source)
+
+    def reload(self) -> None:
+        """New buffers and, as often as takes a fifth of the time, a new engine. It is made before the old one goes."""
+        old, start = self._engine, time.monotonic()
+        if old is None or start > self._next_load:
+            self._engine = self._backend.load(self._plan, self._signature, self._entry.precision, World())
+            self._next_load = start + 10 * (time.monotonic() - start)
+        assert self._engine is not None
+        self._launch = self._engine.prepare(self._entry.inputs)
+        self._watch = self._launch.stopwatch(flush_l2=self._entry.flush_l2)
+        if old is None:
+            warm(self._watch, World(), _WARM_UP_SECONDS)
+        elif old is not self._engine:
+            old.close()
+        self._watch.lap()
+
+    def turn(self) -> float:
+        return self._watch.lap().seconds
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        self._launch.blank()
+        self._watch.lap()
+        return self._launch.outputs(False)
+
+    def environment(self) -> dict[str, Any]:
+        return describe(self._backend.name)
+
+    def close(self) -> None:
+        self._backend.close()
+
+
+_served: list[Local] = []
+
+
+def _serve(method: str, *arguments: Any) -> Any:
+    return _served.append(Local(*arguments)) if method == "open" else getattr(_served[-1], method)()
+
+
+class Remote:
+    """That environment needs the same release of trtconform."""
+
+    def __init__(self, entry: Entry, python: str, timeout: float) -> None:
+        self._python, self._timeout = python, timeout
+        self._pool = Workers(1, os.getpid, {tf32.REQUEST: str(int(entry.precision == Precision.TF32))}, python=python)
+        try:
+            self._call("open", entry)
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, *arguments: Any) -> Any:
+        if isinstance(answer := self._pool.call(_serve, *arguments, timeout=self._timeout), Lost):
+            raise RunError(f"{self._python} did not answer: {answer.text}\nInstall this release of trtconform for it.")
+        return answer
+
+    def reload(self) -> None:
+        self._call("reload")
+
+    def turn(self) -> float:
+        return self._call("turn")
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        return self._call("outputs")
+
+    def environment(self) -> dict[str, Any]:
+        return self._call("environment")
+
+    def close(self) -> None:
+        self._pool.close()
