@@ -53,7 +53,7 @@ if __name__ == "__main__":
     backend = open_backend("tensorrt")
     print(
         torch.cuda.get_device_name(),
-        "\n| kernels | L2 | profiler, µs | trtconform, µs | difference | one plain run, µs | MHz |",
+        "\n| kernels | L2 | profiler, µs | trtconform, µs | one plain run, µs | difference | MHz |",
     )
     for size in SIZES:
         case = chain(*size)
@@ -67,8 +67,8 @@ if __name__ == "__main__":
                     kernel_seconds(launch, flush_l2, min(200, len(timing["seconds"]))),
                 )
                 plain = statistics.median(launch.run() for _ in range(3))
+                clock = timing["clocks"].get("sm_mhz")
+                times = (f"{each * 1e6:,.1f}" for each in (theirs, ours, plain))
                 print(
-                    f"| {kernels} | {timing['l2']} | {theirs * 1e6:,.1f} | {ours * 1e6:,.1f} | {ours / theirs - 1:+.1%} | "
-                    f"{plain * 1e6:,.1f} | {timing['clocks'].get('sm_mhz')} |",
-                    flush=True,
+                    "|", " | ".join([str(kernels), timing["l2"], *times, f"{ours / theirs - 1:+.1%}", str(clock)]), "|"
                 )

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from trtconform.cache import Cache
 
-_FILE = "TRTCONFORM_PROGRESS"
+FILE = "TRTCONFORM_PROGRESS"
 _LONG_FROM = 2.0
 _AGAIN_EVERY = 20.0
 
 
 def report(step: str) -> None:
-    if name := os.environ.get(_FILE):
+    if name := os.environ.get(FILE):
         with contextlib.suppress(OSError):
             Path(name).write_text(step)
 
@@ -37,11 +37,11 @@ def shown() -> Iterator[None]:
 
     with Cache().scratch() as folder:
         (path := folder / "progress").touch()
-        os.environ[_FILE] = str(path)
+        os.environ[FILE] = str(path)
         (thread := threading.Thread(target=watch, args=(path,), daemon=True)).start()
         try:
             yield
         finally:
             stop.set()
             thread.join()
-            del os.environ[_FILE]
+            del os.environ[FILE]

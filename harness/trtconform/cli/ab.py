@@ -56,16 +56,18 @@ def ab(given: argparse.Namespace) -> int:
         environments = [side.environment() for side in sides]
     print(headline(environments[1]))
     for letter, name, entry, seconds, (_, text) in zip("AB", names, entries, result.seconds, judged, strict=True):
-        shapes = ", ".join(str(list(each.shape)) for each in entry.inputs.values())
-        print(
-            f"{letter}: {digest.duration(seconds)}  {name}{f' in {entry.precision}' * isinstance(entry.source, Case)}, on {shapes}; {text}"
-        )
+        print(f"{letter}: {digest.duration(seconds)}  {name}, {_setting(entry)}; {text}")
     for line in (*(f"changed: {each}" for each in differences(*environments)), *_conclusion(result)):
         print(line)
     if not all(right for right, _ in judged):
         print("failed: the time of a wrong answer is no result")
         return 1
     return _EXIT_CODES[result.verdict]
+
+
+def _setting(entry: Entry) -> str:
+    shapes = ", ".join(str(list(each.shape)) for each in entry.inputs.values())
+    return f"in {entry.precision} on {shapes}" if isinstance(entry.source, Case) else f"on {shapes}"
 
 
 def _conclusion(result: Duel) -> Iterator[str]:
@@ -99,8 +101,9 @@ def _entries(names: list[str], given: argparse.Namespace, backend: str) -> list[
         if given.precision and spec.precisions == (Precision.TF32,):
             os.environ[tf32.REQUEST] = "1"
         shared = next((each.inputs for each in made.values()), None)
-        opened = _plan(spec, backend, shared) if name.lower().endswith(_PLAN_SUFFIXES) else _model(spec, given, shared)
-        made[name] = Entry(*opened, backend, tuple(given.plugin), given.flush_l2)
+        is_plan = name.lower().endswith(_PLAN_SUFFIXES)
+        source, inputs, precision = _plan(spec, backend, shared) if is_plan else _model(spec, given, shared)
+        made[name] = Entry(source, inputs, precision, backend, tuple(given.plugin), given.flush_l2)
     return [made[name] for name in names]
 
 

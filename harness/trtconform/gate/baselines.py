@@ -41,11 +41,11 @@ def accept(runs: Sequence[Json], folder: Path, *, add: bool = False, force: bool
             raise InputError("a run that did not finish cannot be a baseline. Run it again.")
         if failures and not force:
             raise InputError(f"the run has {failures} failure{'s' * (failures != 1)}. Mend them, or pass --force.")
-    newest, *others = [*reversed(runs), *(runs_of(results.read(path)) if add and path.exists() else ())]
+    newest, *others = [*reversed(runs), *(runs_of(results.read(path)) if add and path.exists() else [])]
     if any(each["environment"] != newest["environment"] for each in others):
         raise InputError("the runs have different hardware or versions, so they are no repeats. Accept only one.")
-    seen = {json.dumps(_times(newest)): None}
-    earlier = [each for each in map(_times, others) if seen.setdefault(json.dumps(each), each) is each][: MOST_RUNS - 1]
+    distinct = {json.dumps(times): times for times in map(_times, (newest, *others))}
+    earlier = list(distinct.values())[1:MOST_RUNS]
     content = {name: value for name, value in newest.items() if name != "gate"} | {"earlier": earlier}
     write_atomically(path, results.encode(content))
     return path, 1 + len(earlier)

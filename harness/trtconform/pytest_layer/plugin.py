@@ -58,7 +58,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.stash.get(IS_RANK, False) or not any(map(matrix.uses_trtconform, items)):
+    if config.stash.get(IS_RANK, False):
+        return
+    if not any(map(matrix.uses_trtconform, items)):
+        if items and options.settings_of(config).gate:
+            raise pytest.UsageError("--gate: no selected test uses trtconform, so there is nothing to gate.")
         return
     from trtconform.pytest_layer.controller import Controller, check_request
 

@@ -10,7 +10,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from trtconform import workers
+from trtconform import progress, workers
 from trtconform.backends import choice, tf32
 from trtconform.backends.base import Backend, Builder
 from trtconform.backends.loading import load_plugin, portable_sources
@@ -79,6 +79,7 @@ def open_workers(backend: str, precision: Precision, cases: Sequence[Case] = (),
     count = max(1, min(most, len(os.sched_getaffinity(0)) // (2 if backend == "tensorrt" else 1)))
     environment = {
         tf32.REQUEST: str(int(precision == Precision.TF32)),
+        progress.FILE: "",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }

@@ -1,0 +1,143 @@
+"""The reports: the page in a real browser, the Markdown and the JUnit file."""
+
+import shutil
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from runs import entry, run, timing
+
+from trtconform.gate.verdict import Thresholds, judge
+from trtconform.reporting import junit, markdown, page
+from trtconform.verdicts.expected import ExpectedOutput
+from trtconform.verdicts.heat import heat_map
+
+HOSTILE = "</script><img src=x onerror='window.hacked=1'> `|*_[a](http://b) @c $style \x00\ud800"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("there is no Chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    tab, troubles = browser.new_context(offline=True).new_page(), []
+    tab.on("pageerror", troubles.append)
+    tab.on("console", lambda message: message.type != "error" or troubles.append(message.text))
+    tab.on("request", lambda request: request.url.startswith("file:") or troubles.append(request.url))
+
+    def open_page(source):
+        if isinstance(source, dict):
+            (tmp_path / "page.html").write_text(page.render(source))
+        tab.goto((tmp_path / "page.html" if isinstance(source, dict) else source).as_uri())
+        return tab
+
+    yield open_page
+    assert troubles == []
+
+
+WRONG_SHARD = """
+    import pytest
+
+    @pytest.mark.ranks(2)
+    def test_wrong_shard(attention, build_engine, golden):
+        sample = attention.samples[-1]
+        outputs = build_engine(attention).run(sample.inputs)
+        outputs["output"][64:, :, :32] *= 2
+        golden.check(attention, sample, outputs)
+"""
+
+
+def test_a_real_failure_shows_its_shard_and_the_command_that_reruns_it(project, visit):
+    project.copy_suites()
+    project.write("suites/test_wrong.py", WRONG_SHARD)
+    assert project.pytest("suites/test_wrong.py", "--precision", "fp16").code == 1
+    tab = visit(project.folder / "reports/report.html")
+    assert tab.inner_text("h1") == "trtconform: failed" and tab.inner_text("#grid td button") == "FAILED"
+
+    def colour(x, y):
+        return tab.evaluate(f"[...document.querySelector('canvas').getContext('2d').getImageData({x}, {y}, 1, 1).data]")
+
+    honest, border = [238, 241, 244, 255], [11, 87, 208, 255]
+    assert colour(10, 60) == colour(100, 180) == honest != colour(10, 180) and colour(2, 120) == border
+    command = tab.inner_text(".rerun")
+    assert command == "pytest 'suites/test_wrong.py::test_wrong_shard[fp16-2ranks]' --precision=fp16 --ranks=2"
+    suite = ElementTree.parse(project.folder / "reports/junit.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("1", "1")
+    assert command in (project.folder / "reports/summary.md").read_text()
+
+
+def test_five_thousand_results_are_drawn_a_page_at_a_time_and_filtered(visit):
+    tests = [
+        entry(f"test_{n}", workload=f"w{n % 500}", timing=timing(rounds=5) if n < 900 else None) for n in range(4999)
+    ]
+    results = run(*tests, entry("test_last", "failed", timing=None))
+    results["gate"] = judge([run(*tests[:3])], [results], Thresholds())
+    tab = visit(results)
+    assert tab.locator("*").count() < 5000 and tab.inner_text("#count") == "5,000 of 5,000"
+    assert "test_last" in tab.inner_text(".test") and tab.locator("#latency circle.before").count() == 3
+    tab.fill("input", "TEST_432")
+    assert tab.inner_text("#count") == "11 of 5,000"
+    tab.click("#grid tbody tr:nth-child(3) button")
+    assert tab.inner_text("#count") == "10 of 5,000"
+    tab.select_option("select[aria-label=workload]", "")
+    tab.click("#tests .more:visible")
+    assert tab.locator(".test").count() == 200
+
+
+def hostile(text):
+    return run(
+        entry(text, "failed", workload=text, message=text, notes=[text], rerun=text),
+        entry(f"{text}2"),
+        not_checked=[text],
+    )
+
+
+def test_text_stays_text_in_the_page(visit):
+    tab = visit(hostile(HOSTILE))
+    assert tab.evaluate("window.hacked") is None and tab.locator("img").count() == 0
+    assert HOSTILE[:-2] in tab.text_content(".test pre")
+
+
+MARKUP = [*"`|*_[]()<>&#!~\\\n -a@:/", "http://", "```", "\x00", "\x1b"]
+
+
+@given(st.lists(st.sampled_from(MARKUP), min_size=1, max_size=20).map("".join))
+def test_and_in_markdown_and_xml(text):
+    def structure(results):
+        tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(markdown.render(results))
+        return [each.type for token in tokens for each in token.children or [token] if each.type != "text"]
+
+    assert structure(hostile(f"a{text}a")) == structure(hostile("a"))
+    assert len(ElementTree.fromstring(junit.render(hostile(text + HOSTILE)).encode()).findall(".//failure")) == 1
+
+
+def test_no_report_shows_green_for_a_run_that_died_or_checked_nothing():
+    assert 'errors="1"' in junit.render(run(finished=False)) and "did not finish" in markdown.render(
+        run(finished=False)
+    )
+    assert "trtconform: checked nothing" in markdown.render(run(entry(outcome="skipped")))
+    many = run(
+        *(entry(f"test_{n}", "failed", message="x" * 9000, workload=str(n), notes=[f"{n}" * 999]) for n in range(300))
+    )
+    assert len(markdown.render(many)) < 65_536
+
+
+def test_a_heat_map_marks_what_is_not_finite_and_takes_any_shape():
+    values = np.ones((200, 3))
+    wrong = values.copy()
+    wrong[0, 1], wrong[-1, 2] = np.nan, 5
+    rows = heat_map(wrong, ExpectedOutput(shape=(200, 3), dtype=values.dtype, values=values), 0, 1)["rows"]
+    assert (len(rows), rows[0], set(rows[1:-1]), rows[-1]) == (64, "090", {"000"}, "008")
+    assert heat_map(np.array(2), ExpectedOutput(shape=(), dtype=np.dtype(int), values=np.array(1)), 0, 2)["rows"] == [
+        "8"
+    ]
