@@ -256,5 +256,5 @@ def test_benchmarks_record_scaling_bandwidth_and_their_method(project):
     (moved,) = [each["timing"] for each in done.results["tests"] if "all_reduce" in each["id"] and each["timing"]]
     assert moved["bandwidth"]["bus"] == pytest.approx(2 * 65_536 / moved["median"]) and "bus GB/s" in done.output
     if machine.gpus():
-        assert one["cuda_graph"] > 1 and one["enqueue"] > 0 and one["device_bytes"] > 0 and one["clocks"]["sm_mhz"]
+        assert one["cuda_graph"] and one["enqueue"] > 0 and one["device_bytes"] > 0 and one["clocks"]["sm_mhz"]
         assert two["shared"] == (len(machine.gpus()) < 2)

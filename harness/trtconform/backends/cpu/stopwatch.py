@@ -50,4 +50,4 @@ class HostStopwatch:
         return {}
 
     def facts(self) -> dict[str, Any]:
-        return {"l2": "warm", "cuda_graph": 0, "device_bytes": None}
+        return {"l2": "warm", "cuda_graph": False, "device_bytes": None}
