@@ -16,7 +16,8 @@ run: .venv/installed-$(EXTRAS)
 	$(BIN)/pytest $(ARGS)
 
 test: lint
-	$(BIN)/pytest tests suites --benchmark-disable $(ARGS)
+	$(BIN)/pytest tests --benchmark-disable --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest suites --benchmark-disable $(ARGS)
 
 lint: .venv/installed-$(EXTRAS),dev
 	$(BIN)/ruff check .

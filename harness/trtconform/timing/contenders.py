@@ -1,7 +1,6 @@
 """The sides of a duel: a model or a plan, in this process or in another Python environment."""
 
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ class Entry:
 
 class Local:
     def __init__(self, entry: Entry) -> None:
-        self._entry, self._backend, self._next_load = entry, choice.open_backend(entry.backend), 0.0
+        self._entry, self._backend = entry, choice.open_backend(entry.backend)
         self._engine: Engine | None = None
         self._backend.enter(World())
         for source in entry.plugins:
@@ -51,19 +50,21 @@ class Local:
             self._plan, self._signature = open_plan(entry.source)
 
     def reload(self) -> None:
-        """New buffers and, as often as takes a fifth of the time, a new engine. It is made before the old one goes."""
-        old, start = self._engine, time.monotonic()
-        if old is None or start > self._next_load:
-            self._engine = self._backend.load(self._plan, self._signature, self._entry.precision, World())
-            self._next_load = start + 10 * (time.monotonic() - start)
-        assert self._engine is not None
+        """An engine and its stream can be a percent faster than their twins for life, so every bout has new ones.
+
+        They are made before the old ones go, so that they cannot get the same memory.
+        """
+        old, self._engine = (
+            self._engine,
+            self._backend.load(self._plan, self._signature, self._entry.precision, World()),
+        )
         self._launch = self._engine.prepare(self._entry.inputs)
         self._watch = self._launch.stopwatch(flush_l2=self._entry.flush_l2)
         if old is None:
             warm(self._watch, World(), _WARM_UP_SECONDS)
-        elif old is not self._engine:
+        else:
             old.close()
-        self._watch.lap()
+            self._watch.lap()
 
     def turn(self) -> float:
         return self._watch.lap().seconds
