@@ -263,3 +263,22 @@ def bad_files(tmp_path):
 def test_bad_input_gets_exit_code_2_and_one_message(command, bad_files, arguments, words):
     code, said = command("check", *arguments.split())
     assert code == 2 and words in said and said.count("\n") == 1
+
+
+def test_a_case_whose_output_is_all_nan_is_not_green(project):
+    op = Drawing("logs")
+    op("Log", op("Neg", op("Exp", op.input("x", ["n"]))), name="y")
+    zoo.saved(op.model({"y": ["n"]}), project.folder)
+    project.write(
+        "a.trtconform.toml", "model = 'model.onnx'\ngoldens = false\nprecisions = 'fp32'\n[[profiles]]\nx = [1, 2, 3]"
+    )
+    run = project.pytest("-k", "outputs")
+    assert run.code == 1 and "output 'y' is all NaN" in run.output
+
+
+def test_options_go_on_top_of_a_case_file(command, tmp_path):
+    zoo.saved(zoo.mlp(), tmp_path / "models")
+    (tmp_path / "models/a.trtconform.toml").write_text("model = 'model.onnx'\nprecisions = 'bf16'")
+    np.save(tmp_path / "x.npy", seeded.normal("x", (3, 32)))
+    code, said = command("check", "models/a.trtconform.toml", "--inputs", "x=x.npy", "--no-build")
+    assert code == 0 and "samples given\n" in said and "bf16       1      passed" in said

@@ -235,7 +235,7 @@ class TestTheShippedSuites:
     def test_a_graph_that_leaves_its_reference_stays_red_after_an_update(self, project):
         path = project.folder / "fixtures/attention/graph.py"
         path.write_text(path.read_text().replace("1e-6", "1e-5"))
-        run = project.pytest("suites/single", "-k", "not builds", "--update-golden")
+        run = project.pytest("suites/single/test_attention.py", "-k", "not builds", "--update-golden")
         assert run.code == 1 and set(run.outcomes.values()) == {"failed"}
         assert (
             "fp16.json: the graph changed" in run.output and "golden/swiglu: no test of this run used it" in run.output
@@ -243,7 +243,7 @@ class TestTheShippedSuites:
 
     def test_benchmarks_are_saved_and_compared_from_one_rank(self, project):
         arguments = (
-            "suites/benchmarks",
+            "suites/benchmarks/test_latency.py::test_attention_latency",
             "--benchmark-only",
             "--precision=fp16",
             "--ranks=2",

@@ -108,7 +108,7 @@ def test_the_shipped_goldens_are_whole_and_small():
     manifests = list(folder.glob("*/*/*.json"))
     assert folder / "attention-full/seq56320/fp16.json" in manifests
     for path in manifests:
-        entries = read_manifest(path)["outputs"]["output"]["files"].values()
+        entries = [entry for output in read_manifest(path)["outputs"].values() for entry in output["files"].values()]
         assert sum(read_array(path.parent, entry).nbytes for entry in entries) + 8192 < 2**20
     assert set(folder.glob("*/*/*.npy")) == {each for path in manifests for each in referenced_files(path.parent)}
     assert sum(path.stat().st_size for path in folder.glob("*/*/*")) < 8 * 2**20

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from trtconform.plugins.network import Network
     from trtconform.plugins.plugin import Library, Plugin
     from trtconform.precision import Precision
+    from trtconform.settings import BuilderSettings
     from trtconform.summation import Summation
     from trtconform.verdicts.judge import judge
     from trtconform.verdicts.tolerance import Tolerance
     from trtconform.verdicts.verdict import Verdict
 
 _HOMES = {
+    "BuilderSettings": "settings",
     "Case": "case",
     "ContextParallel": "graphs.shard",
     "ContractReport": "contract.rules",
@@ -50,6 +52,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "BuilderSettings",
     "Case",
     "ContextParallel",
     "ContractReport",

@@ -12,7 +12,7 @@ from pathlib import Path
 from trtconform import progress
 from trtconform.backends import choice
 from trtconform.cache import Cache
-from trtconform.cli.model_options import relocated, spec_from
+from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError, SetupError
 from trtconform.files import file_name, open_error
 from trtconform.models.foreign import given_outputs, precision_of
@@ -97,7 +97,7 @@ def run_case(subject: Subject, given: argparse.Namespace, backend: str, extra: S
     builds = backend == "cpu" and not choice.why_no_builder() and not getattr(given, "no_build", True)
     with Cache().scratch() as folder:
         path = folder / f"{file_name(spec.title)}{CASE_FILE_SUFFIX}"
-        path.write_text(as_toml(relocated(spec, folder, absolute=True)), encoding="utf-8", errors="surrogateescape")
+        path.write_text(as_toml(spec.relocated(folder, absolute=True)), encoding="utf-8", errors="surrogateescape")
         (folder / "pytest.ini").write_text("[pytest]\n")
         tests = ["test_given_outputs"] if spec.outputs else ["test_outputs", *["test_builds"] * builds]
         goldens = spec.folder / "golden" if spec.goldens else folder

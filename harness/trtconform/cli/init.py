@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trtconform import progress
 from trtconform.cli.check import describe
-from trtconform.cli.model_options import relocated, spec_from
+from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError
 from trtconform.files import file_name, write_atomically
 from trtconform.goldens.store import GoldenFile
@@ -34,7 +34,7 @@ def init(given: argparse.Namespace) -> int:
                 if problem := golden.load().unfit:
                     unfit.setdefault(precision, problem)
     spec = dataclasses.replace(subject.spec, ranks=subject.ranks if subject.sharded else spec.ranks)
-    write_atomically(path, as_toml(relocated(spec, path.parent)).encode(errors="surrogateescape"))
+    write_atomically(path, as_toml(spec.relocated(path.parent)).encode(errors="surrogateescape"))
     print(f"{describe(subject)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
     for precision, problem in unfit.items():
         print(f"warning: its {precision} tests will fail: {problem} `trtconform triage` finds the nodes.")

@@ -40,9 +40,9 @@ class Change:
 
 
 def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: float, among: int = 1) -> Change:
-    """Each side has a ``timing`` for each of its runs. The interval widens with the benchmarks that it is `among`.
+    """Each side has a ``timing`` for each of its runs. The more benchmarks it is `among`, the clearer an alarm must be.
 
-    Slower means beyond the threshold and beyond the noise. A pass is within the threshold, and rules out twice it.
+    Slower is beyond the threshold, and rules out half of it. A pass is within the threshold, and rules out twice it.
     """
     controlled = all(run.get("control") for run in (*baseline, *candidate))
     noise = _NOISE.get(candidate[0]["clock"], _NOISE["host clock"])
@@ -59,10 +59,13 @@ def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: floa
     variance = sum(
         (between**2 + statistics.mean(map(_within, side)) ** 2) / len(side) for side in (baseline, candidate)
     )
-    reach = statistics.NormalDist().inv_cdf(1 - 0.005 / among) * math.sqrt(variance) + _GIVE_OR_TAKE * abs(shift)
+    reach, alarming = (
+        statistics.NormalDist().inv_cdf(1 - 0.005 / count) * math.sqrt(variance) + _GIVE_OR_TAKE * abs(shift)
+        for count in (1, among)
+    )
 
     limit = math.log1p(threshold)
-    if change > limit and change - reach > (limit if abs(shift) > noise.largest_shift else 0):
+    if change > limit and change - alarming > (limit if abs(shift) > noise.largest_shift else limit / 2):
         verdict = "slower"
     elif change <= limit and change + reach <= math.log1p(2 * threshold) and abs(shift) <= noise.largest_shift:
         verdict = "passed"

@@ -177,7 +177,7 @@ def _timings(runs: Sequence[Json]) -> dict[str, list[Json]]:
 def _not_comparable(name: str, before: Json, after: Json) -> Finding | None:
     old, new = before["timing"], after["timing"]
     if any(test["shared_gpu"] or test["timing"].get("shared") for test in (before, after)):
-        return Finding(NOTE, name, "its ranks share a GPU or cores, so its time does not gate")
+        return Finding(NOTE, name, "its ranks share a GPU or CPU, so its time does not gate")
     if (old["clock"], old.get("l2")) != (new["clock"], new.get("l2")):
         return Finding(INCONCLUSIVE, name, "was timed in another way. Use the same options, or accept a new baseline.")
     return None

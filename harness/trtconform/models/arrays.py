@@ -36,8 +36,7 @@ def read(spec: Spec, sources: Sequence[str], names: Sequence[str], role: str) ->
     """`role` is ``input`` or ``output``. The sources written as ``NAME=FILE``, or named after a tensor, are one set."""
     sets, loose = [], Arrays("given")
     for source in sources:
-        name, _, file = source.partition("=") if not spec.path(source).exists() else ("", "", source)
-        name, path = (name, spec.path(file)) if file else ("", spec.path(source))
+        name, path = spec.named(source)
         found = _read(path, names, role)
         if not (len(found) == 1 and (name or list(found[0].values) == [""])):
             sets += found

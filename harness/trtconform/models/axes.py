@@ -76,6 +76,8 @@ class Axes:
         shapes = bool(value) and isinstance(value[0], list)
         if key in self.names and not shapes:
             corners, axes = [[each] for each in value], list[int | str]([key])
+        elif key in self.of and len(self.of[key]) == 1 and not shapes:
+            corners, axes = [[each] for each in value], self.of[key]
         elif key in self.of:
             corners, axes = value if shapes else [value], self.of[key]
         else:

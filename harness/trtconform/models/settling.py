@@ -15,7 +15,7 @@ from trtconform.errors import BuildError, InputError, RunError
 from trtconform.graphs import walk
 from trtconform.models.generating import ASK
 from trtconform.models.spec import Spec
-from trtconform.models.subject import Step, Subject
+from trtconform.models.subject import GIVEN, Step, Subject
 from trtconform.precision import Precision
 
 _OPTIONAL = ("odd", "batch1", "equal-rows")
@@ -32,19 +32,17 @@ def settle(spec: Spec) -> Subject:
     for step in subject.steps[:1]:
         _ = step.sample.inputs  # refuses an input that cannot be made up, before the slow steps
     progress.report(f"trying {spec.title} in ONNX Runtime")
-    problems = []
+    problems: list[str] = []
     with _memory_limit():
         try:
             engine = open_engine(model, Precision.FP32)
         except BuildError as error:
             raise InputError(f"{spec.model} cannot be judged: {error}") from None
         for candidate in _candidates(subject):
-            failures = {step.sample.name: problem for step in candidate.steps if (problem := _try(engine, step))}
-            skipped = tuple(name for name in _OPTIONAL if any(each.endswith(name) for each in failures))
-            problems += [
-                text for name, text in failures.items() if name.startswith("given") or not name.endswith(_OPTIONAL)
-            ]
-            if all(name.endswith(_OPTIONAL) and not name.startswith("given") for name in failures):
+            failures = [(step.kind, problem) for step in candidate.steps if (problem := _try(engine, step))]
+            problems += (fatal := [problem for kind, problem in failures if kind not in _OPTIONAL])
+            if not fatal:
+                skipped = tuple(dict.fromkeys(kind for kind, _ in failures))
                 return _with(candidate, skip=(*candidate.spec.skip, *skipped)) if skipped else candidate
     raise InputError(problems[0])
 
@@ -67,7 +65,7 @@ def _candidates(subject: Subject) -> Iterator[Subject]:
 
 
 def _try(engine: Engine, step: Step) -> str | None:
-    inputs, given = step.sample.inputs, step.sample.name.startswith("given")
+    inputs, given = step.sample.inputs, step.kind == GIVEN
     what = f"the {'inputs' if given else 'generated inputs'} {step.sample.name!r}, of shapes " + ", ".join(
         f"{name} {list(array.shape)}" for name, array in inputs.items()
     )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,6 +60,31 @@ class Spec:
     def path(self, given: str) -> Path:
         plain = self.folder / Path(given).expanduser()
         return plain if plain.exists() else self.folder / Path(given.replace("\\", "/")).expanduser()
+
+    def named(self, source: str) -> tuple[str, Path]:
+        """The tensor and the file of ``NAME=FILE``. A plain ``FILE`` has the name ''."""
+        name, equals, file = source.partition("=")
+        return (name, self.path(file)) if equals and not self.path(source).exists() else ("", self.path(source))
+
+    def relocated(self, folder: Path, *, absolute: bool = False) -> "Spec":
+        """The same case, for a file in another folder."""
+
+        def move(path: Path) -> str:
+            return str(path.absolute()) if absolute else os.path.relpath(path, folder)
+
+        def sources(texts: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(f"{name}{'=' * bool(name)}{move(path)}" for name, path in map(self.named, texts))
+
+        return dataclasses.replace(
+            self,
+            folder=folder,
+            model=move(self.path(self.model)),
+            hints=self.hints and move(self.path(self.hints)),
+            engine=self.engine and move(self.path(self.engine)),
+            samples=sources(self.samples),
+            outputs=sources(self.outputs),
+            plugins=tuple(move(self.path(each)) if re.search(r"\.(py|so)\b", each) else each for each in self.plugins),
+        )
 
     @property
     def title(self) -> str:

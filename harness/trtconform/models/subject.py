@@ -29,12 +29,16 @@ from trtconform.models.table import suggestion
 from trtconform.models.tokens import Range
 from trtconform.precision import Precision
 
+GIVEN = "given"
+
 
 class Step(NamedTuple):
     sample: Sample
     profile: int = 0
     rows: int = 0
     """If not 0, the sample has so many equal batch rows."""
+    kind: str = GIVEN
+    """Or its name in the sweep."""
 
 
 class Subject:
@@ -104,9 +108,8 @@ class Subject:
                 signature.profile_for(conformed := signature.conform(each.values))
             except InputError as error:
                 raise InputError(f"{each.name}: {error}") from None
-            yield Step(
-                Sample(f"given-{each.name}".replace("given-given", "given"), conformed, needs_golden=self.spec.goldens)
-            )
+            title = each.name if each.name == GIVEN else f"{GIVEN}-{each.name}"
+            yield Step(Sample(title, conformed, needs_golden=self.spec.goldens))
 
     def _sweep(self) -> Iterator[Step]:
         for profile, ranges in enumerate(self.ranges):
@@ -123,7 +126,7 @@ class Subject:
                     f"profile{profile + 1}-{name}" if len(self.ranges) > 1 else name if ranges or axes else "generated"
                 )
                 sample = Sample(title, functools.partial(self._generate, shapes, axes), needs_golden=self.spec.goldens)
-                steps[name] = Step(sample, profile, max(rows, default=0))
+                steps[name] = Step(sample, profile, max(rows, default=0), name)
             yield from steps.values()
             if "largest" in steps and len(steps) > 1:  # a context must come back from smaller shapes
                 yield steps["largest"]
@@ -160,7 +163,7 @@ class Subject:
     def typical(self, ranks: int) -> Step:
         """The one to time: at the optimal shape, or else the first."""
         steps = self.steps_on(ranks)
-        return next((each for each in steps if each.sample.name.endswith("optimal")), steps[0])
+        return next((each for each in steps if each.kind == "optimal"), steps[0])
 
 
 def _graphs(spec: Spec) -> list[onnx.ModelProto]:

@@ -1,7 +1,6 @@
 """Everything that touches pytest-benchmark's insides: feeding it our own times, and carrying them from the ranks."""
 
 import math
-import os
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -52,8 +51,8 @@ class Latency:
             return launch.outputs(on_device)
         effort = Effort(min_rounds=benchmark._min_rounds, seconds=benchmark._max_time, flush_l2=self.flush_l2)
         self.record.timing = timing = {"clock": engine.clock, **time_launch(launch, self.world, effort)}
-        on_host = self.record.backend == "cpu" and self.world.size > 1
-        timing["shared"] = self.record.shared_gpu or (on_host and self.world.local.size > len(os.sched_getaffinity(0)))
+        # On the cpu backend the ranks wait for each other by polling, which takes a time of its own in each run.
+        timing["shared"] = self.record.shared_gpu or (self.record.backend == "cpu" and self.world.size > 1)
         timing["items_per_second"] = items and items * timing["per_second"]
         sent = (
             sum(math.prod(inputs[name].shape) * port.dtype.itemsize for name, port in engine.signature.inputs.items())

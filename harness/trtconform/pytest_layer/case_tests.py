@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
+
 from trtconform import progress
 from trtconform.backends.base import Engine
+from trtconform.errors import InputError
 from trtconform.goldens.checker import Golden
 from trtconform.graphs.unrolling import on_rank
 from trtconform.models.foreign import as_received, given_outputs
+from trtconform.models.generating import ASK
 from trtconform.models.subject import Step, Subject
 from trtconform.pytest_layer.benchmarks import Latency
 from trtconform.pytest_layer.building import BuildEngine, BuildPlan
@@ -56,6 +60,9 @@ def _judge(subject: Subject, step: Step, outputs: Tensors, golden: Golden) -> No
         written = {value.name for value in case.model.graph.output}
         outputs = _by_rank(golden.world.allgather(outputs), written)
         tolerances = _by_rank([tolerances] * golden.world.size, written)
+    for name, expected in golden.expectation(case, step.sample).outputs.items():
+        if expected.budget and not expected.sketch and np.isnan(expected.values).all():
+            raise InputError(f"even in float64, output {name!r} is all NaN for the sample {step.sample.name}. {ASK}")
     adapt = partial(as_received, outputs=outputs) if subject.spec.engine else None
     golden.check(case, step.sample, outputs, tolerances=tolerances, adapt=adapt)
     if step.rows and not tolerances:

@@ -98,7 +98,7 @@ def times(results: Json, *, only_ranks: bool = False) -> Table:
         timing, change = test["timing"], changes.get(test["id"])
         moved = timing.get("bandwidth")
         throttled = (timing.get("clocks") or {}).get("throttled")
-        remarks = ["ranks share a GPU or cores"] * is_shared(test) + ["not judged"] * (not test["checks"])
+        remarks = ["ranks share a GPU or CPU"] * is_shared(test) + ["not judged"] * (not test["checks"])
         remarks += [f"throttled by {', '.join(throttled)}"] if throttled else []
         if test["ranks"] > 1 or not only_ranks:
             rows.append(

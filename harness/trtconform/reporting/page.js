@@ -68,7 +68,7 @@ function heatMap([output, sample, , rank, , , heat], ranks) {
   pen.fillStyle = "#0b57d0";
   for (const border of heat.borders) for (let x = 0; x < width; x += 12) pen.fillRect(x, border * height - 1, 8, 2);
   const swatches = (colours) => colours.map((colour) => make("span", { style: `background:${colour}` }));
-  const key = make("div", { class: "key" }, "honest ", swatches(HEAT.slice(0, 9)), " far off, ", swatches(HEAT.slice(9)), " not finite");
+  const key = make("div", { class: "key" }, "honest ", swatches(HEAT.slice(0, 9)), " far off, ", swatches(HEAT.slice(9)), " NaN");
   const where = `${output}${sample ? `, sample ${sample}` : ""}${ranks > 1 ? `, on rank ${rank}` : ""}`;
   const axes = `Down: ${heat.down}. Across: ${heat.across}.${heat.borders.length ? " Dashed: the borders of the shards." : ""}`;
   return make("figure", {}, canvas, make("figcaption", {}, `${where}. ${axes}`, key));
@@ -178,11 +178,11 @@ function latencySection(timed) {
   const cells = ({ timing, checks }) => {
     const change = timing.change;
     const figure = change && make("span", { class: change.verdict === "passed" ? "" : tone(change.verdict) }, `${signed(change.ratio)} (${signed(change.low)} to ${signed(change.high)})`);
-    const remark = [timing.shared && "ranks share a GPU or cores", !checks.length && "not judged"].filter(Boolean).join("; ");
-    return [timing.name, duration(timing.median), distribution(timing), ...(compared ? [figure] : []), make("span", { class: "unsure" }, remark)];
+    const remark = [timing.shared && "ranks share a device", !checks.length && "not judged"].filter(Boolean).join("; ");
+    return [timing.name, duration(timing.median), distribution(timing), [figure, " ", make("span", { class: "unsure" }, remark)]];
   };
   const legend = make("span", {}, "rounds", compared && [": ", make("span", { class: "now" }, "now"), " above the baseline"]);
-  const header = ["benchmark", "median", legend, ...(compared ? ["change"] : []), ""];
+  const header = ["benchmark", "median", legend, compared ? "change" : ""];
   return make("section", { id: "latency" }, make("h2", {}, "Latency"), table(header, [...timed].sort((a, b) => worst(a) - worst(b)), cells, 25));
 }
 
@@ -191,11 +191,12 @@ function scalingSection(several) {
   const cells = ({ timing, ranks }) => {
     const bar = timing.speedup && make("meter", { min: 0, max: ranks, value: timing.speedup, "aria-label": "share of ideal scaling" });
     const speedup = bar && make("span", {}, bar, `${Number(timing.speedup.toPrecision(3))}× of ${ranks}×`);
-    return [timing.name, duration(timing.median), speedup, rate(timing.bandwidth?.algorithm), rate(timing.bandwidth?.bus), timing.shared && make("span", { class: "unsure" }, "shared: means nothing")];
+    return [timing.name, duration(timing.median), speedup, rate(timing.bandwidth?.algorithm), rate(timing.bandwidth?.bus), timing.shared && make("span", { class: "unsure" }, "shared")];
   };
   const header = ["benchmark", "median", "speedup over one rank", "algorithm", "bus", ""];
+  const caveat = several.some(({ timing }) => timing.shared) && make("p", { class: "unsure" }, "Times of ranks that share a GPU or CPU mean nothing.");
   const ordered = [...several].sort((a, b) => !a.timing.speedup - !b.timing.speedup);
-  return make("section", { id: "scaling" }, make("h2", {}, "Scaling and bandwidth"), table(header, ordered, cells, 25));
+  return make("section", { id: "scaling" }, make("h2", {}, "Scaling and bandwidth"), caveat, table(header, ordered, cells, 25));
 }
 
 function draw() {
