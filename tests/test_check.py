@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -282,3 +284,8 @@ def test_options_go_on_top_of_a_case_file(command, tmp_path):
     np.save(tmp_path / "x.npy", seeded.normal("x", (3, 32)))
     code, said = command("check", "models/a.trtconform.toml", "--inputs", "x=x.npy", "--no-build")
     assert code == 0 and "samples given\n" in said and "bf16       1      passed" in said
+
+
+def test_a_released_case_file_passes_against_its_released_goldens(project):
+    shutil.copytree(Path(__file__).with_name("released") / "case-1", project.folder / "case")
+    assert project.pytest("-k", "outputs").outcomes == {"test_outputs[fp16-1rank]": "passed"}

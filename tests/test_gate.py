@@ -86,6 +86,11 @@ def test_an_old_failure_is_no_new_one_and_an_empty_baseline_passes_nothing(comma
     assert command("gate", run(), run(entry(timing=timing(1.15e-3))), "--threshold", "20%")[0] == 0
 
 
+def test_the_time_of_a_reference_function_does_not_gate(command):
+    code, said = command("gate", run(entry(builds=[PLUGIN])), run(entry(builds=[PLUGIN], timing=timing(9e-3))))
+    assert code == 0 and "its time does not gate" in said
+
+
 def test_repeated_runs_show_the_noise_between_them():
     steady, shaky = ([timing(1e-3 * each) for each in levels] for levels in ((1, 1.01, 0.99), (1, 1.2, 0.8)))
     assert [latency.compare(each, [timing(1.15e-3)], 0.1).verdict for each in (steady, shaky)] == [

@@ -243,3 +243,12 @@ def test_own_data_runs_from_the_command_line(project):
     assert project.pytest(*arguments, "--edges", RING).outcomes == {"test_graph_network[own-fp16-1rank]": "passed"}
     refused = project.pytest(*arguments, "--edges", "[[0,1]]")
     assert refused.code == 4 and "node 0 has no incoming edge" in refused.output
+
+
+def test_no_cell_of_a_table_is_dropped_or_split(tmp_path):
+    (tmp_path / "german.csv").write_text("1,5;2,5\n3,5;4,5\n5,5;6,5\n")
+    assert own_case(str(tmp_path / "german.csv"), RING).samples[0].inputs["features"][0].tolist() == [1.5, 2.5]
+    for name, text in {"error": "#DIV/0!,1\n1,2\n3,4\n5,6", "empty": "1,,2\n,3,4\n5,6,"}.items():
+        (tmp_path / name).write_text(text)
+        with pytest.raises(InputError, match="not a table of numbers"):
+            own_case(str(tmp_path / name), RING)

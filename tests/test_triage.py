@@ -121,3 +121,10 @@ def test_a_silently_wrong_attention_is_dug_out_of_a_hundred_nodes(project):
     assert len(model.graph.node) >= 100 and len(onnx.load(folder / "model.onnx").graph.node) <= 10
     code, said = reproduce(folder)
     assert code == 1 and "elements are off by more than" in said
+
+
+def test_an_output_that_the_graph_also_reads_stays_an_output():
+    op = Drawing("two outputs")
+    op("Neg", op("Tanh", op.input("x", [1, 128]), name="inner"), name="y")
+    case = Case("whole", op.model({"inner": [1, 128], "y": [1, 128]}), samples(1))
+    assert [each.name for each in Parts(case, case.samples).case([0, 1]).model.graph.output] == ["inner", "y"]

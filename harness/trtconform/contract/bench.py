@@ -1,9 +1,8 @@
 """Running a plugin once, in memory that shows what it touched."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -56,16 +55,26 @@ class Setup:
     workspace: int
     tactic: int = 0
 
-    def in_format(self, name: str, *, inputs: bool, outputs: bool) -> "Setup":
-        def change(slots: Sequence[Slot], wanted: bool) -> list[Slot]:
+    def in_other_formats(self) -> list["Setup"]:
+        """In each format: all tensors that can have it, only the inputs, and only the outputs."""
+
+        def change(slots: Sequence[Slot], name: str) -> list[Slot]:
             return [
-                dataclasses.replace(each, format=name)
-                if wanted and layouts.can_have(name, each.type, each.fixed)
-                else each
-                for each in slots
+                replace(each, format=name) if layouts.can_have(name, each.type, each.fixed) else each for each in slots
             ]
 
-        return dataclasses.replace(self, inputs=change(self.inputs, inputs), outputs=change(self.outputs, outputs))
+        found = [self]
+        for name in layouts.LAYOUTS:
+            inputs, outputs = change(self.inputs, name), change(self.outputs, name)
+            for other in (
+                replace(self, inputs=inputs, outputs=outputs),
+                replace(self, inputs=inputs),
+                replace(self, outputs=outputs),
+            ):
+                pairs = zip(other.aliased, other.outputs, strict=True)
+                if other not in found and all(at < 0 or other.inputs[at] == each for at, each in pairs):
+                    found.append(other)
+        return found[1:]
 
 
 class Bench:

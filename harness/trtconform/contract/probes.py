@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from trtconform import tensors
 from trtconform.backends.tensorrt.plugins.instance import Instance
 from trtconform.backends.tensorrt.types import DTYPES
-from trtconform.contract import layouts, leaks, running
+from trtconform.contract import leaks, running
 from trtconform.contract.bench import DIRT, Setup
 from trtconform.contract.job import Journal
 from trtconform.contract.rules import Rule
@@ -103,28 +103,14 @@ class Probes:
         return attached
 
     def formats(self, setup: Setup) -> None:
-        seen, tried = None, [setup]
         with self.step(Rule.FORMATS, "trying the formats that it accepts"):
-            plugin = self.subject.create()
-            for name in layouts.LAYOUTS:
-                for inputs, outputs in ((True, True), (True, False), (False, True)):
-                    other = setup.in_format(name, inputs=inputs, outputs=outputs)
-                    aliases = [
-                        (other.inputs[at], each)
-                        for at, each in zip(other.aliased, other.outputs, strict=True)
-                        if at >= 0
-                    ]
-                    if (
-                        seen
-                        or other in tried
-                        or any(a != b for a, b in aliases)
-                        or not plugin.accepts(other.inputs, other.outputs)
-                    ):
-                        continue
-                    tried.append(other)
-                    if wrong := self.subject.first_wrong(*self.subject.ready(other)):
-                        formats = ([each.format for each in side] for side in (other.inputs, other.outputs))
-                        seen = f"it accepts inputs as {next(formats)} and outputs as {next(formats)}, but {wrong}"
+            plugin, seen = self.subject.create(), None
+            for other in setup.in_other_formats():
+                accepted = plugin.accepts(other.inputs, other.outputs)
+                if accepted and (wrong := self.subject.first_wrong(*self.subject.ready(other))):
+                    inputs, outputs = ([each.format for each in side] for side in (other.inputs, other.outputs))
+                    seen = f"it accepts inputs as {inputs} and outputs as {outputs}, but {wrong}"
+                    break
             self.settle(Rule.FORMATS, seen)
 
     def stream(self, plugin: Instance, setup: Setup) -> None:

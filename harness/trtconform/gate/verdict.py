@@ -178,6 +178,8 @@ def _not_comparable(name: str, before: Json, after: Json) -> Finding | None:
     old, new = before["timing"], after["timing"]
     if any(test["shared_gpu"] or test["timing"].get("shared") for test in (before, after)):
         return Finding(NOTE, name, "its ranks share a GPU or CPU, so its time does not gate")
+    if _by_reference(before) or _by_reference(after):
+        return Finding(NOTE, name, "a reference function ran in it, so its time does not gate")
     if (old["clock"], old.get("l2")) != (new["clock"], new.get("l2")):
         return Finding(INCONCLUSIVE, name, "was timed in another way. Use the same options, or accept a new baseline.")
     return None

@@ -16,9 +16,9 @@ from trtconform.oracle.evaluate import evaluate
 
 
 class Parts:
-    """A part is fed the values that the whole graph has there, and returns only what none of its own nodes reads.
+    """A part is fed the values that the whole graph has there, and returns what none of its own nodes reads.
 
-    So no tensor inside it is exposed, and TensorRT fuses it as it did in the whole graph.
+    No tensor inside it is exposed unless the whole graph returns it too, so TensorRT fuses it as it did there.
     """
 
     def __init__(self, case: Case, samples: Sequence[Sample]) -> None:
@@ -57,7 +57,8 @@ class Parts:
         nodes = [graph.node[index] for index in sorted(taken)]
         reads = dict.fromkeys(name for node in nodes for name in walk.reads(node))
         needed = [name for name in reads if self._maker.get(name) not in taken and name not in self._weights]
-        outputs = [name for node in nodes for name in node.output if name in self._read and name not in reads]
+        ends = {each.name for each in graph.output} | (self._read - reads.keys())
+        outputs = [name for node in nodes for name in node.output if name in ends]
         if not outputs or not all(isinstance(self._values[0][name], np.ndarray) for name in (*needed, *outputs)):
             return None
         values = {name: self._typed(name) for name in (*needed, *outputs)}
