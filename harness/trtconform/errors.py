@@ -1,8 +1,17 @@
 """The errors trtconform raises. Each message gives the cause, then the remedy."""
 
+from trtconform.outcomes import Result
+
 
 class TrtconformError(Exception):
     """Base of every error that trtconform raises on purpose."""
+
+    failure: Result | None = None
+    """For an error that is a verdict on an engine: of which kind."""
+
+    def __init__(self, *text: object, failure: Result | None = None) -> None:
+        super().__init__(*text)
+        self.failure = failure or self.failure
 
 
 class InputError(TrtconformError):
@@ -24,9 +33,13 @@ class ShardingError(TrtconformError):
 class BuildError(TrtconformError):
     """A backend refused a graph."""
 
+    failure = Result.UNSUPPORTED
+
 
 class RunError(TrtconformError):
     """An engine could not be loaded or run."""
+
+    failure = Result.RUN_ERROR
 
 
 class PluginError(TrtconformError):
@@ -63,3 +76,5 @@ class GoldenDamaged(GoldenError):
 
 class Mismatch(TrtconformError, AssertionError):
     """An output is wrong."""
+
+    failure = Result.WRONG_VALUES

@@ -22,7 +22,7 @@ def report(step: str) -> None:
 
 
 @contextlib.contextmanager
-def shown() -> Iterator[None]:
+def shown(at_most_every: float = _LONG_FROM) -> Iterator[None]:
     """Print on stderr what this process and its children are doing, once the work has gone on for a while."""
     stop = threading.Event()
 
@@ -31,7 +31,7 @@ def shown() -> Iterator[None]:
         last = ""
         while not stop.wait(0.25):
             step, now = path.read_text(errors="replace"), time.monotonic()
-            if step and now - printed >= (_AGAIN_EVERY if step == last else _LONG_FROM):
+            if step and now - printed >= (_AGAIN_EVERY if step == last else at_most_every):
                 print(f"[{now - start:4.0f} s] {step}", file=sys.stderr, flush=True)
                 last, printed = step, now
 

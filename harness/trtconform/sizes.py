@@ -1,8 +1,47 @@
-"""Sizes as people type them."""
+"""Sizes, counts and lists as people type them."""
 
+import argparse
+import math
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
 from trtconform.errors import InputError
+
+T = TypeVar("T")
+MOST_RANKS = 1024
+
+
+def for_argparse(parse: Callable[[str], T]) -> Callable[[str], T]:
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def list_of(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    return lambda text: tuple(dict.fromkeys(parse(part) for part in text.strip(", ").split(",")))
+
+
+def parse_count(text: str, most: float = math.inf, *, least: int = 1) -> int:
+    if not (text.strip().isdecimal() and len(text) < 100 and least <= int(text) <= most):
+        raise InputError(f"{text!r} is not a whole number from {least}{f' to {most}' if most < math.inf else ' up'}.")
+    return int(text)
+
+
+parse_ranks = list_of(lambda text: parse_count(text, MOST_RANKS))
+
+
+def parse_time(text: str, unit: str = "seconds") -> float:
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise InputError(f"{text!r} is not a number of {unit}.")
 
 
 def parse_bytes(text: str) -> int:

@@ -1,29 +1,36 @@
 """Long-lived processes for work that may crash or hang. Either costs one job, and a new process takes the next."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import pickle
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from trtconform.ranks.launched import without_launcher
+from trtconform.ranks.launcher import find_launcher
+from trtconform.ranks.lifetime import end_with_parent
 from trtconform.ranks.naming import name_exit
+from trtconform.ranks.world import World
 
 T = TypeVar("T")
 R = TypeVar("R")
-_PR_SET_PDEATHSIG = 1
 _START_SECONDS = 120.0
+_FOR_EVER = 2e6
+"""Seconds. The system takes no longer wait."""
 _spoiled = False
+_world = World()
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Lost:
 
     timed_out: bool
     text: str
+    started: bool = True
+    """False if the process was lost before it came to the job."""
 
 
 def retire() -> None:
@@ -40,26 +49,50 @@ def retire() -> None:
     _spoiled = True
 
 
+def world() -> World:
+    """Called in a job: the ranks that run it together."""
+    return _world
+
+
 class _Worker:
-    def __init__(self, python: str, environment: Mapping[str, str]) -> None:
-        self.pipe, theirs = Pipe()
+    def __init__(self, python: str, environment: Mapping[str, str], ranks: int) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [python, "-c", f"from trtconform.workers import serve; serve({theirs.fileno()})"],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=[theirs.fileno()],
-        )
-        theirs.close()
         self.sound = True
+
+        def command(function: str, *arguments: object) -> list[str]:
+            return [python, "-c", f"from trtconform.workers import {function}; {function}(*{arguments!r})"]
+
+        def start(words: list[str], *descriptors: int) -> subprocess.Popen[bytes]:
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+            return subprocess.Popen(words, env=environment, pass_fds=descriptors, **streams)
+
+        if ranks == 1:
+            self.pipe, theirs = Pipe()
+            self.process = start(command("serve", theirs.fileno()), theirs.fileno())
+            theirs.close()
+            return
+        # A launcher passes on no open file, so rank 0 calls back. Only this user can enter the folder.
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address := str(Path(folder, "rank0")))
+            listener.listen()
+            launch = [*find_launcher().starting(ranks), *command("serve_ranks", address)]
+            self.process = start(command("become", launch))
+            self.pipe = self._accept(listener)
+
+    def _accept(self, listener: socket.socket) -> Connection:
+        """If the ranks do not start, a connection whose other end is closed."""
+        listener.settimeout(0.1)
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError):
+                return Connection(listener.accept()[0].detach())
+        return Pipe()[0]
 
     def call(self, function: Callable[..., R], arguments: tuple[Any, ...], timeout: float) -> R | Lost:
         seen, self.sound = os.fstat(self._log.fileno()).st_size, False
         try:
             self.pipe.send_bytes(pickle.dumps((function, arguments)))
-            if not self.pipe.poll(timeout):
+            if not self.pipe.poll(timeout if timeout < _FOR_EVER else None):
                 return Lost(True, f"did not finish in {timeout:g} s")
             result, error, self.sound = pickle.loads(self.pipe.recv_bytes())
         except (EOFError, OSError):
@@ -79,7 +112,10 @@ class _Worker:
 
 
 class Workers:
-    """Each process first calls `prepare`, which has time of its own for imports."""
+    """Each process first calls `prepare`, which has time of its own for imports.
+
+    With several `ranks`, a worker is that many MPI processes. All run each job, and rank 0 answers.
+    """
 
     def __init__(
         self,
@@ -88,7 +124,9 @@ class Workers:
         environment: Mapping[str, str] | None = None,
         *,
         python: str | None = None,
+        ranks: int = 1,
     ) -> None:
+        self.ranks = ranks
         self.count, self._prepare, self._python = count, prepare, python or sys.executable
         path = {} if python else {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         self._environment = without_launcher(os.environ) | path | dict(environment or {})
@@ -110,9 +148,10 @@ class Workers:
         worker = self._idle.get()
         try:
             if worker is None:
-                self._all.add(worker := self._starter.submit(_Worker, self._python, self._environment).result())
+                worker = self._starter.submit(_Worker, self._python, self._environment, self.ranks).result()
+                self._all.add(worker)
                 if isinstance(lost := worker.call(self._prepare, (), _START_SECONDS), Lost):
-                    return lost
+                    return Lost(lost.timed_out, lost.text, started=False)
             return worker.call(function, arguments, timeout)
         finally:
             if worker and not worker.sound:
@@ -140,16 +179,37 @@ class Workers:
             worker.close()
 
 
-def serve(descriptor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def serve(descriptor: int | None) -> None:
+    end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.enable()
-    pipe = Connection(descriptor)
+    pipe = None if descriptor is None else Connection(descriptor)
     with contextlib.suppress(EOFError):
         while True:
-            function, arguments = pickle.loads(pipe.recv_bytes())
+            function, arguments = pickle.loads(_world.allgather(pipe.recv_bytes() if pipe else b"")[0])
             try:
-                answer = pickle.dumps((function(*arguments), None, not _spoiled))
-            except Exception as error:
-                answer = pickle.dumps((None, error, not _spoiled))
-            pipe.send_bytes(answer)
+                result, error = function(*arguments), None
+            except Exception as raised:
+                result, error = None, raised
+            endings = _world.allgather((error, _spoiled))
+            first = next((each for each, _ in endings if each), None)
+            if pipe:
+                pipe.send_bytes(pickle.dumps((result, first, not any(spoiled for _, spoiled in endings))))
+
+
+def serve_ranks(address: str) -> None:
+    from mpi4py import MPI
+
+    from trtconform.ranks.comm import duplicate
+
+    global _world
+    _world = World(duplicate(MPI.COMM_WORLD))
+    if _world.rank:
+        return serve(None)
+    (connection := socket.socket(socket.AF_UNIX)).connect(address)
+    return serve(connection.detach())
+
+
+def become(command: list[str]) -> None:
+    end_with_parent()
+    os.execvp(command[0], command)

@@ -47,6 +47,12 @@ def gpus() -> tuple[Gpu, ...]:
     return tuple(found)
 
 
+def gpu_memory() -> int:
+    """The bytes of the first GPU; 0 without one."""
+    driver, size = _driver(), ctypes.c_size_t()
+    return 0 if driver is None or driver.cuDeviceTotalMem_v2(ctypes.byref(size), 0) else size.value
+
+
 def copy_on_stream(target: int, source: int, size: int, stream: int) -> None:
     """Between device addresses. It is queued sooner than torch would."""
     driver, wide = _driver(), ctypes.c_uint64

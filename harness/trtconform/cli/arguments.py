@@ -1,12 +1,16 @@
 """The command line. Each command names the module and function that carry it out."""
 
 import argparse
+import functools
 from typing import Any
 
 from trtconform.backends import machine
 from trtconform.backends.choice import BACKENDS
+from trtconform.precision import DEFAULT_PRECISIONS, Precision
+from trtconform.sizes import for_argparse, list_of, parse_count, parse_ranks, parse_time
 
 _SEVERAL: dict[str, Any] = {"action": "append", "default": []}
+_seconds = for_argparse(parse_time)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -27,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     triage.add_argument(
         "--seconds", type=_seconds, default=100, help="when to stop searching (default 100 a precision)"
     )
+    _hunt(command("hunt", "search generated graphs for faults of TensorRT"))
     _ab(command("ab", "time two models, plans or Python environments in turns"))
     _gate(command("gate", "hold a run's results against a baseline"))
     _accept(command("accept", "pin results as the baseline for their kind of machine", "gate"))
@@ -40,15 +45,6 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (default 0)")
     command("doctor", "show what this machine has, and what to install for the rest")
     return top
-
-
-def _seconds(text: str) -> float:
-    try:
-        if float(text) >= 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds.")
 
 
 def _building(own: argparse.ArgumentParser) -> None:
@@ -82,6 +78,23 @@ def _check(own: argparse.ArgumentParser) -> None:
     add("--engine", metavar="PLAN", help="run this plan, built elsewhere")
     add("--no-build", action="store_true", help="on the cpu backend, do not have TensorRT build it")
     add("--triage", action="store_true", help="on a failure, find whose fault it is")
+
+
+def _hunt(own: argparse.ArgumentParser) -> None:
+    def add(flag: str, metavar: str, parse: Any, help: str, default: Any = None) -> None:
+        own.add_argument(flag, metavar=metavar, type=for_argparse(parse), default=default, help=help)
+
+    number = functools.partial(parse_count, least=0)
+    add("--minutes", "N", functools.partial(parse_time, unit="minutes"), "default 5, or as long as --trials takes")
+    add("--seed", "S", number, "decides the graphs (default: a new one)")
+    add("--trials", "N", functools.partial(parse_count, most=10**9), "stop after so many graphs")
+    add("--only", "LIST", list_of(number), "replay just these trials of the seed")
+    add("--precision", "LIST", list_of(Precision.parse), "default fp32,fp16,bf16", DEFAULT_PRECISIONS)
+    add("--ranks", "LIST", parse_ranks, "default 1,2")
+    add("--workers", "N", parse_count, "the most processes (default: one a core, up to 16)")
+    add("--timeout", "SECONDS", parse_time, "after which a graph counts as hung (default 60; 0: never)", 60)
+    own.add_argument("--backend", choices=BACKENDS, type=str.lower, default="auto")
+    own.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
 
 
 def _ab(own: argparse.ArgumentParser) -> None:

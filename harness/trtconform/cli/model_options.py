@@ -11,7 +11,7 @@ from trtconform.models import spec as case_file
 from trtconform.models.spec import Spec
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
-from trtconform.sizes import parse_bytes
+from trtconform.sizes import list_of, parse_bytes, parse_ranks
 
 
 def spec_from(given: argparse.Namespace) -> Spec:
@@ -20,8 +20,8 @@ def spec_from(given: argparse.Namespace) -> Spec:
         folder=Path.cwd(),
         model=given.model,
         goldens=False,
-        precisions=tuple(dict.fromkeys(map(Precision.parse, _listed(given.precision)))) or DEFAULT_PRECISIONS,
-        ranks=tuple(dict.fromkeys(map(_ranks, _listed(given.ranks)))),
+        precisions=DEFAULT_PRECISIONS if given.precision is None else list_of(Precision.parse)(given.precision),
+        ranks=() if given.ranks is None else _ranks(given.ranks),
         keep_fp32=tuple(given.keep_fp32),
         hints=given.hints,
         plugins=tuple(given.plugin),
@@ -56,14 +56,11 @@ def _on_top(typed: Spec, given: argparse.Namespace) -> Spec:
     )
 
 
-def _listed(text: str | None) -> list[str]:
-    return [] if text is None else text.strip(", ").split(",")
-
-
-def _ranks(text: str) -> int:
-    if not (text.strip().isdecimal() and 1 <= int(text) <= 1024):
-        raise InputError(f"--ranks: {text!r} is not a whole number from 1 to 1024.")
-    return int(text)
+def _ranks(text: str) -> tuple[int, ...]:
+    try:
+        return parse_ranks(text)
+    except InputError as error:
+        raise InputError(f"--ranks: {error}") from None
 
 
 def _shape(text: str) -> tuple[str, list[Any]]:

@@ -1,19 +1,16 @@
 """The checking process. The first takes the plugin through its life; the second has only its serialized fields."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import pickle
-import signal
 import sys
 from pathlib import Path
 
 from trtconform.contract.job import Journal
 from trtconform.contract.rules import Rule
 from trtconform.errors import InputError, SetupError
-
-_PR_SET_PDEATHSIG = 1
+from trtconform.ranks.lifetime import end_with_parent
 
 
 def _check(folder: Path, journal: Journal, *, fresh: bool) -> None:
@@ -42,7 +39,7 @@ def _check(folder: Path, journal: Journal, *, fresh: bool) -> None:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     faulthandler.enable()
     folder, role = Path(sys.argv[1]), sys.argv[2]
     journal = Journal(folder / f"{role}.journal")

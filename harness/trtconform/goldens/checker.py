@@ -151,7 +151,10 @@ class Golden:
                 )
             self.record.add_check(sample.name, name, against, output.passed, output.headroom, output.usage, heat)
         if not verdict.passed:
-            raise Mismatch(f"{case.name} {sample.name} in {self.precision}, against the {against}: {verdict}{finding}")
+            raise Mismatch(
+                f"{case.name} {sample.name} in {self.precision}, against the {against}: {verdict}{finding}",
+                failure=verdict.result,
+            )
         return verdict
 
     def _note_equality(self, against: str, checksums: list[dict[str, str]]) -> None:

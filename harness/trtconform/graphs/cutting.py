@@ -77,12 +77,16 @@ def cut(model: onnx.ModelProto, at: Callable[[onnx.NodeProto], bool]) -> Cut:
     return Cut(stages[::-1], [tensor for name, tensor in weights.items() if name in loose], types)
 
 
+def is_random(node: onnx.NodeProto) -> bool:
+    return node.op_type.startswith(_RANDOM)
+
+
 def repeatable(graph: onnx.GraphProto, cuts: Iterable[int]) -> set[str]:
     """The tensors that are computed from shapes and constants alone, and not by the nodes at `cuts`."""
     apart = set(cuts)
     found, weights = set[str](), {tensor.name for tensor in graph.initializer}
     for index, node in enumerate(graph.node):
         known = node.op_type in ("Shape", "Size") or all(name in found or name in weights for name in walk.reads(node))
-        if known and index not in apart and not node.op_type.startswith(_RANDOM):
+        if known and index not in apart and not is_random(node):
             found.update(filter(None, node.output))
     return found

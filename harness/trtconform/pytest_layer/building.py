@@ -65,7 +65,7 @@ class _Building(Generic[B]):
         except BuildError as error:
             if not (self.triage and source.samples and world is self.world):
                 raise
-            raise BuildError(f"{error}{self.triage(source)}") from None
+            raise BuildError(f"{error}{self.triage(source)}", failure=error.failure) from None
         if self.settings.save_plans and "tensorrt" in self.builder.identity():
             self._save(built, self.settings.save_plans, world)
         return built

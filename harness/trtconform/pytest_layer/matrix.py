@@ -6,8 +6,9 @@ import pytest
 
 from trtconform.errors import InputError
 from trtconform.precision import Precision
-from trtconform.pytest_layer.options import MOST_RANKS, settings_of
+from trtconform.pytest_layer.options import settings_of
 from trtconform.pytest_layer.state import IS_RANK, LAUNCHED_POOL, NOT_CHECKED
+from trtconform.sizes import MOST_RANKS
 
 _RANKS = "trtconform_ranks"
 

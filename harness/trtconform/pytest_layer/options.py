@@ -4,22 +4,17 @@ Names such as --backend are common, and pytest refuses two options of one name. 
 --trtconform-NAME, and the short name is claimed only in a run that uses it and whose project has not defined it.
 """
 
-import argparse
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 
-from trtconform.errors import InputError
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
-from trtconform.sizes import parse_bytes, parse_share
-
-T = TypeVar("T")
-MOST_RANKS = 1024
+from trtconform.sizes import for_argparse, list_of, parse_bytes, parse_count, parse_ranks, parse_share, parse_time
 
 
 @dataclass(frozen=True)
@@ -48,33 +43,9 @@ class Settings:
     edges: str | None = None
 
 
-def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    def convert(text: str) -> T:
-        try:
-            return parse(text)
-        except InputError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return convert
-
-
-def _list_of(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
-    return _checked(lambda text: tuple(dict.fromkeys(parse(part) for part in text.strip(", ").split(","))))
-
-
-def _count(text: str, most: float = math.inf) -> int:
-    if not (text.strip().isdecimal() and 1 <= int(text) <= most):
-        raise InputError(f"{text!r} is not a whole number from 1{f' to {most}' if most < math.inf else ' up'}.")
-    return int(text)
-
-
 def _seconds(text: str) -> float:
-    try:
-        if (seconds := float(text)) >= 0:
-            return seconds or math.inf
-    except ValueError:
-        pass
-    raise InputError(f"{text!r} is not a number of seconds. 0 means never.")
+    """0 means never."""
+    return parse_time(text) or math.inf
 
 
 def _folder(text: str) -> Path:
@@ -82,7 +53,7 @@ def _folder(text: str) -> Path:
 
 
 def _option(metavar: str, parse: Callable[[str], object], help: str) -> dict[str, Any]:
-    return {"metavar": metavar, "type": _checked(parse), "help": help}
+    return {"metavar": metavar, "type": for_argparse(parse), "help": help}
 
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -91,11 +62,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "type": str.lower,
         "help": "what runs the engines (default auto: tensorrt where there is a GPU)",
     },
-    "precision": _option("LIST", _list_of(Precision.parse), "any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)"),
-    "ranks": _option("LIST", _list_of(lambda text: _count(text, MOST_RANKS)), "the rank counts to run, such as 1,2,4"),
+    "precision": _option("LIST", list_of(Precision.parse), "any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)"),
+    "ranks": _option("LIST", parse_ranks, "the rank counts to run, such as 1,2,4"),
     "size": {"choices": ("small", "full"), "type": str.lower, "help": "of the shipped workloads (default small)"},
-    "sequence": _option("N", _count, "the longest sequence of the shipped workloads"),
-    "batch": _option("N", _count, "the batch of the shipped workloads"),
+    "sequence": _option("N", parse_count, "the longest sequence of the shipped workloads"),
+    "batch": _option("N", parse_count, "the batch of the shipped workloads"),
     "workspace": _option("SIZE", parse_bytes, "TensorRT's workspace limit, such as 512M"),
     "rank-timeout": _option("SECONDS", _seconds, "end a test that runs longer on its ranks (default 300; 0: never)"),
     "rank-stacks": _option("SECONDS", _seconds, "print the stacks of the ranks this often while a test runs"),

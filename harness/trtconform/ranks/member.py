@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import faulthandler
 import json
 import os
-import signal
 import socket
 import sys
 from collections.abc import Collection, Iterator
@@ -17,19 +15,18 @@ from trtconform.ranks.agent import BRIEFING, STACK_SIGNAL
 from trtconform.ranks.channel import Channel, Message
 from trtconform.ranks.launched import detect, without_launcher
 from trtconform.ranks.launcher import mismatch
+from trtconform.ranks.lifetime import end_with_parent
 from trtconform.ranks.waiting import watched_by
 from trtconform.ranks.world import Place, World
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-_PR_SET_PDEATHSIG = 1
-
 
 class Member:
     def __init__(self) -> None:
         briefing = json.loads(os.environ.pop(BRIEFING))
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        end_with_parent()
         if os.getppid() != briefing["agent"]:
             sys.exit(1)
         faulthandler.enable()

@@ -2,42 +2,37 @@
 
 import functools
 import os
-import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from typing import TypeVar
 
 import numpy as np
+import onnx
 
 from trtconform import progress, workers
-from trtconform.backends import choice, tf32
-from trtconform.backends.base import Backend, Builder
+from trtconform.backends import choice, machine, tf32
+from trtconform.backends.base import Backend, Builder, BuildOptions
 from trtconform.backends.loading import load_plugin, portable_sources
 from trtconform.backends.pipeline import build_plan, load_engine
 from trtconform.case import Case, Sample
-from trtconform.errors import BuildError, InputError, NeedsGpu, PluginError, RunError
+from trtconform.errors import BuildError, InputError, NeedsGpu, PluginError, RunError, SetupError
+from trtconform.graphs.collectives import collectives
+from trtconform.graphs.unrolling import on_rank, unroll
+from trtconform.outcomes import Result
 from trtconform.plugins import catalog
 from trtconform.plugins.plugin import Library
 from trtconform.precision import Precision
-from trtconform.ranks.world import World
+from trtconform.triage import wording
 from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.expected import Expectation
 from trtconform.verdicts.judge import expect
 from trtconform.workers import Lost, Workers
 
-
-class Result(StrEnum):
-    PASSED = "passed"
-    BUILT = "built"
-    UNSUPPORTED = "unsupported"
-    BUILD_ERROR = "build error"
-    RUN_ERROR = "run error"
-    WRONG_VALUES = "wrong values"
-    WRONG_SHAPE = "wrong shape"
-    CRASHED = "crashed"
-    TIMED_OUT = "timed out"
-    NOT_JUDGED = "not judged"
+R = TypeVar("R")
+Outputs = Sequence[Mapping[str, np.ndarray]]
+"""For each sample."""
+_JUDGING_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -55,35 +50,46 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        return self.result not in (Result.PASSED, Result.BUILT, Result.NOT_JUDGED)
+        return self.result.failed
+
+    @property
+    def reason(self) -> str:
+        """The text in one line."""
+        return wording.reason(self.text)
 
     @property
     def symptom(self) -> tuple[Result, str]:
-        """Equal for the same failure in another graph: an error's first words, without its names and numbers."""
-        errors = re.findall(r"\[(?:error|critical)\] (.*)", self.text) or self.text.splitlines()[:1]
-        reasons = re.findall(r"^  node .*?\): (.*)", self.text, re.MULTILINE) or errors
-        worded = self.result in (Result.UNSUPPORTED, Result.BUILD_ERROR, Result.RUN_ERROR) and reasons
-        plain = re.sub(r"\{.*|\[.*?\]|'.*?'|\".*?\"|\S*\d\S*", "", reasons[0]) if worded else ""
-        return self.result, " ".join(plain.split()[:8])
+        """Equal for the same failure in another graph."""
+        worded = self.result in (Result.UNSUPPORTED, Result.BUILD_ERROR, Result.RUN_ERROR)
+        return self.result, wording.gist(self.text) if worded else ""
+
+    def without_tensors(self) -> "Outcome":
+        return replace(self, outputs={}, expectation=None)
 
 
-_INTERNAL = re.compile(r"Internal Error|Myelin|Cuda Runtime|Could not find any implementation", re.IGNORECASE)
-
-
-def open_workers(backend: str, precision: Precision, cases: Sequence[Case] = (), most: int = 4) -> Workers:
+def open_workers(
+    backend: str, precision: Precision, cases: Sequence[Case] = (), most: int = 4, *, ranks: int = 1
+) -> Workers:
     """With the cpu backend they only build, which takes a TensorRT that can."""
     for case in cases:
         case.register_plugins()
     used = {catalog.find(node) for case in cases for node in catalog.candidates(case.model)}
     plugins = [each for each in used if each and not hasattr(each, "define")]
-    count = max(1, min(most, len(os.sched_getaffinity(0)) // (2 if backend == "tensorrt" else 1)))
+    count = min(most, len(os.sched_getaffinity(0)), _most_on_the_gpu() if backend == "tensorrt" else most)
     environment = {
         tf32.REQUEST: str(int(precision == Precision.TF32)),
         progress.FILE: "",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
-    return Workers(count, functools.partial(_prepare, backend, portable_sources(plugins)), environment)
+    prepare = functools.partial(_prepare, backend, portable_sources(plugins))
+    return Workers(max(1, count), prepare, environment, ranks=ranks)
+
+
+def _most_on_the_gpu() -> int:
+    """A process takes about 1 GiB of the GPU's memory, and 1.5 GiB of the host's."""
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(machine.gpu_memory() >> 31, host // (3 << 30))
 
 
 _builder: list[Builder] = []
@@ -92,33 +98,49 @@ _builder: list[Builder] = []
 def _prepare(backend: str, sources: Sequence[Library | str]) -> None:
     from trtconform.cache import Cache
 
-    builder = choice.open_backend(backend) if backend == "tensorrt" else choice.open_builder()
-    builder.cache = Cache(limit=0)  # type: ignore[attr-defined]
-    _builder.append(builder)
+    if backend == "tensorrt":
+        (runner := choice.open_backend(backend)).enter(workers.world())
+    _builder.append(runner if backend == "tensorrt" else choice.open_builder())
+    _builder[0].cache = Cache(limit=0)  # type: ignore[attr-defined]
     for source in sources:
         load_plugin(source)
 
 
-def _execute(case: Case, precision: Precision) -> list[dict[str, np.ndarray]] | Outcome:
-    """In a worker: the outputs for each sample."""
-    (builder,), world, outputs = _builder, World(), []
+def compile_only(model: onnx.ModelProto, options: BuildOptions) -> Outcome:
+    """In a worker: whether a graph builds that cannot be run here."""
+    try:
+        _builder[0].compile(model, options)
+    except (NeedsGpu, BuildError, InputError) as error:
+        return _outcome_of(error)
+    return Outcome(Result.BUILT)
+
+
+def _outcome_of(error: Exception, otherwise: Result = Result.NOT_JUDGED, sample: int = 0) -> Outcome:
+    return Outcome(getattr(error, "failure", None) or otherwise, str(error), sample)
+
+
+def _execute(case: Case, precision: Precision) -> Outputs | Outcome:
+    """In a worker: the outputs for each sample. Those of other ranks are named by `on_rank`."""
+    (builder,), world = _builder, workers.world()
+    outputs: list[dict[str, np.ndarray]] = []
     try:
         built = build_plan(builder, case, precision, world)
-    except NeedsGpu as error:
-        return Outcome(Result.NOT_JUDGED, str(error))
-    except (BuildError, PluginError) as error:
-        refusal = "parser refused" in str(error) or not _INTERNAL.search(str(error))
-        return Outcome(Result.UNSUPPORTED if refusal else Result.BUILD_ERROR, str(error))
+    except (NeedsGpu, BuildError) as error:
+        return _outcome_of(error)
+    except PluginError as error:
+        return _outcome_of(error, Result.UNSUPPORTED)
     if not hasattr(builder, "load"):
         return Outcome(Result.BUILT)
     backend: Backend = builder  # type: ignore[assignment]
     try:
         with load_engine(backend, built, precision, world)[0] as engine:
             for sample in case.samples:
-                outputs.append(engine.run(sample.inputs))
+                everyone = enumerate(world.each(functools.partial(engine.run, sample.inputs)))
+                outputs.append({on_rank(name, rank): each for rank, own in everyone for name, each in own.items()})
     except (RunError, PluginError, RuntimeError) as error:
-        workers.retire()
-        return Outcome(Result.RUN_ERROR, str(error), len(outputs))
+        if (outcome := _outcome_of(error, Result.RUN_ERROR, len(outputs))).result == Result.RUN_ERROR:
+            workers.retire()
+        return outcome
     return outputs
 
 
@@ -136,21 +158,60 @@ def portable(case: Case) -> Case:
     )
 
 
+def in_worker(pool: Workers, function: Callable[..., R], *arguments: object, timeout: float) -> R | Outcome:
+    answer = pool.call(function, *arguments, timeout=timeout)
+    if not isinstance(answer, Lost):
+        return answer
+    if not answer.started:
+        raise SetupError(f"a worker process could not be started: {answer.text}\nRun `trtconform doctor`.")
+    return Outcome(Result.TIMED_OUT if answer.timed_out else Result.CRASHED, answer.text)
+
+
+def execute(pool: Workers, case: Case, precision: Precision, timeout: float) -> Outputs | Outcome:
+    """Run the samples in turn through one engine."""
+    return in_worker(pool, _execute, portable(case), precision, timeout=timeout)
+
+
+def judged_apart(pool: Workers, judge: Callable[..., Outcome], *arguments: object) -> Outcome:
+    """Judge in a worker, in a job of its own, so that a crash of the oracle is not put down to TensorRT."""
+    answer = pool.call(judge, *arguments, timeout=_JUDGING_SECONDS)
+    return Outcome(Result.NOT_JUDGED, f"the oracle failed: {answer.text}") if isinstance(answer, Lost) else answer
+
+
 def attempt(
-    pool: Workers, case: Case, precision: Precision, *, timeout: float = 120, tolerances: Tolerances | None = None
+    pool: Workers,
+    case: Case,
+    precision: Precision,
+    *,
+    timeout: float = 120,
+    tolerances: Tolerances | None = None,
+    judges: Workers | None = None,
 ) -> Outcome:
-    """Run the samples in turn through one engine, and judge them."""
+    """Execute and judge. Without `judges` that is done here, where the case's reference and plugins are known."""
     start = time.monotonic()
-    ran = pool.call(_execute, portable(case), precision, timeout=timeout)
-    if isinstance(ran, Lost):
-        ran = Outcome(Result.TIMED_OUT if ran.timed_out else Result.CRASHED, ran.text)
-    outcome = ran if isinstance(ran, Outcome) else judge_outputs(case, precision, ran, tolerances)
+    if isinstance(ran := execute(pool, case, precision, timeout), Outcome):
+        outcome = ran
+    elif judges:
+        outcome = judged_apart(judges, judge_outputs, portable(on_all_ranks(case)), precision, ran, tolerances)
+    else:
+        outcome = judge_outputs(on_all_ranks(case), precision, ran, tolerances)
     return replace(outcome, seconds=time.monotonic() - start)
 
 
-def judge_outputs(
-    case: Case, precision: Precision, ran: Sequence[Mapping[str, np.ndarray]], tolerances: Tolerances | None = None
-) -> Outcome:
+def ranks_of(case: Case) -> int:
+    return max((each.ranks for each in collectives(case.model)), default=1)
+
+
+def on_all_ranks(case: Case) -> Case:
+    """A case whose graph has collectives, as one ordinary graph with the outputs of every rank."""
+    if not collectives(case.model):
+        return case
+    ranks = ranks_of(case)
+    kept = [on_rank(label, rank) for label in case.keep_fp32 for rank in range(ranks)]
+    return replace(case, source=unroll([case.model] * ranks), keep_fp32=kept)
+
+
+def judge_outputs(case: Case, precision: Precision, ran: Outputs, tolerances: Tolerances | None = None) -> Outcome:
     headroom = 1.0
     for index, (sample, outputs) in enumerate(zip(case.samples, ran, strict=True)):
         try:
@@ -161,9 +222,7 @@ def judge_outputs(
             return Outcome(Result.NOT_JUDGED, expectation.unfit, index)
         own = {name: each for name, each in (tolerances or {}).items() if name in expectation.outputs}
         if not (verdict := assess(outputs, expectation, tolerances=own)):
-            shapes = any(outputs[name].shape != each.shape for name, each in expectation.outputs.items())
-            result = Result.WRONG_SHAPE if shapes else Result.WRONG_VALUES
             wrong = tuple(each.name for each in verdict.outputs if not each.passed)
-            return Outcome(result, str(verdict), index, verdict.headroom, outputs, expectation, wrong)
+            return Outcome(verdict.result, str(verdict), index, verdict.headroom, outputs, expectation, wrong)
         headroom = min(headroom, verdict.headroom)
     return Outcome(Result.PASSED, headroom=headroom)

@@ -1,6 +1,7 @@
 """Whose fault a failure is: the model's in this precision, the sharding's, a plugin's or TensorRT's."""
 
 import dataclasses
+import functools
 import glob
 import json
 import time
@@ -18,11 +19,12 @@ from trtconform.graphs import walk
 from trtconform.graphs.collectives import collectives
 from trtconform.graphs.retype import retype
 from trtconform.graphs.unrolling import on_rank, unroll
+from trtconform.outcomes import Result
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
 from trtconform.triage import bug_report
-from trtconform.triage.attempts import Outcome, Result, attempt, judge_outputs, open_workers
+from trtconform.triage.attempts import Outcome, attempt, judge_outputs, open_workers
 from trtconform.triage.mending import honest_outcome, keeping, nodes_to_keep
 from trtconform.triage.reducing import reduce
 from trtconform.verdicts.assess import Tolerances
@@ -123,7 +125,9 @@ class Inquiry:
 
     def _engine(self, pool: Workers, failure: Outcome, deadline: float) -> Finding:
         case, precision = self.case, self.precision
-        reduced = reduce(pool, case, precision, failure, deadline, self.tolerances)
+        timeout = max(30.0, min(120.0, 3 * failure.seconds))
+        run = functools.partial(attempt, pool, precision=precision, timeout=timeout, tolerances=self.tolerances)
+        reduced = reduce(run, case, failure, deadline, pool.map, pool.count, progress.report)
         nodes = reduced.case.model.graph.node
         plugins = sorted({node.op_type for node in nodes if catalog.find(node)})
         listed = ", ".join(f"{walk.label(node)} ({node.op_type})" for node in nodes[:12]) + ", ..." * (len(nodes) > 12)

@@ -10,32 +10,49 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from trtconform import npy, tensors
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
-from trtconform.errors import InputError
+from trtconform.errors import InputError, TrtconformError
 from trtconform.graphs import weights
 from trtconform.graphs.retype import retype
 from trtconform.graphs.signature import Signature
+from trtconform.outcomes import Result
 from trtconform.plugins import catalog
 from trtconform.precision import Precision
 from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
-from trtconform.triage.attempts import Outcome
+from trtconform.triage.attempts import Outcome, on_all_ranks, ranks_of
+from trtconform.verdicts.judge import expect
+from trtconform.verdicts.limits import CEILINGS
 
 SCRIPT = Path(__file__).with_name("reproduce.py")
 
 
-def write(folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str) -> None:
+class Control(NamedTuple):
+    """A case that is like the failing one, and passes."""
+
+    case: Case
+    precision: Precision
+    description: str
+
+
+def write(
+    folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str, control: Control | None = None
+) -> None:
     """The folder is replaced whole, once the new one is complete."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as name:
-            (draft := Path(name, "new")).mkdir()
-            _fill(draft, case, precision, outcome, backend)
+            draft = Path(name, "new")
+            errors = _fill(draft, case, precision, outcome, backend)
+            if control:
+                _fill(draft / "control", control.case, control.precision, _passing(control, backend), backend)
+            (draft / "versions.json").write_text(json.dumps(environment := describe(backend), indent=1))
+            story = _story(case, precision, outcome, errors, environment, control)
+            (draft / "README.md").write_text("\n\n".join(story) + "\n", encoding="utf-8")
             if folder.exists():
                 folder.rename(Path(name, "old"))
             draft.rename(folder)
@@ -50,7 +67,31 @@ def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     np.savez(path, *map(npy.portable, arrays.values()))
 
 
-def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str) -> None:
+def _passing(control: Control, backend: str) -> Outcome:
+    last = len(control.case.samples) - 1
+    if backend != "tensorrt":
+        return Outcome(Result.BUILT, sample=last)
+    expectation = expect(on_all_ranks(control.case), control.case.samples[last].inputs, control.precision)
+    return Outcome(Result.PASSED, sample=last, expectation=expectation)
+
+
+def _honest(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
+    try:
+        return open_engine(retype(case.model, precision, keep_fp32=case.keep_fp32).model, precision).run(inputs)
+    except TrtconformError:  # a node test of an operator that ONNX Runtime lacks
+        return None
+
+
+def _generous(expected: np.ndarray, honest: np.ndarray, precision: Precision) -> float:
+    """For a control, which the error budget has passed, and the script cannot hold to that."""
+    if not tensors.is_float(expected.dtype):
+        return 0.5
+    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return min(100 * _worst(honest, expected) or math.inf, CEILINGS[precision] * largest)
+
+
+def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str) -> dict[str, "_Errors"]:
+    folder.mkdir()
     typed = retype(case.model, precision, keep_fp32=case.keep_fp32).model
     weights.save(typed, folder / "model.onnx")
     shutil.copy(SCRIPT, folder)
@@ -58,21 +99,26 @@ def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, back
     _save(folder / "inputs.npz", inputs)
     for index, sample in enumerate(case.samples[: outcome.sample]):  # the fault may need the context's history
         _save(folder / f"earlier{index}.npz", Signature.of(typed).conform(sample.inputs))
-    errors = {}
+    errors, limits = {}, dict[str, float | None]()
     if outcome.expectation:
         expected = {name: tensors.to_host(each.values) for name, each in outcome.expectation.outputs.items()}
-        honest = open_engine(typed, precision).run(inputs)
+        honest = _honest(on_all_ranks(case), precision, inputs) or expected
         _save(folder / "expected.npz", expected)
-        _save(folder / "actual.npz", {name: outcome.outputs[name] for name in expected})
-        errors = {
-            name: _Errors(_worst(outcome.outputs[name], wanted), _worst(honest[name], wanted))
-            for name, wanted in expected.items()
-        }
+        if outcome.failed:
+            _save(folder / "actual.npz", {name: outcome.outputs[name] for name in expected})
+            errors = {
+                name: _Errors(_worst(outcome.outputs[name], wanted), _worst(honest[name], wanted))
+                for name, wanted in expected.items()
+            }
+            limits = {name: each.limit if name in outcome.wrong else None for name, each in errors.items()}
+        else:
+            limits = {name: _generous(wanted, honest[name], precision) for name, wanted in expected.items()}
     settings = {
         "module": machine.tensorrt_module(),
         "inputs": list(inputs),
         "earlier": outcome.sample,
-        "limits": {name: each.limit if name in outcome.wrong else None for name, each in errors.items()},
+        "limits": limits,
+        "ranks": ranks_of(case),
         "profiles": [
             {name: dataclasses.astuple(span) for name, span in each.items()} for each in case.shape_profiles()
         ],
@@ -82,8 +128,7 @@ def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, back
         "runs": backend == "tensorrt",
     }
     (folder / "settings.json").write_text(json.dumps(settings, indent=1))
-    (folder / "versions.json").write_text(json.dumps(environment := describe(backend), indent=1))
-    (folder / "README.md").write_text("\n\n".join(_story(typed, precision, outcome, errors, environment)) + "\n")
+    return errors
 
 
 class _Errors(NamedTuple):
@@ -101,12 +146,14 @@ class _Errors(NamedTuple):
 
 
 def _story(
-    model: onnx.ModelProto,
+    case: Case,
     precision: Precision,
     outcome: Outcome,
     errors: Mapping[str, _Errors],
     environment: Mapping[str, Any],
+    control: Control | None,
 ) -> Iterator[str]:
+    model, ranks = case.model, ranks_of(case)
     gpus = ", ".join(each["name"] for each in environment["gpus"])
     where = f"On {gpus}, driver {environment['driver']}" if gpus else "With no GPU"
     yield f"# {environment['tensorrt']}: {outcome.result} in {precision}"
@@ -123,9 +170,13 @@ def _story(
         yield "The same execution context first runs the inputs in earlier*.npz."
     plugins = sorted({node.op_type for node in catalog.candidates(model)})
     yield "This needs TensorRT, NumPy and, to run the engine, torch. It exits with 0 only if the fault is gone."
-    yield block("python reproduce.py" + " PLUGIN.py|PLUGIN.so" * bool(plugins))
+    if ranks > 1:
+        yield "For its collectives it also needs mpi4py and nccl4py. Ranks share a GPU if there are too few."
+    yield block(f"mpiexec -n {ranks} " * (ranks > 1) + "python reproduce.py" + " PLUGIN.py|PLUGIN.so" * bool(plugins))
     if plugins:
         yield f"The file that it is given must register the creators of {', '.join(map(plain, plugins))}."
+    if control:
+        yield f"The same script passes in control/, which is {plain(control.description)}."
     yield "The arrays in each .npz are in the order of the model's inputs or outputs, with bf16 widened to float32."
 
 

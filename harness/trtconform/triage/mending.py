@@ -10,9 +10,10 @@ from trtconform.case import Case
 from trtconform.graphs import walk
 from trtconform.graphs.retype import retype
 from trtconform.graphs.types import Types, numpy_type
+from trtconform.outcomes import Result
 from trtconform.precision import Precision
 from trtconform.tensors import is_float
-from trtconform.triage.attempts import Outcome, Result, judge_outputs
+from trtconform.triage.attempts import Outcome, judge_outputs
 from trtconform.triage.shrinking import shrink
 from trtconform.verdicts.assess import Tolerances
 

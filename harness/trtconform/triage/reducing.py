@@ -1,17 +1,13 @@
 """Cutting a failing graph down."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trtconform import progress
 from trtconform.case import Case
 from trtconform.errors import TrtconformError
-from trtconform.precision import Precision
-from trtconform.triage.attempts import Outcome, attempt
+from trtconform.triage.attempts import Outcome
 from trtconform.triage.parts import Parts
-from trtconform.triage.shrinking import shrink
-from trtconform.verdicts.assess import Tolerances
-from trtconform.workers import Workers
+from trtconform.triage.shrinking import Map, shrink
 
 
 @dataclass(frozen=True)
@@ -23,15 +19,15 @@ class Reduced:
 
 
 def reduce(
-    pool: Workers,
+    run: Callable[[Case], Outcome],
     case: Case,
-    precision: Precision,
     failure: Outcome,
     deadline: float,
-    tolerances: Tolerances | None = None,
+    in_parallel: Map = map,
+    width: int = 1,
+    report: Callable[[str], object] = lambda step: None,
 ) -> Reduced:
     """First with the failing sample's shapes fixed. If the fault needs dynamic ones, with all the samples."""
-    timeout = max(30.0, min(120.0, 3 * failure.seconds))
     found: dict[tuple[int, ...], tuple[Case, Outcome]] = {}
     for samples in ([case.samples[failure.sample]], *[case.samples] * (len(case.samples) > 1)):
         try:
@@ -40,12 +36,10 @@ def reduce(
             break
 
         def fails(nodes: Sequence[int], parts: Parts = parts) -> bool:
-            progress.report(
-                f"{case.name} in {precision}: cutting down, at {min(map(len, found), default=len(nodes))} nodes"
-            )
+            report(f"{case.name}: cutting down, at {min(map(len, found), default=len(nodes))} nodes")
             try:
                 part = parts.case(nodes)
-                outcome = part and attempt(pool, part, precision, timeout=timeout, tolerances=tolerances)
+                outcome = part and run(part)
             except TrtconformError:  # a part that is no valid case
                 return False
             if part and outcome and outcome.symptom == failure.symptom:
@@ -53,6 +47,6 @@ def reduce(
             return tuple(nodes) in found
 
         if fails(parts.nodes):
-            nodes, finished = shrink(parts.nodes, fails, deadline, pool.map, pool.count)
+            nodes, finished = shrink(parts.nodes, fails, deadline, in_parallel, width)
             return Reduced(*found[tuple(nodes)], finished)
     return Reduced(case, failure, False)

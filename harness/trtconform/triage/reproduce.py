@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 HERE = Path(__file__).parent
+CAPSULE = b"ncclComm_t"
 TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 
 
@@ -25,6 +26,9 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
     config, parser, wanted = builder.create_builder_config(), trt.OnnxParser(network, logger), settings["builder"]
     if sys.argv[1:]:
         config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
+    for name, feature in trt.PreviewFeature.__members__.items():
+        if name.startswith("MULTIDEVICE") and settings["ranks"] > 1:
+            config.set_preview_feature(feature, True)
     if not parser.parse_from_file(str(HERE / "model.onnx")):
         sys.exit("FAILED: the parser refused the model")
     (config.set_flag if settings["tf32"] else config.clear_flag)(trt.BuilderFlag.TF32)
@@ -46,7 +50,25 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
     return builder.build_serialized_network(network, config) or sys.exit("FAILED: the build returned no plan")
 
 
+def join(ranks: int) -> tuple[Any, Any]:
+    """The MPI and NCCL communicators."""
+    import nccl.core
+    import torch
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    if world.size != ranks:
+        sys.exit(f"Start this with mpiexec -n {ranks}.")
+    torch.cuda.set_device(world.rank % torch.cuda.device_count())
+    os.environ.update(NCCL_RUNTIME_CONNECT="0", NCCL_GRAPH_REGISTER="0")
+    if torch.cuda.device_count() < ranks:  # NCCL lets ranks share a GPU only if it takes them for different machines
+        os.environ.update(NCCL_HOSTID=f"rank{world.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    identifier = nccl.core.UniqueId.from_bytes(world.bcast(None if world.rank else bytes(nccl.core.get_unique_id())))
+    return world, nccl.core.Communicator.init(ranks, world.rank, identifier)
+
+
 def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    world, communicator = join(settings["ranks"]) if settings["ranks"] > 1 else (None, None)
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan) or sys.exit("FAILED: the plan does not load")
     if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
@@ -56,9 +78,15 @@ def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str,
     else:
         context = engine.create_execution_context()
     context or sys.exit("FAILED: there is no execution context")
+    if communicator:
+        capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        pointer = capsule(("PyCapsule_New", ctypes.pythonapi))(communicator.ptr, CAPSULE, None)
+        context.set_communicator(pointer) or sys.exit("FAILED: the communicator is refused")
     for index in range(settings["earlier"]):
         infer(trt, engine, context, HERE / f"earlier{index}.npz", settings)
-    return infer(trt, engine, context, HERE / "inputs.npz", settings)
+    outputs = infer(trt, engine, context, HERE / "inputs.npz", settings)
+    everyone = enumerate(world.allgather(outputs) if world else [outputs])
+    return {name + f"@rank{rank}" * bool(rank): each for rank, own in everyone for name, each in own.items()}
 
 
 def infer(trt: Any, engine: Any, context: Any, path: Path, settings: dict[str, Any]) -> dict[str, np.ndarray]:

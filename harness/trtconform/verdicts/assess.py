@@ -45,7 +45,7 @@ def assess(
             continue
         actual = outputs[name] if tensors.is_torch(outputs[name]) else np.asarray(outputs[name])
         if problem := _wrong_form(actual, expected):
-            verdicts.append(OutputVerdict(name, (problem,)))
+            verdicts.append(OutputVerdict(name, (problem,), misshapen=tuple(actual.shape) != expected.shape))
             continue
         if against is not None:
             expected = _with_values(expected, against[name])

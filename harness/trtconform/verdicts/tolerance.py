@@ -39,7 +39,7 @@ def compare(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -
     """Shapes must be equal. Two tensors of integers or booleans must be exactly equal, whatever the tolerance."""
     shape = tuple(expected.shape)
     if tuple(actual.shape) != shape:
-        return OutputVerdict(name, (f"has shape {tuple(actual.shape)}, expected {shape}",))
+        return OutputVerdict(name, (f"has shape {tuple(actual.shape)}, expected {shape}",), misshapen=True)
     exact = not any(tensors.is_float(tensors.dtype_of(each)) for each in (actual, expected))
     if tensors.is_torch(actual) or (actual.flags.c_contiguous and expected.flags.c_contiguous) or actual.ndim < 2:
         actual, expected = actual.reshape(-1), expected.reshape(-1)

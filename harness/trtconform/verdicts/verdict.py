@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from trtconform.errors import Mismatch
+from trtconform.outcomes import Result
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class OutputVerdict:
     """Why it fails, a line each. Empty for a pass."""
     usage: dict[str, float] = field(default_factory=dict)
     """By check, the share of its limit that the output uses. Above 1 fails."""
+    misshapen: bool = False
 
     @property
     def passed(self) -> bool:
@@ -42,6 +44,12 @@ class Verdict:
     def headroom(self) -> float:
         return min((output.headroom for output in self.outputs), default=-math.inf)
 
+    @property
+    def result(self) -> Result:
+        if self.passed:
+            return Result.PASSED
+        return Result.WRONG_SHAPE if any(each.misshapen for each in self.outputs) else Result.WRONG_VALUES
+
     def __bool__(self) -> bool:
         return self.passed
 
@@ -51,4 +59,4 @@ class Verdict:
 
     def require(self, subject: str) -> None:
         if not self.passed:
-            raise Mismatch(f"{subject}: {self}")
+            raise Mismatch(f"{subject}: {self}", failure=self.result)

@@ -1,5 +1,6 @@
 """One call of TensorRT's builder."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,10 +18,14 @@ from trtconform.errors import BuildError, InputError, NeedsGpu
 from trtconform.graphs import weights
 from trtconform.graphs.collectives import collectives
 from trtconform.graphs.signature import Profile, ValueRange
+from trtconform.outcomes import Result
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
 from trtconform.settings import BuilderSettings
+
+_INTERNAL = re.compile(r"Internal Error|Myelin|Cuda Runtime|Could not find any implementation", re.IGNORECASE)
+_REFUSAL = re.compile(r"not supported|unsupported|does not support", re.IGNORECASE)
 
 
 def network_of(model: onnx.ModelProto) -> Network | None:
@@ -82,7 +87,10 @@ def build(model: onnx.ModelProto, options: BuildOptions) -> memoryview:
     if plan is None and not machine.gpus() and "CUDA_SUCCESS" in LOG.explain(""):
         raise NeedsGpu(f"{flavor.NAME} needs a GPU to build this graph with these settings")
     if plan is None:
-        raise BuildError(explain(f"{flavor.NAME} could not build the graph."))
+        text = explain(f"{flavor.NAME} could not build the graph.")
+        raise BuildError(
+            text, failure=Result.BUILD_ERROR if _INTERNAL.search(text) and not _REFUSAL.search(text) else None
+        )
     return memoryview(plan).cast("B")
 
 

@@ -15,6 +15,7 @@ from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import RunError
+from trtconform.outcomes import Result
 
 
 def require(succeeded: object, problem: str) -> None:
@@ -52,7 +53,9 @@ class Context:
             require(chosen, f"could not switch to profile {profile}.")
         for name in self._names(trt.TensorIOMode.INPUT):
             buffer = buffers[name]
-            require(buffer.dtype == self._dtype(name), f"takes {name!r} as {self._dtype(name)}, not {buffer.dtype}.")
+            if buffer.dtype != (dtype := self._dtype(name)):
+                text = f"{flavor.NAME} takes {name!r} as {dtype}, not {buffer.dtype}."
+                raise RunError(explain(text), failure=Result.UNSUPPORTED)
             require(native.set_input_shape(name, buffer.shape), f"refused the shape {buffer.shape} for {name!r}.")
             if self._device(name).type == "cpu":
                 self._on_host.append(

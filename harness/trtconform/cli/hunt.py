@@ -1,0 +1,142 @@
+"""``trtconform hunt``."""
+
+import argparse
+import itertools
+import math
+import secrets
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from trtconform import progress
+from trtconform.backends import choice
+from trtconform.errors import InputError, SetupError
+from trtconform.files import file_name
+from trtconform.hunt.recipes import realize
+from trtconform.hunt.search import CLEAR_FROM, Fault, Search, Trial
+from trtconform.outcomes import Result
+from trtconform.ranks.launcher import find_launcher
+from trtconform.reporting.digest import plural
+from trtconform.reporting.environment import describe, headline
+from trtconform.triage import bug_report
+from trtconform.triage.pools import Pools
+
+_USUAL_MINUTES = 5.0
+_MOST_NAMED = 12
+_ASIDES = {
+    "close call": f"beyond the error budget, by less than {CLEAR_FROM:g} times",
+    "did not repeat": "failed, but not again",
+}
+
+
+def hunt(given: argparse.Namespace) -> int:
+    """1 if there is a fault, and 3 if nothing was checked."""
+    backend = choice.resolve(given.backend)
+    if backend == "cpu" and (reason := choice.why_no_builder()):
+        raise SetupError(f"there is nothing to hunt in: {reason}.")
+    if given.only and given.seed is None:
+        raise InputError("--only replays trials of a seed. Give its --seed too.")
+    given.seed = secrets.randbelow(10**6) if given.seed is None else given.seed
+    given.ranks = given.ranks or _usual_ranks()
+    environment = describe(backend)
+    only_builds = f"no GPU is used: {environment['tensorrt']} only builds each graph, which says nothing of its numbers"
+    print(f"{headline(environment) if backend == 'tensorrt' else only_builds}\nseed {given.seed}", flush=True)
+
+    report = _Report(given, backend)
+    counted = given.trials or given.only
+    seconds = 60 * (given.minutes if given.minutes is not None else math.inf if counted else _USUAL_MINUTES)
+    numbers = iter(given.only) if given.only else itertools.islice(itertools.count(), given.trials)
+    try:
+        with progress.shown(at_most_every=15), Pools(backend, given.workers) as pools:
+            for trial in Search(
+                pools, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf
+            ).trials(numbers):
+                report.add(trial)
+    finally:
+        print("\n".join(report.closing()))
+    return 1 if report.faults else 0 if report.endings[Result.PASSED] + report.endings[Result.BUILT] else 3
+
+
+def _usual_ranks() -> tuple[int, ...]:
+    try:
+        find_launcher()
+    except SetupError as error:
+        print(f"not checked: several ranks, as {error}")
+        return (1,)
+    return (1, 2)
+
+
+class _Report:
+    def __init__(self, given: argparse.Namespace, backend: str) -> None:
+        self._given, self._backend = given, backend
+        self._folder = Path(given.report_dir) / "hunt" / f"seed{given.seed}"
+        self._aside: dict[str, list[int]] = {}
+        self.endings = Counter[str]()
+        self.faults: dict[object, tuple[str, list[int]]] = {}
+        """By key: its title, and the trials that showed it."""
+
+    def _command(self, *more: str) -> str:
+        given = self._given
+        lists = (f"--{name}={','.join(map(str, getattr(given, name)))}" for name in ("precision", "ranks"))
+        backend = [f"--backend={given.backend}"] * (given.backend != "auto")
+        return shlex.join(["trtconform", "hunt", f"--seed={given.seed}", *lists, *backend, *more])
+
+    def add(self, trial: Trial) -> None:
+        self.endings[trial.ending] += 1
+        if self._given.only:
+            print(f"trial {trial.number}: {trial.recipe}: {trial.ending}\n{_indented(trial.outcome.text)}".strip())
+        if trial.ending in _ASIDES:
+            self._aside.setdefault(trial.ending, []).append(trial.number)
+        if trial.fault:
+            if trial.fault.key not in self.faults:
+                self.faults[trial.fault.key] = self._announce(trial, trial.fault), []
+            self.faults[trial.fault.key][1].append(trial.number)
+        progress.report(f"{plural(self.endings.total(), 'graph')}, {plural(len(self.faults), 'fault')}")
+
+    def _announce(self, trial: Trial, fault: Fault) -> str:
+        title = f"{fault.outcome.result} in {', '.join(fault.operators)}"
+        folder = self._folder / file_name(
+            f"trial{trial.number}-{'-'.join(fault.operators[:4])}-{fault.recipe.precision}"
+        )
+        twin = fault.control
+        control = bug_report.Control(realize(twin)[1], twin.precision, str(twin)) if twin else None
+        bug_report.write(folder, fault.case, fault.recipe.precision, fault.outcome, self._backend, control)
+        nodes = plural(len(fault.case.model.graph.node), "node") + ("" if fault.smallest else ", and fewer may do")
+        lines = [
+            f"graph:   {fault.recipe} ({nodes})",
+            f"control: {fault.control or 'none was found'}",
+            f"symptom: {fault.outcome.reason}",
+            f"report:  {folder}",
+            f"replay:  {self._command(f'--only={trial.number}')}",
+        ]
+        print(
+            f"fault {len(self.faults) + 1}, after {trial.seconds:.0f} s: {title}",
+            _indented("\n".join(lines)),
+            sep="\n",
+            flush=True,
+        )
+        return title
+
+    def closing(self) -> Iterator[str]:
+        total = self.endings.total()
+        yield f"\n{plural(total, 'graph')}: " + (
+            ", ".join(f"{n:,} {ending}" for ending, n in self.endings.most_common()) or "nothing was checked"
+        )
+        for ending, numbers in self._aside.items():
+            yield f"{_ASIDES[ending]}: {_trials(numbers)}"
+        yield plural(len(self.faults), "distinct fault") + (f", in {self._folder}:" if self.faults else "")
+        for number, (title, numbers) in enumerate(self.faults.values(), 1):
+            yield f"  {number}. {title}: {_trials(numbers)}"
+        if total and not self._given.only:
+            yield f"to try the same graphs again: {self._command(f'--trials={total}')}"
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+def _trials(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - _MOST_NAMED:,} more" * (len(numbers) > _MOST_NAMED)
+    return f"trial{'s' * (len(numbers) > 1)} {','.join(map(str, numbers[:_MOST_NAMED]))}{more}"

@@ -1,0 +1,1 @@
+"""Generating graphs, and searching them for faults."""

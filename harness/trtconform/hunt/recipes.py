@@ -1,0 +1,122 @@
+"""A graph as a list of pieces and named choices, from which it can be made again, and made simpler."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from trtconform import seeded
+from trtconform.case import Case
+from trtconform.errors import InputError
+from trtconform.graphs.collectives import Collective
+from trtconform.hunt.canvas import Canvas, Unfit, Value, product
+from trtconform.hunt.pieces import PIECES
+from trtconform.hunt.pieces.base import Context
+from trtconform.precision import Precision
+
+Choices = tuple[tuple[str, Any], ...]
+"""Those that are not the plainest option."""
+_MOST_PIECES = 4
+_ON_RANKS_ONE_IN = 8
+
+
+@dataclass(frozen=True)
+class Step:
+    piece: str
+    choices: Choices = ()
+
+    def __str__(self) -> str:
+        return f"{self.piece}({_listed(self.choices)})"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: tuple[Step, ...]
+    shared: Choices = ()
+    precision: Precision = Precision.FP32
+    ranks: int = 1
+
+    def __str__(self) -> str:
+        where = f"{self.precision}{f' on {self.ranks} ranks' * (self.ranks > 1)}"
+        return (
+            f"{', then '.join(map(str, self.steps))}{f' with {_listed(self.shared)}' * bool(self.shared)}, in {where}"
+        )
+
+
+def _listed(choices: Choices) -> str:
+    return ", ".join(f"{name}={value}" for name, value in choices)
+
+
+class _Picker:
+    """Takes the given choice, or draws one if it has a seed, or takes the plainest."""
+
+    def __init__(self, given: Choices, seed: str | None) -> None:
+        self._given, self._seed = dict(given), seed
+        self._made: dict[str, Any] = {}
+
+    def __call__(self, name: str, *options: Any) -> Any:
+        if self._seed is not None and name not in self._given:
+            self._given[name] = (
+                options[0]
+                if _draw(f"{self._seed}/{name}/plain", 4) == 0
+                else options[_draw(f"{self._seed}/{name}", len(options))]
+            )
+        if (chosen := self._given.get(name, options[0])) == options[0] or chosen not in options:
+            return options[0]
+        return self._made.setdefault(name, chosen)
+
+    @property
+    def made(self) -> Choices:
+        return tuple(sorted(self._made.items()))
+
+
+def _draw(seed: str, below: int) -> int:
+    return int(seeded.integers(seed, (1,), below)[0])
+
+
+def realize(recipe: Recipe, name: str = "hunt", *, seed: str | None = None) -> tuple[Recipe, Case]:
+    """The recipe with just the choices that took effect, and its case. With `seed`, the open ones are drawn."""
+    g, shared = Canvas(), _Picker(recipe.shared, seed and f"{seed}/shared")
+    x: Value | None = None
+    if recipe.ranks > 1:  # every rank is given the whole input, and takes rows of its own
+        c = Context(g, shared, shared, recipe.ranks)
+        x = g.input(product(c.batch(), recipe.ranks), c.length(), c.width())
+        x = g.exchange(x, Collective("reduce_scatter", recipe.ranks, "max"))
+    steps, results = [], []
+    for at, step in enumerate(recipe.steps):
+        pick = _Picker(step.choices, seed and f"{seed}/{at}")
+        results.append(x := PIECES[step.piece](Context(g, pick, shared, recipe.ranks), x))
+        steps.append(Step(step.piece, pick.made))
+    if len(results) == 1 or shared("returns", "the last", "the last", "every piece") == "the last":
+        results = results[-1:]
+    return Recipe(tuple(steps), shared.made, recipe.precision, recipe.ranks), g.case(name, *results)
+
+
+def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequence[int]) -> Recipe:
+    """The same on every machine."""
+    for attempt in count():
+        own = f"{seed}/{trial}/{attempt}"
+        several = [each for each in ranks if each > 1]
+        alone = 1 in ranks and (not several or _draw(f"{seed}/{trial}/alone", _ON_RANKS_ONE_IN) > 0)
+        size = 1 if alone else several[_draw(f"{own}/ranks", len(several))]
+        kinds = [*(each for each in PIECES if each != "collective"), *["attention", "convolution", "products"] * 2]
+        names = [kinds[_draw(f"{own}/piece{at}", len(kinds))] for at in range(1 + _draw(f"{own}/pieces", _MOST_PIECES))]
+        if size > 1:
+            names.insert(_draw(f"{own}/collective", len(names) + 1), "collective")
+        precision = precisions[_draw(f"{own}/precision", len(precisions))]
+        try:
+            return realize(Recipe(tuple(map(Step, names)), (), precision, size), seed=own)[0]
+        except Unfit:
+            continue
+    raise AssertionError
+
+
+def compose(name: str, *steps: tuple[str, Mapping[str, Any]], **shared: Any) -> Case:
+    """The case of these pieces, each with its choices."""
+    asked = Recipe(
+        tuple(Step(piece, tuple(sorted(own.items()))) for piece, own in steps), tuple(sorted(shared.items()))
+    )
+    made, case = realize(asked, name)
+    if made != asked:
+        raise InputError(f"{name}: of {asked}, only {made} takes effect. Leave out the other choices.")
+    return case

@@ -1,0 +1,141 @@
+"""Trying generated graphs, and cutting down those that fail."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from trtconform.case import Case
+from trtconform.graphs import walk
+from trtconform.graphs.signature import Signature
+from trtconform.hunt.recipes import Recipe, generate, realize
+from trtconform.hunt.simplifying import neighbours, simplify
+from trtconform.outcomes import Result
+from trtconform.precision import Precision
+from trtconform.triage.attempts import Outcome, attempt
+from trtconform.triage.pools import Pools
+from trtconform.triage.reducing import reduce
+
+CLEAR_FROM = 4.0
+"""The multiple of the error budget from which wrong values are a fault. The budget was not calibrated on such graphs."""
+GRACE_SECONDS = 30.0
+"""How long after the end a failure may still be cut down."""
+_AHEAD = 4096
+
+
+@dataclass(frozen=True)
+class Fault:
+    recipe: Recipe
+    case: Case
+    outcome: Outcome
+    control: Recipe | None
+    """A recipe that differs in one thing, and passes."""
+    smallest: bool
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return tuple(sorted({node.op_type for node in walk.all_nodes(self.case.model.graph)} - {"Identity"}))
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Faults with the same key are taken for one."""
+        dynamic = any(port.dynamic for port in Signature.of(self.case.model).inputs.values())
+        return self.outcome.symptom, self.operators, dynamic
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    recipe: Recipe
+    outcome: Outcome
+    fault: Fault | None = None
+    seconds: float = 0.0
+    """From the start of the hunt until it was done."""
+
+    @property
+    def ending(self) -> str:
+        if self.fault or not self.outcome.failed or self.outcome.result == Result.UNSUPPORTED:
+            return str(self.outcome.result)
+        return "did not repeat" if is_fault(self.outcome) else "close call"
+
+
+def is_fault(outcome: Outcome) -> bool:
+    if outcome.result == Result.WRONG_VALUES and outcome.headroom is not None:
+        return 1 - outcome.headroom >= CLEAR_FROM
+    return outcome.failed and outcome.result != Result.UNSUPPORTED
+
+
+@dataclass
+class Search:
+    pools: Pools
+    seed: int
+    precisions: Sequence[Precision]
+    ranks: Sequence[int]
+    seconds: float = math.inf
+    timeout: float = 60.0
+    """For one graph."""
+    _start: float = field(default_factory=time.monotonic)
+    _known: dict[Recipe, Outcome] = field(default_factory=dict)
+    _faults: dict[Recipe, Fault] = field(default_factory=dict)
+
+    def trials(self, numbers: Iterator[int]) -> Iterator[Trial]:
+        """In order, whichever is done first. A trial depends on nothing but the seed and its number."""
+        threads = ThreadPoolExecutor(self.pools.count + 2 * len(self.ranks))
+        try:
+            pending = deque[Future[Trial | None]]()
+            while True:
+                pending += (
+                    threads.submit(self._trial, each) for each in itertools.islice(numbers, _AHEAD - len(pending))
+                )
+                if not pending or (trial := pending.popleft().result()) is None:
+                    return
+                yield trial
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def _attempt(self, recipe: Recipe, case: Case) -> Outcome:
+        pool, judges = self.pools.of(recipe.precision, recipe.ranks), self.pools.of(recipe.precision)
+        return attempt(pool, case, recipe.precision, timeout=self.timeout, judges=judges)
+
+    def _outcome(self, recipe: Recipe) -> Outcome:
+        """Failures with one cause come to the same recipes as they are simplified, so those are tried once."""
+        if recipe not in self._known:
+            self._known[recipe] = self._attempt(recipe, realize(recipe)[1]).without_tensors()
+        return self._known[recipe]
+
+    def _trial(self, number: int) -> Trial | None:
+        if self._elapsed() > self.seconds:
+            return None
+        recipe = generate(self.seed, number, self.precisions, self.ranks)
+        outcome = self._attempt(recipe, realize(recipe)[1]).without_tensors()
+        fault = self._cut_down(recipe, outcome) if is_fault(outcome) else None
+        return Trial(number, recipe, outcome, fault, self._elapsed())
+
+    def _cut_down(self, recipe: Recipe, failure: Outcome) -> Fault | None:
+        """None if the failure does not come again."""
+        deadline = self._start + self.seconds + GRACE_SECONDS
+
+        def alike(outcome: Outcome) -> bool:
+            return is_fault(outcome) and outcome.symptom == failure.symptom
+
+        plain = simplify(recipe, lambda each: alike(self._outcome(each)), deadline)
+        if plain in self._faults:
+            return self._faults[plain]
+        if not alike(outcome := self._attempt(plain, case := realize(plain)[1])):
+            return None
+
+        def run(part: Case) -> Outcome:
+            return found if alike(found := self._attempt(plain, part)) else Outcome(Result.PASSED)
+
+        if plain.ranks == 1:
+            reduced = reduce(run, case, outcome, deadline)
+            case, outcome = reduced.case, reduced.outcome
+        near = itertools.takewhile(lambda _: time.monotonic() < deadline, neighbours(plain))
+        control = next((each for each in near if self._outcome(each).result in (Result.PASSED, Result.BUILT)), None)
+        return self._faults.setdefault(plain, Fault(plain, case, outcome, control, time.monotonic() < deadline))
