@@ -78,3 +78,7 @@ class Mismatch(TrtconformError, AssertionError):
     """An output is wrong."""
 
     failure = Result.WRONG_VALUES
+
+
+class Nonconforming(TrtconformError, AssertionError):
+    """TensorRT got a graph wrong, or crashed or hung on it. `failure` says which."""

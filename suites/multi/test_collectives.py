@@ -36,16 +36,13 @@ def test_integers(check_collective, operation, dtype):
 @once
 @pytest.mark.parametrize("dtype", [bool, ml_dtypes.float8_e4m3fn], ids=["bool", "fp8"])
 @pytest.mark.parametrize("operation", MOVING)
-def test_types_that_travel_as_bytes(check_collective, known_in_rtx_1_6, operation, dtype):
-    if (operation, dtype) == ("all_gather", bool):
-        known_in_rtx_1_6("builds an all-gather of bool, and then cannot enqueue it")
+def test_types_that_travel_as_bytes(check_collective, operation, dtype):
     check_collective(operation, dtype=dtype)
 
 
 @once
 @pytest.mark.parametrize("operation", ROOTED)
-def test_other_roots(check_collective, known_in_rtx_1_6, world, operation):
-    known_in_rtx_1_6("cannot enqueue a collective whose root is not 0")
+def test_other_roots(check_collective, world, operation):
     for root in range(1, world.size):
         check_collective(operation, root=root)
 
@@ -60,6 +57,5 @@ def test_subgroups_with_communicators_of_their_own(check_collective, world, oper
 
 @once
 @pytest.mark.ranks(4, on_request=8)
-def test_subgroups_by_the_groups_attribute(check_collective, known_in_rtx_1_6, world):
-    known_in_rtx_1_6("ignores `groups`, and silently sums over all ranks")
+def test_subgroups_by_the_groups_attribute(check_collective, world):
     check_collective("all_reduce", group=tuple(range(world.rank % 2, world.size, 2)))

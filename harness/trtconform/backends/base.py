@@ -36,6 +36,8 @@ class Plan:
     """``built``, ``cache``, or ``rebuilt`` when the cached one was damaged."""
     plugins: Mapping[str, str] = field(default_factory=dict)
     """By name, how each plugin of the graph runs."""
+    kernels: dict[int, bytes] | None = None
+    """For a plan that is loaded many times: where its pieces leave what they compiled, for the next load."""
 
 
 class Builder(Protocol):

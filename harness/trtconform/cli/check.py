@@ -25,7 +25,7 @@ from trtconform.pytest_layer.rerun import COMMAND
 from trtconform.pytest_layer.state import CASE_FILE_SUFFIX
 from trtconform.ranks.launched import without_launcher
 from trtconform.reporting.model_table import tabulate
-from trtconform.reporting.results import Json
+from trtconform.reporting.results import FAILURES, Json
 
 _BAD_INPUT = ("InputError", "SetupError", "ShardingError", "GoldenMissing", "GoldenStale", "GoldenDamaged")
 
@@ -124,7 +124,7 @@ def run_case(subject: Subject, given: argparse.Namespace, backend: str, extra: S
 
 
 def exit_code(results: Json) -> int:
-    failed = [test for test in results["tests"] if test["outcome"] in ("failed", "error")]
+    failed = [test for test in results["tests"] if test["outcome"] in FAILURES]
     if failed:
         return 2 if all(test["error"] and test["error"]["kind"] in _BAD_INPUT for test in failed) else 1
     return 0 if results["finished"] and any(test["checks"] for test in results["tests"]) else 3

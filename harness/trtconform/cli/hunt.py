@@ -15,7 +15,7 @@ from trtconform.backends import choice
 from trtconform.errors import InputError, SetupError
 from trtconform.files import file_name
 from trtconform.hunt.recipes import realize
-from trtconform.hunt.search import CLEAR_FROM, Fault, Search, Trial
+from trtconform.hunt.search import Fault, Search, Trial
 from trtconform.outcomes import Result
 from trtconform.ranks.launcher import find_launcher
 from trtconform.reporting.digest import plural
@@ -26,7 +26,7 @@ from trtconform.triage.pools import Pools
 _USUAL_MINUTES = 5.0
 _MOST_NAMED = 12
 _ASIDES = {
-    "close call": f"beyond the error budget, by less than {CLEAR_FROM:g} times",
+    "close call": "beyond the error budget, but not clearly",
     "did not repeat": "failed, but not again",
 }
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trtconform.gate import baselines, latency
+from trtconform.outcomes import Result
 from trtconform.plugins.plugin import BY_REFERENCE
-from trtconform.reporting import results
+from trtconform.reporting import digest, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
 
@@ -87,7 +88,10 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
             findings += _latency(name, change, thresholds)
     if added := new.keys() - old.keys():
         findings.append(Finding(NOTE, None, f"{len(added)} test{'s' * (len(added) != 1)} not in the baseline"))
-    return _section(findings, differences(was, now), timings)
+    changed = (
+        operators.changes(baseline[0]["tests"], candidates[0]["tests"]) if was["backend"] == now["backend"] else ()
+    )
+    return _section(findings, [*differences(was, now), *changed], timings)
 
 
 def _section(findings: Sequence[Finding], changes: list[str], timings: Json) -> Json:
@@ -104,11 +108,14 @@ def _unfinished(candidates: Sequence[Json]) -> Iterator[Finding]:
 
 def _failures(candidates: Sequence[Json], old: Json | None = None) -> Iterator[Finding]:
     for test in (each for run in candidates for each in run["tests"] if each["outcome"] in FAILURES):
-        known = (old or {}).get(test["id"], {}).get("outcome") in FAILURES
-        text = (
-            "fails, as in the baseline" if known else f"is a new failure: {results.cause(test).partition(chr(10))[0]}"
-        )
-        yield Finding(NOTE if known else FAILED, test["id"], text)
+        before, cause = (old or {}).get(test["id"], {}), results.cause(test).partition("\n")[0]
+        kinds = [(each.get("error") or {}).get("failure") for each in (before, test)]
+        if before.get("outcome") in (*FAILURES, "xfailed") and all(kinds) and kinds[0] != kinds[1]:
+            yield Finding(FAILED, test["id"], f"fails in another way than in the baseline: {cause}")
+        elif before.get("outcome") in FAILURES or (before.get("outcome") == "xfailed" and all(kinds)):
+            yield Finding(NOTE, test["id"], "fails, as in the baseline")
+        else:
+            yield Finding(FAILED, test["id"], f"is a new failure: {cause}")
 
 
 def _outcome(name: str, before: Json, after: Json | None, *, same_backend: bool) -> Iterator[Finding]:
@@ -118,6 +125,8 @@ def _outcome(name: str, before: Json, after: Json | None, *, same_backend: bool)
     elif before["outcome"] not in _PASSES:
         if after["outcome"] in _PASSES:
             yield Finding(NOTE, name, f"now passes, and was {before['outcome']}")
+        elif (after.get("conformance") or {}).get("result") == Result.UNSUPPORTED:
+            return  # a refusal is no worse than the failure was
         elif after["outcome"] in ("skipped", results.NOT_RUN) and before["outcome"] != after["outcome"]:
             yield Finding(FAILED, name, f"is now {after['outcome']}: {after['message']}")
     elif after["outcome"] not in (*_PASSES, *FAILURES):
@@ -176,7 +185,7 @@ def _timings(runs: Sequence[Json]) -> dict[str, list[Json]]:
 
 def _not_comparable(name: str, before: Json, after: Json) -> Finding | None:
     old, new = before["timing"], after["timing"]
-    if any(test["shared_gpu"] or test["timing"].get("shared") for test in (before, after)):
+    if any(map(digest.is_shared, (before, after))):
         return Finding(NOTE, name, "its ranks share a GPU or CPU, so its time does not gate")
     if _by_reference(before) or _by_reference(after):
         return Finding(NOTE, name, "a reference function ran in it, so its time does not gate")

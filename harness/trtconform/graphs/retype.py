@@ -15,7 +15,10 @@ from trtconform.graphs.widen import lifted
 from trtconform.precision import Precision
 
 FLOAT = TensorProto.FLOAT
-_DEFAULT_TO_FLOAT = {"RandomNormal", "RandomUniform"}
+_DEFAULT_TO_FLOAT = dict.fromkeys(("RandomNormal", "RandomUniform"), "dtype") | dict.fromkeys(
+    ("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"), "output_datatype"
+)
+"""The operators whose result is fp32 unless this attribute says otherwise."""
 TYPE_IDS: dict[int, int] = {TensorProto.FLOAT16: 1, TensorProto.BFLOAT16: 7}
 """By convention a plugin's field ``type_id`` is the number of a TensorRT type. That of fp32 is 0."""
 
@@ -163,8 +166,8 @@ class _Scope:
         for name in TYPE_ATTRIBUTES:
             if name in given and given[name].i == FLOAT:
                 given[name].i = element
-        if node.op_type in _DEFAULT_TO_FLOAT and "dtype" not in given:
-            node.attribute.append(helper.make_attribute("dtype", element))
+        if node.op_type in _DEFAULT_TO_FLOAT and _DEFAULT_TO_FLOAT[node.op_type] not in given:
+            node.attribute.append(helper.make_attribute(_DEFAULT_TO_FLOAT[node.op_type], element))
         if node.op_type == "ConstantOfShape":
             value = numpy_helper.to_array(given["value"].t) if given else np.zeros(1, np.float32)
             narrowed = numpy_helper.from_array(self.job.narrow(node.output[0], value))

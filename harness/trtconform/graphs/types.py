@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from trtconform.graphs import walk
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """The attributes by which operators name the type of their output."""
 _STAND_IN = "trtconform/stand-in"
 

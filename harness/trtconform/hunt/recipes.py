@@ -16,8 +16,11 @@ from trtconform.precision import Precision
 
 Choices = tuple[tuple[str, Any], ...]
 """Those that are not the plainest option."""
-_MOST_PIECES = 4
-_ON_RANKS_ONE_IN = 8
+_LENGTHS = (1, 1, 1, 2, 2, 2, 3, 4)
+"""Mostly short: a later piece can hide a fault, and a short graph is quick to try and to cut down."""
+_ON_RANKS_ONE_IN = 12
+_MOST_FUSED = ("attention",) * 5 + ("convolution", "products") * 2
+"""These come more often, as they have the most choices and the most fusions."""
 
 
 @dataclass(frozen=True)
@@ -99,8 +102,11 @@ def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequ
         several = [each for each in ranks if each > 1]
         alone = 1 in ranks and (not several or _draw(f"{seed}/{trial}/alone", _ON_RANKS_ONE_IN) > 0)
         size = 1 if alone else several[_draw(f"{own}/ranks", len(several))]
-        kinds = [*(each for each in PIECES if each != "collective"), *["attention", "convolution", "products"] * 2]
-        names = [kinds[_draw(f"{own}/piece{at}", len(kinds))] for at in range(1 + _draw(f"{own}/pieces", _MOST_PIECES))]
+        kinds = [*(each for each in PIECES if each != "collective"), *_MOST_FUSED]
+        names = [
+            kinds[_draw(f"{own}/piece{at}", len(kinds))]
+            for at in range(_LENGTHS[_draw(f"{own}/pieces", len(_LENGTHS))])
+        ]
         if size > 1:
             names.insert(_draw(f"{own}/collective", len(names) + 1), "collective")
         precision = precisions[_draw(f"{own}/precision", len(precisions))]

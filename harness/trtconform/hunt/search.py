@@ -19,8 +19,6 @@ from trtconform.triage.attempts import Outcome, attempt
 from trtconform.triage.pools import Pools
 from trtconform.triage.reducing import reduce
 
-CLEAR_FROM = 4.0
-"""The multiple of the error budget from which wrong values are a fault. The budget was not calibrated on such graphs."""
 GRACE_SECONDS = 30.0
 """How long after the end a failure may still be cut down."""
 _AHEAD = 4096
@@ -59,13 +57,11 @@ class Trial:
     def ending(self) -> str:
         if self.fault or not self.outcome.failed or self.outcome.result == Result.UNSUPPORTED:
             return str(self.outcome.result)
-        return "did not repeat" if is_fault(self.outcome) else "close call"
+        return "did not repeat" if is_fault(self.outcome, self.recipe.precision) else "close call"
 
 
-def is_fault(outcome: Outcome) -> bool:
-    if outcome.result == Result.WRONG_VALUES and outcome.headroom is not None:
-        return 1 - outcome.headroom >= CLEAR_FROM
-    return outcome.failed and outcome.result != Result.UNSUPPORTED
+def is_fault(outcome: Outcome, precision: Precision) -> bool:
+    return outcome.is_clear(precision) and outcome.result != Result.UNSUPPORTED
 
 
 @dataclass
@@ -114,7 +110,7 @@ class Search:
             return None
         recipe = generate(self.seed, number, self.precisions, self.ranks)
         outcome = self._attempt(recipe, realize(recipe)[1]).without_tensors()
-        fault = self._cut_down(recipe, outcome) if is_fault(outcome) else None
+        fault = self._cut_down(recipe, outcome) if is_fault(outcome, recipe.precision) else None
         return Trial(number, recipe, outcome, fault, self._elapsed())
 
     def _cut_down(self, recipe: Recipe, failure: Outcome) -> Fault | None:
@@ -122,7 +118,7 @@ class Search:
         deadline = self._start + self.seconds + GRACE_SECONDS
 
         def alike(outcome: Outcome) -> bool:
-            return is_fault(outcome) and outcome.symptom == failure.symptom
+            return is_fault(outcome, recipe.precision) and outcome.symptom == failure.symptom
 
         plain = simplify(recipe, lambda each: alike(self._outcome(each)), deadline)
         if plain in self._faults:

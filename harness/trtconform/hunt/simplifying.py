@@ -45,8 +45,9 @@ def simplify(recipe: Recipe, fails: Callable[[Recipe], bool], deadline: float) -
         return made if made and made != recipe and fails(made) else None
 
     while True:
-        alone = (replace(recipe, steps=(step,)) for step in reversed(recipe.steps))
-        fewer = [replace(recipe, ranks=1), *alone, *_without_a_step(recipe), _with_only(recipe, [])]
+        alone = [replace(recipe, steps=(step,), ranks=1) for step in reversed(recipe.steps)]
+        quick = [replace(each, shared=()) for each in alone]
+        fewer = [*quick, *alone, replace(recipe, ranks=1), *_without_a_step(recipe), _with_only(recipe, [])]
         if not (simpler := next(filter(None, map(still, fewer)), None)):
             kept, _ = shrink(_choices(recipe), lambda kept: bool(still(_with_only(recipe, kept))), deadline)  # noqa: B023
             simpler = still(_with_only(recipe, kept))

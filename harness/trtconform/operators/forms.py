@@ -9,7 +9,6 @@ from onnx import numpy_helper
 from trtconform import tensors
 from trtconform.case import Case, Sample
 from trtconform.graphs import walk, weights
-from trtconform.graphs.retype import retype
 from trtconform.graphs.signature import Signature
 from trtconform.graphs.types import HALF_TYPES
 from trtconform.graphs.widen import widen
@@ -55,7 +54,3 @@ def _held(values: np.ndarray, dtype: np.dtype, precision: Precision) -> np.ndarr
         return values
     within = weights.clamped(tensors.convert(values, dtype), precision.dtype)
     return tensors.convert(within, precision.dtype).astype(dtype)
-
-
-def as_built(case: Case, precision: Precision) -> Signature:
-    return Signature.of(retype(case.model, precision).model)

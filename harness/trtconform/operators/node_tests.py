@@ -6,7 +6,7 @@ import json
 import warnings
 import zipfile
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from trtconform.cache import Cache
 from trtconform.graphs.types import HALF_TYPES
 
-_RECIPE = 1
+_RECIPE = 2
 """Raise this when the same onnx comes to be stored differently."""
 _ONE_IN = 16
 FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, *HALF_TYPES)
@@ -34,11 +34,16 @@ class NodeTest:
     model_bytes: bytes = field(repr=False, compare=False)
     data_bytes: bytes = field(repr=False, compare=False)
     """A sequence of tensors: the inputs, then the outputs. Empty if one of them is no numeric tensor."""
+    body_bytes: bytes = field(repr=False, compare=False)
+    """The same model with the operator spelled out as ONNX defines it, if it does."""
 
     @property
     def in_sample(self) -> bool:
         """By its name alone, so that a new onnx adds to the sample and takes nothing from it."""
         return zlib.crc32(self.name.encode()) % _ONE_IN == 0
+
+    def spelled_out(self) -> "NodeTest | None":
+        return replace(self, model_bytes=self.body_bytes, body_bytes=b"") if self.body_bytes else None
 
     def model(self) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(self.model_bytes)
@@ -57,7 +62,12 @@ def node_tests() -> tuple[NodeTest, ...]:
     entry = Cache().fetch({"node tests": _RECIPE, "onnx": onnx.__version__, "numpy": np.__version__}, _generate)
     with zipfile.ZipFile(io.BytesIO(entry.data)) as archive:
         return tuple(
-            NodeTest(**facts, model_bytes=archive.read(f"{at}.onnx"), data_bytes=archive.read(f"{at}.data"))
+            NodeTest(
+                **facts,
+                model_bytes=archive.read(f"{at}.onnx"),
+                data_bytes=archive.read(f"{at}.data"),
+                body_bytes=archive.read(f"{at}.body"),
+            )
             for at, facts in enumerate(json.loads(archive.read("index.json")))
         )
 
@@ -70,6 +80,7 @@ def _generate() -> memoryview:
         cases: list[Any] = sorted(collect_testcases(None), key=lambda each: each.name)
     np.random.set_state(state)
     operators = {case.name: case.model.graph.node[0].op_type for case in cases}
+    bodies = {case.name.rpartition("_expanded")[0]: case.model for case in reversed(cases)}
     buffer, index = io.BytesIO(), []
     with zipfile.ZipFile(buffer, "w") as archive:
         for at, case in enumerate(cases):
@@ -88,6 +99,7 @@ def _generate() -> memoryview:
             )
             archive.writestr(f"{at}.onnx", case.model.SerializeToString())
             archive.writestr(f"{at}.data", data)
+            archive.writestr(f"{at}.body", bodies[case.name].SerializeToString() if case.name in bodies else b"")
         archive.writestr("index.json", json.dumps(index))
     return buffer.getbuffer()
 

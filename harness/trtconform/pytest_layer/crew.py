@@ -48,7 +48,7 @@ class Crew:
             result = await_round(self.pool, "collected", patience, "while starting")
         if result.fault:
             # Some libraries abort in MPI_Init under a foreign launcher, before a rank can see what is wrong.
-            if "do not match" not in result.fault and self.pool.launcher and launcher.is_foreign(self.pool.launcher):
+            if not result.refused and self.pool.launcher and launcher.is_foreign(self.pool.launcher):
                 result.fault += f"; probably {launcher.mismatch(self.pool.launcher, launcher.library())}"
             raise RankError(merging.with_output(result, self.size))
         answers = [result.of_kind(rank, "collected")[0] for rank in range(self.size)]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trtconform.goldens.checker import Golden
     from trtconform.pytest_layer.benchmarks import Latency
     from trtconform.pytest_layer.building import BuildEngine, BuildPlan
+    from trtconform.pytest_layer.conformance import Conforms, Lookahead
     from trtconform.pytest_layer.contracts import CheckPlugin
     from trtconform.ranks.world import World
 
@@ -155,6 +156,32 @@ def build_plan(
     build = BuildPlan(open_builder(), Precision.parse(precision), world, trtconform_record, trtconform_settings)
     build.triage = _triage(request, build.precision, world)
     return build
+
+
+@pytest.fixture(scope="module")
+def _trtconform_lookahead(request: pytest.FixtureRequest, trtconform_settings: Settings) -> Iterator[Lookahead]:
+    """It ends with the module, so that no worker runs beside a later benchmark."""
+    from trtconform.backends.choice import why_no_builder
+    from trtconform.pytest_layer.conformance import Lookahead
+
+    if reason := why_no_builder():
+        pytest.skip(reason)
+    lookahead = Lookahead(backend_name(request.config), trtconform_settings)
+    if not hasattr(request.config, "workerinput"):  # pytest-xdist hands out its tests one by one
+        lookahead.foresee(item for item in request.session.items if item.path == request.path)
+    yield lookahead
+    lookahead.close()
+
+
+@pytest.fixture
+def conforms(
+    request: pytest.FixtureRequest, precision: str, trtconform_record: Record, _trtconform_lookahead: Lookahead
+) -> Conforms:
+    """Has TensorRT build and run a case in a worker process, where a crash or a hang costs only this test."""
+    from trtconform.pytest_layer.conformance import Conforms
+
+    reports = report_folder(request.config) / "triage" if settings_of(request.config).triage else None
+    return Conforms(_trtconform_lookahead, Precision.parse(precision), trtconform_record, reports)
 
 
 @pytest.fixture

@@ -92,6 +92,14 @@ def precision_of(item: pytest.Item) -> str | None:
     return str(given) if isinstance(given, str) else None
 
 
+def exists(item: pytest.Item) -> bool:
+    """One parameter of a test can be marked for some precisions only."""
+    marks = item.callspec.marks if hasattr(item, "callspec") and uses_trtconform(item) else ()
+    return all(
+        precision_of(item) in [str(each).lower() for each in mark.args] for mark in marks if mark.name == "precisions"
+    )
+
+
 def select(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Leave out the rank counts that were not asked for, or that the launcher did not start."""
     requested = _requested(config)
@@ -111,6 +119,7 @@ def select(config: pytest.Config, items: list[pytest.Item]) -> None:
         )
     why = f"the launcher started {pool.size}" if pool else "left out by --ranks"
     config.stash[NOT_CHECKED] = [
+        *config.stash.get(NOT_CHECKED, []),
         *(
             f"{tests} test{'s' * (tests != 1)} on {count} rank{'s' * (count != 1)}: {why}"
             for count, tests in sorted(others.items())

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pytest
 
-from trtconform.pytest_layer.state import NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
+from trtconform.pytest_layer.state import FAILURE_ATTRIBUTE, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
 from trtconform.ranks.channel import Message
 from trtconform.ranks.naming import name_ranks
 from trtconform.ranks.rounds import Round, without_noise
@@ -54,6 +54,8 @@ def merge(item: pytest.Item, result: Round, size: int) -> list[pytest.TestReport
         each.user_properties = [tuple(pair) for pair in last[min(last)]["properties"]] if last else []
         if each.when != "setup" or not each.passed:
             each.sections = sections(result, size, "call" if when == "call" else "setup")
+        if result.failure:
+            setattr(each, FAILURE_ATTRIBUTE, str(result.failure))
         if records:
             setattr(each, RECORD_ATTRIBUTE, record.merge(records))
     return reports

@@ -41,6 +41,10 @@ class Settings:
     plugin: Sequence[str] = ()
     node_features: str | None = None
     edges: str | None = None
+    operators: tuple[str, ...] = ()
+    known_issues: Sequence[Path] = ()
+    workers: int | None = None
+    case_timeout: float = 60.0
 
 
 def _seconds(text: str) -> float:
@@ -86,6 +90,14 @@ OPTIONS: dict[str, dict[str, Any]] = {
     | {"action": "append"},
     "node-features": _option("DATA", str, "your own features for the scatter-add workload: a file, or a JSON list"),
     "edges": _option("DATA", str, "your own [source, target] pairs for it, counted from 0"),
+    "operators": _option(
+        "LIST", list_of(str.strip), "of ONNX's node tests: all, sample, or operators such as Conv,Resize"
+    ),
+    "known-issues": _option("FILE", _folder, "a further file of expected failures") | {"action": "append"},
+    "workers": _option(
+        "N", parse_count, "the most processes for node tests and patterns (default: one a core, up to 16)"
+    ),
+    "case-timeout": _option("SECONDS", _seconds, "for one node test or pattern (default 60; 0: never)"),
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 from trtconform.errors import PeerStopped, TrtconformError
 from trtconform.pytest_layer import matrix, options
 from trtconform.pytest_layer.reporter import Reporter
-from trtconform.pytest_layer.state import CASE_FILE_SUFFIX, IS_RANK, RECORD, RECORD_ATTRIBUTE
+from trtconform.pytest_layer.state import CASE_FILE_SUFFIX, IS_RANK, RECORD, RECORD_ATTRIBUTE, UNMATCHED
 from trtconform.ranks.launched import detect
 
 pytest_plugins = ["trtconform.pytest_layer.fixtures"]
@@ -56,18 +56,26 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     matrix.parametrize(metafunc)
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.stash.get(IS_RANK, False):
-        return
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+    items[:] = collected = list(filter(matrix.exists, items))
+    yield
+    if not config.stash.get(IS_RANK, False):
+        _take_charge(config, items, collected)
+
+
+def _take_charge(config: pytest.Config, items: list[pytest.Item], collected: list[pytest.Item]) -> None:
     if not any(map(matrix.uses_trtconform, items)):
         if items and options.settings_of(config).gate:
             raise pytest.UsageError("--gate: no selected test uses trtconform, so there is nothing to gate.")
         return
     from trtconform.pytest_layer.controller import Controller, check_request
+    from trtconform.pytest_layer.expecting import Expectations
 
     matrix.select(config, items)
     check_request(config, items)
+    config.pluginmanager.register(expectations := Expectations(config, collected), "trtconform-known-issues")
+    config.stash[UNMATCHED] = list(expectations.unmatched())
     config.pluginmanager.register(Controller(config), "trtconform-controller")
 
 
@@ -80,7 +88,11 @@ def pytest_runtest_makereport(
     report = yield
     error = call.excinfo and call.excinfo.value
     if isinstance(error, TrtconformError) and not isinstance(error, PeerStopped) and RECORD in item.stash:
-        item.stash[RECORD].error = item.stash[RECORD].error or {"kind": type(error).__name__, "text": str(error)}
+        item.stash[RECORD].error = item.stash[RECORD].error or {
+            "kind": type(error).__name__,
+            "failure": error.failure,
+            "text": str(error),
+        }
     if RECORD in item.stash:
         setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].as_json())
     return report

@@ -10,7 +10,7 @@ import pytest
 from trtconform.errors import TrtconformError
 from trtconform.pytest_layer import matrix
 from trtconform.pytest_layer.options import settings_of
-from trtconform.pytest_layer.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
+from trtconform.pytest_layer.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE, UNMATCHED
 from trtconform.reporting.record import Record
 from trtconform.reporting.results import NOT_RUN, Json, Results, read
 
@@ -26,6 +26,7 @@ _PUBLIC = (
     "notes",
     "oracle",
     "error",
+    "conformance",
 )
 
 
@@ -54,6 +55,7 @@ class Reporter:
         from trtconform.reporting.environment import describe
 
         self.results = Results(describe(backend_name(self.config)), not_checked=self.config.stash.get(NOT_CHECKED, []))
+        self.results.unmatched_issues = self.config.stash.get(UNMATCHED, [])
         return self.results
 
     def _entry(self, nodeid: str) -> Json:

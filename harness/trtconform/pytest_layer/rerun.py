@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from trtconform.pytest_layer.options import settings_of
 from trtconform.reporting.results import Json
 
 COMMAND = "TRTCONFORM_COMMAND"
@@ -23,6 +22,8 @@ _KEPT = (
     "node_features",
     "edges",
     "plugin",
+    "known_issues",
+    "case_timeout",
 )
 
 
@@ -30,13 +31,13 @@ def rerun(config: pytest.Config, test: Json) -> str:
     """From the folder in which the run was started."""
     words = json.loads(os.environ.get(COMMAND, '["pytest"]'))
     chosen = [f"--precision={test['precision']}"] * bool(test["precision"]) + [f"--ranks={test['ranks']}"] * (
-        test["ranks"] > 1
+        test["ranks"] > 1 and not test["conformance"]
     )
     if words[1:2] not in ([], ["run"]):
         return shlex.join([*words, *chosen])
     for name in _KEPT:
         given, flag = getattr(config.option, f"trtconform_{name}", None), f"--{name.replace('_', '-')}"
-        values = [] if given is None else getattr(settings_of(config), name) if name == "plugin" else [given]
+        values = [] if given is None else given if isinstance(given, list) else [given]
         chosen += [flag if value is True else f"{flag}={value}" for value in values]
     path, separator, name = test["id"].partition("::")
     path = path if words[1:] else os.path.relpath(Path(config.rootpath, path), config.invocation_params.dir)

@@ -24,9 +24,13 @@ IS_RANK = pytest.StashKey[bool]()
 WORLD: pytest.StashKey[World] = pytest.StashKey()
 """On the config of a rank: the world of the test that is running."""
 NOT_CHECKED = pytest.StashKey[list[str]]()
+UNMATCHED = pytest.StashKey[list[str]]()
+"""On the config: the known issues that name no test."""
 RECORD = pytest.StashKey[Record]()
 """On an item."""
 
 RECORD_ATTRIBUTE = "trtconform"
 """On a report: the record as JSON, which also survives pytest-xdist's transport."""
+FAILURE_ATTRIBUTE = "trtconform_failure"
+"""On a report: whether its ranks crashed or timed out."""
 NOT_RUN_ATTRIBUTE = "trtconform_not_run"

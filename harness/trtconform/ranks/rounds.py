@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from trtconform.outcomes import Result
 from trtconform.ranks.channel import Message
 from trtconform.ranks.naming import name_exit, name_ranks
 from trtconform.ranks.pool import Pool
@@ -25,6 +26,10 @@ class Round:
     """The ranks that failed or skipped, and said so."""
     fault: str | None = None
     """Why the ranks had to be killed; its first line is the cause."""
+    failure: Result | None = None
+    """The kind of that fault, unless it only followed from a rank's failure."""
+    refused: bool = False
+    """Whether a rank said itself why it cannot start."""
 
     def of_kind(self, rank: int, kind: str) -> list[Message]:
         return [message for message in self.messages[rank] if message["kind"] == kind]
@@ -57,11 +62,13 @@ def await_round(pool: Pool, until: str, patience: Patience, doing: str = "") -> 
         if _deaths(result, until):
             _listen(pool, result, _TOGETHER_SECONDS, until)
             result.fault = "; ".join(f"{text} {doing}".strip() for text in _deaths(result, until))
+            result.failure, result.refused = Result.CRASHED, any(result.of_kind(rank, "fatal") for rank in everyone)
         elif not waiting:
             return result
         elif now - start > patience.timeout:
             cause = f"{name_ranks(waiting)} timed out {doing} after {patience.timeout:g} s".replace("  ", " ")
             result.fault = f"{cause} (--rank-timeout)\n\n{_stacks(pool, result, until, waiting)}"
+            result.failure = Result.TIMED_OUT
         elif now - troubled_at > GRACE_SECONDS and (stuck := waiting - result.troubled.keys()):
             cause = (
                 f"{name_ranks(stuck)} had not stopped {GRACE_SECONDS:g} s after {next(iter(result.troubled.values()))}"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from trtconform.plugins.plugin import BY_REFERENCE
+from trtconform.reporting import operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json
 
 Table = list[list[str]]
@@ -59,6 +60,9 @@ def grid(tests: Sequence[Json]) -> Table:
 def _cell(tests: Sequence[Json]) -> str:
     if any(test["outcome"] in FAILURES for test in tests):
         return "FAILED"
+    known = sum(test["outcome"] == "xfailed" for test in tests)
+    if known and len(tests) > known:
+        return f"{_cell([test for test in tests if test['outcome'] != 'xfailed'])}; {known} known to fail"
     passed = [test for test in tests if test["outcome"] == "passed"]
     if headrooms := [each for each in map(headroom, passed) if each is not None]:
         return f"ok, {min(headrooms):.0%} headroom"
@@ -122,13 +126,15 @@ def times(results: Json, *, only_ranks: bool = False) -> Table:
 def remarks(results: Json) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     tests = results["tests"]
+    others = [test for test in tests if not operators.operator(test)]
     unjudged = sum(not test["checks"] for test in timed(tests))
     for title, lines in (
         ("note", list(dict.fromkeys(note for test in tests for note in test["notes"]))),
         ("plugins", plugin_lines(tests)),
-        ("not checked", [*results["not_checked"], *_reasons(tests, "skipped", NOT_RUN)]),
+        ("not checked", [*results["not_checked"], *_reasons(others, "skipped", NOT_RUN), *_refusals(tests)]),
         ("not checked", [f"the outputs of {plural(unjudged, 'benchmark')}"] * bool(unjudged)),
         ("expected to fail, and did", _reasons(tests, "xfailed")),
+        ("known issue that names no test", results.get("unmatched_issues", [])),
         ("golden written", results["golden_changes"]),
         ("orphan", results["orphans"]),
     ):
@@ -148,6 +154,14 @@ def plugin_lines(tests: Sequence[Json]) -> list[str]:
 def _reasons(tests: Sequence[Json], *outcomes: str) -> list[str]:
     counts = Counter(test["message"] for test in tests if test["outcome"] in outcomes)
     return [f"{plural(count, 'test')}: {why}" for why, count in counts.items()]
+
+
+def _refusals(tests: Sequence[Json]) -> list[str]:
+    """The node tests have too many reasons for a line each."""
+    skipped = Counter(
+        operators.result(test) for test in tests if operators.operator(test) and test["outcome"] == "skipped"
+    )
+    return [f"{plural(count, 'node test')}: {result}; report.html has the reasons" for result, count in skipped.items()]
 
 
 def gate_lines(gate: Json) -> Iterator[tuple[str, str]]:

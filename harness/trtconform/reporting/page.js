@@ -111,7 +111,9 @@ function details(test) {
   const checkCells = ([output, sample, against, rank, share, passed]) => [output, sample, against, rank, passed ? headroom(share) : make("span", { class: "bad" }, "failed")];
   const maps = test.checks.filter((check) => check[6]).slice(0, 4);
   return make("div", {},
+    test.known && test.known !== test.cause && make("p", { class: "unsure" }, `Known issue ${test.known}`),
     test.cause && make("pre", {}, test.cause),
+    test.constants?.length > 0 && make("p", { class: "faint" }, `Made constants, as TensorRT refused them as inputs: ${test.constants.join(", ")}`),
     maps.map((check) => heatMap(check, test.ranks)),
     test.checks.length > 0 && table(["output", "sample", "against", "rank", "headroom"], test.checks, checkCells, 8),
     test.more_checks > 0 && make("p", { class: "faint" }, `results.json has ${test.more_checks} more, with more headroom.`),
@@ -123,7 +125,7 @@ function details(test) {
 }
 
 function testRow(test, open) {
-  const right = test.headroom != null ? headroom(test.headroom) : test.outcome === "passed" && test.workload && make("span", { class: "faint" }, test.backend === "build only" ? "built, not run" : "not judged");
+  const right = test.headroom != null ? headroom(test.headroom) : test.outcome === "passed" && (test.workload || test.operator) && make("span", { class: "faint" }, test.backend === "build only" ? "built, not run" : "not judged");
   const row = make("details", { class: "test" }, make("summary", {}, make("span", { class: tone(test.outcome) }, test.outcome), make("span", {}, test.id), right));
   const fill = () => row.children.length === 1 && row.append(details(test));
   row.addEventListener("toggle", fill);
@@ -137,7 +139,7 @@ function testsSection() {
   tests.unshift(...data.tests.filter(failed));
   for (const test of tests) test.words = `${test.id} ${test.cause ?? ""}`.toLowerCase();
   const search = make("input", { type: "search", placeholder: "Words in the name or message", "aria-label": "filter", oninput: show });
-  const choices = Object.fromEntries(["outcome", "workload", "precision", "ranks"].map((key) => {
+  const choices = Object.fromEntries(["outcome", "workload", "operator", "precision", "ranks"].filter((key) => key !== "operator" || data.operators).map((key) => {
     const values = [...new Set(tests.map((test) => test[key]).filter(Boolean))].sort((a, b) => (a < b ? -1 : 1));
     const options = values.map((value) => make("option", { value }, String(value)));
     return [key, make("select", { "aria-label": key, onchange: show }, make("option", { value: "" }, `any ${key}`), options)];
@@ -170,6 +172,27 @@ function gridSection(tests) {
     return text === "-" ? "" : make("button", { class: tone(text), onclick: choose }, text);
   })];
   return make("section", { id: "grid" }, make("h2", {}, "Workloads"), table(["workload", "precision", ...header.slice(2)], rows, cells, 45));
+}
+
+function operatorsSection(tests) {
+  const { columns, rows } = data.operators;
+  const shade = (result) => (/^(passed|built)/.test(result) ? "good" : /^(unsupported|not judged)/.test(result) ? "faint" : /known/.test(result) ? "unsure" : "bad");
+  const weight = ([, ...cells]) => Math.max(...cells.map(([counts, fails]) => (fails ? 2 : +counts.some(([result]) => shade(result) === "unsure"))));
+  const cells = ([operator, ...results]) => [operator, ...results.map(([counts, fails], at) => {
+    const words = counts.flatMap(([result, count], index) => [index > 0 && ", ", make("span", { class: fails && shade(result) !== "faint" && !counts.some(([each]) => shade(each) === "bad") ? "bad" : shade(result) }, `${count} ${result}`)]);
+    return counts.length > 0 && make("button", { onclick: () => tests.choose({ operator, precision: columns[at][0] }) }, words);
+  })];
+  const [header, ...totals] = data.totals;
+  const ordered = [...rows].sort((a, b) => weight(b) - weight(a));
+  const holder = make("div", {});
+  const search = make("input", { type: "search", placeholder: "Operator", "aria-label": "find an operator", oninput: show });
+  function show() {
+    const found = ordered.filter(([name]) => name.toLowerCase().includes(search.value.trim().toLowerCase()));
+    holder.replaceChildren(table(["operator", ...columns.map(([, title]) => title)], found, cells, 40));
+  }
+  show();
+  const summed = table(header, totals, ([result, ...counts]) => [make("span", { class: shade(result) }, result), ...counts]);
+  return make("section", { id: "operators" }, make("h2", {}, "Operators, the faulty ones first"), summed, make("p", { class: "filter" }, search), holder);
 }
 
 function latencySection(timed) {
@@ -211,6 +234,7 @@ function draw() {
     make("p", { class: data.environment.backend === "cpu" ? "unsure" : "" }, data.headline),
     data.gate && make("section", { id: "gate" }, make("h2", {}, "Gate: ", make("span", { class: tone(data.gate.verdict) }, data.gate.verdict)), list(data.gate.lines)),
     data.grid.length > 0 && gridSection(tests),
+    data.operators && operatorsSection(tests),
     data.remarks.length > 0 && make("section", { id: "remarks" }, make("h2", {}, "Notes, and what was not checked"), list(data.remarks)),
     failures && tests,
     timed.length > 0 && latencySection(timed),

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from string import Template
 
-from trtconform.reporting import digest
+from trtconform.reporting import digest, operators
 from trtconform.reporting.environment import flattened, run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 
@@ -24,6 +24,8 @@ def render(results: Json) -> str:
         "environment": flattened(results["environment"]),
         "gate": gate and {"verdict": gate["verdict"], "lines": list(digest.gate_lines(gate))},
         "grid": digest.grid(results["tests"]),
+        "operators": operators.matrix(results["tests"]),
+        "totals": operators.totals(results["tests"]),
         "remarks": list(digest.remarks(results)),
         "tests": [_test(test, changes.get(test["id"])) for test in results["tests"]],
     }
@@ -38,6 +40,8 @@ def _test(test: Json, change: Json | None) -> Json:
     entry = {
         key: test.get(key) for key in ("id", "outcome", "workload", "precision", "ranks", "backend", "rerun", "notes")
     }
+    if operator := operators.operator(test):
+        entry |= {"operator": operator, "constants": test["conformance"].get("constants", [])}
     checks = sorted(test["checks"], key=lambda each: (each["passed"], each["headroom"] or 0))
     entry["checks"] = [
         [each.get(key) for key in ("output", "sample", "against", "rank", "headroom", "passed", "heat")]
@@ -49,6 +53,7 @@ def _test(test: Json, change: Json | None) -> Json:
     ]
     if test["outcome"] != "passed":
         entry["cause"] = cause(test)[:_LONGEST_MESSAGE]
+        entry["known"] = test["message"] if test["outcome"] == "xfailed" else None
         entry["message"] = (test["message"] or "")[-_LONGEST_MESSAGE:] if test["outcome"] in FAILURES else None
     else:
         entry["headroom"] = digest.headroom(test)

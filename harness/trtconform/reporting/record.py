@@ -25,7 +25,9 @@ class Record:
     notes: list[str] = field(default_factory=list)
     oracle: str | None = None
     error: Json | None = None
-    """The ``kind`` and ``text`` of the error that trtconform raised."""
+    """The ``kind``, ``failure`` and ``text`` of the error that trtconform raised."""
+    conformance: Json | None = None
+    """How a graph fared in a worker: its ``result`` and, for a node test, its ``operator`` and ``constants``."""
     golden_changes: list[str] = field(default_factory=list)
     golden_folder: str | None = None
     samples: dict[str, list[str]] = field(default_factory=dict)

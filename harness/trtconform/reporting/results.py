@@ -34,6 +34,7 @@ class Results:
     not_checked: list[str] = field(default_factory=list)
     golden_changes: list[str] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
+    unmatched_issues: list[str] = field(default_factory=list)
     tests: list[Json] = field(default_factory=list)
     gate: Json | None = None
 
@@ -102,6 +103,8 @@ def _validate(content: Any) -> None:
                 _CHECK | ({"headroom": (int, float)} if isinstance(check, dict) and check.get("passed") else {}),
                 test["id"],
             )
+        if test.get("conformance") is not None:
+            _require(test["conformance"], {"result": str}, test["id"])
         for build in test["builds"]:
             _require(build, {"plan_bytes": int}, test["id"])
     for run in (content, *content.get("earlier", ())):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from trtconform.reporting import digest
+from trtconform.reporting import digest, operators
 from trtconform.reporting.environment import headline
 from trtconform.reporting.results import Json, Results
 
@@ -11,6 +11,8 @@ def summarize(results: Results) -> Iterator[str]:
     content = results.as_json()
     yield headline(results.environment)
     yield from aligned(digest.grid(results.tests))
+    if totals := operators.totals(results.tests):
+        yield from ("", *aligned(totals), "")
     if scaling := digest.times(content, only_ranks=True):  # pytest-benchmark's table has the rest
         yield from ("", *aligned(scaling), "")
     yield from (f"{title}: {line}" for title, line in digest.remarks(content))

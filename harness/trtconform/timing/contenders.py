@@ -1,7 +1,7 @@
 """The sides of a duel: a model or a plan, in this process or in another Python environment."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class Local:
             from trtconform.backends.tensorrt.foreign import open_plan
 
             self._plan, self._signature = open_plan(entry.source)
+        self._plan = replace(self._plan, kernels={})
 
     def reload(self) -> None:
         """An engine and its stream can be a percent faster than their twins for life, so every bout has new ones.

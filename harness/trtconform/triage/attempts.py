@@ -1,6 +1,7 @@
 """Building and running a case where a crash or a hang does no harm."""
 
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,12 +28,15 @@ from trtconform.triage import wording
 from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.expected import Expectation
 from trtconform.verdicts.judge import expect
+from trtconform.verdicts.verdict import Verdict
 from trtconform.workers import Lost, Workers
 
 R = TypeVar("R")
 Outputs = Sequence[Mapping[str, np.ndarray]]
 """For each sample."""
 _JUDGING_SECONDS = 300
+CLEAR_FROM = {precision: 50 if precision == Precision.FP32 else 10 for precision in Precision}
+"""Multiples of the error budget, for graphs of kinds that it was not calibrated on."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,23 @@ class Outcome:
     wrong: tuple[str, ...] = ()
     """The outputs that failed."""
     seconds: float = 0.0
+    against: str = "oracle"
+
+    @classmethod
+    def of(
+        cls, verdict: Verdict, sample: int, outputs: Mapping[str, np.ndarray], expectation: Expectation
+    ) -> "Outcome":
+        wrong = tuple(each.name for each in verdict.outputs if not each.passed)
+        return cls(verdict.result, str(verdict), sample, verdict.headroom, outputs, expectation, wrong)
+
+    @property
+    def excess(self) -> float:
+        """For wrong values, how many times their limit the errors are. Any other failure is beyond measure."""
+        return 1 - self.headroom if self.result == Result.WRONG_VALUES and self.headroom is not None else math.inf
+
+    def is_clear(self, precision: Precision) -> bool:
+        """Whether it failed by more than an engine's approximations of functions could explain."""
+        return self.failed and self.excess >= CLEAR_FROM[precision]
 
     @property
     def failed(self) -> bool:
@@ -138,9 +159,9 @@ def _execute(case: Case, precision: Precision) -> Outputs | Outcome:
                 everyone = enumerate(world.each(functools.partial(engine.run, sample.inputs)))
                 outputs.append({on_rank(name, rank): each for rank, own in everyone for name, each in own.items()})
     except (RunError, PluginError, RuntimeError) as error:
-        if (outcome := _outcome_of(error, Result.RUN_ERROR, len(outputs))).result == Result.RUN_ERROR:
+        if world.size > 1 or isinstance(error, PluginError) or not getattr(backend, "is_sound", bool)():
             workers.retire()
-        return outcome
+        return _outcome_of(error, Result.RUN_ERROR, len(outputs))
     return outputs
 
 
@@ -222,7 +243,6 @@ def judge_outputs(case: Case, precision: Precision, ran: Outputs, tolerances: To
             return Outcome(Result.NOT_JUDGED, expectation.unfit, index)
         own = {name: each for name, each in (tolerances or {}).items() if name in expectation.outputs}
         if not (verdict := assess(outputs, expectation, tolerances=own)):
-            wrong = tuple(each.name for each in verdict.outputs if not each.passed)
-            return Outcome(verdict.result, str(verdict), index, verdict.headroom, outputs, expectation, wrong)
+            return Outcome.of(verdict, index, outputs, expectation)
         headroom = min(headroom, verdict.headroom)
     return Outcome(Result.PASSED, headroom=headroom)

@@ -19,13 +19,14 @@ from trtconform.errors import InputError, TrtconformError
 from trtconform.graphs import weights
 from trtconform.graphs.retype import retype
 from trtconform.graphs.signature import Signature
+from trtconform.oracle.evaluate import evaluate
 from trtconform.outcomes import Result
 from trtconform.plugins import catalog
 from trtconform.precision import Precision
 from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
 from trtconform.triage.attempts import Outcome, on_all_ranks, ranks_of
-from trtconform.verdicts.judge import expect
+from trtconform.verdicts.expected import Expectation, ExpectedOutput
 from trtconform.verdicts.limits import CEILINGS
 
 SCRIPT = Path(__file__).with_name("reproduce.py")
@@ -71,8 +72,9 @@ def _passing(control: Control, backend: str) -> Outcome:
     last = len(control.case.samples) - 1
     if backend != "tensorrt":
         return Outcome(Result.BUILT, sample=last)
-    expectation = expect(on_all_ranks(control.case), control.case.samples[last].inputs, control.precision)
-    return Outcome(Result.PASSED, sample=last, expectation=expectation)
+    exact = evaluate(on_all_ranks(control.case).model, control.case.samples[last].inputs).values
+    outputs = {name: ExpectedOutput(shape=each.shape, dtype=each.dtype, values=each) for name, each in exact.items()}
+    return Outcome(Result.PASSED, sample=last, expectation=Expectation(control.precision, outputs, "the oracle"))
 
 
 def _honest(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:

@@ -112,6 +112,9 @@ def infer(trt: Any, engine: Any, context: Any, path: Path, settings: dict[str, A
         tensors[name] = bind(name, torch.from_numpy(array))
     names = [name for name in map(engine.get_tensor_name, range(engine.num_io_tensors)) if name not in arrays]
     tensors |= {name: bind(name, torch.full(tuple(context.get_tensor_shape(name)), 77.0)) for name in names}
+    for name in names:
+        if source := getattr(engine, "get_aliased_input_tensor", lambda name: None)(name):
+            tensors[name] = bind(name, tensors[source])
     torch.cuda.synchronize()
     context.execute_async_v3(stream.cuda_stream) or sys.exit("FAILED: the engine cannot be enqueued")
     stream.synchronize()

@@ -47,6 +47,13 @@ class TensorRTBackend(TensorRTBuilder):
         if isinstance(engine, TensorRTEngine) and engine.signature.ranks > 1:
             engine.set_communicator(self.communicators.of(engine.world))
 
+    def is_sound(self) -> bool:
+        """After some errors CUDA does nothing more for this process."""
+        try:
+            return bool(torch.ones(1, device=self.device).item())
+        except RuntimeError:
+            return False
+
     def close(self) -> None:
         """Contexts first, then NCCL. MPI ends last, when the interpreter exits."""
         for engine in self._engines:

@@ -28,18 +28,21 @@ def depends_on_data(shape: tuple[int, ...]) -> bool:
 
 
 class Context:
-    def __init__(self, plan: memoryview, stream: torch.cuda.Stream, *, has_collectives: bool) -> None:
+    def __init__(
+        self, plan: memoryview, stream: torch.cuda.Stream, *, has_collectives: bool, kernels: bytes | None = None
+    ) -> None:
         self.has_collectives, self._stream = has_collectives, stream
         self._runtime = trt.Runtime(LOG)
         self.engine = self._runtime.deserialize_cuda_engine(plan)
         hint = flavor.load_hint(machine.gpus()[stream.device.index].capability)
         require(self.engine, f"could not load the plan. {hint}")
-        self.native, self._settings = flavor.create_context(self.engine)
+        self.native, self._settings = flavor.create_context(self.engine, kernels)
         require(self.native, "could not create an execution context.")
         scratch = getattr(self.engine, "device_memory_size_v2", None)
         self.device_bytes = plan.nbytes + (self.engine.device_memory_size if scratch is None else scratch)
         """Its weights, which are most of the plan, and its scratch memory."""
         self._on_host: list[Buffer] = []
+        self._in_place: list[InPlace] = []
 
     def _names(self, mode: Any) -> list[str]:
         names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))
@@ -47,7 +50,7 @@ class Context:
 
     def bind(self, buffers: Mapping[str, Buffer], profile: int) -> "dict[str, Buffer | LateOutput]":
         """Take its inputs from `buffers`, and return new buffers for its outputs."""
-        native, self._on_host = self.native, []
+        native, self._on_host, self._in_place = self.native, [], []
         if self.engine.num_optimization_profiles > 1 and native.active_optimization_profile != profile:
             chosen = native.set_optimization_profile_async(profile, self._stream.cuda_stream)
             require(chosen, f"could not switch to profile {profile}.")
@@ -67,9 +70,12 @@ class Context:
         except RuntimeError:
             raise RunError(explain(f"{flavor.NAME} found that the input shapes do not fit the graph.")) from None
         require(not unknown, f"needs values for {unknown}.")
-        return {name: self._output(name) for name in self._names(trt.TensorIOMode.OUTPUT)}
+        return {name: self._output(name, buffers) for name in self._names(trt.TensorIOMode.OUTPUT)}
 
-    def _output(self, name: str) -> "Buffer | LateOutput":
+    def _output(self, name: str, inputs: Mapping[str, Buffer]) -> "Buffer | LateOutput":
+        if source := getattr(self.engine, "get_aliased_input_tensor", lambda name: None)(name):
+            self._in_place.append(output := InPlace(inputs[source]))
+            return self._point(name, self._point(source, output))
         shape = tuple(self.native.get_tensor_shape(name))
         if not depends_on_data(shape):
             return self._point(name, Buffer(self._dtype(name), shape, self._device(name)))
@@ -90,7 +96,12 @@ class Context:
         require(self.native.set_tensor_address(name, buffer.address), f"refused the address of {name!r}.")
         return buffer
 
+    def kernels(self) -> bytes:
+        return flavor.kernels_of(self._settings)
+
     def enqueue(self) -> None:
+        for output in self._in_place:
+            output.restore(self._stream)
         require(self.native.execute_async_v3(self._stream.cuda_stream), "could not enqueue the engine.")
 
     def close(self) -> None:
@@ -98,6 +109,22 @@ class Context:
         self._settings = None
         self.engine = None
         self._runtime = None
+
+
+class InPlace(Buffer):
+    """An output that the engine writes over an input, as when it updates a cache. It works on a copy of that."""
+
+    def __init__(self, source: Buffer) -> None:
+        super().__init__(source.dtype, source.shape, source.memory.device)
+        self._source, self._stale = source, True
+
+    def blank(self) -> None:
+        self._stale = True
+
+    def restore(self, stream: torch.cuda.Stream) -> None:
+        if self._stale:
+            machine.copy_on_stream(self.address, self._source.address, self.size, stream.cuda_stream)
+        self._stale = False
 
 
 class LateOutput(trt.IOutputAllocator):  # type: ignore[misc]

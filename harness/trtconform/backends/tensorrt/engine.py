@@ -33,11 +33,17 @@ class TensorRTEngine(Engine):
         self.stream = torch.cuda.Stream(self.device)
         self.communicator: Communicator | None = None
         pieces = Pieces.unpack(plan.data) or Pieces([EnginePiece(plan.data, signature.ranks > 1)], [])
+        self._kept = kept = plan.kernels
         self.steps: list[Context | HostedPlugin] = [
-            Context(piece.plan, self.stream, has_collectives=piece.has_collectives)
+            Context(
+                piece.plan,
+                self.stream,
+                has_collectives=piece.has_collectives,
+                kernels=None if kept is None else kept.get(at, b""),
+            )
             if isinstance(piece, EnginePiece)
             else HostedPlugin(piece, self.stream)
-            for piece in pieces.steps
+            for at, piece in enumerate(pieces.steps)
         ]
         self._weights = {tensor.name: self._upload(weights.to_array(tensor)) for tensor in pieces.weights}
         self._launch: _Launch | None = None
@@ -129,7 +135,10 @@ class TensorRTEngine(Engine):
         super().close()
         self._launch = None
         while self.steps:
-            self.steps.pop().close()
+            step = self.steps.pop()
+            if self._kept is not None and isinstance(step, Context) and len(self.steps) not in self._kept:
+                self._kept[len(self.steps)] = step.kernels()
+            step.close()
         self._weights = {}
         torch.cuda.empty_cache()
 

@@ -61,8 +61,8 @@ def enable_collectives(config: Any) -> None:
             config.set_preview_feature(feature, True)
 
 
-def create_context(engine: Any) -> tuple[Any, object]:
-    """A context, and what has to live as long as it does."""
+def create_context(engine: Any, kernels: bytes | None = None) -> tuple[Any, Any]:
+    """A context, and what has to live as long as it does. Given `kernels`, even none, it keeps those it compiles."""
     if not IS_RTX:
         return engine.create_execution_context(), None
     # By default RTX swaps in shape-specialized kernels whenever a background thread has compiled them. Bits and
@@ -71,7 +71,15 @@ def create_context(engine: Any) -> tuple[Any, object]:
     if config is None:
         return None, None
     config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-    return engine.create_execution_context(config), config
+    cache = None if kernels is None else config.create_runtime_cache()
+    if cache is not None and (not kernels or cache.deserialize(kernels)):
+        config.set_runtime_cache(cache)
+    return engine.create_execution_context(config), (config, cache)
+
+
+def kernels_of(settings: Any) -> bytes:
+    """What a context has compiled, from the second result of `create_context`."""
+    return bytes(settings[1].serialize()) if settings and settings[1] is not None else b""
 
 
 def load_hint(capability: str) -> str:

@@ -1,5 +1,7 @@
 """Attention, in the ways that exporters write it."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,62 +9,64 @@ import numpy as np
 from trtconform.hunt.canvas import Dim, Unfit, Value, fixed, product
 from trtconform.hunt.pieces.base import Context
 
-_LAYOUTS = {
-    "heads first": (0, 1, 2, 3),
-    "length first": (0, 2, 1, 3),
-    "batch inside": (2, 0, 1, 3),
-    "size first": (0, 1, 3, 2),
-}
+_LAYOUTS = {"heads first": "bhls", "length first": "blhs", "batch inside": "lbhs", "size first": "bhsl"}
 """The order in which an input stores batch, heads, length and head size."""
+_BATCHES = ("own axis", "none", "none", "with the heads")
 
 
 def attention(c: Context, x: Value | None) -> Value:
     g, pick = c.g, c.pick
     heads, size = pick("heads", 4, 1, 2, 8), pick("size", 32, 8, 16, 40, 64, 128)
-    sharing = pick("kv_heads", "all", "all", "grouped", "one")
-    shared = {"all": heads, "grouped": max(1, heads // 2), "one": 1}[sharing]
-    fused = pick("form", "spelled out", "spelled out", "Attention") == "Attention"
+    shared = {"all": heads, "grouped": max(1, heads // 2), "one": 1}[pick("kv_heads", "all", "all", "grouped", "one")]
+    fused = pick("form", *["spelled out"] * 3, "Attention") == "Attention"
+    batched = fused or pick("batch", *_BATCHES) != "none"
+    orders = ["bhls"[not batched :], ("bhls" if fused else "bhsl")[not batched :], "bhls"[not batched :]]
     if x is None and pick("operands", "inputs", "inputs", "projected") == "inputs":
-        batch, length = c.batch(), c.length()
-        keys = pick("keys", "as many", 1, 77)
-        theirs = (batch if fused or pick("kv_batch", "own", "own", "broadcast") == "own" else 1, shared)
-        q = _input(c, "q", (batch, heads, length, size), (0, 1, 2, 3))
-        memory = (*theirs, length if keys == "as many" else keys, size)
-        k = _input(c, "k", memory, (0, 1, 2, 3) if fused else (0, 1, 3, 2))
-        v = _input(c, "v", memory, (0, 1, 2, 3))
+        own = {"b": c.batch() if batched else 1, "h": heads, "l": c.length(), "s": size}
+        theirs = own | {"h": shared}
+        if (keys := pick("keys", "as many", "as many", 1, 77)) != "as many":
+            theirs["l"] = keys
+        if batched and not fused and pick("kv_batch", "own", "own", "broadcast") == "broadcast":
+            theirs["b"] = 1
+        q, k, v = map(functools.partial(_input, c), "qkv", (own, theirs, theirs), orders)
     else:
-        q, k, v = _projected(c, c.tokens(x), (heads, shared, shared), size)
-        q, k, v = (g.transpose(each, 0, 2, *((3, 1) if each is k and not fused else (1, 3))) for each in (q, k, v))
+        x = c.tokens(x)
+        x = x if batched else g.reshape(x, product(*x.dims[:2]), x.dims[2])
+        parts = _projected(c, x, (heads, shared, shared), size)
+        q, k, v = (
+            g.transpose(each, *map("blhs"[not batched :].index, order))
+            for each, order in zip(parts, orders, strict=True)
+        )
     y = _fused(c, q, k, v) if fused else _spelled_out(c, q, _repeated(c, k, heads), _repeated(c, v, heads))
     if pick("result", "by head", "merged") == "by head":
         return y
-    return g.reshape(g.transpose(y, 0, 2, 1, 3), y.dims[0], y.dims[2], heads * size)
+    y = g.transpose(y, *map(orders[0].index, "blhs"[not batched :]))
+    return g.reshape(y, *y.dims[:-2], heads * size)
 
 
-def _input(c: Context, name: str, dims: tuple[Dim, ...], wanted: tuple[int, ...]) -> Value:
-    layout = c.pick(f"{name}_layout", "as used", *(each for each, order in _LAYOUTS.items() if order != wanted))
-    stored = _LAYOUTS.get(layout, wanted)
-    return c.g.transpose(c.g.input(*(dims[axis] for axis in stored)), *map(stored.index, wanted))
+def _input(c: Context, name: str, sizes: Mapping[str, Dim], wanted: str) -> Value:
+    layouts = {"".join(axis for axis in order if axis in wanted): each for each, order in reversed(_LAYOUTS.items())}
+    others = {each: order for order, each in layouts.items() if order != wanted}
+    stored = others.get(c.pick(f"{name}_layout", "as used", *sorted(others)), wanted)
+    return c.g.transpose(c.g.input(*(sizes[axis] for axis in stored)), *map(stored.index, wanted))
 
 
 def _projected(c: Context, x: Value, counts: tuple[int, ...], size: int) -> list[Value]:
-    g, width = c.g, fixed(x.dims[2])
+    g, width = c.g, fixed(x.dims[-1])
     if c.pick("projection", "separate", "packed") == "packed":
         packed = g("MatMul", x, g.weights(width, sum(counts) * size, terms=width))
-        parts = g.several(3, "Split", packed, [count * size for count in counts], axis=2)
+        parts = g.several(3, "Split", packed, [count * size for count in counts], axis=-1)
     else:
         parts = [g("MatMul", x, g.weights(width, count * size, terms=width)) for count in counts]
-    return [g.reshape(part, *x.dims[:2], count, size) for part, count in zip(parts, counts, strict=True)]
+    return [g.reshape(part, *x.dims[:-1], count, size) for part, count in zip(parts, counts, strict=True)]
 
 
 def _repeated(c: Context, x: Value, heads: int) -> Value:
     """One head is left to the product's broadcast."""
-    if (own := fixed(x.dims[1])) in (1, heads):
+    if (own := fixed(x.dims[-3])) in (1, heads):
         return x
-    wide = c.g("Expand", c.g("Unsqueeze", x, [2]), [1, 1, heads // own, 1, 1])
-    if all(isinstance(each, int) for each in x.dims[2:]) or isinstance(x.dims[2], int) != isinstance(x.dims[3], int):
-        return c.g.reshape(wide, x.dims[0], heads, *x.dims[2:])
-    raise Unfit("both inner axes are dynamic")
+    wide = c.g("Expand", c.g("Unsqueeze", x, [-3]), [heads // own, 1, 1])
+    return c.g.reshape(wide, *x.dims[:-3], heads, *x.dims[-2:])
 
 
 def _fused(c: Context, q: Value, k: Value, v: Value) -> Value:
@@ -82,12 +86,12 @@ def _visible(c: Context, *dims: Dim) -> Value:
 
 
 def _spelled_out(c: Context, q: Value, k: Value, v: Value) -> Value:
-    g, root = c.g, fixed(q.dims[3]) ** 0.5
-    if c.pick("axes", 4, 3) == 3 and q.dims[:2] == k.dims[:2]:
+    g, root = c.g, fixed(q.dims[-1]) ** 0.5
+    if c.pick("batch", *_BATCHES) == "with the heads" and q.dims[:2] == k.dims[:2]:
         flat = [g.reshape(each, product(*each.dims[:2]), *each.dims[2:]) for each in (q, k, v)]
     else:
         flat = [q, k, v]
-    scale = c.pick("scale", "scores times", "scores over", "queries", "both", "none")
+    scale = c.pick("scale", "scores times", "scores over", "queries", "both", "none", "none")
     queries = (
         g("Mul", flat[0], root ** (-1 if scale == "queries" else -0.5)) if scale in ("queries", "both") else flat[0]
     )
@@ -95,12 +99,12 @@ def _spelled_out(c: Context, q: Value, k: Value, v: Value) -> Value:
     if scale.startswith("scores"):
         scores = g("Mul", scores, 1 / root) if scale == "scores times" else g("Div", scores, root)
     y = g("MatMul", g("Softmax", _masked(c, scores), axis=-1), flat[2])
-    return y if len(y.dims) == 4 else g.reshape(y, *q.dims[:2], *y.dims[1:])
+    return y if len(y.dims) == len(q.dims) else g.reshape(y, *q.dims[:2], *y.dims[1:])
 
 
 def _masked(c: Context, scores: Value) -> Value:
     g, sizes = c.g, scores.dims[-2:]
-    mask = c.pick("mask", "none", "none", "added", "by head", "padding", "boolean", "causal", "capped")
+    mask = c.pick("mask", *["none"] * 4, "added", "by head", "padding", "boolean", "causal", "capped")
     if mask in ("added", "by head"):
         return g("Add", scores, g.input(*scores.dims[-2 if mask == "added" else -3 :]))
     if mask == "padding":
@@ -110,7 +114,7 @@ def _masked(c: Context, scores: Value) -> Value:
         return g("Where", _visible(c, *sizes), scores, -np.inf)
     if mask == "causal":
         hidden = g("Expand", -np.inf, g("Shape", scores, start=-2), dims=sizes)
-        return g("Add", scores, g("Trilu", hidden, 1))
+        return g("Add", scores, g("Trilu", hidden, 1, upper=1))
     return g("Mul", g("Tanh", g("Div", scores, 5.0)), 5.0) if mask == "capped" else scores
 
 

@@ -22,7 +22,7 @@ class Context:
     ranks: int
 
     def _size(self, axis: str, size: int) -> Dim:
-        if self.shared("dynamic", "nothing", "nothing", "batch", "sizes", "all") not in (axis, "all"):
+        if self.shared("dynamic", "nothing", "nothing", "nothing", "batch", "sizes", "all") not in (axis, "all"):
             return size
         if axis == "batch":
             return self.varying(1, 2, size + 2)

@@ -54,7 +54,7 @@ def indexing(c: Context, x: Value | None) -> Value:
     g, pick, x = c.g, c.pick, c.any_form(x)
     kind = pick("kind", "Gather", "one item", "GatherElements", "ScatterElements", "ScatterND", "TopK", "Trilu")
     if kind == "Trilu":
-        return g("Trilu", x, pick("diagonal", 0, 1, -2), upper=int(pick("upper", False, True)))
+        return g("Trilu", x, pick("diagonal", 0, 1, -2), upper=pick("upper", 0, 1, None))
     axis = 0 if kind == "ScatterND" else c.axis(x) % len(x.dims)
     size = smallest(x.dims[axis])
     if kind == "TopK":

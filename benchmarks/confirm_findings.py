@@ -1,0 +1,70 @@
+"""Confirms docs/findings.md without the harness: ``python -m benchmarks.confirm_findings [FOLDER]``, on a GPU.
+
+It writes the bug report of each finding, and runs its standalone script on the graph and on the control. A fault is
+confirmed if the harness and the script both fail the graph, and both pass the control.
+"""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
+from trtconform import Precision
+from trtconform.backends import choice
+from trtconform.operators import running
+from trtconform.operators.node_tests import node_tests
+from trtconform.ranks.launcher import find_launcher
+from trtconform.triage import bug_report
+from trtconform.triage.attempts import attempt, ranks_of
+from trtconform.triage.pools import Pools
+
+SECONDS = 60
+
+
+def in_the_harness(pools, subject, precision):
+    if isinstance(subject, str):
+        (test,) = (each for each in node_tests() if each.name == subject)
+        return running.run(pools.of(precision), test, precision, SECONDS)
+    pool = pools.of(precision, ranks_of(subject))
+    return subject, attempt(pool, subject, precision, timeout=SECONDS, judges=pools.of(precision))
+
+
+def standalone(folder, ranks):
+    command = [*(find_launcher().starting(ranks) if ranks > 1 else ()), sys.executable, "reproduce.py"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=SECONDS)
+    except subprocess.TimeoutExpired:
+        return None, "no answer"
+    return done.returncode, " ".join((done.stdout or done.stderr[-200:]).split())[:200]
+
+
+def confirm(pools, folder, name, faulty, precision, control, its_precision):
+    precision, its_precision = Precision(precision), Precision(its_precision)
+    case, outcome = in_the_harness(pools, faulty, precision)
+    twin, its_outcome = in_the_harness(pools, control, its_precision)
+    description = f"{control if isinstance(control, str) else 'the same graph but for one thing'}, in {its_precision}"
+    bug_report.write(
+        folder / name, case, precision, outcome, pools.backend, bug_report.Control(twin, its_precision, description)
+    )
+    (code, said), (its_code, it_said) = (standalone(folder / name / each, ranks_of(case)) for each in ("", "control"))
+    confirmed = outcome.failed and code != 0 and not its_outcome.failed and its_code == 0
+    print(
+        f"{name}: {'confirmed' if confirmed else 'NOT CONFIRMED'}\n"
+        f"  graph:   {outcome.result}, {outcome.reason[:150]}\n           script: {code}, {said}\n"
+        f"  control: {its_outcome.result}; script: {its_code}, {it_said}",
+        flush=True,
+    )
+    return confirmed
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1] if sys.argv[1:] else "reports/findings")
+    jobs = [
+        (each.name, each.case(faulty=True), each.precision, each.case(faulty=False), each.precision)
+        for each in FINDINGS
+    ]
+    jobs += [(name, *pair) for name, pair in BY_NODE_TESTS.items()]
+    node_tests()
+    with Pools(choice.resolve("auto"), 6) as pools, ThreadPoolExecutor(16) as threads:
+        print(f"{sum(threads.map(lambda job: confirm(pools, folder, *job), jobs))} of {len(jobs)} confirmed")
