@@ -1,4 +1,4 @@
-"""Confirms docs/findings.md without the harness: ``python -m benchmarks.confirm_findings [FOLDER]``, on a GPU.
+"""Confirms docs/findings.md without the harness: ``python -m benchmarks.confirm_findings [NAME]...``, on a GPU.
 
 It writes the bug report of each finding, and runs its standalone script on the graph and on the control. A fault is
 confirmed if the harness and the script both fail the graph, and both pass the control.
@@ -19,7 +19,7 @@ from trtconform.triage import bug_report
 from trtconform.triage.attempts import attempt, ranks_of
 from trtconform.triage.pools import Pools
 
-SECONDS = 60
+SECONDS = 45
 
 
 def in_the_harness(pools, subject, precision):
@@ -59,12 +59,13 @@ def confirm(pools, folder, name, faulty, precision, control, its_precision):
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1] if sys.argv[1:] else "reports/findings")
+    folder = Path("reports/findings")
     jobs = [
         (each.name, each.case(faulty=True), each.precision, each.case(faulty=False), each.precision)
         for each in FINDINGS
     ]
     jobs += [(name, *pair) for name, pair in BY_NODE_TESTS.items()]
+    jobs = [job for job in jobs if job[0] in sys.argv[1:] or not sys.argv[1:]]
     node_tests()
     with Pools(choice.resolve("auto"), 6) as pools, ThreadPoolExecutor(16) as threads:
         print(f"{sum(threads.map(lambda job: confirm(pools, folder, *job), jobs))} of {len(jobs)} confirmed")

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -67,39 +67,45 @@ class _Worker:
             return subprocess.Popen(words, env=environment, pass_fds=descriptors, **streams)
 
         if ranks == 1:
-            self.pipe, theirs = Pipe()
-            self.process = start(command("serve", theirs.fileno()), theirs.fileno())
+            ours, theirs = Pipe()
+            self.pipes, self.process = [ours], start(command("serve", theirs.fileno()), theirs.fileno())
             theirs.close()
             return
-        # A launcher passes on no open file, so rank 0 calls back. Only this user can enter the folder.
+        # A launcher passes on no open file, so the ranks call back. Only this user can enter the folder.
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address := str(Path(folder, "rank0")))
-            listener.listen()
+            listener.bind(address := str(Path(folder, "ranks")))
+            listener.listen(ranks)
             launch = [*find_launcher().starting(ranks), *command("serve_ranks", address)]
-            self.process = start(command("become", launch))
-            self.pipe = self._accept(listener)
+            self.process, deadline = start(command("become", launch)), time.monotonic() + _START_SECONDS
+            self.pipes = [self._accept(listener, deadline) for _ in range(ranks)]
 
-    def _accept(self, listener: socket.socket) -> Connection:
-        """If the ranks do not start, a connection whose other end is closed."""
+    def _accept(self, listener: socket.socket, deadline: float) -> Connection:
+        """If the rank does not start, a connection whose other end is closed."""
         listener.settimeout(0.1)
-        deadline = time.monotonic() + _START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 return Connection(listener.accept()[0].detach())
         return Pipe()[0]
 
     def call(self, function: Callable[..., R], arguments: tuple[Any, ...], timeout: float) -> R | Lost:
+        """The first rank that fails or retires answers for all, since the others may be waiting for it."""
         seen, self.sound = os.fstat(self._log.fileno()).st_size, False
+        job, waiting, deadline = pickle.dumps((function, arguments)), list(self.pipes), time.monotonic() + timeout
         try:
-            self.pipe.send_bytes(pickle.dumps((function, arguments)))
-            if not self.pipe.poll(timeout if timeout < _FOR_EVER else None):
-                return Lost(True, f"did not finish in {timeout:g} s")
-            result, error, self.sound = pickle.loads(self.pipe.recv_bytes())
+            for pipe in self.pipes:
+                pipe.send_bytes(job)
+            while waiting:
+                if not (ready := wait(waiting, deadline - time.monotonic() if timeout < _FOR_EVER else None)):
+                    return Lost(True, f"did not finish in {timeout:g} s")
+                result, error, sound = pickle.loads(waiting.pop(waiting.index(ready[0])).recv_bytes())  # type: ignore[arg-type]
+                if error or not sound:
+                    break
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(10)
             output = os.pread(self._log.fileno(), 1 << 16, seen).decode(errors="replace").partition("Fatal Python")[0]
             return Lost(False, f"the process {name_exit(self.process.returncode or 0)}\n{output[-600:]}".strip())
+        self.sound = sound and not waiting
         if error:
             raise error
         return result
@@ -107,14 +113,15 @@ class _Worker:
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        self.pipe.close()
+        for pipe in self.pipes:
+            pipe.close()
         self._log.close()
 
 
 class Workers:
     """Each process first calls `prepare`, which has time of its own for imports.
 
-    With several `ranks`, a worker is that many MPI processes. All run each job, and rank 0 answers.
+    With several `ranks`, a worker is that many MPI processes. All run each job, and must come to the same result.
     """
 
     def __init__(
@@ -179,22 +186,19 @@ class Workers:
             worker.close()
 
 
-def serve(descriptor: int | None) -> None:
+def serve(descriptor: int) -> None:
     end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.enable()
-    pipe = None if descriptor is None else Connection(descriptor)
+    pipe = Connection(descriptor)
     with contextlib.suppress(EOFError):
         while True:
-            function, arguments = pickle.loads(_world.allgather(pipe.recv_bytes() if pipe else b"")[0])
+            function, arguments = pickle.loads(pipe.recv_bytes())
             try:
-                result, error = function(*arguments), None
-            except Exception as raised:
-                result, error = None, raised
-            endings = _world.allgather((error, _spoiled))
-            first = next((each for each, _ in endings if each), None)
-            if pipe:
-                pipe.send_bytes(pickle.dumps((result, first, not any(spoiled for _, spoiled in endings))))
+                answer = pickle.dumps((function(*arguments), None, not _spoiled))
+            except Exception as error:
+                answer = pickle.dumps((None, error, not _spoiled))
+            pipe.send_bytes(answer)
 
 
 def serve_ranks(address: str) -> None:
@@ -204,10 +208,8 @@ def serve_ranks(address: str) -> None:
 
     global _world
     _world = World(duplicate(MPI.COMM_WORLD))
-    if _world.rank:
-        return serve(None)
     (connection := socket.socket(socket.AF_UNIX)).connect(address)
-    return serve(connection.detach())
+    serve(connection.detach())
 
 
 def become(command: list[str]) -> None:

@@ -5,6 +5,7 @@ import itertools
 import math
 import secrets
 import shlex
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -51,12 +52,17 @@ def hunt(given: argparse.Namespace) -> int:
     try:
         with progress.shown(at_most_every=15), Pools(backend, given.workers) as pools:
             for trial in Search(
-                pools, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf
+                pools, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf, _tell
             ).trials(numbers):
                 report.add(trial)
     finally:
         print("\n".join(report.closing()))
     return 1 if report.faults else 0 if report.endings[Result.PASSED] + report.endings[Result.BUILT] else 3
+
+
+def _tell(fault: Fault, seconds: float) -> None:
+    """The report comes in the order of the trials, and so may have to wait for an earlier one."""
+    print(f"[{seconds:4.0f} s] found: {fault.title}", file=sys.stderr, flush=True)
 
 
 def _usual_ranks() -> tuple[int, ...]:
@@ -91,12 +97,12 @@ class _Report:
             self._aside.setdefault(trial.ending, []).append(trial.number)
         if trial.fault:
             if trial.fault.key not in self.faults:
-                self.faults[trial.fault.key] = self._announce(trial, trial.fault), []
+                self._announce(trial, trial.fault)
+                self.faults[trial.fault.key] = trial.fault.title, []
             self.faults[trial.fault.key][1].append(trial.number)
         progress.report(f"{plural(self.endings.total(), 'graph')}, {plural(len(self.faults), 'fault')}")
 
-    def _announce(self, trial: Trial, fault: Fault) -> str:
-        title = f"{fault.outcome.result} in {', '.join(fault.operators)}"
+    def _announce(self, trial: Trial, fault: Fault) -> None:
         folder = self._folder / file_name(
             f"trial{trial.number}-{'-'.join(fault.operators[:4])}-{fault.recipe.precision}"
         )
@@ -112,12 +118,11 @@ class _Report:
             f"replay:  {self._command(f'--only={trial.number}')}",
         ]
         print(
-            f"fault {len(self.faults) + 1}, after {trial.seconds:.0f} s: {title}",
+            f"fault {len(self.faults) + 1}: {fault.title}",
             _indented("\n".join(lines)),
             sep="\n",
             flush=True,
         )
-        return title
 
     def closing(self) -> Iterator[str]:
         total = self.endings.total()

@@ -18,8 +18,12 @@ Choices = tuple[tuple[str, Any], ...]
 """Those that are not the plainest option."""
 _LENGTHS = (1, 1, 1, 2, 2, 2, 3, 4)
 """Mostly short: a later piece can hide a fault, and a short graph is quick to try and to cut down."""
+_PLAINNESS = (2, 6, 6)
+"""Some graphs have nearly every feature. Most have few, as one can switch off the fusion that another breaks."""
+_ALWAYS_VARIED = ("kind", "differing", "function", "layout", "batch_axis")
+"""Choices with these names are drawn evenly, as none of their options is more special than another."""
 _ON_RANKS_ONE_IN = 12
-_MOST_FUSED = ("attention",) * 5 + ("convolution", "products") * 2
+_MOST_FUSED = ("attention",) * 8 + ("convolution", "products") * 2
 """These come more often, as they have the most choices and the most fusions."""
 
 
@@ -53,17 +57,15 @@ def _listed(choices: Choices) -> str:
 class _Picker:
     """Takes the given choice, or draws one if it has a seed, or takes the plainest."""
 
-    def __init__(self, given: Choices, seed: str | None) -> None:
-        self._given, self._seed = dict(given), seed
+    def __init__(self, given: Choices, seed: str | None, plain: int = 0) -> None:
+        """In `plain` of ten draws, a feature is left at its plainest."""
+        self._given, self._seed, self._plain = dict(given), seed, plain
         self._made: dict[str, Any] = {}
 
     def __call__(self, name: str, *options: Any) -> Any:
         if self._seed is not None and name not in self._given:
-            self._given[name] = (
-                options[0]
-                if _draw(f"{self._seed}/{name}/plain", 4) == 0
-                else options[_draw(f"{self._seed}/{name}", len(options))]
-            )
+            plain = not name.endswith(_ALWAYS_VARIED) and _draw(f"{self._seed}/{name}/plain", 10) < self._plain
+            self._given[name] = options[0 if plain else _draw(f"{self._seed}/{name}", len(options))]
         if (chosen := self._given.get(name, options[0])) == options[0] or chosen not in options:
             return options[0]
         return self._made.setdefault(name, chosen)
@@ -79,7 +81,8 @@ def _draw(seed: str, below: int) -> int:
 
 def realize(recipe: Recipe, name: str = "hunt", *, seed: str | None = None) -> tuple[Recipe, Case]:
     """The recipe with just the choices that took effect, and its case. With `seed`, the open ones are drawn."""
-    g, shared = Canvas(), _Picker(recipe.shared, seed and f"{seed}/shared")
+    plain = _PLAINNESS[_draw(f"{seed}/plainness", len(_PLAINNESS))]
+    g, shared = Canvas(), _Picker(recipe.shared, seed and f"{seed}/shared", plain)
     x: Value | None = None
     if recipe.ranks > 1:  # every rank is given the whole input, and takes rows of its own
         c = Context(g, shared, shared, recipe.ranks)
@@ -87,7 +90,7 @@ def realize(recipe: Recipe, name: str = "hunt", *, seed: str | None = None) -> t
         x = g.exchange(x, Collective("reduce_scatter", recipe.ranks, "max"))
     steps, results = [], []
     for at, step in enumerate(recipe.steps):
-        pick = _Picker(step.choices, seed and f"{seed}/{at}")
+        pick = _Picker(step.choices, seed and f"{seed}/{at}", plain)
         results.append(x := PIECES[step.piece](Context(g, pick, shared, recipe.ranks), x))
         steps.append(Step(step.piece, pick.made))
     if len(results) == 1 or shared("returns", "the last", "the last", "every piece") == "the last":
@@ -109,7 +112,8 @@ def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequ
         ]
         if size > 1:
             names.insert(_draw(f"{own}/collective", len(names) + 1), "collective")
-        precision = precisions[_draw(f"{own}/precision", len(precisions))]
+        weighted = [*precisions, *(each for each in precisions if each.dtype.itemsize == 2)]  # these have more fusions
+        precision = weighted[_draw(f"{own}/precision", len(weighted))]
         try:
             return realize(Recipe(tuple(map(Step, names)), (), precision, size), seed=own)[0]
         except Unfit:

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -38,6 +38,10 @@ class Fault:
         return tuple(sorted({node.op_type for node in walk.all_nodes(self.case.model.graph)} - {"Identity"}))
 
     @property
+    def title(self) -> str:
+        return f"{self.outcome.result} in {', '.join(self.operators)}"
+
+    @property
     def key(self) -> tuple[object, ...]:
         """Faults with the same key are taken for one."""
         dynamic = any(port.dynamic for port in Signature.of(self.case.model).inputs.values())
@@ -50,8 +54,6 @@ class Trial:
     recipe: Recipe
     outcome: Outcome
     fault: Fault | None = None
-    seconds: float = 0.0
-    """From the start of the hunt until it was done."""
 
     @property
     def ending(self) -> str:
@@ -73,6 +75,9 @@ class Search:
     seconds: float = math.inf
     timeout: float = 60.0
     """For one graph."""
+    on_find: Callable[[Fault, float], object] = lambda fault, seconds: None
+    """Called from any thread as soon as a new kind of fault is cut down, with the seconds since the start."""
+    _first: dict[object, int] = field(default_factory=dict)
     _start: float = field(default_factory=time.monotonic)
     _known: dict[Recipe, Outcome] = field(default_factory=dict)
     _faults: dict[Recipe, Fault] = field(default_factory=dict)
@@ -111,7 +116,9 @@ class Search:
         recipe = generate(self.seed, number, self.precisions, self.ranks)
         outcome = self._attempt(recipe, realize(recipe)[1]).without_tensors()
         fault = self._cut_down(recipe, outcome) if is_fault(outcome, recipe.precision) else None
-        return Trial(number, recipe, outcome, fault, self._elapsed())
+        if fault and self._first.setdefault(fault.key, number) == number:
+            self.on_find(fault, self._elapsed())
+        return Trial(number, recipe, outcome, fault)
 
     def _cut_down(self, recipe: Recipe, failure: Outcome) -> Fault | None:
         """None if the failure does not come again."""

@@ -12,7 +12,7 @@ from trtconform.files import file_name
 from trtconform.precision import Precision
 from trtconform.pytest_layer.options import Settings, settings_of
 from trtconform.pytest_layer.reporter import backend_name, report_folder
-from trtconform.pytest_layer.state import RECORD, WORLD
+from trtconform.pytest_layer.state import LOOKAHEAD, RECORD, WORLD
 from trtconform.reporting.record import Record
 
 if TYPE_CHECKING:
@@ -160,17 +160,23 @@ def build_plan(
 
 @pytest.fixture(scope="module")
 def _trtconform_lookahead(request: pytest.FixtureRequest, trtconform_settings: Settings) -> Iterator[Lookahead]:
-    """It ends with the module, so that no worker runs beside a later benchmark."""
+    """Its workers are kept for the next module that needs them, and no longer: they hold memory of the GPU."""
     from trtconform.backends.choice import why_no_builder
     from trtconform.pytest_layer.conformance import Lookahead
 
     if reason := why_no_builder():
         pytest.skip(reason)
-    lookahead = Lookahead(backend_name(request.config), trtconform_settings)
-    if not hasattr(request.config, "workerinput"):  # pytest-xdist hands out its tests one by one
-        lookahead.foresee(item for item in request.session.items if item.path == request.path)
-    yield lookahead
-    lookahead.close()
+    config, items = request.config, request.session.items
+    if LOOKAHEAD not in config.stash:
+        config.stash[LOOKAHEAD] = Lookahead(backend_name(config), trtconform_settings)
+        config.add_cleanup(config.stash[LOOKAHEAD].close)
+    if not hasattr(config, "workerinput"):  # pytest-xdist hands out its tests one by one
+        config.stash[LOOKAHEAD].foresee(item for item in items if item.path == request.path)
+    yield config.stash[LOOKAHEAD]
+    following = items[max(at for at, item in enumerate(items) if item.path == request.path) + 1 :][:1]
+    if not any("conforms" in getattr(item, "fixturenames", ()) for item in following):
+        config.stash[LOOKAHEAD].close()
+        del config.stash[LOOKAHEAD]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 from trtconform.reporting.record import Record
 
 if TYPE_CHECKING:
+    from trtconform.pytest_layer.conformance import Lookahead
     from trtconform.ranks.pool import Pool
     from trtconform.ranks.world import World
 
@@ -23,6 +24,8 @@ IS_RANK = pytest.StashKey[bool]()
 """On the config: this process is a rank, and reports to a controller."""
 WORLD: pytest.StashKey[World] = pytest.StashKey()
 """On the config of a rank: the world of the test that is running."""
+LOOKAHEAD: pytest.StashKey[Lookahead] = pytest.StashKey()
+"""On the config, while there are workers for ``conforms``."""
 NOT_CHECKED = pytest.StashKey[list[str]]()
 UNMATCHED = pytest.StashKey[list[str]]()
 """On the config: the known issues that name no test."""

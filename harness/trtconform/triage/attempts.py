@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 import onnx
 
-from trtconform import progress, workers
+from trtconform import progress, tensors, workers
 from trtconform.backends import choice, machine, tf32
 from trtconform.backends.base import Backend, Builder, BuildOptions
 from trtconform.backends.loading import load_plugin, portable_sources
@@ -27,7 +27,9 @@ from trtconform.precision import Precision
 from trtconform.triage import wording
 from trtconform.verdicts.assess import Tolerances, assess
 from trtconform.verdicts.expected import Expectation
+from trtconform.verdicts.heat import largest_error
 from trtconform.verdicts.judge import expect
+from trtconform.verdicts.limits import CEILINGS
 from trtconform.verdicts.verdict import Verdict
 from trtconform.workers import Lost, Workers
 
@@ -35,8 +37,8 @@ R = TypeVar("R")
 Outputs = Sequence[Mapping[str, np.ndarray]]
 """For each sample."""
 _JUDGING_SECONDS = 300
-CLEAR_FROM = {precision: 50 if precision == Precision.FP32 else 10 for precision in Precision}
-"""Multiples of the error budget, for graphs of kinds that it was not calibrated on."""
+CLEAR_FROM = 4
+"""Times the error budget."""
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,28 @@ class Outcome:
     """The outputs that failed."""
     seconds: float = 0.0
     against: str = "oracle"
+    deviation: float = 0.0
+    """The largest error of a failed output, as a share of the RMS of its values."""
 
     @classmethod
     def of(
         cls, verdict: Verdict, sample: int, outputs: Mapping[str, np.ndarray], expectation: Expectation
     ) -> "Outcome":
         wrong = tuple(each.name for each in verdict.outputs if not each.passed)
-        return cls(verdict.result, str(verdict), sample, verdict.headroom, outputs, expectation, wrong)
-
-    @property
-    def excess(self) -> float:
-        """For wrong values, how many times their limit the errors are. Any other failure is beyond measure."""
-        return 1 - self.headroom if self.result == Result.WRONG_VALUES and self.headroom is not None else math.inf
+        known = {name: each.values for name, each in expectation.outputs.items() if name in outputs}
+        deviation = max(_deviation(outputs[name], known[name]) if name in known else math.inf for name in wrong)
+        return cls(
+            verdict.result, str(verdict), sample, verdict.headroom, outputs, expectation, wrong, deviation=deviation
+        )
 
     def is_clear(self, precision: Precision) -> bool:
-        """Whether it failed by more than an engine's approximations of functions could explain."""
-        return self.failed and self.excess >= CLEAR_FROM[precision]
+        """Whether it failed by more than an engine's approximations of functions could explain.
+
+        The budget was not calibrated on every kind of graph, so values must be far beyond it, and visibly wrong.
+        """
+        if self.result != Result.WRONG_VALUES or self.headroom is None:
+            return self.failed
+        return 1 - self.headroom >= CLEAR_FROM and self.deviation > CEILINGS[precision]
 
     @property
     def failed(self) -> bool:
@@ -86,6 +94,12 @@ class Outcome:
 
     def without_tensors(self) -> "Outcome":
         return replace(self, outputs={}, expectation=None)
+
+
+def _deviation(actual: np.ndarray, expected: tensors.Tensor) -> float:
+    wanted = tensors.wide(tensors.to_host(expected))
+    size = float(np.sqrt(np.square(np.nan_to_num(wanted, posinf=0, neginf=0)).sum() / max(1, wanted.size)))
+    return largest_error(actual, wanted) / size if size and tensors.is_float(actual.dtype) else math.inf
 
 
 def open_workers(
@@ -156,7 +170,7 @@ def _execute(case: Case, precision: Precision) -> Outputs | Outcome:
     try:
         with load_engine(backend, built, precision, world)[0] as engine:
             for sample in case.samples:
-                everyone = enumerate(world.each(functools.partial(engine.run, sample.inputs)))
+                everyone = enumerate(world.allgather(engine.run(sample.inputs)))
                 outputs.append({on_rank(name, rank): each for rank, own in everyone for name, each in own.items()})
     except (RunError, PluginError, RuntimeError) as error:
         if world.size > 1 or isinstance(error, PluginError) or not getattr(backend, "is_sound", bool)():

@@ -27,6 +27,7 @@ from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
 from trtconform.triage.attempts import Outcome, on_all_ranks, ranks_of
 from trtconform.verdicts.expected import Expectation, ExpectedOutput
+from trtconform.verdicts.heat import largest_error
 from trtconform.verdicts.limits import CEILINGS
 
 SCRIPT = Path(__file__).with_name("reproduce.py")
@@ -89,7 +90,7 @@ def _generous(expected: np.ndarray, honest: np.ndarray, precision: Precision) ->
     if not tensors.is_float(expected.dtype):
         return 0.5
     largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return min(100 * _worst(honest, expected) or math.inf, CEILINGS[precision] * largest)
+    return min(100 * largest_error(honest, expected) or math.inf, CEILINGS[precision] * largest)
 
 
 def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str) -> dict[str, "_Errors"]:
@@ -109,7 +110,7 @@ def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, back
         if outcome.failed:
             _save(folder / "actual.npz", {name: outcome.outputs[name] for name in expected})
             errors = {
-                name: _Errors(_worst(outcome.outputs[name], wanted), _worst(honest[name], wanted))
+                name: _Errors(largest_error(outcome.outputs[name], wanted), largest_error(honest[name], wanted))
                 for name, wanted in expected.items()
             }
             limits = {name: each.limit if name in outcome.wrong else None for name, each in errors.items()}
@@ -180,12 +181,3 @@ def _story(
     if control:
         yield f"The same script passes in control/, which is {plain(control.description)}."
     yield "The arrays in each .npz are in the order of the model's inputs or outputs, with bf16 widened to float32."
-
-
-def _worst(actual: np.ndarray, expected: np.ndarray) -> float:
-    if actual.shape != expected.shape:
-        return np.inf
-    got, wanted = tensors.wide(actual), tensors.wide(expected)
-    with np.errstate(invalid="ignore"):
-        errors = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.abs(got - wanted))
-    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))

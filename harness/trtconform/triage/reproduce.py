@@ -146,4 +146,11 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        status: Any = main()
+    except SystemExit as stop:
+        status = stop.code
+    if status and "mpi4py.MPI" in sys.modules:  # the other ranks may be waiting for this one
+        print(status, flush=True)
+        sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(1)
+    sys.exit(status)

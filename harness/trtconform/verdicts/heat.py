@@ -15,6 +15,19 @@ _HONEST_UP_TO = 16
 """Times the baseline's RMS error. Each level above is twice the last."""
 
 
+def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Infinite where just one side is NaN."""
+    with np.errstate(invalid="ignore"):
+        errors = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.abs(got - wanted))
+    return np.where(np.isnan(errors), np.inf, errors)
+
+
+def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    return float(_errors(tensors.wide(actual), tensors.wide(expected)).max(initial=0))
+
+
 def heat_map(actual: tensors.Tensor, expected: ExpectedOutput, axis: int, shards: int) -> dict[str, Any] | None:
     """Rows of digits, from 0 for an honest error to 8, and 9 where one side is not finite. `axis` runs down."""
     if (
@@ -34,10 +47,7 @@ def heat_map(actual: tensors.Tensor, expected: ExpectedOutput, axis: int, shards
     errors, energy, count = np.zeros((len(rows), len(columns))), 0.0, 0
     for part in tensors.chunks(got):
         a, b = (tensors.wide(tensors.to_host(each[part])) for each in (got, wanted))
-        with np.errstate(invalid="ignore"):
-            error = np.nan_to_num(
-                np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b)), nan=np.inf, posinf=np.inf
-            )
+        error = _errors(a, b)
         bins = np.searchsorted(rows, np.arange(part.start, part.stop), "right") - 1
         np.maximum.at(errors, bins, np.maximum.reduceat(error, columns, axis=1))
         energy, count = energy + float(np.square(b[np.isfinite(b)]).sum()), count + b.size

@@ -11,7 +11,7 @@ from trtconform.hunt.pieces.base import Context
 
 _LAYOUTS = {"heads first": "bhls", "length first": "blhs", "batch inside": "lbhs", "size first": "bhsl"}
 """The order in which an input stores batch, heads, length and head size."""
-_BATCHES = ("own axis", "none", "none", "with the heads")
+_BATCHES = ("own", "own", "none", "none", "none", "with the heads")
 
 
 def attention(c: Context, x: Value | None) -> Value:
@@ -19,7 +19,7 @@ def attention(c: Context, x: Value | None) -> Value:
     heads, size = pick("heads", 4, 1, 2, 8), pick("size", 32, 8, 16, 40, 64, 128)
     shared = {"all": heads, "grouped": max(1, heads // 2), "one": 1}[pick("kv_heads", "all", "all", "grouped", "one")]
     fused = pick("form", *["spelled out"] * 3, "Attention") == "Attention"
-    batched = fused or pick("batch", *_BATCHES) != "none"
+    batched = fused or pick("batch_axis", *_BATCHES) != "none"
     orders = ["bhls"[not batched :], ("bhls" if fused else "bhsl")[not batched :], "bhls"[not batched :]]
     if x is None and pick("operands", "inputs", "inputs", "projected") == "inputs":
         own = {"b": c.batch() if batched else 1, "h": heads, "l": c.length(), "s": size}
@@ -87,7 +87,7 @@ def _visible(c: Context, *dims: Dim) -> Value:
 
 def _spelled_out(c: Context, q: Value, k: Value, v: Value) -> Value:
     g, root = c.g, fixed(q.dims[-1]) ** 0.5
-    if c.pick("batch", *_BATCHES) == "with the heads" and q.dims[:2] == k.dims[:2]:
+    if c.pick("batch_axis", *_BATCHES) == "with the heads" and q.dims[:2] == k.dims[:2]:
         flat = [g.reshape(each, product(*each.dims[:2]), *each.dims[2:]) for each in (q, k, v)]
     else:
         flat = [q, k, v]
