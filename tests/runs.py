@@ -30,3 +30,12 @@ def entry(name="test_a[fp16-1rank]", outcome="passed", headroom=0.6, **more):
 
 def run(*tests, **more):
     return Results(ENVIRONMENT, finished=True, exit_code=0, tests=list(tests or [entry()])).as_json() | more
+
+
+def node_test(name, operator, precision="fp16", result="passed", outcome=None):
+    outcome = outcome or {"passed": "passed", "unsupported": "skipped"}.get(result, "failed")
+    error = {"kind": "Nonconforming", "failure": result, "text": result} if outcome in ("failed", "xfailed") else None
+    facts = {"workload": None, "timing": None, "precision": precision, "error": error}
+    return entry(
+        f"test_operator[{name}-{precision}]", outcome, conformance={"result": result, "operator": operator}, **facts
+    )

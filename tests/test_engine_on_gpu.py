@@ -110,3 +110,19 @@ def test_a_missing_or_destroyed_communicator_is_named(build_engine, world):
     with pytest.raises(RunError, match="communicator was destroyed"):
         engine.run(x)
     assert build_engine(model).run(x)["y"].tolist() == [2] * 8
+
+
+def test_an_output_that_overwrites_its_input_starts_from_that_input_in_every_run(build_engine):
+    op = Drawing("cache", opset=24)
+    cache, update, places = (
+        op.input("cache", [1, 1, 4, 2]),
+        op.input("update", [1, 1, 1, 2]),
+        op.input("at", [1], np.int64),
+    )
+    op("TensorScatter", cache, update, places, name="y")
+    engine, before = build_engine(op.model({"y": [1, 1, 4, 2]})), seeded.normal("cache", (1, 1, 4, 2))
+    for at in (1, 3):
+        wanted = before.copy()
+        wanted[0, 0, at] = 7
+        got = engine.run({"cache": before, "update": np.full((1, 1, 1, 2), 7.0), "at": np.array([at])})["y"]
+        np.testing.assert_array_equal(got, wanted)

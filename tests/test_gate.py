@@ -10,7 +10,7 @@ import pytest
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import ENVIRONMENT, entry, run, timing
+from runs import ENVIRONMENT, entry, node_test, run, timing
 from scipy import stats
 
 from trtconform.backends import machine
@@ -263,3 +263,21 @@ def test_benchmarks_record_scaling_bandwidth_and_their_method(project):
     if machine.gpus():
         assert one["cuda_graph"] and one["enqueue"] > 0 and one["device_bytes"] > 0 and one["clocks"]["sm_mhz"]
         assert two["shared"] == (len(machine.gpus()) < 2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code", "words"),
+    [
+        (("unsupported",), ("passed",), 0, "changed: Conv: unsupported -> passed (1 in fp16)"),
+        (("passed",), ("unsupported",), 1, "changed: Conv: passed -> unsupported"),
+        (("unsupported",), ("wrong values",), 1, "is a new failure"),
+        (("wrong values", "xfailed"), ("wrong values",), 0, "fails, as in the baseline"),
+        (("wrong values", "xfailed"), ("unsupported",), 0, "wrong values -> unsupported"),
+        (("wrong values", "xfailed"), ("crashed",), 1, "fails in another way"),
+        (("wrong values",), ("crashed",), 1, "fails in another way"),
+    ],
+)
+def test_the_gate_says_which_operators_changed(command, before, after, code, words):
+    old, new = (run(entry(), node_test("conv", "Conv", "fp16", *each)) for each in (before, after))
+    got, said = command("gate", old, new)
+    assert got == code and words in said

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from runs import entry, run, timing
+from runs import entry, node_test, run, timing
 
 from trtconform.gate.verdict import Thresholds, judge
 from trtconform.reporting import junit, markdown, page
@@ -141,3 +141,24 @@ def test_a_heat_map_marks_what_is_not_finite_and_takes_any_shape():
     assert heat_map(np.array(2), ExpectedOutput(shape=(), dtype=np.dtype(int), values=np.array(1)), 0, 2)["rows"] == [
         "8"
     ]
+
+
+def test_the_page_shows_operator_by_precision_with_the_faulty_first(visit):
+    tests = [
+        node_test("abs", "Abs", "fp32"),
+        node_test("conv", "Conv", "fp32"),
+        node_test("conv", "Conv", "bf16", "unsupported"),
+        node_test("mean", "<b>Mean", "bf16", "wrong values", "xfailed"),
+        node_test("roi", "RoiAlign", "fp32", "crashed"),
+    ]
+    tab = visit(run(*tests))
+    rows = tab.locator("#operators table").last.locator("tr").all_inner_texts()
+    assert [" ".join(each.split()) for each in rows] == [
+        "operator own types bf16",
+        "RoiAlign 1 crashed",
+        "<b>Mean 1 wrong values (known)",
+        "Abs 1 passed",
+        "Conv 1 passed 1 unsupported",
+    ]
+    tab.click("#operators button:has-text('unsupported')")
+    assert tab.inner_text("#count") == "1 of 5" and "conv-bf16" in tab.inner_text("#tests .test")

@@ -36,6 +36,12 @@ def write_atomically(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def require_writable(folder: Path) -> None:
+    """For work that would otherwise find out at its end."""
+    write_atomically(probe := folder / f".{secrets.token_hex(4)}.probe", b"")
+    probe.unlink()
+
+
 def file_name(text: str) -> str:
     """One path component for any text. Different texts get different names."""
     plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._")[:100]

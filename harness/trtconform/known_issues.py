@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,9 +78,13 @@ class Issue:
     def covers(self, precision: str | None, ranks: int) -> bool:
         return precision in (self.precisions or [precision]) and ranks in (self.ranks or [ranks])
 
-    def names(self, test: Iterable[str]) -> list[str]:
+    def names(self, test: Collection[str]) -> list[str]:
         """The patterns that match one of a test's `spellings`."""
-        return [pattern for pattern in self.tests if any(map(_compiled(pattern).fullmatch, test))]
+        return [
+            pattern
+            for pattern in self.tests
+            if pattern in test or ("*" in pattern and any(map(_compiled(pattern).fullmatch, test)))
+        ]
 
     def explains(self, kind: str, text: str) -> bool:
         return kind in self.failure and self.message in text

@@ -14,7 +14,7 @@ from pathlib import Path
 from trtconform import progress
 from trtconform.backends import choice
 from trtconform.errors import InputError, SetupError
-from trtconform.files import file_name
+from trtconform.files import file_name, require_writable
 from trtconform.hunt.recipes import realize
 from trtconform.hunt.search import Fault, Search, Trial
 from trtconform.outcomes import Result
@@ -41,19 +41,17 @@ def hunt(given: argparse.Namespace) -> int:
         raise InputError("--only replays trials of a seed. Give its --seed too.")
     given.seed = secrets.randbelow(10**6) if given.seed is None else given.seed
     given.ranks = given.ranks or _usual_ranks()
-    environment = describe(backend)
+    report, environment = _Report(given, backend), describe(backend)
     only_builds = f"no GPU is used: {environment['tensorrt']} only builds each graph, which says nothing of its numbers"
     print(f"{headline(environment) if backend == 'tensorrt' else only_builds}\nseed {given.seed}", flush=True)
 
-    report = _Report(given, backend)
     counted = given.trials or given.only
     seconds = 60 * (given.minutes if given.minutes is not None else math.inf if counted else _USUAL_MINUTES)
     numbers = iter(given.only) if given.only else itertools.islice(itertools.count(), given.trials)
     try:
         with progress.shown(at_most_every=15), Pools(backend, given.workers) as pools:
-            for trial in Search(
-                pools, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf, _tell
-            ).trials(numbers):
+            search = Search(pools, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf, _tell)
+            for trial in search.trials(numbers):
                 report.add(trial)
     finally:
         print("\n".join(report.closing()))
@@ -78,6 +76,7 @@ class _Report:
     def __init__(self, given: argparse.Namespace, backend: str) -> None:
         self._given, self._backend = given, backend
         self._folder = Path(given.report_dir) / "hunt" / f"seed{given.seed}"
+        require_writable(self._folder.parent)
         self._aside: dict[str, list[int]] = {}
         self.endings = Counter[str]()
         self.faults: dict[object, tuple[str, list[int]]] = {}

@@ -30,11 +30,16 @@ Ending = tuple[Case | None, Outcome]
 _TRIAGE_SECONDS = 100
 
 
+def _takes(subject: Subject) -> bool:
+    return isinstance(subject, NodeTest) or (bool(subject.samples) and not subject.plugins)
+
+
 class Lookahead:
     """Keeps all workers busy with the subjects of the tests to come, while pytest takes one test at a time."""
 
     def __init__(self, backend: str, settings: Settings) -> None:
         self.backend, self._timeout = backend, settings.case_timeout
+        self._ranks = settings.ranks
         self._pools = Pools(backend, settings.workers)
         self._threads = ThreadPoolExecutor(self._pools.count)
         self._started: dict[tuple[Subject, Precision], Future[Ending]] = {}
@@ -43,9 +48,12 @@ class Lookahead:
         for item in items:
             if "conforms" in getattr(item, "fixturenames", ()) and not item.get_closest_marker("skip"):
                 given = item.callspec.params.values() if hasattr(item, "callspec") else ()
-                for subject in (each for each in given if isinstance(each, Subject)):
-                    if precision := matrix.precision_of(item):
+                for subject in (each for each in given if isinstance(each, Subject) and _takes(each)):
+                    if (precision := matrix.precision_of(item)) and self.wanted(subject):
                         self._start(subject, Precision.parse(precision))
+
+    def wanted(self, subject: Subject) -> bool:
+        return not self._ranks or (ranks_of(subject) if isinstance(subject, Case) else 1) in self._ranks
 
     def _start(self, subject: Subject, precision: Precision) -> None:
         if (subject, precision) not in self._started:
@@ -80,10 +88,12 @@ class Conforms:
 
     def __call__(self, subject: Subject, *, workload: str | None = None) -> None:
         """Fails if TensorRT gets it wrong, and skips if TensorRT refuses it. `workload` is its row in the reports."""
-        if isinstance(subject, Case) and (subject.plugins or not subject.samples):
+        if not _takes(subject):
             raise InputError(
                 f"conforms takes a case with samples and without plugins. Use build_engine for {subject.name!r}."
             )
+        if not self.lookahead.wanted(subject):
+            pytest.skip("its rank count is left out by --ranks")
         record, runs = self.record, self.lookahead.backend == "tensorrt"
         record.backend = "tensorrt" if runs else "build only"
         case, outcome = self.lookahead.ending(subject, self.precision)

@@ -94,7 +94,7 @@ def precision_of(item: pytest.Item) -> str | None:
 
 def exists(item: pytest.Item) -> bool:
     """One parameter of a test can be marked for some precisions only."""
-    marks = item.callspec.marks if hasattr(item, "callspec") and uses_trtconform(item) else ()
+    marks = item.callspec.marks if hasattr(item, "callspec") and uses_trtconform(item) and precision_of(item) else ()
     return all(
         precision_of(item) in [str(each).lower() for each in mark.args] for mark in marks if mark.name == "precisions"
     )

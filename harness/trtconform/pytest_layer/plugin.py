@@ -58,7 +58,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
-    items[:] = collected = list(filter(matrix.exists, items))
+    collected, items[:] = list(items), filter(matrix.exists, list(items))
     yield
     if not config.stash.get(IS_RANK, False):
         _take_charge(config, items, collected)

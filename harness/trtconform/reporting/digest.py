@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from trtconform.outcomes import Result
 from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.reporting import operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json
@@ -127,12 +128,15 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     tests = results["tests"]
     others = [test for test in tests if not operators.operator(test)]
+    built = sum((test.get("conformance") or {}).get("result") == Result.BUILT for test in tests)
+    builder = results["environment"].get("tensorrt")
     unjudged = sum(not test["checks"] for test in timed(tests))
     for title, lines in (
         ("note", list(dict.fromkeys(note for test in tests for note in test["notes"]))),
         ("plugins", plugin_lines(tests)),
         ("not checked", [*results["not_checked"], *_reasons(others, "skipped", NOT_RUN), *_refusals(tests)]),
         ("not checked", [f"the outputs of {plural(unjudged, 'benchmark')}"] * bool(unjudged)),
+        ("not checked", [f"the outputs of {plural(built, 'graph')}, which {builder} only built"] * bool(built)),
         ("expected to fail, and did", _reasons(tests, "xfailed")),
         ("known issue that names no test", results.get("unmatched_issues", [])),
         ("golden written", results["golden_changes"]),

@@ -1,0 +1,208 @@
+"""Generated graphs, the patterns, and the search."""
+
+import itertools
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fixtures.patterns.composed import COMPOSED
+from fixtures.patterns.findings import FINDINGS
+from trtconform import Precision, workers
+from trtconform.backends import machine
+from trtconform.cli.main import main
+from trtconform.errors import InputError
+from trtconform.hunt.pieces import PIECES
+from trtconform.hunt.recipes import Recipe, Step, compose, generate, realize
+from trtconform.hunt.simplifying import neighbours, simplify
+from trtconform.oracle.evaluate import evaluate
+from trtconform.outcomes import Result
+from trtconform.precision import DEFAULT_PRECISIONS
+from trtconform.triage.attempts import judge_outputs, on_all_ranks
+from trtconform.triage.mending import honest_outcome
+from trtconform.workers import Lost, Workers
+
+HUNT = [sys.executable, "-m", "trtconform", "hunt"]
+
+
+def recipe_of(seed, trial):
+    return generate(seed, trial, DEFAULT_PRECISIONS, (1, 2))
+
+
+@given(st.integers(0, 10**6), st.integers(0, 10**6))
+def test_a_generated_graph_is_valid_and_an_honest_engine_passes(seed, trial):
+    recipe = recipe_of(seed, trial)
+    made, case = realize(recipe)
+    assert made == recipe and case.digest == realize(recipe_of(seed, trial))[1].digest
+    onnx.checker.check_model(on_all_ranks(case).model, full_check=True)
+    assert not honest_outcome(on_all_ranks(case), recipe.precision, None).failed
+
+
+def test_the_graphs_vary_and_are_the_same_in_every_process():
+    recipes = [recipe_of(0, trial) for trial in range(150)]
+    assert {step.piece for each in recipes for step in each.steps} == set(PIECES)
+    assert {(each.precision, each.ranks) for each in recipes} == {(p, n) for p in DEFAULT_PRECISIONS for n in (1, 2)}
+    script = "from test_hunt import *; print([realize(recipe_of(0, n))[1].digest for n in range(30)])"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
+    said = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
+    assert said.strip() == str([realize(each)[1].digest for each in recipes[:30]])
+
+
+def test_every_pattern_and_finding_can_be_judged():
+    for name, (steps, shared) in COMPOSED.items():
+        assert honest_outcome(compose(name, *steps, **shared), Precision.FP16, None).result == Result.PASSED, name
+    for finding in FINDINGS:
+        faulty, control = (finding.case(faulty=each) for each in (True, False))
+        assert (faulty.digest, faulty.keep_fp32, faulty.samples[0].digest) != (
+            control.digest,
+            control.keep_fp32,
+            control.samples[0].digest,
+        )
+        for case in (faulty, control):
+            assert honest_outcome(on_all_ranks(case), finding.precision, None).result == Result.PASSED, finding.name
+    with pytest.raises(InputError, match="takes effect"):
+        compose("typo", ("attention", {"mask": "casual"}))
+
+
+def test_simplifying_leaves_just_what_matters_and_a_neighbour_lacks_it():
+    attention = Step("attention", (("heads", 2), ("mask", "causal"), ("size", 16)))
+    whole = Recipe(
+        (Step("softmax"), attention, Step("products", (("count", 2),))), (("batch", 3), ("length", 7)), ranks=2
+    )
+
+    def fails(recipe):
+        return ("length", 7) in recipe.shared and any(("mask", "causal") in step.choices for step in recipe.steps)
+
+    plain = simplify(realize(whole)[0], fails, math.inf)
+    assert str(plain) == "attention(mask=causal) with length=7, in fp32"
+    assert str(next(neighbours(plain))) == "attention() with length=7, in fp32"
+    assert simplify(whole, fails, -math.inf) == whole
+
+
+@pytest.mark.parametrize(("error", "clear"), [(1e-5, False), (0.1, True), (np.nan, True)])
+def test_an_approximation_is_a_close_call_and_a_visible_error_is_a_fault(error, clear):
+    case = compose("relu", ("pointwise", {}))
+    ((name, values),) = evaluate(case.model, case.samples[0].inputs).values.items()
+    values[0] += error
+    outcome = judge_outputs(case, Precision.FP32, [{name: values.astype(np.float32)}])
+    assert outcome.result == Result.WRONG_VALUES and outcome.is_clear(Precision.FP32) == clear
+
+
+def total_unless(trouble):
+    world = workers.world()
+    if trouble and world.rank == 1:
+        {"raises": lambda: 1 / 0, "crashes": os.abort, "hangs": lambda: time.sleep(100)}[trouble]()
+    return world.allgather(os.getpid())
+
+
+def test_a_worker_of_several_ranks_is_replaced_when_one_fails():
+    with Workers(1, os.getpid, ranks=2) as pool:
+        pids = pool.call(total_unless, None, timeout=60)
+        assert len(set(pids)) == 2 and pool.call(total_unless, None, timeout=60) == pids
+        with pytest.raises(ZeroDivisionError):
+            pool.call(total_unless, "raises", timeout=60)
+        assert not pool.call(total_unless, "crashes", timeout=60).timed_out
+        pids += pool.call(total_unless, None, timeout=60)
+        assert pool.call(total_unless, "hangs", timeout=0.5) == Lost(True, "did not finish in 0.5 s")
+    deadline = time.monotonic() + 30
+    while (left := [pid for pid in pids if running(pid)]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert left == []
+
+
+def running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as status:  # noqa: PTH123
+            return status.read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def transposed_convolutions(count):
+    """Trials of two pieces, without what TensorRT-RTX refuses."""
+    texts = (str(generate(0, trial, [Precision.BF16], [1])) for trial in itertools.count())
+    found = (
+        trial
+        for trial, text in enumerate(texts)
+        if "ConvTranspose" in text and text.count("then") == 1 and not re.search("dilation|attention|unit", text)
+    )
+    return ",".join(str(next(found)) for _ in range(count))
+
+
+@pytest.mark.builder
+@pytest.mark.skipif(not (machine.tensorrt_version() or "").startswith(("1.6", "1.7")), reason="a fault of TensorRT-RTX")
+def test_two_graphs_with_one_fault_give_one_report_with_a_control_and_the_seed_replays(project):
+    command = [*HUNT, "--seed=0", "--precision=bf16", "--ranks=1", f"--only={(trials := transposed_convolutions(2))}"]
+    run = project.run(command)
+    assert run.code == 1 and f"1. build error in ConvTranspose: trials {trials}" in run.output
+    assert "graph:   convolution(operator=ConvTranspose), in bf16 (1 node)" in run.output
+    (folder,) = (project.folder / "reports/hunt/seed0").iterdir()
+    codes = [
+        subprocess.run([sys.executable, "reproduce.py"], cwd=each).returncode for each in (folder, folder / "control")
+    ]
+    assert codes == [1, 0]
+    said = [
+        [line for line in each.output.splitlines() if line[:1] != "["]
+        for each in (run, project.run([*command, "--workers=1"]))
+    ]
+    assert said[0] == said[1]
+
+
+@pytest.mark.builder
+def test_an_interrupted_hunt_says_how_far_it_came_and_leaves_no_process(project):
+    process = project.start([*HUNT, "--seed=3", "--ranks=2", "--workers=1"])
+    assert any(line.startswith("seed 3") for line in iter(process.stdout.readline, ""))
+    deadline = time.monotonic() + 60
+    while len(project.processes()) < 4 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    run = project.finish(process)
+    assert run.code == 130 and "distinct fault" in run.output and "Traceback" not in run.output
+
+
+@pytest.mark.builder
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["--minutes=0", "--ranks=1"], 3, "nothing was checked"),
+        (["--only=3"], 2, "Give its --seed too"),
+        (["--ranks=1", "--report-dir=file"], 2, "Choose a writable folder"),
+    ],
+)
+def test_a_hunt_that_cannot_check_anything_is_not_green(tmp_path, monkeypatch, capsys, arguments, code, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    assert main(["hunt", *arguments]) == code and words in "".join(capsys.readouterr())
+
+
+OWN_CASES = """
+    import pytest
+    from fixtures.patterns.findings import FINDINGS
+    from trtconform.hunt.recipes import compose
+
+    (crashing,) = (each.case(faulty=True) for each in FINDINGS if each.name == "masked_attention_before_loop")
+    CASES = [compose("before", ("softmax", {})), crashing, compose("after", ("products", {}))]
+
+    @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+    def test_own(case, conforms):
+        conforms(case)
+"""
+
+
+@pytest.mark.builder
+@pytest.mark.skipif(not (machine.tensorrt_version() or "").startswith(("1.6", "1.7")), reason="a fault of TensorRT-RTX")
+def test_a_crash_of_tensorrt_costs_one_case(project):
+    project.copy_suites()
+    project.write("suites/test_own.py", OWN_CASES)
+    run = project.pytest("suites/test_own.py", "--precision=fp16", "--workers=1")
+    assert list(run.outcomes.values()) == ["passed", "failed", "passed"] and "killed by SIGSEGV" in run.output
+    assert run.test("before_loop]")["error"]["failure"] == "crashed"
