@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import FINDINGS
 from trtconform import Precision, workers
-from trtconform.backends import machine
+from trtconform.backends import choice, machine
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.hunt import search
 from trtconform.hunt.pieces import PIECES
 from trtconform.hunt.recipes import Recipe, Step, compose, generate, realize
 from trtconform.hunt.simplifying import neighbours, simplify
@@ -29,6 +30,7 @@ from trtconform.outcomes import Result
 from trtconform.precision import DEFAULT_PRECISIONS
 from trtconform.triage.attempts import judge_outputs, on_all_ranks
 from trtconform.triage.mending import honest_outcome
+from trtconform.triage.pools import Pools
 from trtconform.workers import Lost, Workers
 
 HUNT = [sys.executable, "-m", "trtconform", "hunt"]
@@ -164,7 +166,7 @@ def test_an_interrupted_hunt_says_how_far_it_came_and_leaves_no_process(project)
     deadline = time.monotonic() + 60
     while len(project.processes()) < 4 and time.monotonic() < deadline:
         time.sleep(0.05)
-    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)
     run = project.finish(process)
     assert run.code == 130 and "distinct fault" in run.output and "Traceback" not in run.output
 
@@ -182,6 +184,18 @@ def test_a_hunt_that_cannot_check_anything_is_not_green(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
     assert main(["hunt", *arguments]) == code and words in "".join(capsys.readouterr())
+
+
+@pytest.mark.builder
+def test_a_graph_that_the_end_of_the_hunt_cuts_short_is_no_hang(monkeypatch):
+    monkeypatch.setattr(search, "GRACE_SECONDS", 0.001)
+    with Pools(choice.resolve("auto"), 1) as pools:
+        hunt = search.Search(pools, 0, [Precision.FP32], [1], seconds=1000, timeout=0.0001)
+        (trial,) = hunt.trials(iter([0]))
+        assert trial.fault and trial.fault.outcome.result == Result.TIMED_OUT
+        hunt = search.Search(pools, 0, [Precision.FP32], [1], seconds=0)
+        outcome = hunt._attempt(trial.recipe, realize(trial.recipe)[1])
+        assert (outcome.result, outcome.text) == (Result.NOT_JUDGED, "the hunt ended first")
 
 
 OWN_CASES = """

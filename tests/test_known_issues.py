@@ -15,6 +15,7 @@ from trtconform import known_issues
 from trtconform.errors import InputError
 from trtconform.known_issues import FILE_NAME, Issue, Setting, spellings
 from trtconform.operators.node_tests import node_tests
+from trtconform.reporting.results import cause
 
 ENTRY = '[issue.a]\ntests = "test_a"\nfailure = "wrong values"\nreason = "why"\n'
 HOPPER = Setting("TensorRT-RTX 1.6.1.120", ("NVIDIA H100 80GB HBM3", "9.0"))
@@ -202,7 +203,7 @@ def test_a_known_issue_excuses_its_own_failure_and_nothing_else(project):
         ("assertion[fp16]", "other"),
         ("to_crash[1rank]", "timed out"),
     ):
-        assert f"fails in another way: {kind}" in run.test(name)["message"]
+        assert f"fails in another way: {kind}" in cause(run.test(name))
     assert run.results["unmatched_issues"] == [f"half in {FILE_NAME}: test_renamed"] and "names no test" in run.output
 
     run = project.pytest("--precision=fp16", "-k", "as_expected", "-x", "--numprocesses=1")
@@ -210,3 +211,11 @@ def test_a_known_issue_excuses_its_own_failure_and_nothing_else(project):
     project.write(f"sub/{FILE_NAME}", "[issue")
     run = project.pytest()
     assert run.code == 4 and "is not TOML" in run.output and "Traceback" not in run.output
+
+
+def test_a_released_file_opens_whole():
+    (issue,) = known_issues.read(CHECKOUT / "tests/released/known-issues-1.toml")
+    assert str(issue) == "encoder_in_bf16: the pooled output is wrong at batch 1 (https://example.com/tickets/123)"
+    assert issue.holds_in(Setting("TensorRT 10.13.0.35", ("NVIDIA L4", "8.9"))) and not issue.holds_in(HOPPER)
+    assert (issue.covers("bf16", 1), issue.covers("bf16", 2), issue.covers("fp16", 1)) == (True, False, False)
+    assert issue.names(spellings("t.py::test_operator[resize_up_cubic-bf16]")) and issue.failure == ("wrong values",)

@@ -5,6 +5,7 @@ import itertools
 import math
 import secrets
 import shlex
+import signal
 import sys
 import textwrap
 from collections import Counter
@@ -28,7 +29,7 @@ _USUAL_MINUTES = 5.0
 _MOST_NAMED = 12
 _ASIDES = {
     "close call": "beyond the error budget, but not clearly",
-    "did not repeat": "failed, but not again",
+    "did not repeat": "failed once, but not again in the time left",
 }
 
 
@@ -48,12 +49,14 @@ def hunt(given: argparse.Namespace) -> int:
     counted = given.trials or given.only
     seconds = 60 * (given.minutes if given.minutes is not None else math.inf if counted else _USUAL_MINUTES)
     numbers = iter(given.only) if given.only else itertools.islice(itertools.count(), given.trials)
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's time limit loses no report
     try:
         with progress.shown(at_most_every=15), Pools(backend, given.workers) as pools:
             search = Search(pools, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf, _tell)
             for trial in search.trials(numbers):
                 report.add(trial)
     finally:
+        signal.signal(signal.SIGTERM, usual)
         print("\n".join(report.closing()))
     return 1 if report.faults else 0 if report.endings[Result.PASSED] + report.endings[Result.BUILT] else 3
 
@@ -78,6 +81,7 @@ class _Report:
         self._folder = Path(given.report_dir) / "hunt" / f"seed{given.seed}"
         require_writable(self._folder.parent)
         self._aside: dict[str, list[int]] = {}
+        self._reached = 0
         self.endings = Counter[str]()
         self.faults: dict[object, tuple[str, list[int]]] = {}
         """By key: its title, and the trials that showed it."""
@@ -90,6 +94,7 @@ class _Report:
 
     def add(self, trial: Trial) -> None:
         self.endings[trial.ending] += 1
+        self._reached = trial.number + 1
         if self._given.only:
             print(f"trial {trial.number}: {trial.recipe}: {trial.ending}\n{_indented(trial.outcome.text)}".strip())
         if trial.ending in _ASIDES:
@@ -134,7 +139,7 @@ class _Report:
         for number, (title, numbers) in enumerate(self.faults.values(), 1):
             yield f"  {number}. {title}: {_trials(numbers)}"
         if total and not self._given.only:
-            yield f"to try the same graphs again: {self._command(f'--trials={total}')}"
+            yield f"to try the same graphs again: {self._command(f'--trials={self._reached}')}"
 
 
 def _indented(text: str) -> str:

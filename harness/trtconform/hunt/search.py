@@ -20,7 +20,8 @@ from trtconform.triage.pools import Pools
 from trtconform.triage.reducing import reduce
 
 GRACE_SECONDS = 30.0
-"""How long after the end a failure may still be cut down."""
+"""How long after the end the graphs that were begun may still be run and cut down."""
+_OUT_OF_TIME = Outcome(Result.NOT_JUDGED, "the hunt ended first")
 _AHEAD = 4096
 
 
@@ -85,8 +86,8 @@ class Search:
     def trials(self, numbers: Iterator[int]) -> Iterator[Trial]:
         """In order, whichever is done first. A trial depends on nothing but the seed and its number."""
         threads = ThreadPoolExecutor(self.pools.count + 2 * len(self.ranks))
+        pending = deque[Future[Trial | None]]()
         try:
-            pending = deque[Future[Trial | None]]()
             while True:
                 pending += (
                     threads.submit(self._trial, each) for each in itertools.islice(numbers, _AHEAD - len(pending))
@@ -94,15 +95,25 @@ class Search:
                 if not pending or (trial := pending.popleft().result()) is None:
                     return
                 yield trial
+        except KeyboardInterrupt:  # what is done need not be lost with the slow trial before it
+            yield from [done for each in pending if each.done() and not each.exception() and (done := each.result())]
+            raise
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._start
 
+    @property
+    def _deadline(self) -> float:
+        return self._start + self.seconds + GRACE_SECONDS
+
     def _attempt(self, recipe: Recipe, case: Case) -> Outcome:
+        if (timeout := min(self.timeout, self._deadline - time.monotonic())) <= 0:
+            return _OUT_OF_TIME
         pool, judges = self.pools.of(recipe.precision, recipe.ranks), self.pools.of(recipe.precision)
-        return attempt(pool, case, recipe.precision, timeout=self.timeout, judges=judges)
+        outcome = attempt(pool, case, recipe.precision, timeout=timeout, judges=judges)
+        return _OUT_OF_TIME if outcome.result == Result.TIMED_OUT and timeout < self.timeout else outcome
 
     def _outcome(self, recipe: Recipe) -> Outcome:
         """Failures with one cause come to the same recipes as they are simplified, so those are tried once."""
@@ -114,15 +125,15 @@ class Search:
         if self._elapsed() > self.seconds:
             return None
         recipe = generate(self.seed, number, self.precisions, self.ranks)
-        outcome = self._attempt(recipe, realize(recipe)[1]).without_tensors()
+        outcome = self._attempt(recipe, realize(recipe)[1])
         fault = self._cut_down(recipe, outcome) if is_fault(outcome, recipe.precision) else None
         if fault and self._first.setdefault(fault.key, number) == number:
             self.on_find(fault, self._elapsed())
-        return Trial(number, recipe, outcome, fault)
+        return Trial(number, recipe, outcome.without_tensors(), fault)
 
     def _cut_down(self, recipe: Recipe, failure: Outcome) -> Fault | None:
         """None if the failure does not come again."""
-        deadline = self._start + self.seconds + GRACE_SECONDS
+        deadline = self._deadline
 
         def alike(outcome: Outcome) -> bool:
             return is_fault(outcome, recipe.precision) and outcome.symptom == failure.symptom
@@ -130,7 +141,10 @@ class Search:
         plain = simplify(recipe, lambda each: alike(self._outcome(each)), deadline)
         if plain in self._faults:
             return self._faults[plain]
-        if not alike(outcome := self._attempt(plain, case := realize(plain)[1])):
+        outcome = self._attempt(plain, case := realize(plain)[1])
+        if outcome is _OUT_OF_TIME and plain != recipe:  # it has come again, but only the first has its tensors kept
+            return Fault(recipe, realize(recipe)[1], failure, None, False)
+        if not alike(outcome):
             return None
 
         def run(part: Case) -> Outcome:

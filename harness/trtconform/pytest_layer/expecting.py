@@ -34,6 +34,7 @@ class Expectations:
             raise pytest.UsageError(str(error)) from None
         self._collected = collected if self.issues else []
         self._items = {item.nodeid: item for item in self._collected}
+        self._errors: dict[str, dict | None] = {}
         self._environment = describe(backend_name(config)) if self.issues else {}
 
     def unmatched(self) -> Iterator[str]:
@@ -56,6 +57,8 @@ class Expectations:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         item, record = self._items.get(report.nodeid), getattr(report, RECORD_ATTRIBUTE, None) or {}
+        if report.when == "teardown" and (error := self._errors.pop(report.nodeid, None)) and record:
+            record["error"] = error  # each phase brings the record anew
         if item is None or hasattr(report, "wasxfail") or report.when == "teardown":
             return
         setting, names = (
@@ -66,6 +69,7 @@ class Expectations:
         issues = [each for each in self.issues if each.covers(*scope) and each.names(names) and each.holds_in(setting)]
         if issues and (ending := _ending(report, record)):
             _settle(report, issues, ending)
+            self._errors[report.nodeid] = record.get("error")
 
 
 def _usual_backend(item: pytest.Item) -> str:

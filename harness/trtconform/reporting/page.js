@@ -125,7 +125,7 @@ function details(test) {
 }
 
 function testRow(test, open) {
-  const right = test.headroom != null ? headroom(test.headroom) : test.outcome === "passed" && (test.workload || test.operator) && make("span", { class: "faint" }, test.backend === "build only" ? "built, not run" : "not judged");
+  const right = test.headroom != null ? headroom(test.headroom) : test.result && test.outcome !== "passed" ? make("span", { class: "faint" }, test.result) : test.outcome === "passed" && (test.workload || test.operator) && make("span", { class: "faint" }, test.backend === "build only" ? "built, not run" : "not judged");
   const row = make("details", { class: "test" }, make("summary", {}, make("span", { class: tone(test.outcome) }, test.outcome), make("span", {}, test.id), right));
   const fill = () => row.children.length === 1 && row.append(details(test));
   row.addEventListener("toggle", fill);
@@ -134,7 +134,7 @@ function testRow(test, open) {
 }
 
 function testsSection() {
-  const rank = (test) => (failed(test) ? -2 : test.outcome === "passed" ? (test.headroom ?? 2) : 3);
+  const rank = (test) => (failed(test) ? -2 : test.outcome === "xfailed" && test.operator ? -1 : test.outcome === "passed" ? (test.headroom ?? 2) : 3);
   const tests = data.tests.filter((test) => !failed(test)).sort((a, b) => rank(a) - rank(b));
   tests.unshift(...data.tests.filter(failed));
   for (const test of tests) test.words = `${test.id} ${test.cause ?? ""}`.toLowerCase();

@@ -41,7 +41,11 @@ def _test(test: Json, change: Json | None) -> Json:
         key: test.get(key) for key in ("id", "outcome", "workload", "precision", "ranks", "backend", "rerun", "notes")
     }
     if operator := operators.operator(test):
-        entry |= {"operator": operator, "constants": test["conformance"].get("constants", [])}
+        entry |= {
+            "operator": operator,
+            "result": test["conformance"]["result"],
+            "constants": test["conformance"].get("constants", []),
+        }
     checks = sorted(test["checks"], key=lambda each: (each["passed"], each["headroom"] or 0))
     entry["checks"] = [
         [each.get(key) for key in ("output", "sample", "against", "rank", "headroom", "passed", "heat")]
