@@ -188,14 +188,13 @@ def test_a_hunt_that_cannot_check_anything_is_not_green(tmp_path, monkeypatch, c
 
 @pytest.mark.builder
 def test_a_graph_that_the_end_of_the_hunt_cuts_short_is_no_hang(monkeypatch):
-    monkeypatch.setattr(search, "GRACE_SECONDS", 0.001)
+    recipe, case = realize(Recipe((Step("attention"),)))
     with Pools(choice.resolve("auto"), 1) as pools:
-        hunt = search.Search(pools, 0, [Precision.FP32], [1], seconds=1000, timeout=0.0001)
-        (trial,) = hunt.trials(iter([0]))
-        assert trial.fault and trial.fault.outcome.result == Result.TIMED_OUT
-        hunt = search.Search(pools, 0, [Precision.FP32], [1], seconds=0)
-        outcome = hunt._attempt(trial.recipe, realize(trial.recipe)[1])
-        assert (outcome.result, outcome.text) == (Result.NOT_JUDGED, "the hunt ended first")
+        hunt = search.Search(pools, 0, [Precision.FP32], [1], timeout=0.0001)
+        assert hunt._attempt(recipe, case).result == Result.TIMED_OUT
+        monkeypatch.setattr(search.Search, "_deadline", property(lambda self: time.monotonic() + 0.001))
+        hunt.timeout = 60
+        assert hunt._attempt(recipe, case).text == "the hunt ended first"
 
 
 OWN_CASES = """

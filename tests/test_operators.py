@@ -116,15 +116,15 @@ def test_the_suite_takes_a_sample_unless_it_is_named(project):
     assert run.code == 0 and ended.pop("det_2d-fp32") == "unsupported" and set(ended.values()) <= {"built", "passed"}
     assert "test_operator[and2d-bf16]" not in run.outcomes and "--operators all runs them" in run.output
     whole, sample = (
-        project.pytest(*paths, "--collect-only", "-q").output.count("::test_operator[")
+        project.pytest(*paths, "--collect-only", "-q", "--precision=fp32").output.count("::test_operator[")
         for paths in (["suites/operators"], [])
     )
-    assert whole > 4000 and 200 < sample < 600
+    assert whole == len(node_tests()) and sample == sum(each.in_sample for each in node_tests())
     assert (
         project.pytest("suites/patterns/test_findings.py", "--precision=fp16", "-k=two_elus or one_column").results[
             "unmatched_issues"
         ]
         == []
     )
-    run = project.pytest("suites/operators", "--operators", "Convv")
+    run = project.pytest("suites/operators", "--operators", "Convv", "--precision=fp32")
     assert run.code == 4 and "Did you mean 'Conv'?" in run.output

@@ -122,7 +122,7 @@ def open_workers(
 
 
 def _most_on_the_gpu() -> int:
-    """A process takes about 1 GiB of the GPU's memory, and 1.5 GiB of the host's."""
+    """Each process is allowed 2 GiB of the GPU's memory, and 3 GiB of the host's."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(machine.gpu_memory() >> 31, host // (3 << 30))
 
