@@ -16,7 +16,7 @@ from trtconform.operators import running
 from trtconform.operators.node_tests import node_tests
 from trtconform.ranks.launcher import find_launcher
 from trtconform.triage import bug_report
-from trtconform.triage.attempts import attempt, ranks_of
+from trtconform.triage.attempts import ranks_of
 from trtconform.triage.pools import Pools
 
 SECONDS = 45
@@ -26,8 +26,7 @@ def in_the_harness(pools, subject, precision):
     if isinstance(subject, str):
         (test,) = (each for each in node_tests() if each.name == subject)
         return running.run(pools.of(precision), test, precision, SECONDS)
-    pool = pools.of(precision, ranks_of(subject))
-    return subject, attempt(pool, subject, precision, timeout=SECONDS, judges=pools.of(precision))
+    return subject, pools.attempt(subject, precision, SECONDS)
 
 
 def standalone(folder, ranks):

@@ -12,7 +12,6 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from trtconform.models.table import Table, suggestion
 from trtconform.outcomes import Result
 from trtconform.precision import Precision
-from trtconform.sizes import MOST_RANKS
 
 FORMAT = 1
 FILE_NAME = "trtconform-known-issues.toml"
@@ -147,8 +146,7 @@ def _issue(name: str, table: Table, path: Path) -> Issue:
     for key in ("tests", "failure", "reason"):
         if not getattr(issue, key):
             raise table.error(f"{key} is missing. Every issue needs its tests, its kind of failure and its reason.")
-    if not all(1 <= each <= MOST_RANKS for each in issue.ranks):
-        raise table.error(f"ranks is {list(issue.ranks)}. Give counts from 1 to {MOST_RANKS}.")
+    table.require_ranks(issue.ranks)
     return issue
 
 

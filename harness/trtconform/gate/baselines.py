@@ -7,6 +7,7 @@ from pathlib import Path
 from trtconform.errors import InputError
 from trtconform.files import file_name, write_atomically
 from trtconform.reporting import results
+from trtconform.reporting.environment import counted_gpus
 from trtconform.reporting.results import Json
 
 MOST_RUNS = 10
@@ -16,8 +17,7 @@ def hardware(environment: Json) -> str:
     """What has to be the same for times to be compared."""
     if environment["backend"] == "cpu":
         return environment.get("cpu") or "an unknown processor"
-    names = [gpu["name"] for gpu in environment["gpus"]]
-    return ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+    return counted_gpus(environment, "x")
 
 
 def path_for(folder: Path, environment: Json) -> Path:

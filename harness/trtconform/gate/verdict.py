@@ -125,7 +125,7 @@ def _outcome(name: str, before: Json, after: Json | None, *, same_backend: bool)
     elif before["outcome"] not in _PASSES:
         if after["outcome"] in _PASSES:
             yield Finding(NOTE, name, f"now passes, and was {before['outcome']}")
-        elif (after.get("conformance") or {}).get("result") == Result.UNSUPPORTED:
+        elif results.result_of(after) == Result.UNSUPPORTED:
             return  # a refusal is no worse than the failure was
         elif after["outcome"] in ("skipped", results.NOT_RUN) and before["outcome"] != after["outcome"]:
             yield Finding(FAILED, name, f"is now {after['outcome']}: {after['message']}")

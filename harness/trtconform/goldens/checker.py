@@ -81,8 +81,9 @@ class Golden:
 
     def check_against(self, case: Case, sample: Sample, outputs: Tensors, others: Tensors, *, named: str) -> Verdict:
         """Fail unless `outputs` are as close to another engine's as two honest results are to each other."""
-        verdict = assess(outputs, self.expectation(case, sample), ranks=self.world.size, against=others)
-        return self._settle(case, sample, named, verdict, outputs, self.expectation(case, sample), others)
+        expectation = self.expectation(case, sample)
+        verdict = assess(outputs, expectation, ranks=self.world.size, against=others)
+        return self._settle(case, sample, named, verdict, outputs, expectation, others)
 
     def check_ranks_agree(self, outputs: Tensors) -> None:
         """Fail unless every rank has the same bits."""

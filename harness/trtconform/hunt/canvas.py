@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,11 @@ class Unfit(InputError):
 
 def dim_of(sizes: Sequence[int]) -> Dim:
     return int(sizes[0]) if len(set(sizes)) == 1 else tuple(map(int, sizes))
+
+
+def _dims_of(shapes: Iterable[Sequence[int]]) -> list[Dim]:
+    """Of a tensor that has these shapes in turn."""
+    return [dim_of(sizes) for sizes in zip(*shapes, strict=True)]
 
 
 def product(*dims: Dim) -> Dim:
@@ -60,10 +65,10 @@ class Value:
 class Canvas:
     """``y = canvas("Relu", x)`` adds a node. An operand that is no `Value` becomes a constant, and None is left out."""
 
-    def __init__(self, opset: int = OPSET) -> None:
-        self.opset = opset
+    def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
-        self._inputs: dict[Value, Callable[[str, tuple[int, ...]], Any]] = {}
+        self._inputs: dict[Value, Callable[[int], Any]] = {}
+        """What makes each one's values for a sample."""
         self._constants: dict[str, onnx.TensorProto] = {}
         self._kept: list[str] = []
         self._count, self._samples = 0, 1
@@ -78,20 +83,22 @@ class Canvas:
             raise Unfit(f"a tensor would have more than {_MOST_ELEMENTS:,} elements")
         return Value(self._name(kind), tuple(dims), np.dtype(dtype))
 
-    def input(self, *dims: Dim, scale: float = 1.0, offset: float = 0.0) -> Value:
-        self._inputs[value := self._value("x", dims)] = lambda seed, shape: seeded.normal(seed, shape, scale) + offset
+    def _drawn(self, value: Value, draw: Callable[[str, tuple[int, ...]], np.ndarray]) -> Value:
+        self._inputs[value] = lambda at: draw(f"{value.name}/{at}", value.shape(at))
         return value
 
+    def input(self, *dims: Dim, scale: float = 1.0) -> Value:
+        return self._drawn(self._value("x", dims), functools.partial(seeded.normal, scale=scale))
+
     def whole_numbers(self, *dims: Dim, below: int, dtype: Any = np.int64) -> Value:
-        self._inputs[value := self._value("x", dims, dtype)] = lambda seed, shape: seeded.integers(seed, shape, below)
-        return value
+        return self._drawn(self._value("x", dims, dtype), functools.partial(seeded.integers, below=below))
 
     def given(self, *samples: Any, dtype: Any = _FLOAT) -> Value:
         """An input with these values in turn."""
         arrays = [np.asarray(each, dtype) for each in samples]
-        value = self._value("x", [dim_of(sizes) for sizes in zip(*(each.shape for each in arrays), strict=True)], dtype)
+        value = self._value("x", _dims_of(each.shape for each in arrays), dtype)
         self._samples = max(self._samples, len(arrays))
-        self._inputs[value] = lambda seed, shape: arrays[int(seed.rpartition("/")[2]) % len(arrays)]
+        self._inputs[value] = lambda at: arrays[at % len(arrays)]
         return value
 
     def constant(self, values: Any) -> Value:
@@ -123,7 +130,7 @@ class Canvas:
             shapes = [[each.dim_value if each.HasField("dim_value") else -1 for each in own.shape.dim] for own in types]
             if dims is None and (not types[0].HasField("shape") or any(size < 0 for own in shapes for size in own)):
                 raise Unfit(f"the shape of {operator} is not known")
-            own = [dim_of(sizes) for sizes in zip(*shapes, strict=True)] if dims is None else dims
+            own = _dims_of(shapes) if dims is None else dims
             results.append(self._value(operator, own, numpy_type(types[0].elem_type)))
         node.output[:], node.name = [each.name for each in results], results[0].name
         self._nodes.append(node)
@@ -134,7 +141,7 @@ class Canvas:
         small = (each for each in values if each.name in self._constants and math.prod(each.shape(0)) <= 16)
         try:
             found = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, self.opset),
+                onnx.defs.get_schema(node.op_type, OPSET),
                 node,
                 types,
                 {each.name: self._constants[each.name] for each in small},
@@ -166,7 +173,7 @@ class Canvas:
             shapes = [collective.result_shape(x.shape(sample)) for sample in range(self._samples)]
         except InputError as error:
             raise Unfit(str(error)) from None
-        result = self._value(collective.operation, [dim_of(sizes) for sizes in zip(*shapes, strict=True)], x.dtype)
+        result = self._value(collective.operation, _dims_of(shapes), x.dtype)
         self._nodes.append(collective.node(x.name, result.name))
         return result
 
@@ -203,12 +210,9 @@ class Canvas:
         ends = [each if each.name in made else self("Identity", each) for each in dict.fromkeys(outputs)]
         ports = ([each.declared() for each in side] for side in (self._inputs, ends))
         graph = helper.make_graph(self._nodes, name, next(ports), next(ports), list(self._constants.values()))
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
         samples = [Sample(f"sample{at}", functools.partial(self._sample, at)) for at in range(self._samples)]
         return Case(name, model, samples, keep_fp32=self._kept)
 
     def _sample(self, at: int) -> dict[str, np.ndarray]:
-        return {
-            value.name: np.asarray(make(f"{value.name}/{at}", value.shape(at)), value.dtype)
-            for value, make in self._inputs.items()
-        }
+        return {value.name: np.asarray(make(at), value.dtype) for value, make in self._inputs.items()}

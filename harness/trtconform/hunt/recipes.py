@@ -100,19 +100,19 @@ def realize(recipe: Recipe, name: str = "hunt", *, seed: str | None = None) -> t
 
 def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequence[int]) -> Recipe:
     """The same on every machine."""
+    several = [each for each in ranks if each > 1]
+    alone = 1 in ranks and (not several or _draw(f"{seed}/{trial}/alone", _ON_RANKS_ONE_IN) > 0)
+    kinds = [*(each for each in PIECES if each != "collective"), *_MOST_FUSED]
+    weighted = [*precisions, *(each for each in precisions if each.dtype.itemsize == 2)]  # these have more fusions
     for attempt in count():
         own = f"{seed}/{trial}/{attempt}"
-        several = [each for each in ranks if each > 1]
-        alone = 1 in ranks and (not several or _draw(f"{seed}/{trial}/alone", _ON_RANKS_ONE_IN) > 0)
         size = 1 if alone else several[_draw(f"{own}/ranks", len(several))]
-        kinds = [*(each for each in PIECES if each != "collective"), *_MOST_FUSED]
         names = [
             kinds[_draw(f"{own}/piece{at}", len(kinds))]
             for at in range(_LENGTHS[_draw(f"{own}/pieces", len(_LENGTHS))])
         ]
         if size > 1:
             names.insert(_draw(f"{own}/collective", len(names) + 1), "collective")
-        weighted = [*precisions, *(each for each in precisions if each.dtype.itemsize == 2)]  # these have more fusions
         precision = weighted[_draw(f"{own}/precision", len(weighted))]
         try:
             return realize(Recipe(tuple(map(Step, names)), (), precision, size), seed=own)[0]

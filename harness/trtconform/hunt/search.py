@@ -15,7 +15,7 @@ from trtconform.hunt.recipes import Recipe, generate, realize
 from trtconform.hunt.simplifying import neighbours, simplify
 from trtconform.outcomes import Result
 from trtconform.precision import Precision
-from trtconform.triage.attempts import Outcome, attempt
+from trtconform.triage.attempts import Outcome
 from trtconform.triage.pools import Pools
 from trtconform.triage.reducing import reduce
 
@@ -111,8 +111,7 @@ class Search:
     def _attempt(self, recipe: Recipe, case: Case) -> Outcome:
         if (timeout := min(self.timeout, self._deadline - time.monotonic())) <= 0:
             return _OUT_OF_TIME
-        pool, judges = self.pools.of(recipe.precision, recipe.ranks), self.pools.of(recipe.precision)
-        outcome = attempt(pool, case, recipe.precision, timeout=timeout, judges=judges)
+        outcome = self.pools.attempt(case, recipe.precision, timeout)
         return _OUT_OF_TIME if outcome.result == Result.TIMED_OUT and timeout < self.timeout else outcome
 
     def _outcome(self, recipe: Recipe) -> Outcome:

@@ -14,7 +14,7 @@ from trtconform.models.table import Table, suggestion
 from trtconform.models.tokens import TokenBudget
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
-from trtconform.sizes import MOST_RANKS, parse_bytes
+from trtconform.sizes import parse_bytes
 from trtconform.verdicts.tolerance import Tolerance
 
 FORMAT = 1
@@ -120,8 +120,7 @@ def read(path: Path) -> Spec:
     table.finish()
     if not spec.model:
         raise table.error('it names no model. Add model = "model.onnx".')
-    if not all(1 <= each <= MOST_RANKS for each in spec.ranks):
-        raise table.error(f"ranks is {list(spec.ranks)}. Give counts from 1 to {MOST_RANKS}.")
+    table.require_ranks(spec.ranks)
     if spec.tokens and spec.profiles:
         raise table.error("[tokens] makes the profiles, and [[profiles]] is there too. Remove one.")
     for name in (each for each in spec.skip if each not in SWEEP):

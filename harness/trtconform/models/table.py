@@ -2,12 +2,13 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from trtconform.errors import InputError
 from trtconform.files import read_text
+from trtconform.sizes import MOST_RANKS
 
 _MOST_BYTES = 4 << 20
 _KINDS = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
@@ -58,6 +59,10 @@ class Table:
         if (value := self.one(key, int, default)) is not None and not least <= value <= most:
             raise self.error(f"{key} is {value}. Give a number from {least}{f' to {most}' if most < 2**62 else ' up'}.")
         return value
+
+    def require_ranks(self, ranks: Sequence[int]) -> None:
+        if not all(1 <= each <= MOST_RANKS for each in ranks):
+            raise self.error(f"ranks is {list(ranks)}. Give counts from 1 to {MOST_RANKS}.")
 
     def several(self, key: str, kind: type) -> tuple[Any, ...]:
         """One value stands for a list of it."""

@@ -20,7 +20,7 @@ from trtconform.precision import Precision
 from trtconform.summation import Summation
 from trtconform.tensors import Tensors
 from trtconform.triage.attempts import Outcome, judge_outputs
-from trtconform.verdicts.expected import Expectation, ExpectedOutput
+from trtconform.verdicts.expected import Expectation
 from trtconform.verdicts.tolerance import Tolerance, compare
 from trtconform.verdicts.verdict import Verdict
 
@@ -59,8 +59,7 @@ def _by_onnx(test: NodeTest, precision: Precision, outputs: Tensors) -> Outcome:
     tolerance, expected = Tolerance(rtol=test.rtol, atol=test.atol), test.data()[1]
     if verdict := Verdict(tuple(compare(name, outputs[name], each, tolerance) for name, each in expected.items())):
         return Outcome(Result.PASSED, headroom=verdict.headroom, against="ONNX")
-    wanted = {name: ExpectedOutput(shape=each.shape, dtype=each.dtype, values=each) for name, each in expected.items()}
-    return replace(Outcome.of(verdict, 0, outputs, Expectation(precision, wanted, "ONNX")), against="ONNX")
+    return replace(Outcome.of(verdict, 0, outputs, Expectation.of_values(precision, expected, "ONNX")), against="ONNX")
 
 
 def _by_budget(test: NodeTest, precision: Precision, constants: tuple[str, ...], outputs: Tensors) -> Outcome:
@@ -73,7 +72,7 @@ def _by_budget(test: NodeTest, precision: Precision, constants: tuple[str, ...],
     try:
         open_engine(typed, precision).run(inputs)
     except TrtconformError as error:
-        return _without_baseline(case, precision, outputs, error)
+        return _without_baseline(case, Signature.of(typed), precision, outputs, error)
     return judge_outputs(case, precision, [outputs])
 
 
@@ -114,11 +113,11 @@ class _RoundedOnce:
         return self.evaluation.summation
 
 
-def _without_baseline(case: Case, precision: Precision, outputs: Tensors, why: TrtconformError) -> Outcome:
+def _without_baseline(
+    case: Case, signature: Signature, precision: Precision, outputs: Tensors, why: TrtconformError
+) -> Outcome:
     """ONNX Runtime lacks the operator. One rounding is too tight a budget, so only a clear failure is one."""
-    reference = _RoundedOnce(
-        evaluate(case.model, case.samples[0].inputs), Signature.of(retype(case.model, precision).model)
-    )
+    reference = _RoundedOnce(evaluate(case.model, case.samples[0].inputs), signature)
     outcome = judge_outputs(replace(case, reference=reference), precision, [outputs])
     if outcome.failed and not outcome.is_clear(precision):
         return Outcome(Result.NOT_JUDGED, f"it is close, and there is no baseline to say how close it must be: {why}")

@@ -1,8 +1,5 @@
 """Running one node test."""
 
-import time
-from dataclasses import replace
-
 from trtconform.backends.base import BuildOptions
 from trtconform.case import Case
 from trtconform.operators import forms
@@ -18,12 +15,6 @@ _REFUSALS = (Result.UNSUPPORTED, Result.BUILD_ERROR)
 
 def run(pool: Workers, test: NodeTest, precision: Precision, timeout: float) -> tuple[Case | None, Outcome]:
     """The case as it was last tried, and how that ended."""
-    start = time.monotonic()
-    case, outcome = _run(pool, test, precision, timeout)
-    return case, replace(outcome, seconds=time.monotonic() - start)
-
-
-def _run(pool: Workers, test: NodeTest, precision: Precision, timeout: float) -> tuple[Case | None, Outcome]:
     if not test.data_bytes:
         outcome = in_worker(pool, compile_only, test.model(), BuildOptions(precision), timeout=timeout)
         if outcome.result == Result.BUILT:

@@ -20,7 +20,7 @@ from trtconform.pytest_layer import matrix
 from trtconform.pytest_layer.options import Settings
 from trtconform.reporting.record import Record
 from trtconform.triage import bug_report
-from trtconform.triage.attempts import Outcome, attempt, ranks_of
+from trtconform.triage.attempts import Outcome, ranks_of
 from trtconform.triage.pools import Pools
 from trtconform.triage.reducing import reduce
 from trtconform.verdicts.heat import heat_map
@@ -69,8 +69,7 @@ class Lookahead:
         return subject, self.attempt(subject, precision)
 
     def attempt(self, case: Case, precision: Precision) -> Outcome:
-        pool, judges = self._pools.of(precision, ranks_of(case)), None if case.reference else self._pools.of(precision)
-        return attempt(pool, case, precision, timeout=self._timeout, judges=judges)
+        return self._pools.attempt(case, precision, self._timeout)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -14,6 +14,7 @@ from trtconform.pytest_layer.options import settings_of
 from trtconform.pytest_layer.reporter import backend_name
 from trtconform.pytest_layer.state import FAILURE_ATTRIBUTE, RECORD_ATTRIBUTE
 from trtconform.reporting.environment import describe
+from trtconform.reporting.results import result_of
 
 
 def _files(config: pytest.Config, items: Sequence[pytest.Item]) -> list[Path]:
@@ -83,7 +84,7 @@ def _ending(report: pytest.TestReport, record: dict) -> str | None:
     if report.failed:
         return getattr(report, FAILURE_ATTRIBUTE, None) or (record.get("error") or {}).get("failure") or OTHER
     if report.skipped:
-        return Result.UNSUPPORTED if (record.get("conformance") or {}).get("result") == Result.UNSUPPORTED else None
+        return Result.UNSUPPORTED if result_of(record) == Result.UNSUPPORTED else None
     return Result.PASSED if report.when == "call" else None
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from trtconform.errors import InputError
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.sizes import for_argparse, list_of, parse_bytes, parse_count, parse_ranks, parse_share, parse_time
 
@@ -48,8 +49,10 @@ class Settings:
 
 
 def _seconds(text: str) -> float:
-    """0 means never."""
-    return parse_time(text) or math.inf
+    try:
+        return parse_time(text) or math.inf
+    except InputError as error:
+        raise InputError(f"{error} 0 means never.") from None
 
 
 def _folder(text: str) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from trtconform.outcomes import Result
 from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.reporting import operators
-from trtconform.reporting.results import FAILURES, NOT_RUN, Json
+from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
 
 Table = list[list[str]]
 """With its header first; empty if it has no rows."""
@@ -128,7 +128,7 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     tests = results["tests"]
     others = [test for test in tests if not operators.operator(test)]
-    built = sum((test.get("conformance") or {}).get("result") == Result.BUILT for test in tests)
+    built = sum(result_of(test) == Result.BUILT for test in tests)
     builder = results["environment"].get("tensorrt")
     unjudged = sum(not test["checks"] for test in timed(tests))
     for title, lines in (

@@ -29,11 +29,15 @@ def describe(backend: str) -> dict[str, Any]:
     }
 
 
+def counted_gpus(environment: dict[str, Any], times: str) -> str:
+    names = [gpu["name"] for gpu in environment["gpus"]]
+    return ", ".join(f"{names.count(name)} {times} {name}" for name in dict.fromkeys(names))
+
+
 def headline(environment: dict[str, Any]) -> str:
     if environment["backend"] == "cpu":
         return f"backend cpu (ONNX Runtime {environment['packages'].get('onnxruntime')}): {CPU_CAVEAT}"
-    names = [gpu["name"] for gpu in environment["gpus"]]
-    gpus = ", ".join(f"{names.count(name)} × {name}" for name in dict.fromkeys(names))
+    gpus = counted_gpus(environment, "×")
     return f"backend tensorrt: {environment.get('tensorrt')} on {gpus}, driver {environment.get('driver')}"
 
 

@@ -2,7 +2,7 @@
 const data = JSON.parse(document.getElementById("results").textContent);
 const PAGE = 100;
 const HEAT = ["#eef1f4", "#fde9a9", "#fdd27a", "#fdb355", "#f98f3c", "#ee6530", "#d63b2b", "#ad1a2a", "#750826", "#6a1fd0"];
-const SVG = new Set(["svg", "rect", "line", "text", "circle", "polyline"]);
+const SVG = new Set(["svg", "rect", "line", "text", "circle"]);
 
 function make(tag, attributes, ...children) {
   const node = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
@@ -134,7 +134,7 @@ function testRow(test, open) {
 }
 
 function testsSection() {
-  const rank = (test) => (failed(test) ? -2 : test.outcome === "xfailed" && test.operator ? -1 : test.outcome === "passed" ? (test.headroom ?? 2) : 3);
+  const rank = (test) => (test.outcome === "xfailed" && test.operator ? -1 : test.outcome === "passed" ? (test.headroom ?? 2) : 3);
   const tests = data.tests.filter((test) => !failed(test)).sort((a, b) => rank(a) - rank(b));
   tests.unshift(...data.tests.filter(failed));
   for (const test of tests) test.words = `${test.id} ${test.cause ?? ""}`.toLowerCase();

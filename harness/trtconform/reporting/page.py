@@ -70,7 +70,6 @@ def _test(test: Json, change: Json | None) -> Json:
             "quantiles": [float(f"{ordered[round(at / 40 * (len(ordered) - 1))]:.5g}") for at in range(41)],
             "shared": digest.is_shared(test),
             "name": digest.short_id(test),
-            "family": digest.family(test),
             "change": change,
         }
     return entry

@@ -66,6 +66,11 @@ def cause(test: Json) -> str:
     return "\n".join(said) or test["message"] or ""
 
 
+def result_of(test: Json) -> str | None:
+    """How its graph fared in a worker, if it had one."""
+    return (test.get("conformance") or {}).get("result")
+
+
 def read(path: Path) -> Json:
     try:
         content = json.loads(read_text(path, _MOST_BYTES), parse_constant=lambda name: None)

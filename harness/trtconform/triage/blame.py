@@ -127,7 +127,15 @@ class Inquiry:
         case, precision = self.case, self.precision
         timeout = max(30.0, min(120.0, 3 * failure.seconds))
         run = functools.partial(attempt, pool, precision=precision, timeout=timeout, tolerances=self.tolerances)
-        reduced = reduce(run, case, failure, deadline, pool.map, pool.count, progress.report)
+        reduced = reduce(
+            run,
+            case,
+            failure,
+            deadline,
+            pool.map,
+            pool.count,
+            lambda step: progress.report(f"{case.name} in {precision}: {step}"),
+        )
         nodes = reduced.case.model.graph.node
         plugins = sorted({node.op_type for node in nodes if catalog.find(node)})
         listed = ", ".join(f"{walk.label(node)} ({node.op_type})" for node in nodes[:12]) + ", ..." * (len(nodes) > 12)

@@ -26,7 +26,7 @@ from trtconform.precision import Precision
 from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
 from trtconform.triage.attempts import Outcome, on_all_ranks, ranks_of
-from trtconform.verdicts.expected import Expectation, ExpectedOutput
+from trtconform.verdicts.expected import Expectation
 from trtconform.verdicts.heat import largest_error
 from trtconform.verdicts.limits import CEILINGS
 
@@ -74,8 +74,9 @@ def _passing(control: Control, backend: str) -> Outcome:
     if backend != "tensorrt":
         return Outcome(Result.BUILT, sample=last)
     exact = evaluate(on_all_ranks(control.case).model, control.case.samples[last].inputs).values
-    outputs = {name: ExpectedOutput(shape=each.shape, dtype=each.dtype, values=each) for name, each in exact.items()}
-    return Outcome(Result.PASSED, sample=last, expectation=Expectation(control.precision, outputs, "the oracle"))
+    return Outcome(
+        Result.PASSED, sample=last, expectation=Expectation.of_values(control.precision, exact, "the oracle")
+    )
 
 
 def _honest(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:

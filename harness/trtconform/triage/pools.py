@@ -4,8 +4,9 @@ import os
 import threading
 from typing import Self
 
+from trtconform.case import Case
 from trtconform.precision import Precision
-from trtconform.triage.attempts import open_workers
+from trtconform.triage.attempts import Outcome, attempt, open_workers, ranks_of
 from trtconform.workers import Workers
 
 MOST_WORKERS = 16
@@ -30,6 +31,11 @@ class Pools:
                 most = self._most if ranks == 1 else max(1, self.count // (4 * ranks))
                 self._open[kind] = open_workers(self.backend, precision, most=most, ranks=ranks)
             return self._open[kind]
+
+    def attempt(self, case: Case, precision: Precision, timeout: float) -> Outcome:
+        """On as many ranks as its graph is made for. A worker judges it too, unless it has a reference of its own."""
+        pool, judges = self.of(precision, ranks_of(case)), None if case.reference else self.of(precision)
+        return attempt(pool, case, precision, timeout=timeout, judges=judges)
 
     def __enter__(self) -> Self:
         return self

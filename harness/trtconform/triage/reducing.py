@@ -36,7 +36,7 @@ def reduce(
             break
 
         def fails(nodes: Sequence[int], parts: Parts = parts) -> bool:
-            report(f"{case.name}: cutting down, at {min(map(len, found), default=len(nodes))} nodes")
+            report(f"cutting down, at {min(map(len, found), default=len(nodes))} nodes")
             try:
                 part = parts.case(nodes)
                 outcome = part and run(part)

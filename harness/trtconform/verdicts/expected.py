@@ -66,5 +66,13 @@ class Expectation:
     unfit: str | None = None
     """Why the graph itself cannot be trusted in this precision."""
 
+    @classmethod
+    def of_values(cls, precision: Precision, values: tensors.Tensors, oracle: str) -> "Expectation":
+        """With no budget."""
+        outputs = {
+            name: ExpectedOutput(shape=each.shape, dtype=each.dtype, values=each) for name, each in values.items()
+        }
+        return cls(precision, outputs, oracle)
+
     def compact(self) -> "Expectation":
         return dataclasses.replace(self, outputs={name: each.compact() for name, each in self.outputs.items()})
