@@ -11,8 +11,8 @@ from collections import Counter
 from benchmarks.noise import busy
 from benchmarks.workloads import chain
 from trtconform import Precision
-from trtconform.timing.contenders import Entry, Local
-from trtconform.timing.duel import duel
+from trtconform.tools.timing.ab import duel
+from trtconform.tools.timing.candidates import Entry, Local
 
 SETUPS = {
     # precision, rows and width, layers of A, layers of a slower B, threshold

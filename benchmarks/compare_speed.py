@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.peers import polygraphy_passes
-from trtconform import Tolerance, npy, seeded
-from trtconform.verdicts.tolerance import compare
+from trtconform import Tolerance, seeded
+from trtconform._util import npy
+from trtconform.compare.tolerance import compare
 
 
 def ours(actual, expected):

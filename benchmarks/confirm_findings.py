@@ -12,12 +12,12 @@ from pathlib import Path
 from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform import Precision
 from trtconform.backends import choice
-from trtconform.operators import running
-from trtconform.operators.node_tests import node_tests
-from trtconform.ranks.launcher import find_launcher
-from trtconform.triage import bug_report
-from trtconform.triage.attempts import ranks_of
-from trtconform.triage.pools import Pools
+from trtconform.execution.launcher import find_launcher
+from trtconform.tools.operators import running
+from trtconform.tools.operators.node_tests import node_tests
+from trtconform.tools.triage import bug_report
+from trtconform.tools.triage.attempts import ranks_of
+from trtconform.tools.triage.pools import Pools
 
 SECONDS = 45
 

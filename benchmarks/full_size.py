@@ -13,11 +13,12 @@ import torch
 from fixtures.attention.case import attention_case
 from fixtures.attention.data import tokens
 from trtconform import Precision
-from trtconform.backends import choice, pipeline
-from trtconform.goldens.store import GoldenFile
-from trtconform.ranks.world import World
-from trtconform.verdicts.assess import assess
-from trtconform.verdicts.judge import expect
+from trtconform.backends import choice
+from trtconform.compare.assess import assess
+from trtconform.execution.world import World
+from trtconform.reference.expectation import expect
+from trtconform.reference.goldens.store import GoldenFile
+from trtconform.runner import build
 
 FAULTS = {
     "swapped shards": lambda y: y.copy_(y.roll(len(y) // 2, 0)),
@@ -49,9 +50,7 @@ def cost(work):
 def main():
     backend, case, world = choice.open_backend("tensorrt"), attention_case("full"), World()
     for precision in (Precision.FP16, Precision.BF16):
-        engine, _ = pipeline.load_engine(
-            backend, pipeline.build_plan(backend, case, precision, world), precision, world
-        )
+        engine, _ = build.load_engine(backend, build.build_plan(backend, case, precision, world), precision, world)
         for length in (257, 4096, 16_384, 56_320):
             inputs = {"input": tokens(length, 1, 4096, seed="another")}
             outputs, whole = engine.run(inputs, on_device=True), expect(case, inputs, precision)

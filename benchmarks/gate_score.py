@@ -16,10 +16,10 @@ from benchmarks.noise import busy
 from benchmarks.workloads import chain
 from trtconform import Precision
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.gate import latency
-from trtconform.gate.verdict import Thresholds
-from trtconform.ranks.world import World
-from trtconform.timing.latency import Effort, time_launch
+from trtconform.execution.world import World
+from trtconform.tools.gate import latency
+from trtconform.tools.gate.verdict import Thresholds
+from trtconform.tools.timing.latency import Effort, time_launch
 
 SIZES = ((32, 128), (64, 192), (128, 256))
 SECONDS = 0.25
@@ -33,7 +33,7 @@ def run(layers, size):
 
 
 def in_new_process(*arguments):
-    with multiprocessing.Pool(1) as pool:
+    with multiprocessing.RankPool(1) as pool:
         return pool.apply(run, arguments)
 
 

@@ -15,9 +15,9 @@ from fixtures.drawing import Drawing
 from fixtures.plugins.flash.case import FLASH_ATTENTION, HEAD_SIZES, flash_fields
 from fixtures.plugins.scatter.case import SCATTER_ADD, operands
 from trtconform import Case, Precision, tensors
-from trtconform.backends import pipeline
 from trtconform.backends.choice import open_backend
-from trtconform.ranks.world import World
+from trtconform.execution.world import World
+from trtconform.runner import build
 
 HEADS, EDGES = 32, 1_000_003
 BACKEND = open_backend("tensorrt")
@@ -30,10 +30,8 @@ def launch_of(plugin, inputs, outputs, precision, types=None, **fields):
         for name, each in inputs.items()
     ]
     op.nodes.append(plugin.node(names, list(outputs), **fields))
-    built = pipeline.build_plan(
-        BACKEND, Case(plugin.name, op.model(outputs, types), plugins=[plugin]), precision, World()
-    )
-    return pipeline.load_engine(BACKEND, built, precision, World())[0].prepare(inputs)
+    built = build.build_plan(BACKEND, Case(plugin.name, op.model(outputs, types), plugins=[plugin]), precision, World())
+    return build.load_engine(BACKEND, built, precision, World())[0].prepare(inputs)
 
 
 def timed(work):

@@ -11,10 +11,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.workloads import chain
 from trtconform import Precision
-from trtconform.backends import pipeline
 from trtconform.backends.choice import open_backend
-from trtconform.ranks.world import World
-from trtconform.timing.latency import Effort, time_launch
+from trtconform.execution.world import World
+from trtconform.runner import build
+from trtconform.tools.timing.latency import Effort, time_launch
 
 SIZES = [
     (8, 256, 512),
@@ -34,7 +34,7 @@ def profiled(launch, flush_l2, rounds):
     """In the median round: the kernels' time, that from the first one's start to the last one's end, and ours."""
     watch = launch.stopwatch(flush_l2=flush_l2)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        ours = [watch.lap().seconds * 1e6 for _ in range(rounds)]
+        ours = [watch.iterate().seconds * 1e6 for _ in range(rounds)]
     laps = []
     on_gpu = [each for each in profiler.events() if each.device_type.name == "CUDA"]
     for event in sorted(on_gpu, key=lambda each: each.time_range.start):
@@ -54,8 +54,8 @@ if __name__ == "__main__":
     print("| kernels | L2 | their time, µs | first to last | ours, watched | ours, as usual | one plain run |")
     for size in SIZES:
         case = chain(*size)
-        built = pipeline.build_plan(backend, case, Precision.FP16, World())
-        with pipeline.load_engine(backend, built, Precision.FP16, World())[0] as engine:
+        built = build.build_plan(backend, case, Precision.FP16, World())
+        with build.load_engine(backend, built, Precision.FP16, World())[0] as engine:
             launch = engine.prepare({"x": 0 * case.samples[0].inputs["x"]})
             for flush_l2 in (False, True) if size[0] < 3 else (False,):
                 timing = time_launch(launch, World(), Effort(seconds=0.4, flush_l2=flush_l2))

@@ -15,9 +15,10 @@ from fixtures.proof.faults import SIZED
 from fixtures.proof.subjects import CALIBRATION, HELD_OUT
 from fixtures.proof.trial import Trial
 from trtconform import Precision
-from trtconform.backends import choice, pipeline, tf32
-from trtconform.ranks.world import World
+from trtconform.backends import choice, tf32
+from trtconform.execution.world import World
 from trtconform.reporting.environment import describe, headline
+from trtconform.runner import build
 
 TORCH_RTOL = {"fp32": 1.3e-6, "tf32": 1.3e-6, "fp16": 1e-3, "bf16": 1.6e-2}
 
@@ -45,9 +46,7 @@ def smallest_caught(trial, edit):
 def trials(subjects, precision, backend):
     for make in subjects.values():
         case, world = make(), World()
-        engine, _ = pipeline.load_engine(
-            backend, pipeline.build_plan(backend, case, precision, world), precision, world
-        )
+        engine, _ = build.load_engine(backend, build.build_plan(backend, case, precision, world), precision, world)
         with engine:
             for index, sample in enumerate(case.samples):
                 yield Trial.of(case, index, precision, engine.run(sample.inputs)["output"])

@@ -14,7 +14,7 @@ import torch
 from fixtures.plugins.base import PythonCreator, PythonPlugin
 from fixtures.plugins.launching import TORCH_TYPES
 from trtconform.backends import machine
-from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.plugins.plugin import Identity
 
 DEVICE = "cuda" if machine.gpus() else "cpu"

@@ -3,9 +3,9 @@
 import numpy as np
 
 from trtconform.reporting.environment import describe
-from trtconform.reporting.record import Record
 from trtconform.reporting.results import Results
-from trtconform.timing.latency import summarize
+from trtconform.result import Record
+from trtconform.tools.timing.latency import summarize
 
 ENVIRONMENT = describe("cpu") | {"backend": "tensorrt", "gpus": [{"name": "G", "capability": "9.0"}], "tensorrt": "1"}
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtconform.cache import Cache
+from trtconform._util.cache import Cache
+from trtconform._util.files import file_name, replacing
+from trtconform._util.parsing import parse_bytes
 from trtconform.errors import InputError
-from trtconform.files import file_name, replacing
-from trtconform.sizes import parse_bytes
 
 
 def fetch(cache, key, data=b"plan" * 250):
@@ -41,7 +41,7 @@ def test_the_least_recently_used_entry_goes_first(tmp_path):
 def test_of_many_processes_one_builds(tmp_path):
     code = """
 import pathlib, sys, time
-from trtconform.cache import Cache
+from trtconform._util.cache import Cache
 entry = Cache(pathlib.Path(sys.argv[1])).fetch({}, lambda: time.sleep(0.5) or memoryview(b"plan" * 10**6))
 print(entry.origin, entry.data.nbytes)
 """

@@ -17,7 +17,7 @@ from trtconform import Case, Precision, retype, seeded
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.cli.main import main
-from trtconform.graphs.shard import run_sharder
+from trtconform.parallel.shard import run_sharder
 
 TRTCONFORM = [sys.executable, "-m", "trtconform"]
 
@@ -168,8 +168,8 @@ def test_quantized_and_fp16_models_pass_in_tensorrt(command, tmp_path):
 def test_a_plan_built_elsewhere_is_run_over_its_own_profile(command, tmp_path):
     from trtconform import ShapeRange
     from trtconform.backends.choice import open_builder
-    from trtconform.backends.pipeline import build_plan
-    from trtconform.ranks.world import World
+    from trtconform.execution.world import World
+    from trtconform.runner.build import build_plan
 
     case = Case("mlp", zoo.mlp(), profiles=[{"x": ShapeRange((2, 32), (3, 32), (11, 32))}])
     (tmp_path / "a.plan").write_bytes(build_plan(open_builder(), case, Precision.FP16, World()).plan.data)

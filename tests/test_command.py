@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from trtconform import Tolerance
 from trtconform.backends import machine
 from trtconform.cli.main import main
-from trtconform.verdicts.tolerance import compare
+from trtconform.compare.tolerance import compare
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from trtconform import Plugin, Rule, check_plugin, seeded
 from trtconform.backends import machine
-from trtconform.contract import layouts
 from trtconform.errors import InputError
+from trtconform.tools.contract import layouts
 
 pytestmark = pytest.mark.builder
 DEVICE = "cuda" if machine.gpus() else "cpu"

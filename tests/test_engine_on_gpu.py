@@ -9,7 +9,7 @@ import pytest
 from fixtures.drawing import Drawing
 from trtconform import Precision, ShapeRange, judge, seeded, tensors
 from trtconform.errors import RunError
-from trtconform.graphs.collectives import Collective
+from trtconform.parallel.collectives import Collective
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks(1), pytest.mark.precisions("fp32")]
 

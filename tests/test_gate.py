@@ -14,15 +14,15 @@ from runs import ENVIRONMENT, entry, node_test, run, timing
 from scipy import stats
 
 from trtconform.backends import machine
-from trtconform.backends.base import Lap
+from trtconform.backends.base import Iteration
 from trtconform.cli.main import main
-from trtconform.gate import latency
-from trtconform.graphs.collectives import Collective
-from trtconform.ranks.world import World
-from trtconform.timing.bandwidth import bandwidth
-from trtconform.timing.duel import duel
-from trtconform.timing.latency import warm
-from trtconform.timing.statistics import median_interval
+from trtconform.execution.world import World
+from trtconform.parallel.collectives import Collective
+from trtconform.tools.gate import latency
+from trtconform.tools.timing.ab import duel
+from trtconform.tools.timing.bandwidth import bandwidth
+from trtconform.tools.timing.latency import warm
+from trtconform.tools.timing.statistics import median_interval
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ class Scripted:
     [(1, 0.01, "passed"), (0.5, 0.01, "passed"), (1.1, 0.01, "slower"), (1.05, 0.3, "inconclusive")],
 )
 def test_a_duel_decides_only_what_the_times_can(monkeypatch, ratio, spread, verdict):
-    monkeypatch.setattr("trtconform.timing.duel._BOUT_SECONDS", 0)
+    monkeypatch.setattr("trtconform.tools.timing.ab._BOUT_SECONDS", 0)
     result = duel(Scripted(1, 1, spread), Scripted(ratio, 2, spread), 0.05, 0 if spread > 0.1 else math.inf)
     assert result.verdict == verdict and result.interval[0] <= ratio <= result.interval[1]
 
@@ -205,7 +205,7 @@ def test_ab_takes_plans(command, tmp_path):
     from benchmarks.workloads import chain
     from trtconform import Precision
     from trtconform.backends.choice import open_builder
-    from trtconform.backends.pipeline import build_plan
+    from trtconform.runner.build import build_plan
 
     for layers in (1, 40):
         plan = build_plan(open_builder(), chain(layers, 64, 128), Precision.FP16, World()).plan
@@ -236,14 +236,14 @@ def test_bandwidth_is_as_nccl_tests_defines_it():
 
 
 def test_the_warm_up_lasts_until_times_and_clocks_have_settled(monkeypatch):
-    monkeypatch.setattr("trtconform.timing.latency._WINDOW_SECONDS", 0)
+    monkeypatch.setattr("trtconform.tools.timing.latency._WINDOW_SECONDS", 0)
 
     class Warming:
         laps = 0
 
-        def lap(self):
+        def iterate(self):
             self.laps += 1
-            return Lap(1 + max(0, 10 - self.laps), 0)
+            return Iteration(1 + max(0, 10 - self.laps), 0)
 
         def state(self):
             return {"sm_mhz": 100 * min(self.laps, 20)}

@@ -7,11 +7,11 @@ import pytest
 from fixtures.drawing import Drawing
 from trtconform import Case, Mismatch, Precision, Sample, seeded
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
-from trtconform.goldens.checker import Golden
-from trtconform.goldens.store import GoldenFile
-from trtconform.goldens.update import orphans, update
-from trtconform.ranks.world import World
-from trtconform.reporting.record import Record
+from trtconform.execution.world import World
+from trtconform.reference.goldens.store import GoldenFile
+from trtconform.reference.goldens.update import orphans, update
+from trtconform.result import Record
+from trtconform.runner.judge import Golden
 
 
 def make_case(weight=3.0, seed="x", rows=4):

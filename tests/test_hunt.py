@@ -17,21 +17,22 @@ from hypothesis import strategies as st
 
 from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import FINDINGS
-from trtconform import Precision, workers
+from trtconform import Precision
 from trtconform.backends import choice, machine
 from trtconform.cli.main import main
 from trtconform.errors import InputError
-from trtconform.hunt import search
-from trtconform.hunt.pieces import PIECES
-from trtconform.hunt.recipes import Recipe, Step, compose, generate, realize
-from trtconform.hunt.simplifying import neighbours, simplify
-from trtconform.oracle.evaluate import evaluate
-from trtconform.outcomes import Result
+from trtconform.execution import workers
+from trtconform.execution.workers import Lost, Workers
 from trtconform.precision import DEFAULT_PRECISIONS
-from trtconform.triage.attempts import judge_outputs, on_all_ranks
-from trtconform.triage.mending import honest_outcome
-from trtconform.triage.pools import Pools
-from trtconform.workers import Lost, Workers
+from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.status import Status
+from trtconform.tools.fuzz import search
+from trtconform.tools.fuzz.patterns import PATTERNS
+from trtconform.tools.fuzz.recipes import Recipe, Step, compose, generate, realize
+from trtconform.tools.fuzz.simplifying import neighbours, simplify
+from trtconform.tools.triage.attempts import judge_outputs, on_all_ranks
+from trtconform.tools.triage.fp32_fallback import honest_outcome
+from trtconform.tools.triage.pools import Pools
 
 HUNT = [sys.executable, "-m", "trtconform", "hunt"]
 
@@ -51,7 +52,7 @@ def test_a_generated_graph_is_valid_and_an_honest_engine_passes(seed, trial):
 
 def test_the_graphs_vary_and_are_the_same_in_every_process():
     recipes = [recipe_of(0, trial) for trial in range(150)]
-    assert {step.piece for each in recipes for step in each.steps} == set(PIECES)
+    assert {step.piece for each in recipes for step in each.steps} == set(PATTERNS)
     assert {(each.precision, each.ranks) for each in recipes} == {(p, n) for p in DEFAULT_PRECISIONS for n in (1, 2)}
     script = "from test_hunt import *; print([realize(recipe_of(0, n))[1].digest for n in range(30)])"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
@@ -61,7 +62,7 @@ def test_the_graphs_vary_and_are_the_same_in_every_process():
 
 def test_every_pattern_and_finding_can_be_judged():
     for name, (steps, shared) in COMPOSED.items():
-        assert honest_outcome(compose(name, *steps, **shared), Precision.FP16, None).result == Result.PASSED, name
+        assert honest_outcome(compose(name, *steps, **shared), Precision.FP16, None).result == Status.PASSED, name
     for finding in FINDINGS:
         faulty, control = (finding.case(faulty=each) for each in (True, False))
         assert (faulty.digest, faulty.keep_fp32, faulty.samples[0].digest) != (
@@ -70,7 +71,7 @@ def test_every_pattern_and_finding_can_be_judged():
             control.samples[0].digest,
         )
         for case in (faulty, control):
-            assert honest_outcome(on_all_ranks(case), finding.precision, None).result == Result.PASSED, finding.name
+            assert honest_outcome(on_all_ranks(case), finding.precision, None).result == Status.PASSED, finding.name
     with pytest.raises(InputError, match="takes effect"):
         compose("typo", ("attention", {"mask": "casual"}))
 
@@ -96,7 +97,7 @@ def test_an_approximation_is_a_close_call_and_a_visible_error_is_a_fault(error, 
     ((name, values),) = evaluate(case.model, case.samples[0].inputs).values.items()
     values[0] += error
     outcome = judge_outputs(case, Precision.FP32, [{name: values.astype(np.float32)}])
-    assert outcome.result == Result.WRONG_VALUES and outcome.is_clear(Precision.FP32) == clear
+    assert outcome.result == Status.WRONG_VALUES and outcome.is_clear(Precision.FP32) == clear
 
 
 def total_unless(trouble):
@@ -191,7 +192,7 @@ def test_a_graph_that_the_end_of_the_hunt_cuts_short_is_no_hang(monkeypatch):
     recipe, case = realize(Recipe((Step("attention"),)))
     with Pools(choice.resolve("auto"), 1) as pools:
         hunt = search.Search(pools, 0, [Precision.FP32], [1], timeout=0.0001)
-        assert hunt._attempt(recipe, case).result == Result.TIMED_OUT
+        assert hunt._attempt(recipe, case).result == Status.TIMED_OUT
         monkeypatch.setattr(search.Search, "_deadline", property(lambda self: time.monotonic() + 0.001))
         hunt.timeout = 60
         assert hunt._attempt(recipe, case).text == "the hunt ended first"
@@ -200,7 +201,7 @@ def test_a_graph_that_the_end_of_the_hunt_cuts_short_is_no_hang(monkeypatch):
 OWN_CASES = """
     import pytest
     from fixtures.patterns.findings import FINDINGS
-    from trtconform.hunt.recipes import compose
+    from trtconform.tools.fuzz.recipes import compose
 
     (crashing,) = (each.case(faulty=True) for each in FINDINGS if each.name == "masked_attention_before_loop")
     CASES = [compose("before", ("softmax", {})), crashing, compose("after", ("products", {}))]

@@ -13,8 +13,8 @@ from fixtures.plugins.scatter import case as scatter
 from trtconform import Precision, check_plugin, tensors
 from trtconform.backends import machine
 from trtconform.backends.tensorrt.types import type_name
-from trtconform.contract.trials import make_trials
-from trtconform.verdicts.assess import assess
+from trtconform.compare.assess import assess
+from trtconform.tools.contract.trials import make_trials
 
 DEVICE = "cuda" if machine.gpus() else "cpu"
 if DEVICE == "cpu":

@@ -11,11 +11,11 @@ from projects import CHECKOUT
 
 from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
-from trtconform import known_issues
 from trtconform.errors import InputError
-from trtconform.known_issues import FILE_NAME, Issue, Setting, spellings
-from trtconform.operators.node_tests import node_tests
 from trtconform.reporting.results import cause
+from trtconform.tools import known_issues
+from trtconform.tools.known_issues import FILE_NAME, Issue, Setting, spellings
+from trtconform.tools.operators.node_tests import node_tests
 
 ENTRY = '[issue.a]\ntests = "test_a"\nfailure = "wrong values"\nreason = "why"\n'
 HOPPER = Setting("TensorRT-RTX 1.6.1.120", ("NVIDIA H100 80GB HBM3", "9.0"))
@@ -124,8 +124,9 @@ def test_the_shipped_file_names_real_tests_and_every_finding_is_in_it_and_in_the
 TESTS = """
     import os, time
     import numpy as np, pytest
-    from trtconform import Tolerance, Verdict
-    from trtconform.verdicts.tolerance import compare
+    from trtconform import Tolerance
+    from trtconform import Verdict
+    from trtconform.compare.tolerance import compare
 
     def hold(actual):
         Verdict((compare("y", actual, np.ones(2), Tolerance()),)).require("y")

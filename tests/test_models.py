@@ -19,27 +19,27 @@ from fixtures.drawing import Drawing
 from trtconform import Case, Precision, Tolerance, judge, retype, seeded
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import InputError, Mismatch
-from trtconform.goldens.checker import Golden
-from trtconform.graphs import weights
-from trtconform.graphs.collectives import OPERATIONS, REDUCING, ROOTED, Collective
-from trtconform.graphs.loading import load_model
-from trtconform.graphs.unrolling import on_rank, unroll
-from trtconform.models import arrays
-from trtconform.models import spec as case_file
-from trtconform.models.settling import settle
-from trtconform.models.spec import Recipe, Spec
-from trtconform.models.subject import Subject
-from trtconform.models.tokens import TokenBudget
-from trtconform.models.writing import as_toml
-from trtconform.oracle.convolution import conv
-from trtconform.oracle.evaluate import evaluate
-from trtconform.ranks.world import World
-from trtconform.reporting.record import Record
+from trtconform.execution.world import World
+from trtconform.graph import weights
+from trtconform.graph.loading import load_model
+from trtconform.parallel.collectives import OPERATIONS, REDUCING, ROOTED, Collective
+from trtconform.parallel.unrolling import on_rank, unroll
+from trtconform.reference.oracle.convolution import conv
+from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.result import Record
+from trtconform.runner.judge import Golden
 from trtconform.settings import BuilderSettings
+from trtconform.sources import arrays
+from trtconform.sources import spec as case_file
+from trtconform.sources.loaded_model import LoadedModel
+from trtconform.sources.spec import CaseSpec, Recipe
+from trtconform.sources.tokens import TokenBudget
+from trtconform.sources.validation import validate_model
+from trtconform.sources.writing import as_toml
 
 
 def spec_of(model, folder, **keys):
-    return Spec(folder=folder, model=zoo.saved(model, folder).name, goldens=False, **keys)
+    return CaseSpec(folder=folder, model=zoo.saved(model, folder).name, goldens=False, **keys)
 
 
 def read(folder, text):
@@ -49,7 +49,7 @@ def read(folder, text):
 
 @given(name=st.text(st.characters(codec="utf-8"), min_size=1, max_size=12))
 def test_a_case_file_is_read_as_it_was_written(tmp_path, name):
-    spec = Spec(
+    spec = CaseSpec(
         folder=tmp_path,
         model=name,
         precisions=(Precision.BF16,),
@@ -123,16 +123,18 @@ def test_a_token_budget_is_corrected_with_a_warning_each_time(keys, limits, warn
 
 
 def test_a_token_budget_makes_the_profiles(tmp_path):
-    padded = Subject(spec_of(zoo.encoder(), tmp_path, tokens=TokenBudget(max_batch=4, max_sequence=9, beam_width=2)))
+    padded = LoadedModel(
+        spec_of(zoo.encoder(), tmp_path, tokens=TokenBudget(max_batch=4, max_sequence=9, beam_width=2))
+    )
     assert padded.ranges == [{"batch": (1, 4, 8), "sequence": (1, 5, 9)}]
     budget = TokenBudget(**PACKED, max_tokens=300, several_profiles=True)
-    packed = Subject(spec_of(zoo.mlp("rows"), tmp_path, tokens=budget))
+    packed = LoadedModel(spec_of(zoo.mlp("rows"), tmp_path, tokens=budget))
     assert packed.ranges == [{"rows": (1, 64, 64)}, {"rows": (64, 256, 256)}, {"rows": (256, 300, 300)}]
     assert {step.profile for step in packed.steps} == {0, 1, 2}
 
 
 def test_a_profile_is_swept_with_valid_inputs(tmp_path):
-    subject = Subject(spec_of(zoo.encoder(), tmp_path, profiles=({"ids": [[1, 2], [2, 8], [6, 20]]},)))
+    subject = LoadedModel(spec_of(zoo.encoder(), tmp_path, profiles=({"ids": [[1, 2], [2, 8], [6, 20]]},)))
     assert [(step.sample.name, step.sample.inputs["ids"].shape) for step in subject.steps] == [
         *(("smallest", (1, 2)), ("optimal", (2, 8)), ("largest", (6, 20)), ("odd", (5, 15))),
         *(("batch1", (1, 20)), ("equal-rows", (2, 8)), ("largest", (6, 20))),
@@ -144,22 +146,22 @@ def test_a_profile_is_swept_with_valid_inputs(tmp_path):
 
 def test_what_cannot_be_made_up_is_asked_for(tmp_path):
     with pytest.raises(InputError, match=r"input 'shape' decides a size or an index in node 'expand0'.*--inputs"):
-        settle(spec_of(zoo.reshaped(), tmp_path))
-    assert settle(spec_of(zoo.reshaped(), tmp_path, inputs={"shape": Recipe(value=[3, 16])})).steps
+        validate_model(spec_of(zoo.reshaped(), tmp_path))
+    assert validate_model(spec_of(zoo.reshaped(), tmp_path, inputs={"shape": Recipe(value=[3, 16])})).steps
     op = Drawing("offset")
     op("Gather", np.ones(4), op("Add", op.input("i", [3], np.int64), 2), name="y")
     with pytest.raises(InputError, match="input 'i' decides"):
-        settle(spec_of(op.model({"y": [3]}), tmp_path))
+        validate_model(spec_of(op.model({"y": [3]}), tmp_path))
     op = Drawing("logs")
     op("Log", op("Sub", op.input("x", [30]), 1.0), name="y")
     with pytest.raises(InputError, match="even in fp32, output 'y' is NaN for the generated inputs"):
-        settle(spec_of(op.model({"y": [30]}), tmp_path))
+        validate_model(spec_of(op.model({"y": [30]}), tmp_path))
 
 
 def test_sizes_that_the_model_cannot_run_are_avoided_and_said(tmp_path):
     op = Drawing("pairs")
     op("Reshape", op.input("x", ["batch", "length"]), [0, -1, 2], name="y")
-    subject = settle(spec_of(op.model({"y": None}), tmp_path))
+    subject = validate_model(spec_of(op.model({"y": None}), tmp_path))
     assert subject.ranges == [{"batch": (1, 2, 4), "length": (16, 32, 64)}] and subject.spec.skip == ("odd",)
     assert "the sample 'odd' is left out" in subject.notes(Precision.FP32)[0]
 
@@ -168,7 +170,7 @@ def test_equal_rows_are_held_together_only_where_the_oracle_keeps_rows_apart(tmp
     op = Drawing("rows")
     x = op("MatMul", op.input("x", ["batch", 32]), zoo.weight("w", 32, 40_000), name="apart")
     op("CumSum", x, 0, name="mixed")
-    subject = Subject(spec_of(op.model({"apart": ["batch", 40_000], "mixed": ["batch", 40_000]}), tmp_path))
+    subject = LoadedModel(spec_of(op.model({"apart": ["batch", 40_000], "mixed": ["batch", 40_000]}), tmp_path))
     (step,), case = [each for each in subject.steps if each.rows], subject.case(Precision.FP32)
     outputs = open_engine(case.model, Precision.FP32).run(step.sample.inputs)
     for updating in (False, True):  # with every value, and with a golden's sketch
@@ -203,7 +205,7 @@ def test_inputs_are_read_from_every_kind_of_file(tmp_path):
     np.save(tmp_path / "a.npy", np.asfortranarray(values["a"], ">f4"))
     np.save(tmp_path / "other.npy", values["b/c"])
     sources = ["named.npz", "unnamed.npz", "polygraphy.json", "results.json", "plain.JSON", "trtexec.json", "data"]
-    sets = arrays.read(Spec(folder=tmp_path, model=""), [*sources, "a.npy", "b/c=other.npy"], list(values), "input")
+    sets = arrays.read(CaseSpec(folder=tmp_path, model=""), [*sources, "a.npy", "b/c=other.npy"], list(values), "input")
     assert len({each.name for each in sets}) == 10
     for each in sets:
         assert {name: array.tolist() for name, array in each.values.items()} == {
@@ -214,7 +216,7 @@ def test_inputs_are_read_from_every_kind_of_file(tmp_path):
 def test_polygraphys_torch_tensors_are_not_unpickled(tmp_path):
     save_json([{"x": torch.ones(2)}], str(tmp_path / "inputs.json"))
     with pytest.raises(InputError, match="pickled torch tensors"):
-        arrays.read(Spec(folder=tmp_path, model=""), ["inputs.json"], ["x"], "input")
+        arrays.read(CaseSpec(folder=tmp_path, model=""), ["inputs.json"], ["x"], "input")
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -225,7 +227,7 @@ def test_weights_that_stay_in_their_file_give_the_same_results(tmp_path, monkeyp
     op("Tanh", op("MatMul", op.input("x", [2, 200]), op.constant(table, "table")), name="y")
     model, inputs = op.model({"y": [2, 300]}), {"x": seeded.normal("x", (2, 200)) / 20}
     path = zoo.saved(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path, save_as_external_data=external)
-    monkeypatch.setattr("trtconform.graphs.loading.IN_MEMORY_UP_TO", 1000)
+    monkeypatch.setattr("trtconform.graph.loading.IN_MEMORY_UP_TO", 1000)
     light = load_model(path)
     assert weights.any_in_file(light) and light.ByteSize() < 1000
     assert Case("a", light).digest == Case("a", model).digest and retype(light, "fp16").clamped == {"table": 1}
@@ -237,7 +239,7 @@ def test_weights_that_stay_in_their_file_give_the_same_results(tmp_path, monkeyp
 
 def test_a_model_in_fp16_keeps_its_fp32_parts(tmp_path):
     half = retype(zoo.overflowing(), "fp16", keep_fp32=["square", "mean", "root"]).model
-    subject = Subject(spec_of(half, tmp_path))
+    subject = LoadedModel(spec_of(half, tmp_path))
     assert retype(subject.case(Precision.FP16).model, "fp16").model == half
     assert {each.data_type for each in subject.case(Precision.BF16).model.graph.initializer} == {1, 7}
     inputs = subject.steps[0].sample.inputs

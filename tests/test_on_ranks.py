@@ -8,7 +8,7 @@ import pytest
 from fixtures.drawing import Drawing
 from trtconform import Mismatch
 from trtconform.errors import BuildError, InputError
-from trtconform.graphs.collectives import Collective
+from trtconform.parallel.collectives import Collective
 
 pytestmark = [pytest.mark.ranks(4), pytest.mark.precisions("fp32")]
 

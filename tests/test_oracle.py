@@ -9,7 +9,7 @@ from torch.nn import functional
 from fixtures.drawing import Drawing
 from trtconform import Summation, seeded
 from trtconform.errors import BuildError
-from trtconform.oracle.evaluate import evaluate
+from trtconform.reference.oracle.evaluate import evaluate
 
 EPSILON = float(np.float32(1e-5))
 IMAGE, KERNEL, FOUR, EIGHT = (2, 4, 8, 8), (4, 4, 3, 3), (4,), (8,)

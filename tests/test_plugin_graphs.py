@@ -15,11 +15,11 @@ from fixtures.plugins.scatter.own import own_case
 from trtconform import Case, Network, Plugin, Precision, Sample, judge, retype
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.backends.pipeline import build_plan
 from trtconform.errors import BuildError, InputError
-from trtconform.graphs import cutting, walk
-from trtconform.graphs.types import Types
-from trtconform.ranks.world import World
+from trtconform.execution.world import World
+from trtconform.graph import partition, walk
+from trtconform.graph.types import Types
+from trtconform.runner.build import build_plan
 
 in_engine = pytest.mark.skipif(
     (machine.tensorrt_version() or "1.6").startswith("1.6"), reason="needs a TensorRT that builds plugins"
@@ -109,7 +109,7 @@ def test_shapes_are_computed_again_after_a_cut():
     x = op("Relu", op.input("x", ["n", 4]))
     shape = op("Concat", op("Shape", x, end=1), [2, 2], axis=0)
     op("Reshape", op("Mystery", op("Reshape", x, shape)), shape, name="y")
-    before, node, after = cutting.cut(op.model({"y": None}), lambda each: each.op_type == "Mystery").stages
+    before, node, after = partition.cut(op.model({"y": None}), lambda each: each.op_type == "Mystery").stages
     assert [each.name for each in after.graph.input] == sorted([node.output[0], x])
     assert [each.op_type for each in after.graph.node] == ["Shape", "Concat", "Reshape"]
     assert {each.name for each in before.graph.output} == {x, node.input[0]}
@@ -119,7 +119,7 @@ def test_shapes_are_computed_again_after_a_cut():
 @in_engine
 def test_tensorrt_builds_the_plugin_into_the_engine_and_asks_for_its_alias(monkeypatch, tmp_path):
     from fixtures.plugins.scatter.plugin import ScatterAdd
-    from trtconform.cache import Cache
+    from trtconform._util.cache import Cache
 
     asked, answer = [], ScatterAdd.get_aliased_input
     monkeypatch.setattr(ScatterAdd, "get_aliased_input", lambda self, at: asked.append(at) or answer(self, at))
@@ -130,10 +130,10 @@ def test_tensorrt_builds_the_plugin_into_the_engine_and_asks_for_its_alias(monke
 
 @pytest.mark.builder
 def test_a_cut_graph_has_real_plans_on_both_sides():
-    from trtconform.backends.tensorrt.pieces import Pieces
+    from trtconform.backends.tensorrt.partitioned_plan import PartitionedPlan
 
     built = build(seeded_case(), cut_at_plugins=True)
-    before, plugin, after = Pieces.unpack(built.plan.data).steps
+    before, plugin, after = PartitionedPlan.unpack(built.plan.data).steps
     assert built.record.plugins == {"ScatterAdd": "between engines"} and built.record.plan == "ScatterAdd-fp16"
     assert before.plan.nbytes > 1000 and after.plan.nbytes > 1000
     assert (plugin.aliased, plugin.workspace) == ([0, -1], 4 * 4099 * 5)

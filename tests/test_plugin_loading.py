@@ -15,11 +15,11 @@ from projects import CHECKOUT
 from fixtures.drawing import Drawing
 from trtconform import Case, Field, Library, Plugin, Precision, check_plugin, load_plugin, seeded
 from trtconform.backends import machine
-from trtconform.backends.pipeline import build_plan
 from trtconform.errors import InputError
+from trtconform.execution.world import World
 from trtconform.plugins.fields import TYPES
 from trtconform.plugins.plugin import field_values
-from trtconform.ranks.world import World
+from trtconform.runner.build import build_plan
 
 pytestmark = pytest.mark.builder
 
@@ -36,7 +36,7 @@ def test_numbers_of_every_type_go_to_tensorrt_and_back(kind, data):
 
 
 def test_text_bytes_and_shapes_too_and_they_outlive_their_makers():
-    from trtconform.backends.tensorrt.flavor import trt
+    from trtconform.backends.tensorrt.compat import trt
     from trtconform.backends.tensorrt.plugins.fields import from_tensorrt, to_tensorrt
 
     assert {name: int(kind) for name, kind in trt.PluginFieldType.__members__.items()} == {
@@ -95,7 +95,7 @@ def build(case):
 def test_attributes_become_the_fields_that_tensorrts_parser_makes():
     from rule_breakers import Honest
 
-    from trtconform.backends.tensorrt.flavor import trt
+    from trtconform.backends.tensorrt.compat import trt
     from trtconform.backends.tensorrt.plugins.fields import from_tensorrt
     from trtconform.backends.tensorrt.plugins.instance import Creator
 
@@ -113,9 +113,9 @@ def test_attributes_become_the_fields_that_tensorrts_parser_makes():
 
 
 def test_creators_are_registered_once_and_clashes_and_v2_are_named():
-    from trtconform.backends.tensorrt import flavor
+    from trtconform.backends.tensorrt import compat
 
-    first, second = (creator_class(flavor.trt.IPluginCreatorV3One, "Twice") for _ in range(2))
+    first, second = (creator_class(compat.trt.IPluginCreatorV3One, "Twice") for _ in range(2))
     for each in (first, first, first()):
         load_plugin(each)
     with pytest.raises(InputError, match="cannot be registered as Twice version 1"):
@@ -128,17 +128,17 @@ def test_creators_are_registered_once_and_clashes_and_v2_are_named():
         load_plugin("fixtures.drawing:Creator")
     with pytest.raises(InputError, match="cannot import no_such_module"):
         load_plugin("no_such_module")
-    if not flavor.TAKES_V2_PLUGINS:
+    if not compat.TAKES_V2_PLUGINS:
         with pytest.raises(InputError, match="Old version 1 is a V2 plugin, which TensorRT"):
-            load_plugin(creator_class(flavor.trt.IPluginCreator, "Old"))
+            load_plugin(creator_class(compat.trt.IPluginCreator, "Old"))
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    from trtconform.backends.tensorrt import flavor
+    from trtconform.backends.tensorrt import compat
 
     path = tmp_path_factory.mktemp("a library") / "librepeat.so"
-    name = "libtensorrt_rtx.so.1" if flavor.IS_RTX else f"libnvinfer.so.{flavor.VERSION.partition('.')[0]}"
+    name = "libtensorrt_rtx.so.1" if compat.IS_RTX else f"libnvinfer.so.{compat.VERSION.partition('.')[0]}"
     source = Path(__file__).with_name("plugin_library.cpp")
     subprocess.run(["g++", "-shared", "-fPIC", f'-DTENSORRT="{name}"', source, "-o", path, "-ldl"], check=True)
     return path
@@ -148,7 +148,8 @@ def test_a_library_is_loaded_once_and_its_faults_list_what_is_registered(library
     (junk := library.with_name("junk.so")).write_text("no library")
     script = f"""
         import ctypes, pytest
-        from trtconform import Library, load_plugin
+        from trtconform import Library
+        from trtconform import load_plugin
         path = {str(library)!r}
         for source in (Library(path, "initRepeat", "acme"), path + ":initRepeat:acme", path, Library(path)):
             load_plugin(source)
@@ -181,7 +182,10 @@ USERS_TESTS = """
     import numpy as np, pytest
     sys.path.insert(0, {checkout!r})
     from fixtures.drawing import Drawing
-    from trtconform import Case, Plugin, Sample, seeded
+    from trtconform import Case
+    from trtconform import Plugin
+    from trtconform import Sample
+    from trtconform import seeded
 
     REPEAT = Plugin("Repeat", namespace="acme", reference=lambda x, times: np.concatenate([x] * times))
 

@@ -182,7 +182,7 @@ def test_fault(world, request):
 def test_an_engine_for_another_rank_count(ranks):
     body = """
 import onnx
-from trtconform.graphs.collectives import Collective
+from trtconform.parallel.collectives import Collective
 
 def test_fault(world, build_engine):
     ports = [[onnx.helper.make_tensor_value_info(name, 1, [4])] for name in "xy"]

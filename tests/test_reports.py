@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from runs import entry, node_test, run, timing
 
-from trtconform.gate.verdict import Thresholds, judge
+from trtconform.compare.expected import ExpectedOutput
+from trtconform.compare.heat import heat_map
 from trtconform.reporting import junit, markdown, page
-from trtconform.verdicts.expected import ExpectedOutput
-from trtconform.verdicts.heat import heat_map
+from trtconform.tools.gate.verdict import Thresholds, judge
 
 HOSTILE = "</script><img src=x onerror='window.hacked=1'> `|*_[a](http://b) @c $style \x00\ud800"
 

@@ -10,9 +10,9 @@ from fixtures.drawing import Drawing
 from trtconform import Precision, retype, seeded
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import InputError
-from trtconform.graphs import walk
-from trtconform.graphs.fingerprint import fingerprint
-from trtconform.graphs.types import Types, onnx_type
+from trtconform.graph import walk
+from trtconform.graph.fingerprint import fingerprint
+from trtconform.graph.types import Types, onnx_type
 
 halves = pytest.mark.parametrize("precision", [Precision.FP16, Precision.BF16])
 

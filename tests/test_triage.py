@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from fixtures.drawing import Drawing
 from trtconform import Case, Plugin, Precision, Sample, seeded
 from trtconform.backends import choice
-from trtconform.oracle.evaluate import evaluate
-from trtconform.triage.blame import Culprit, Inquiry
-from trtconform.triage.parts import Parts
-from trtconform.triage.shrinking import shrink
-from trtconform.workers import Lost, Workers
+from trtconform.execution.workers import Lost, Workers
+from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.tools.triage.blame import RootCause, Triage
+from trtconform.tools.triage.shrinking import shrink
+from trtconform.tools.triage.subgraphs import Subgraphs
 
 
 @given(st.sets(st.integers(0, 199), min_size=1, max_size=8), st.integers(1, 4))
@@ -53,7 +53,7 @@ def samples(*sizes):
 @given(st.sets(st.integers(0, 23), min_size=1), st.booleans())
 def test_a_part_computes_what_the_whole_does_and_exposes_nothing_inside(positions, dynamic):
     case = Case("whole", zoo.buried_refusal(), samples(1, 3)[: 1 + dynamic])
-    part = Parts(case, case.samples).case(positions)
+    part = Subgraphs(case, case.samples).case(positions)
     graph, names = part.model.graph, [each.name for each in part.model.graph.output]
     assert len(graph.node) == len(positions) and not {name for node in graph.node for name in node.input} & set(names)
     whole = evaluate(case.model, case.samples[-1].inputs, also=names).values
@@ -71,8 +71,8 @@ def reproduce(folder):
 @pytest.mark.builder
 def test_a_refused_graph_is_cut_down_to_its_node_and_reported(tmp_path):
     case = Case("buried", zoo.buried_refusal(), samples(1, 3))
-    finding = Inquiry(case, Precision.FP32, choice.resolve("auto"), tmp_path).run()
-    assert (finding.culprit, finding.nodes) == (Culprit.TENSORRT, 1) and "volumes (Det)" in str(finding)
+    finding = Triage(case, Precision.FP32, choice.resolve("auto"), tmp_path).run()
+    assert (finding.culprit, finding.nodes) == (RootCause.TENSORRT, 1) and "volumes (Det)" in str(finding)
     assert [node.op_type for node in onnx.load(finding.folder / "model.onnx").graph.node] == ["Det"]
     code, said = reproduce(finding.folder)
     assert code == 1 and "FAILED: the parser refused" in said
@@ -81,7 +81,7 @@ def test_a_refused_graph_is_cut_down_to_its_node_and_reported(tmp_path):
 @pytest.mark.builder
 def test_a_sound_model_has_no_finding(tmp_path):
     case = Case("mlp", zoo.mlp(), [Sample("one", {"x": seeded.normal("x", (2, 32))})])
-    assert Inquiry(case, Precision.BF16, choice.resolve("auto"), tmp_path).run() is None
+    assert Triage(case, Precision.BF16, choice.resolve("auto"), tmp_path).run() is None
 
 
 @pytest.mark.builder
@@ -102,8 +102,8 @@ def test_a_plugins_fault_is_the_plugins(tmp_path, name, words):
         [Sample("one", {"x": seeded.normal("x", (2, 3, 4, 8))})],
         plugins=[plugin],
     )
-    finding = Inquiry(case, Precision.FP16, choice.resolve("auto"), tmp_path).run()
-    assert (finding.culprit, finding.nodes) == (Culprit.PLUGIN, 1) and words in str(finding)
+    finding = Triage(case, Precision.FP16, choice.resolve("auto"), tmp_path).run()
+    assert (finding.culprit, finding.nodes) == (RootCause.PLUGIN, 1) and words in str(finding)
 
 
 @pytest.mark.gpu
@@ -127,4 +127,4 @@ def test_an_output_that_the_graph_also_reads_stays_an_output():
     op = Drawing("two outputs")
     op("Neg", op("Tanh", op.input("x", [1, 128]), name="inner"), name="y")
     case = Case("whole", op.model({"inner": [1, 128], "y": [1, 128]}), samples(1))
-    assert [each.name for each in Parts(case, case.samples).case([0, 1]).model.graph.output] == ["inner", "y"]
+    assert [each.name for each in Subgraphs(case, case.samples).case([0, 1]).model.graph.output] == ["inner", "y"]

@@ -14,9 +14,9 @@ from fixtures.proof.subjects import HELD_OUT, Layers, score
 from fixtures.proof.trial import Trial
 from trtconform import Case, Precision, Tolerance, judge, retype, seeded, tensors
 from trtconform.backends.cpu.backend import open_engine
+from trtconform.compare.assess import assess
 from trtconform.errors import InputError
-from trtconform.verdicts.assess import assess
-from trtconform.verdicts.judge import expect
+from trtconform.reference.expectation import expect
 
 FP16 = Precision.FP16
 

@@ -14,11 +14,11 @@ from fixtures.collectives import exact_result, share
 from fixtures.swiglu import swiglu_case
 from trtconform import Precision, TensorParallel, seeded
 from trtconform.errors import InputError, ShardingError
-from trtconform.goldens.store import read_array, read_manifest, referenced_files
-from trtconform.graphs import walk
-from trtconform.graphs.collectives import OPERATIONS, REDUCING, REDUCTIONS, Collective, collectives
-from trtconform.oracle.evaluate import evaluate
-from trtconform.verdicts.judge import expect
+from trtconform.graph import walk
+from trtconform.parallel.collectives import OPERATIONS, REDUCING, REDUCTIONS, Collective, collectives
+from trtconform.reference.expectation import expect
+from trtconform.reference.goldens.store import read_array, read_manifest, referenced_files
+from trtconform.reference.oracle.evaluate import evaluate
 
 
 @pytest.mark.parametrize("make", [attention_case, swiglu_case])

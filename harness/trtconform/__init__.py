@@ -6,30 +6,32 @@ pytest imports this package in every project where it is installed, so the names
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trtconform import _released
+
 if TYPE_CHECKING:
-    from trtconform.backends.loading import load_plugin
+    from trtconform.backends.plugin_loading import load_plugin
     from trtconform.case import Case, Reference, Sample
-    from trtconform.contract.check import check_plugin
-    from trtconform.contract.rules import ContractReport, Rule
+    from trtconform.compare.tolerance import Tolerance
+    from trtconform.compare.verdict import Verdict
     from trtconform.errors import Mismatch, TrtconformError
-    from trtconform.graphs.retype import retype
-    from trtconform.graphs.shard import ContextParallel, TensorParallel
-    from trtconform.graphs.signature import ShapeRange
+    from trtconform.graph.retype import retype
+    from trtconform.graph.signature import ShapeRange
+    from trtconform.parallel.shard import ContextParallel, TensorParallel
     from trtconform.plugins.fields import Field
     from trtconform.plugins.network import Network
     from trtconform.plugins.plugin import Library, Plugin
     from trtconform.precision import Precision
+    from trtconform.reference.expectation import judge
     from trtconform.settings import BuilderSettings
     from trtconform.summation import Summation
-    from trtconform.verdicts.judge import judge
-    from trtconform.verdicts.tolerance import Tolerance
-    from trtconform.verdicts.verdict import Verdict
+    from trtconform.tools.contract.check import check_plugin
+    from trtconform.tools.contract.rules import ContractReport, Rule
 
 _HOMES = {
     "BuilderSettings": "settings",
     "Case": "case",
-    "ContextParallel": "graphs.shard",
-    "ContractReport": "contract.rules",
+    "ContextParallel": "parallel.shard",
+    "ContractReport": "tools.contract.rules",
     "Field": "plugins.fields",
     "Library": "plugins.plugin",
     "Mismatch": "errors",
@@ -37,18 +39,18 @@ _HOMES = {
     "Plugin": "plugins.plugin",
     "Precision": "precision",
     "Reference": "case",
-    "Rule": "contract.rules",
+    "Rule": "tools.contract.rules",
     "Sample": "case",
-    "ShapeRange": "graphs.signature",
+    "ShapeRange": "graph.signature",
     "Summation": "summation",
-    "TensorParallel": "graphs.shard",
-    "Tolerance": "verdicts.tolerance",
+    "TensorParallel": "parallel.shard",
+    "Tolerance": "compare.tolerance",
     "TrtconformError": "errors",
-    "Verdict": "verdicts.verdict",
-    "check_plugin": "contract.check",
-    "judge": "verdicts.judge",
-    "load_plugin": "backends.loading",
-    "retype": "graphs.retype",
+    "Verdict": "compare.verdict",
+    "check_plugin": "tools.contract.check",
+    "judge": "reference.expectation",
+    "load_plugin": "backends.plugin_loading",
+    "retype": "graph.retype",
 }
 
 __all__ = [
@@ -82,3 +84,6 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trtconform' has no attribute {name!r}")
     return getattr(importlib.import_module(f"trtconform.{_HOMES[name]}"), name)
+
+
+_released.install()

@@ -13,10 +13,10 @@ import onnx
 
 from trtconform import tensors
 from trtconform.errors import InputError
-from trtconform.graphs.fingerprint import fingerprint
-from trtconform.graphs.loading import ModelSource, load_model
-from trtconform.graphs.shard import Sharding
-from trtconform.graphs.signature import Profile, ShapeRange, Signature, ValueRange
+from trtconform.graph.fingerprint import fingerprint
+from trtconform.graph.loading import ModelSource, load_model
+from trtconform.graph.signature import Profile, ShapeRange, Signature, ValueRange
+from trtconform.parallel.shard import Sharding
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Plugin

@@ -1,15 +1,15 @@
 """The errors trtconform raises. Each message gives the cause, then the remedy."""
 
-from trtconform.outcomes import Result
+from trtconform.status import Status
 
 
 class TrtconformError(Exception):
     """Base of every error that trtconform raises on purpose."""
 
-    failure: Result | None = None
+    failure: Status | None = None
     """For an error that is a verdict on an engine: of which kind."""
 
-    def __init__(self, *text: object, failure: Result | None = None) -> None:
+    def __init__(self, *text: object, failure: Status | None = None) -> None:
         super().__init__(*text)
         self.failure = failure or self.failure
 
@@ -33,13 +33,13 @@ class ShardingError(TrtconformError):
 class BuildError(TrtconformError):
     """A backend refused a graph."""
 
-    failure = Result.UNSUPPORTED
+    failure = Status.UNSUPPORTED
 
 
 class RunError(TrtconformError):
     """An engine could not be loaded or run."""
 
-    failure = Result.RUN_ERROR
+    failure = Status.RUN_ERROR
 
 
 class PluginError(TrtconformError):
@@ -77,7 +77,7 @@ class GoldenDamaged(GoldenError):
 class Mismatch(TrtconformError, AssertionError):
     """An output is wrong."""
 
-    failure = Result.WRONG_VALUES
+    failure = Status.WRONG_VALUES
 
 
 class Nonconforming(TrtconformError, AssertionError):

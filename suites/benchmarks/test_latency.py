@@ -2,7 +2,7 @@
 
 import pytest
 
-from trtconform.graphs.collectives import OPERATIONS
+from trtconform.parallel.collectives import OPERATIONS
 
 
 @pytest.mark.ranks(1, 2, 4, on_request=8)

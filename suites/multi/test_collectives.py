@@ -3,7 +3,7 @@
 import ml_dtypes
 import pytest
 
-from trtconform.graphs.collectives import OPERATIONS, REDUCING, REDUCTIONS, ROOTED
+from trtconform.parallel.collectives import OPERATIONS, REDUCING, REDUCTIONS, ROOTED
 
 pytestmark = pytest.mark.ranks(2, 4, on_request=8)
 MOVING = [operation for operation in OPERATIONS if operation not in REDUCING]

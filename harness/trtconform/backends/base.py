@@ -10,9 +10,9 @@ import onnx
 
 from trtconform import tensors
 from trtconform.errors import RunError
-from trtconform.graphs.signature import Profile, Signature, ValueRange
+from trtconform.execution.world import World
+from trtconform.graph.signature import Profile, Signature, ValueRange
 from trtconform.precision import Precision
-from trtconform.ranks.world import World
 from trtconform.settings import BuilderSettings
 
 
@@ -47,14 +47,14 @@ class Builder(Protocol):
     def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan: ...
 
 
-class Lap(NamedTuple):
+class Iteration(NamedTuple):
     seconds: float
     enqueue: float
     """The host's seconds to queue the engine; 0 where nothing is queued."""
 
 
 class Stopwatch(Protocol):
-    def lap(self) -> Lap:
+    def iterate(self) -> Iteration:
         """Run the engine once more. On several ranks, all call this."""
 
     def control(self) -> float:
@@ -67,7 +67,7 @@ class Stopwatch(Protocol):
         """How it measures, and the engine's device memory."""
 
 
-class Launch(Protocol):
+class Bindings(Protocol):
     """An engine with its inputs in place."""
 
     def run(self) -> float:
@@ -85,7 +85,7 @@ class Engine(ABC):
     """A loaded plan. If its graph has collectives, all ranks must run it together."""
 
     clock: str
-    """What `Launch.run` measures with."""
+    """What `Bindings.run` measures with."""
 
     def __init__(self, signature: Signature, world: World) -> None:
         self.signature = signature
@@ -98,7 +98,7 @@ class Engine(ABC):
         launch.run()
         return launch.outputs(on_device)
 
-    def prepare(self, inputs: tensors.Tensors, *, profile: int = 0) -> Launch:
+    def prepare(self, inputs: tensors.Tensors, *, profile: int = 0) -> Bindings:
         """Put the inputs in place, in `profile` if it fits them. The launch is valid until the next one is prepared."""
         if self._closed:
             raise RunError("this engine is closed: it ends with the test that built it. Build it again.")
@@ -106,7 +106,7 @@ class Engine(ABC):
         return self._prepare(conformed, self.signature.profile_for(conformed, profile))
 
     @abstractmethod
-    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch: ...
+    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings: ...
 
     def close(self) -> None:
         self._closed = True

@@ -17,7 +17,7 @@ def enabled() -> bool:
     return os.environ.get(REQUEST) == "1"
 
 
-def settle() -> None:
+def configure() -> None:
     """Call before any NVIDIA library is loaded."""
     if enabled():
         os.environ.pop(_OVERRIDE, None)

@@ -10,26 +10,27 @@ from pathlib import Path
 
 import numpy as np
 
-from trtconform import progress, seeded, tensors
+from trtconform import seeded, tensors
+from trtconform._util import progress
+from trtconform._util.files import open_error
+from trtconform._util.parsing import parse_share
 from trtconform.backends import choice, tf32
-from trtconform.backends.loading import load_plugin
+from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case, Sample
 from trtconform.cli.model_options import spec_from
+from trtconform.compare.assess import assess
 from trtconform.errors import InputError, SetupError
-from trtconform.files import open_error
-from trtconform.graphs.signature import Signature
-from trtconform.models import arrays
-from trtconform.models.settling import settle
-from trtconform.models.spec import Spec
+from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
+from trtconform.reference.expectation import expect
 from trtconform.reporting import digest
 from trtconform.reporting.environment import differences, headline
-from trtconform.sizes import parse_share
-from trtconform.timing.contenders import Entry, Local, Remote
-from trtconform.timing.duel import CONFIDENCE, Duel, duel
-from trtconform.triage.attempts import portable
-from trtconform.verdicts.assess import assess
-from trtconform.verdicts.judge import expect
+from trtconform.sources import arrays
+from trtconform.sources.spec import CaseSpec
+from trtconform.sources.validation import validate_model
+from trtconform.tools.timing.ab import CONFIDENCE, ABResult, duel
+from trtconform.tools.timing.candidates import Entry, Local, Remote
+from trtconform.tools.triage.attempts import portable
 
 _EXIT_CODES = {"passed": 0, "slower": 1, "inconclusive": 3}
 _PLAN_SUFFIXES = (".plan", ".engine", ".trt")
@@ -70,7 +71,7 @@ def _setting(entry: Entry) -> str:
     return f"in {entry.precision} on {shapes}" if isinstance(entry.source, Case) else f"on {shapes}"
 
 
-def _conclusion(result: Duel) -> Iterator[str]:
+def _conclusion(result: ABResult) -> Iterator[str]:
     low, high = result.interval or (0, np.inf)
     yield f"B / A = {result.ratio:.3f} ({CONFIDENCE:.0%} interval {low:.3f} to {high:.3f}, from {result.bouts} bouts)"
     limit = f"{100 * result.threshold:g}%"
@@ -115,9 +116,9 @@ def _takes(signature: Signature, inputs: dict[str, np.ndarray] | None) -> bool:
 
 
 def _model(
-    spec: Spec, given: argparse.Namespace, shared: dict[str, np.ndarray] | None
+    spec: CaseSpec, given: argparse.Namespace, shared: dict[str, np.ndarray] | None
 ) -> tuple[Case, dict[str, np.ndarray], Precision]:
-    subject = settle(dataclasses.replace(spec, ranks=()))
+    subject = validate_model(dataclasses.replace(spec, ranks=()))
     if subject.sharded:
         raise InputError(f"{spec.model} is sharded, and ab runs on one rank. Time it with a case file and the gate.")
     precision = spec.precisions[0] if given.precision or len(spec.precisions) == 1 else subject.own_precision
@@ -128,14 +129,14 @@ def _model(
 
 
 def _plan(
-    spec: Spec, backend: str, shared: dict[str, np.ndarray] | None
+    spec: CaseSpec, backend: str, shared: dict[str, np.ndarray] | None
 ) -> tuple[Path, dict[str, np.ndarray], Precision]:
     if problem := open_error(path := spec.path(spec.model)):
         raise InputError(problem)
     if backend != "tensorrt":
         raise SetupError(f"{spec.model} is a plan, which runs only on the tensorrt backend, with a GPU.")
     precision = Precision.TF32 if tf32.enabled() else Precision.FP32  # it only says how the process is set up
-    from trtconform.backends.tensorrt.foreign import open_plan
+    from trtconform.backends.tensorrt.prebuilt import open_plan
 
     for source in spec.plugins:
         load_plugin(source)

@@ -4,10 +4,10 @@ import argparse
 import functools
 from typing import Any
 
+from trtconform._util.parsing import for_argparse, list_of, parse_count, parse_ranks, parse_time
 from trtconform.backends import machine
 from trtconform.backends.choice import BACKENDS
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
-from trtconform.sizes import for_argparse, list_of, parse_count, parse_ranks, parse_time
 
 _SEVERAL: dict[str, Any] = {"action": "append", "default": []}
 _seconds = for_argparse(parse_time)

@@ -9,23 +9,23 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtconform import progress
+from trtconform._util import progress
+from trtconform._util.cache import Cache
+from trtconform._util.files import file_name, open_error
 from trtconform.backends import choice
-from trtconform.cache import Cache
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError, SetupError
-from trtconform.files import file_name, open_error
-from trtconform.models.foreign import given_outputs, precision_of
-from trtconform.models.settling import settle
-from trtconform.models.spec import Spec
-from trtconform.models.subject import Subject
-from trtconform.models.writing import as_toml
+from trtconform.execution.launched import without_launcher
 from trtconform.precision import Precision
-from trtconform.pytest_layer.rerun import COMMAND
-from trtconform.pytest_layer.state import CASE_FILE_SUFFIX
-from trtconform.ranks.launched import without_launcher
+from trtconform.pytest_plugin.rerun import COMMAND
+from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX
 from trtconform.reporting.model_table import tabulate
 from trtconform.reporting.results import FAILURES, Json
+from trtconform.sources.loaded_model import LoadedModel
+from trtconform.sources.precomputed import given_outputs, precision_of
+from trtconform.sources.spec import CaseSpec
+from trtconform.sources.validation import validate_model
+from trtconform.sources.writing import as_toml
 
 _BAD_INPUT = ("InputError", "SetupError", "ShardingError", "GoldenMissing", "GoldenStale", "GoldenDamaged")
 
@@ -41,25 +41,25 @@ def check(given: argparse.Namespace) -> int:
     return exit_code(results)
 
 
-def prepare(spec: Spec, backend: str, *, precision_given: bool) -> Subject:
+def prepare(spec: CaseSpec, backend: str, *, precision_given: bool) -> LoadedModel:
     """Refuse all that is wrong with the request. Outputs and plans that come from elsewhere have one precision."""
     shown = None
     if spec.engine:
         spec, shown = _fit_to_engine(spec, backend)
-    subject = settle(spec)
+    subject = validate_model(spec)
     if spec.outputs:
         shown = precision_of({name: each.dtype for name, each in given_outputs(subject)[0].values.items()})
     if spec.engine or spec.outputs:
         if precision_given and len(spec.precisions) > 1:
             raise InputError("what was made elsewhere has one precision. Name it, as in --precision fp16.")
         precisions = spec.precisions if precision_given else (shown or subject.own_precision,)
-        subject = Subject(dataclasses.replace(subject.spec, precisions=precisions), subject.graphs)
+        subject = LoadedModel(dataclasses.replace(subject.spec, precisions=precisions), subject.graphs)
     for ranks in subject.ranks:
         subject.steps_on(ranks)
     return subject
 
 
-def _fit_to_engine(spec: Spec, backend: str) -> tuple[Spec, Precision | None]:
+def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | None]:
     """Take the profiles from the plan."""
     assert spec.engine is not None
     if problem := open_error(spec.path(spec.engine)):
@@ -68,9 +68,9 @@ def _fit_to_engine(spec: Spec, backend: str) -> tuple[Spec, Precision | None]:
         raise SetupError(
             "a plan runs only on the tensorrt backend, with a GPU, on one rank. Without one, drop --engine."
         )
-    from trtconform.backends.tensorrt.foreign import open_plan
+    from trtconform.backends.tensorrt.prebuilt import open_plan
 
-    own = Subject(spec).signature  # loads the plugins too
+    own = LoadedModel(spec).signature  # loads the plugins too
     _, signature = open_plan(spec.path(spec.engine))
     for role, ours, theirs in (("inputs", own.inputs, signature.inputs), ("outputs", own.outputs, signature.outputs)):
         if ours.keys() != theirs.keys():
@@ -84,7 +84,7 @@ def _fit_to_engine(spec: Spec, backend: str) -> tuple[Spec, Precision | None]:
     return spec if spec.profiles else dataclasses.replace(spec, profiles=profiles), precision_of(types)
 
 
-def describe(subject: Subject) -> str:
+def describe(subject: LoadedModel) -> str:
     nodes = len(subject.graphs[0].graph.node)
     samples = ", ".join(dict.fromkeys(step.sample.name for step in subject.steps))
     ranges = [", ".join(f"{name} {low} to {high}" for name, (low, _, high) in each.items()) for each in subject.ranges]
@@ -92,7 +92,7 @@ def describe(subject: Subject) -> str:
     return "; ".join([size, *filter(None, ranges), f"samples {samples}"])
 
 
-def run_case(subject: Subject, given: argparse.Namespace, backend: str, extra: Sequence[str] = ()) -> Json:
+def run_case(subject: LoadedModel, given: argparse.Namespace, backend: str, extra: Sequence[str] = ()) -> Json:
     spec = dataclasses.replace(subject.spec, ranks=subject.ranks)
     builds = backend == "cpu" and not choice.why_no_builder() and not getattr(given, "no_build", True)
     with Cache().scratch() as folder:

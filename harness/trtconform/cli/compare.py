@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trtconform import npy
-from trtconform.verdicts.tolerance import Tolerance, compare
+from trtconform._util import npy
+from trtconform.compare.tolerance import Tolerance, compare
 
 
 def compare_files(actual: str, expected: str, *, rtol: float, atol: float) -> int:

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from trtconform._util.cache import Cache
 from trtconform.backends import choice, machine
-from trtconform.cache import Cache
 from trtconform.errors import TrtconformError
-from trtconform.ranks import launcher
+from trtconform.execution import launcher
 from trtconform.reporting.environment import describe, headline
 
 _EXTRA = 'in the checkout, pip install ".[{}]"'

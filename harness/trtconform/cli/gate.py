@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from trtconform.gate import baselines
-from trtconform.gate.verdict import EXIT_CODES, Thresholds, against
+from trtconform._util.parsing import parse_share
 from trtconform.reporting import digest, results, views
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.summary import gate_summary
-from trtconform.sizes import parse_share
+from trtconform.tools.gate import baselines
+from trtconform.tools.gate.verdict import EXIT_CODES, Thresholds, against
 
 
 def _read(name: str) -> results.Json:

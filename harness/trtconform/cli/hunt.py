@@ -12,18 +12,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from trtconform import progress
+from trtconform._util import progress
+from trtconform._util.files import file_name, require_writable
 from trtconform.backends import choice
 from trtconform.errors import InputError, SetupError
-from trtconform.files import file_name, require_writable
-from trtconform.hunt.recipes import realize
-from trtconform.hunt.search import Fault, Search, Trial
-from trtconform.outcomes import Result
-from trtconform.ranks.launcher import find_launcher
+from trtconform.execution.launcher import find_launcher
 from trtconform.reporting.digest import plural
 from trtconform.reporting.environment import describe, headline
-from trtconform.triage import bug_report
-from trtconform.triage.pools import Pools
+from trtconform.status import Status
+from trtconform.tools.fuzz.recipes import realize
+from trtconform.tools.fuzz.search import Fault, Search, Trial
+from trtconform.tools.triage import bug_report
+from trtconform.tools.triage.pools import Pools
 
 _USUAL_MINUTES = 5.0
 _MOST_NAMED = 12
@@ -58,7 +58,7 @@ def hunt(given: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, usual)
         print("\n".join(report.closing()))
-    return 1 if report.faults else 0 if report.endings[Result.PASSED] + report.endings[Result.BUILT] else 3
+    return 1 if report.faults else 0 if report.endings[Status.PASSED] + report.endings[Status.BUILT] else 3
 
 
 def _tell(fault: Fault, seconds: float) -> None:

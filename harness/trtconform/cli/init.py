@@ -5,17 +5,17 @@ import dataclasses
 import os
 from pathlib import Path
 
-from trtconform import progress
+from trtconform._util import progress
+from trtconform._util.files import file_name, write_atomically
 from trtconform.cli.check import describe
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError
-from trtconform.files import file_name, write_atomically
-from trtconform.goldens.store import GoldenFile
-from trtconform.goldens.update import update
-from trtconform.models.settling import settle
-from trtconform.models.writing import as_toml
 from trtconform.precision import Precision
-from trtconform.pytest_layer.state import CASE_FILE_SUFFIX
+from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX
+from trtconform.reference.goldens.store import GoldenFile
+from trtconform.reference.goldens.update import update
+from trtconform.sources.validation import validate_model
+from trtconform.sources.writing import as_toml
 
 
 def init(given: argparse.Namespace) -> int:
@@ -25,13 +25,13 @@ def init(given: argparse.Namespace) -> int:
         raise InputError(f"{_short(path)} exists. Run `pytest --update-golden` to renew its goldens, or pass --force.")
     unfit: dict[Precision, str] = {}
     with progress.shown():
-        subject = settle(spec)
+        subject = validate_model(spec)
         for precision in spec.precisions:
             case = subject.case(precision)
             for sample in case.samples:
                 progress.report(f"{case.name} in {precision}: writing the golden of the sample {sample.name}")
                 update(golden := GoldenFile(path.parent / "golden", case, sample, precision))
-                if problem := golden.load().unfit:
+                if problem := golden.load().unstable:
                     unfit.setdefault(precision, problem)
     spec = dataclasses.replace(subject.spec, ranks=subject.ranks if subject.sharded else spec.ranks)
     write_atomically(path, as_toml(spec.relocated(path.parent)).encode(errors="surrogateescape"))

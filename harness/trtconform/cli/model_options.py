@@ -6,17 +6,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from trtconform._util.parsing import list_of, parse_bytes, parse_ranks
 from trtconform.errors import InputError
-from trtconform.models import spec as case_file
-from trtconform.models.spec import Spec
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
-from trtconform.sizes import list_of, parse_bytes, parse_ranks
+from trtconform.sources import spec as case_file
+from trtconform.sources.spec import CaseSpec
 
 
-def spec_from(given: argparse.Namespace) -> Spec:
+def spec_from(given: argparse.Namespace) -> CaseSpec:
     """Of a model, or of a case file with the options on top."""
-    typed = Spec(
+    typed = CaseSpec(
         folder=Path.cwd(),
         model=given.model,
         goldens=False,
@@ -39,7 +39,7 @@ def spec_from(given: argparse.Namespace) -> Spec:
     return spec
 
 
-def _on_top(typed: Spec, given: argparse.Namespace) -> Spec:
+def _on_top(typed: CaseSpec, given: argparse.Namespace) -> CaseSpec:
     """The file's goldens hold only for its own inputs, shapes and precisions."""
     base = case_file.read(typed.path(typed.model))
     typed = typed.relocated(base.folder)

@@ -25,8 +25,8 @@ def run(arguments: Sequence[str]) -> int:
     sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
     import pytest
 
-    from trtconform.pytest_layer.options import mentioned, values_among
-    from trtconform.pytest_layer.rerun import COMMAND
+    from trtconform.pytest_plugin.options import mentioned, values_among
+    from trtconform.pytest_plugin.rerun import COMMAND
 
     root, here = suites_root(), Path.cwd()
     if mentioned(arguments, "--update-golden") and not mentioned(arguments, "--golden-dir"):

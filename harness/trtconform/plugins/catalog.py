@@ -3,9 +3,9 @@
 import onnx
 
 from trtconform.errors import BuildError, InputError
-from trtconform.graphs import walk
-from trtconform.graphs.collectives import OP_TYPE
-from trtconform.graphs.types import is_standard
+from trtconform.graph import walk
+from trtconform.graph.types import is_standard
+from trtconform.parallel.collectives import OP_TYPE
 from trtconform.plugins.plugin import Identity, Plugin
 
 _known: dict[Identity, Plugin] = {}

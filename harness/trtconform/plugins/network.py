@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from trtconform.errors import InputError
-from trtconform.graphs.types import onnx_type
+from trtconform.graph.types import onnx_type
 from trtconform.plugins.plugin import Plugin
 
 Shape = Sequence[int | str | None]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import helper
 
-from trtconform.graphs import walk
+from trtconform.graph import walk
 
 IN_ENGINE = "inside the engine"
 BETWEEN_ENGINES = "between engines"

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from trtconform.outcomes import Result
 from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.reporting import operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
+from trtconform.status import Status
 
 Table = list[list[str]]
 """With its header first; empty if it has no rows."""
@@ -128,7 +128,7 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     tests = results["tests"]
     others = [test for test in tests if not operators.operator(test)]
-    built = sum(result_of(test) == Result.BUILT for test in tests)
+    built = sum(result_of(test) == Status.BUILT for test in tests)
     builder = results["environment"].get("tensorrt")
     unjudged = sum(not test["checks"] for test in timed(tests))
     for title, lines in (

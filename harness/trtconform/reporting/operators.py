@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from trtconform.outcomes import Result
 from trtconform.reporting.results import FAILURES, Json
+from trtconform.status import Status
 
-_ORDER = {str(result): at for at, result in enumerate(Result)}
+_ORDER = {str(result): at for at, result in enumerate(Status)}
 
 
 def operator(test: Json) -> str | None:

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from trtconform._util.files import read_text, write_atomically
 from trtconform.errors import InputError
-from trtconform.files import read_text, write_atomically
 
 FORMAT = 1
 NOT_RUN = "not run"

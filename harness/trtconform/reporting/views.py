@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trtconform.files import write_atomically
+from trtconform._util.files import write_atomically
 from trtconform.reporting import junit, markdown, page
 from trtconform.reporting.results import Json
 

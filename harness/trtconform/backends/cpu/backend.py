@@ -11,18 +11,18 @@ import onnx
 import onnxruntime
 
 from trtconform import tensors
-from trtconform.backends.base import BuildOptions, Engine, Launch, Plan, Stopwatch
+from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch
 from trtconform.backends.cpu.stages import cut
 from trtconform.backends.cpu.stopwatch import HostStopwatch
 from trtconform.errors import InputError
-from trtconform.graphs import quantized, walk
-from trtconform.graphs.runtime import in_supported_opset
-from trtconform.graphs.signature import Signature
-from trtconform.graphs.widen import emulate
+from trtconform.execution.world import World
+from trtconform.graph import quantized, walk
+from trtconform.graph.runtime import in_supported_opset
+from trtconform.graph.signature import Signature
+from trtconform.graph.widen import emulate
 from trtconform.plugins import catalog
 from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.precision import Precision
-from trtconform.ranks.world import World
 
 
 class CpuBackend:
@@ -63,9 +63,9 @@ class CpuEngine(Engine):
         if self._emulation:
             self._stages, self._emulation = cut(self._emulation, 1, self.world)[0], None
 
-    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch:
+    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings:
         halves = (Precision.FP16.dtype, Precision.BF16.dtype)
-        return _Launch(
+        return _Bindings(
             self, {name: each.astype(np.float32) if each.dtype in halves else each for name, each in inputs.items()}
         )
 
@@ -77,7 +77,7 @@ class CpuEngine(Engine):
 
 
 @dataclass
-class _Launch:
+class _Bindings:
     engine: CpuEngine
     inputs: Mapping[str, np.ndarray]
     results: dict[str, np.ndarray] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from mpi4py import MPI
 
 from trtconform import tensors
 from trtconform.errors import RunError
-from trtconform.graphs.collectives import REDUCING, Collective
+from trtconform.parallel.collectives import REDUCING, Collective
 
 _REDUCTIONS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
 

@@ -9,14 +9,14 @@ import onnx
 
 from trtconform import tensors
 from trtconform.errors import BuildError, InputError, RunError
-from trtconform.graphs import cutting, walk, weights
-from trtconform.graphs.collectives import OP_TYPE, Collective
-from trtconform.graphs.runtime import open_session
-from trtconform.graphs.types import numpy_type
-from trtconform.graphs.widen import ROUNDING_ATTRIBUTE
+from trtconform.execution.world import World
+from trtconform.graph import partition, walk, weights
+from trtconform.graph.runtime import open_session
+from trtconform.graph.types import numpy_type
+from trtconform.graph.widen import ROUNDING_ATTRIBUTE
+from trtconform.parallel.collectives import OP_TYPE, Collective
 from trtconform.plugins import catalog, reference
 from trtconform.plugins.plugin import field_values
-from trtconform.ranks.world import World
 
 
 class Stage(Protocol):
@@ -79,7 +79,7 @@ class Referral:
 
 def cut(model: onnx.ModelProto, threads: int, world: World) -> tuple[list[Stage], dict[str, np.ndarray]]:
     """The stages in order, and the weights that are used outside any computation."""
-    parts = cutting.cut(model, lambda node: node.op_type == OP_TYPE or catalog.needs_reference(node))
+    parts = partition.cut(model, lambda node: node.op_type == OP_TYPE or catalog.needs_reference(node))
 
     def stage(part: onnx.ModelProto | onnx.NodeProto) -> Stage:
         if isinstance(part, onnx.ModelProto):

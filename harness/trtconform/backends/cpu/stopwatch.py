@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform.backends.base import Lap
+from trtconform.backends.base import Iteration
 
 _OPERAND = np.linspace(0, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
 """So small that BLAS uses one thread."""
@@ -40,8 +40,8 @@ class HostStopwatch:
     def __init__(self, run: Callable[[], float]) -> None:
         self._run = run
 
-    def lap(self) -> Lap:
-        return Lap(_on_a_core(self._run), 0.0)
+    def iterate(self) -> Iteration:
+        return Iteration(_on_a_core(self._run), 0.0)
 
     def control(self) -> float:
         return _on_a_core(_control)

@@ -5,7 +5,7 @@ import struct
 import sys
 from pathlib import Path
 
-from trtconform.cache import Cache
+from trtconform._util.cache import Cache
 
 _LOAD, _DYNAMIC, _STACK = 1, 2, 0x6474E551
 _NEEDED, _STRTAB, _SYMTAB, _STRSZ, _SYMENT, _SONAME = 1, 5, 6, 10, 11, 14

@@ -10,9 +10,9 @@ from trtconform.backends.tensorrt import nccl
 from trtconform.backends.tensorrt.builder import TensorRTBuilder
 from trtconform.backends.tensorrt.engine import TensorRTEngine
 from trtconform.errors import SetupError
-from trtconform.graphs.signature import Signature
+from trtconform.execution.world import World
+from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
-from trtconform.ranks.world import World
 
 
 class TensorRTBackend(TensorRTBuilder):

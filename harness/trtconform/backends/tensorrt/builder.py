@@ -9,15 +9,15 @@ from typing import Any
 
 import onnx
 
+from trtconform._util.cache import Cache
 from trtconform.backends import machine, tf32
 from trtconform.backends.base import BuildOptions, Plan
-from trtconform.backends.tensorrt import flavor
+from trtconform.backends.tensorrt import compat
 from trtconform.backends.tensorrt.building import build, network_of
 from trtconform.backends.tensorrt.log import LOG
-from trtconform.backends.tensorrt.piecing import build_in_pieces
+from trtconform.backends.tensorrt.partitioning import build_partitioned
 from trtconform.backends.tensorrt.plugins import registry
-from trtconform.cache import Cache
-from trtconform.graphs.fingerprint import fingerprint
+from trtconform.graph.fingerprint import fingerprint
 from trtconform.plugins.plugin import IN_ENGINE, Identity
 
 _RECIPE = 2
@@ -28,12 +28,12 @@ class TensorRTBuilder:
     def __init__(self, cache: Cache | None = None, *, cut_at_plugins: bool = False) -> None:
         self.cache = cache or Cache()
         self.device = 0
-        self.cut_at_plugins = cut_at_plugins or not flavor.BUILDS_PLUGINS
-        flavor.register_standard_plugins(LOG)
+        self.cut_at_plugins = cut_at_plugins or not compat.BUILDS_PLUGINS
+        compat.register_standard_plugins(LOG)
 
     def identity(self) -> Mapping[str, Any]:
         return {
-            "tensorrt": f"{flavor.NAME} {flavor.VERSION}",
+            "tensorrt": f"{compat.NAME} {compat.VERSION}",
             "gpu": dataclasses.asdict(machine.gpus()[self.device]) if machine.gpus() else None,
             "driver": machine.driver_version(),
             "tf32": tf32.enabled(),
@@ -45,7 +45,7 @@ class TensorRTBuilder:
             return Plan(build(model, options))
         nodes = registry.plugin_nodes(model)
         if nodes and self.cut_at_plugins:
-            return build_in_pieces(model, options, self.compile)
+            return build_partitioned(model, options, self.compile)
         how = dict.fromkeys((node.op_type for node in nodes), IN_ENGINE)
         if (plugins := _plugin_versions(model)) is None:
             return Plan(build(model, options), plugins=how)

@@ -8,21 +8,21 @@ import onnx
 
 from trtconform.backends import machine
 from trtconform.backends.base import BuildOptions
-from trtconform.backends.tensorrt import flavor
+from trtconform.backends.tensorrt import compat
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.definition import define
-from trtconform.backends.tensorrt.flavor import trt
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.errors import BuildError, InputError, NeedsGpu
-from trtconform.graphs import weights
-from trtconform.graphs.collectives import collectives
-from trtconform.graphs.signature import Profile, ValueRange
-from trtconform.outcomes import Result
+from trtconform.graph import weights
+from trtconform.graph.signature import Profile, ValueRange
+from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
 from trtconform.settings import BuilderSettings
+from trtconform.status import Status
 
 _INTERNAL = re.compile(r"Internal Error|Myelin|Cuda Runtime|Could not find any implementation", re.IGNORECASE)
 _REFUSAL = re.compile(r"not supported|unsupported|does not support", re.IGNORECASE)
@@ -42,19 +42,19 @@ class Draft:
         try:
             self.builder = trt.Builder(LOG)
         except TypeError:  # how the bindings report a null pointer
-            raise BuildError(explain(f"{flavor.NAME} could not start its builder.")) from None
-        self.network, self.config = flavor.create_network(self.builder), self.builder.create_builder_config()
+            raise BuildError(explain(f"{compat.NAME} could not start its builder.")) from None
+        self.network, self.config = compat.create_network(self.builder), self.builder.create_builder_config()
         if self.network is None or self.config is None:
-            raise BuildError(explain(f"{flavor.NAME} could not create a network."))
+            raise BuildError(explain(f"{compat.NAME} could not create a network."))
         if any(collective.ranks > 1 for collective in collectives(model)):
-            flavor.enable_collectives(self.config)
+            compat.enable_collectives(self.config)
         network = network_of(model)
         self._weights = define(network, model, self.network, precision) if network else self._parse(model)
 
     def _parse(self, model: onnx.ModelProto) -> Any:
         if foreign := catalog.candidates(model):
-            flavor.prepare_for_plugins()
-            flavor.enable_aliasing(self.config)
+            compat.prepare_for_plugins()
+            compat.enable_aliasing(self.config)
         parser = trt.OnnxParser(self.network, LOG)
         if weights.any_in_file(model):
             with weights.saved(model) as path:
@@ -66,7 +66,7 @@ class Draft:
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
         lines = dict.fromkeys(f"  node {each.node_name()!r} ({each.node_operator()}): {each.desc()}" for each in errors)
         hint = [f"If a node is a plugin, load its module or library. {registry.listing()}"] * bool(foreign)
-        raise BuildError(explain("\n".join([f"{flavor.NAME}'s parser refused the graph:", *lines, *hint])))
+        raise BuildError(explain("\n".join([f"{compat.NAME}'s parser refused the graph:", *lines, *hint])))
 
 
 def build(model: onnx.ModelProto, options: BuildOptions) -> memoryview:
@@ -85,11 +85,11 @@ def build(model: onnx.ModelProto, options: BuildOptions) -> memoryview:
         _add_profile(draft, profile, {name: options.values[name] for name in shapes})
     plan = draft.builder.build_serialized_network(draft.network, config)
     if plan is None and not machine.gpus() and "CUDA_SUCCESS" in LOG.explain(""):
-        raise NeedsGpu(f"{flavor.NAME} needs a GPU to build this graph with these settings")
+        raise NeedsGpu(f"{compat.NAME} needs a GPU to build this graph with these settings")
     if plan is None:
-        text = explain(f"{flavor.NAME} could not build the graph.")
+        text = explain(f"{compat.NAME} could not build the graph.")
         raise BuildError(
-            text, failure=Result.BUILD_ERROR if _INTERNAL.search(text) and not _REFUSAL.search(text) else None
+            text, failure=Status.BUILD_ERROR if _INTERNAL.search(text) and not _REFUSAL.search(text) else None
         )
     return memoryview(plan).cast("B")
 
@@ -102,7 +102,7 @@ def _apply(settings: BuilderSettings, config: Any) -> None:
     flags = {name: flag for name, flag in trt.BuilderFlag.__members__.items() if name != "TF32"}
     for name in settings.flags:
         if name.upper() not in flags:
-            raise InputError(f"{flavor.NAME} has no builder flag {name!r} to set. It has: {', '.join(flags)}.")
+            raise InputError(f"{compat.NAME} has no builder flag {name!r} to set. It has: {', '.join(flags)}.")
         config.set_flag(flags[name.upper()])
 
 
@@ -114,6 +114,6 @@ def _add_profile(draft: Draft, ranges: Profile, values: Mapping[str, ValueRange]
         try:
             profile.set_shape(name, span.min, span.opt, span.max)
         except (ValueError, RuntimeError) as error:
-            raise BuildError(explain(f"{flavor.NAME} refused the range of {name!r}, {span}: {error}")) from None
+            raise BuildError(explain(f"{compat.NAME} refused the range of {name!r}, {span}: {error}")) from None
     if not profile or draft.config.add_optimization_profile(profile) < 0:
-        raise BuildError(explain(f"{flavor.NAME} refused the profile {dict(ranges)}."))
+        raise BuildError(explain(f"{compat.NAME} refused the profile {dict(ranges)}."))

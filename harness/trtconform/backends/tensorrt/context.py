@@ -8,19 +8,19 @@ import torch
 
 from trtconform import tensors
 from trtconform.backends import machine
-from trtconform.backends.tensorrt import flavor
+from trtconform.backends.tensorrt import compat
 from trtconform.backends.tensorrt.buffers import Buffer, allocate
-from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import RunError
-from trtconform.outcomes import Result
+from trtconform.status import Status
 
 
 def require(succeeded: object, problem: str) -> None:
     if not succeeded:
-        raise RunError(explain(f"{flavor.NAME} {problem}"))
+        raise RunError(explain(f"{compat.NAME} {problem}"))
 
 
 def depends_on_data(shape: tuple[int, ...]) -> bool:
@@ -34,9 +34,9 @@ class Context:
         self.has_collectives, self._stream = has_collectives, stream
         self._runtime = trt.Runtime(LOG)
         self.engine = self._runtime.deserialize_cuda_engine(plan)
-        hint = flavor.load_hint(machine.gpus()[stream.device.index].capability)
+        hint = compat.load_hint(machine.gpus()[stream.device.index].capability)
         require(self.engine, f"could not load the plan. {hint}")
-        self.native, self._settings = flavor.create_context(self.engine, kernels)
+        self.native, self._settings = compat.create_context(self.engine, kernels)
         require(self.native, "could not create an execution context.")
         scratch = getattr(self.engine, "device_memory_size_v2", None)
         self.device_bytes = plan.nbytes + (self.engine.device_memory_size if scratch is None else scratch)
@@ -48,7 +48,7 @@ class Context:
         names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))
         return [name for name in names if self.engine.get_tensor_mode(name) == mode]
 
-    def bind(self, buffers: Mapping[str, Buffer], profile: int) -> "dict[str, Buffer | LateOutput]":
+    def bind(self, buffers: Mapping[str, Buffer], profile: int) -> "dict[str, Buffer | OutputAllocator]":
         """Take its inputs from `buffers`, and return new buffers for its outputs."""
         native, self._on_host, self._in_place = self.native, [], []
         if self.engine.num_optimization_profiles > 1 and native.active_optimization_profile != profile:
@@ -57,8 +57,8 @@ class Context:
         for name in self._names(trt.TensorIOMode.INPUT):
             buffer = buffers[name]
             if buffer.dtype != (dtype := self._dtype(name)):
-                text = f"{flavor.NAME} takes {name!r} as {dtype}, not {buffer.dtype}."
-                raise RunError(explain(text), failure=Result.UNSUPPORTED)
+                text = f"{compat.NAME} takes {name!r} as {dtype}, not {buffer.dtype}."
+                raise RunError(explain(text), failure=Status.UNSUPPORTED)
             require(native.set_input_shape(name, buffer.shape), f"refused the shape {buffer.shape} for {name!r}.")
             if self._device(name).type == "cpu":
                 self._on_host.append(
@@ -68,18 +68,18 @@ class Context:
         try:
             unknown = native.infer_shapes()
         except RuntimeError:
-            raise RunError(explain(f"{flavor.NAME} found that the input shapes do not fit the graph.")) from None
+            raise RunError(explain(f"{compat.NAME} found that the input shapes do not fit the graph.")) from None
         require(not unknown, f"needs values for {unknown}.")
         return {name: self._output(name, buffers) for name in self._names(trt.TensorIOMode.OUTPUT)}
 
-    def _output(self, name: str, inputs: Mapping[str, Buffer]) -> "Buffer | LateOutput":
+    def _output(self, name: str, inputs: Mapping[str, Buffer]) -> "Buffer | OutputAllocator":
         if source := getattr(self.engine, "get_aliased_input_tensor", lambda name: None)(name):
             self._in_place.append(output := InPlace(inputs[source]))
             return self._point(name, self._point(source, output))
         shape = tuple(self.native.get_tensor_shape(name))
         if not depends_on_data(shape):
             return self._point(name, Buffer(self._dtype(name), shape, self._device(name)))
-        late = LateOutput(self._dtype(name), self._stream.device)
+        late = OutputAllocator(self._dtype(name), self._stream.device)
         require(self.native.set_output_allocator(name, late), f"refused an allocator for {name!r}.")
         return late
 
@@ -97,7 +97,7 @@ class Context:
         return buffer
 
     def kernels(self) -> bytes:
-        return flavor.kernels_of(self._settings)
+        return compat.kernels_of(self._settings)
 
     def enqueue(self) -> None:
         for output in self._in_place:
@@ -127,7 +127,7 @@ class InPlace(Buffer):
         self._stale = False
 
 
-class LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
+class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
     """An output whose shape depends on the data, and is known only once the engine runs."""
 
     def __init__(self, dtype: np.dtype, device: torch.device) -> None:
@@ -152,5 +152,5 @@ class LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
 
     def read(self, on_device: bool) -> tensors.Tensor:
         if self._shape is None:
-            raise RunError(explain(f"{flavor.NAME} never gave the shape of a data-dependent output."))
+            raise RunError(explain(f"{compat.NAME} never gave the shape of a data-dependent output."))
         return Buffer(self._dtype, self._shape, self._device, self._memory).read(on_device)

@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 
 from trtconform import tensors
-from trtconform.backends.tensorrt import flavor
-from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt import compat
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.types import DTYPES, type_name
 from trtconform.errors import BuildError
-from trtconform.graphs.signature import Signature
+from trtconform.graph.signature import Signature
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
 
@@ -67,7 +67,7 @@ class Definition:
         def add(*arguments: Any, **named: Any) -> Any:
             named = {key: self._in_precision(value) for key, value in named.items()}
             if (layer := method(*map(self._in_precision, arguments), **named)) is None:
-                raise BuildError(LOG.explain(f"{flavor.NAME} refused {name}."))
+                raise BuildError(LOG.explain(f"{compat.NAME} refused {name}."))
             return layer
 
         return add

@@ -7,8 +7,8 @@ from trtconform import tensors
 from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.nccl import Communicator, nccl_type
 from trtconform.backends.tensorrt.types import type_name
-from trtconform.graphs.collectives import REDUCING, ROOTED, Collective
-from trtconform.ranks.world import World
+from trtconform.execution.world import World
+from trtconform.parallel.collectives import REDUCING, ROOTED, Collective
 
 _METHODS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
 

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 from trtconform import tensors
-from trtconform.backends.base import Engine, Launch, Plan, Stopwatch
+from trtconform.backends.base import Bindings, Engine, Plan, Stopwatch
 from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.context import Context, require
 from trtconform.backends.tensorrt.hosted import HostedPlugin
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.nccl import Communicator
-from trtconform.backends.tensorrt.pieces import EnginePiece, Pieces
+from trtconform.backends.tensorrt.partitioned_plan import EnginePartition, PartitionedPlan
 from trtconform.backends.tensorrt.stopwatch import GpuStopwatch
 from trtconform.errors import PluginError, RunError
-from trtconform.graphs import weights
-from trtconform.graphs.signature import Signature
-from trtconform.ranks.world import World
+from trtconform.execution.world import World
+from trtconform.graph import weights
+from trtconform.graph.signature import Signature
 
 
 class TensorRTEngine(Engine):
@@ -32,7 +32,9 @@ class TensorRTEngine(Engine):
         self.device = torch.device("cuda", device)
         self.stream = torch.cuda.Stream(self.device)
         self.communicator: Communicator | None = None
-        pieces = Pieces.unpack(plan.data) or Pieces([EnginePiece(plan.data, signature.ranks > 1)], [])
+        pieces = PartitionedPlan.unpack(plan.data) or PartitionedPlan(
+            [EnginePartition(plan.data, signature.ranks > 1)], []
+        )
         self._kept = kept = plan.kernels
         self.steps: list[Context | HostedPlugin] = [
             Context(
@@ -41,12 +43,12 @@ class TensorRTEngine(Engine):
                 has_collectives=piece.has_collectives,
                 kernels=None if kept is None else kept.get(at, b""),
             )
-            if isinstance(piece, EnginePiece)
+            if isinstance(piece, EnginePartition)
             else HostedPlugin(piece, self.stream)
             for at, piece in enumerate(pieces.steps)
         ]
         self._weights = {tensor.name: self._upload(weights.to_array(tensor)) for tensor in pieces.weights}
-        self._launch: _Launch | None = None
+        self._launch: _Bindings | None = None
         self._turn = threading.Lock()
 
     @property
@@ -82,7 +84,7 @@ class TensorRTEngine(Engine):
         buffer.write(array)
         return buffer
 
-    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Launch:
+    def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings:
         LOG.clear()
         self._launch = None
         if self.signature.ranks > 1 and len(set(shapes := self.world.allgather(_shapes(inputs, profile)))) > 1:
@@ -93,10 +95,10 @@ class TensorRTEngine(Engine):
             made |= step.bind(given | made, profile)
         for name in self.signature.outputs:
             require(name in made or name in given, f"built an engine without {name!r}.")
-        self._launch = _Launch(self, given, made)
+        self._launch = _Bindings(self, given, made)
         return self._launch
 
-    def require_current(self, launch: "_Launch") -> None:
+    def require_current(self, launch: "_Bindings") -> None:
         if launch is not self._launch:
             raise RunError("the engine was closed or given other inputs after this launch was prepared. Prepare again.")
 
@@ -147,7 +149,7 @@ def _shapes(inputs: Mapping[str, np.ndarray], profile: int) -> str:
     return f"{sorted(array.shape for array in inputs.values())} in profile {profile}"
 
 
-class _Launch:
+class _Bindings:
     def __init__(self, engine: TensorRTEngine, given: Mapping[str, Buffer], made: Mapping[str, Any]) -> None:
         self._engine, self._made, self._buffers = engine, made, {**given, **made}
         self.stream, self.queue = engine.stream, engine.queue

@@ -7,7 +7,7 @@ import torch
 
 from trtconform.backends import machine
 from trtconform.backends.tensorrt.buffers import Buffer, allocate
-from trtconform.backends.tensorrt.pieces import PluginPiece
+from trtconform.backends.tensorrt.partitioned_plan import PluginPartition
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.backends.tensorrt.plugins.instance import Call, Creator
 from trtconform.backends.tensorrt.plugins.services import Resources
@@ -18,7 +18,7 @@ from trtconform.errors import PluginError
 class HostedPlugin:
     """It is made from its serialized fields and attached to a context, as when TensorRT loads a plan."""
 
-    def __init__(self, piece: PluginPiece, stream: torch.cuda.Stream) -> None:
+    def __init__(self, piece: PluginPartition, stream: torch.cuda.Stream) -> None:
         self._piece, self._stream = piece, stream
         creator = Creator(registry.require(piece.identity))
         self._loaded = creator.create(piece.layer, piece.fields, "RUNTIME")
@@ -52,7 +52,7 @@ class HostedPlugin:
         described = ([(slot, each.shape, each.address) for slot, each in zip(*side, strict=True)] for side in sides)
         self._call = Call(next(described), next(described), self._workspace.data_ptr())
         self._plugin.set_tactic(piece.tactic)
-        self._plugin.announce(self._call)
+        self._plugin.on_shape_change(self._call)
         return dict(zip(piece.outputs, outputs, strict=True))
 
     def enqueue(self) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 
-from trtconform.backends.tensorrt.flavor import NAME, trt
+from trtconform.backends.tensorrt.compat import NAME, trt
 
 _SEVERITY = trt.ILogger.Severity
 _LEVELS = {

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from trtconform.backends import clocks
-from trtconform.backends.base import Lap
+from trtconform.backends.base import Iteration
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.errors import TrtconformError
 
@@ -46,7 +46,7 @@ class GpuStopwatch:
         self._flood = torch.empty(2 * properties.L2_cache_size, dtype=torch.uint8, device=device) if flush_l2 else None
         self._replay: Work | None = None
         self._hold, self._overhead = 0.0, 0.0
-        first = [self.lap() for _ in range(3)]
+        first = [self.iterate() for _ in range(3)]
         self._enqueue = min(each.enqueue for each in first)
         if capturable and min(each.seconds for each in first) - self._enqueue < _SHORT_BELOW:
             try:
@@ -90,9 +90,9 @@ class GpuStopwatch:
     def _between_events(self, work: Work) -> float:
         return max(self._engine.timed(work, self._hold_up) - self._overhead, 1e-9)
 
-    def lap(self) -> Lap:
+    def iterate(self) -> Iteration:
         if self._replay:
-            return Lap(self._between_events(self._replay), self._enqueue)
+            return Iteration(self._between_events(self._replay), self._enqueue)
         marks = []
 
         def queue() -> None:
@@ -100,7 +100,7 @@ class GpuStopwatch:
             self._engine.queue()
             marks.append(time.perf_counter())
 
-        return Lap(self._between_events(queue), marks[1] - marks[0])
+        return Iteration(self._between_events(queue), marks[1] - marks[0])
 
     @functools.cached_property
     def _operand(self) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi
 from trtconform.plugins.fields import TYPES, Field, byte_count
 

@@ -5,11 +5,11 @@ from ctypes import byref, c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi, fields
 from trtconform.backends.tensorrt.plugins.services import DEPENDS_ON_DATA, Resources, Sizes
 from trtconform.errors import InputError, PluginError
-from trtconform.graphs.signature import Shape, ShapeRange
+from trtconform.graph.signature import Shape, ShapeRange
 from trtconform.plugins.fields import Field
 from trtconform.plugins.plugin import Identity
 
@@ -17,7 +17,7 @@ _CAPABILITIES = ("CORE", "BUILD", "RUNTIME")
 
 
 @dataclass(frozen=True)
-class Slot:
+class PluginTensorDesc:
     """An input or output of a plugin, over one profile."""
 
     type: str
@@ -28,7 +28,7 @@ class Slot:
     format: str = "LINEAR"
 
     @classmethod
-    def over(cls, kind: str, shapes: Sequence[Shape], usual: Shape) -> "Slot":
+    def over(cls, kind: str, shapes: Sequence[Shape], usual: Shape) -> "PluginTensorDesc":
         low, high = (tuple(map(extreme, zip(*shapes, strict=True))) for extreme in (min, max))
         return cls(kind, ShapeRange(low, usual, high), tuple(map(int.__eq__, low, high)))
 
@@ -115,7 +115,7 @@ class Instance:
         self._require(count > 0, "num_outputs is not set")
         return count
 
-    def output_types(self, inputs: Sequence[Slot]) -> list[str]:
+    def output_types(self, inputs: Sequence[PluginTensorDesc]) -> list[str]:
         results = abi.array(c_int32, [-1] * self.output_count())
         given = abi.array(c_int32, [int(getattr(trt.DataType, each.type)) for each in inputs])
         failed = self._build(5, c_int32, results, len(results), given, len(given))
@@ -123,7 +123,7 @@ class Instance:
         self._require(not failed and all(each in names for each in results), "get_output_data_types failed")
         return [names[each] for each in results]
 
-    def output_shapes(self, inputs: Sequence[Slot], shapes: Sequence[Shape]) -> list[Shape]:
+    def output_shapes(self, inputs: Sequence[PluginTensorDesc], shapes: Sequence[Shape]) -> list[Shape]:
         """For inputs of these `shapes`, of which the plugin sees only the sizes that are fixed in `inputs`."""
         sizes = Sizes()
         given = abi.array(
@@ -139,7 +139,7 @@ class Instance:
         self._require(all(size >= 0 for shape in found for size in shape), f"get_output_shapes gave the sizes {found}")
         return found
 
-    def accepts(self, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> bool:
+    def accepts(self, inputs: Sequence[PluginTensorDesc], outputs: Sequence[PluginTensorDesc]) -> bool:
         """Whether it takes these types and formats together."""
         slots = _dynamic([*inputs, *outputs])
         return all(self._build(7, c_bool, place, slots, len(inputs), len(outputs)) for place in range(len(slots)))
@@ -153,7 +153,7 @@ class Instance:
         self._require(sound, f"get_aliased_input gave {found}, and each must be -1 or another of the {count} inputs")
         return found
 
-    def configure(self, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> int:
+    def configure(self, inputs: Sequence[PluginTensorDesc], outputs: Sequence[PluginTensorDesc]) -> int:
         """Returns the size of the workspace that it asks for."""
         arguments = (_dynamic(inputs), len(inputs), _dynamic(outputs), len(outputs))
         self._require(not self._build(4, c_int32, *arguments), "configure_plugin failed")
@@ -179,7 +179,7 @@ class Instance:
     def set_tactic(self, tactic: int) -> None:
         self._require(not self._runtime(4, c_int32, tactic), f"set_tactic({tactic}) failed")
 
-    def announce(self, call: "Call") -> None:
+    def on_shape_change(self, call: "Call") -> None:
         failed = self._runtime(5, c_int32, call.inputs, len(call.inputs), call.outputs, len(call.outputs))
         self._require(not failed, "on_shape_change failed")
 
@@ -192,7 +192,10 @@ class Call:
     """The arguments of ``enqueue``. Each tensor is given as its slot, its shape and its address."""
 
     def __init__(
-        self, inputs: Sequence[tuple[Slot, Shape, int]], outputs: Sequence[tuple[Slot, Shape, int]], workspace: int
+        self,
+        inputs: Sequence[tuple[PluginTensorDesc, Shape, int]],
+        outputs: Sequence[tuple[PluginTensorDesc, Shape, int]],
+        workspace: int,
     ) -> None:
         sides = (inputs, outputs)
         self.inputs, self.outputs = (
@@ -201,5 +204,5 @@ class Call:
         self.addresses = (*(abi.array(c_void_p, [each[2] for each in side]) for side in sides), c_void_p(workspace))
 
 
-def _dynamic(slots: Sequence[Slot]) -> Any:
+def _dynamic(slots: Sequence[PluginTensorDesc]) -> Any:
     return abi.array(abi.DynamicTensorDesc, [slot.dynamic() for slot in slots])

@@ -7,12 +7,12 @@ from typing import Any
 
 import onnx
 
-from trtconform.backends.tensorrt import flavor
-from trtconform.backends.tensorrt.flavor import trt
+from trtconform._util.files import open_error
+from trtconform.backends.tensorrt import compat
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.plugins import abi
 from trtconform.errors import InputError
-from trtconform.files import open_error
 from trtconform.plugins import catalog, sources
 from trtconform.plugins.plugin import Identity, Library
 
@@ -41,7 +41,7 @@ def load(source: Any) -> None:
         _register(source)
     elif not inspect.ismodule(source):  # which has registered its own
         raise InputError(
-            f"{source!r} is not a plugin creator of {flavor.NAME}. Derive it from "
+            f"{source!r} is not a plugin creator of {compat.NAME}. Derive it from "
             f"{trt.__name__}.IPluginCreatorV3One. {listing()}"
         )
 
@@ -72,9 +72,9 @@ def plugin_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 
 
 def _refuse_v2(creator: Any, identity: Identity) -> None:
-    if isinstance(creator, trt.IPluginCreator) and not flavor.TAKES_V2_PLUGINS:
+    if isinstance(creator, trt.IPluginCreator) and not compat.TAKES_V2_PLUGINS:
         raise InputError(
-            f"{identity} is a V2 plugin, which {flavor.NAME} {flavor.VERSION} does not take. Port it to IPluginV3, "
+            f"{identity} is a V2 plugin, which {compat.NAME} {compat.VERSION} does not take. Port it to IPluginV3, "
             "or use a TensorRT that does."
         )
 
@@ -96,7 +96,7 @@ def _register(creator: Any) -> None:
         return
     LOG.clear()
     if not trt.get_plugin_registry().register_creator(creator, identity.namespace):
-        raise InputError(LOG.explain(f"{flavor.NAME} refused the creator of {identity}. {listing()}"))
+        raise InputError(LOG.explain(f"{compat.NAME} refused the creator of {identity}. {listing()}"))
 
 
 def _load_library(library: Library) -> None:
@@ -108,11 +108,11 @@ def _load_library(library: Library) -> None:
         raise InputError(f"{problem} {listing()}")
     before = creators().keys()
     LOG.clear()
-    flavor.prepare_for_plugins()
+    compat.prepare_for_plugins()
     try:
         loaded = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     except OSError as error:
-        raise InputError(f"cannot load {error}. Build it for {flavor.NAME} on this machine. {listing()}") from None
+        raise InputError(f"cannot load {error}. Build it for {compat.NAME} on this machine. {listing()}") from None
     registered = creators().keys() != before or any(each.path == path for each in libraries)
     if library.init:
         if not hasattr(loaded, library.init):
@@ -121,5 +121,5 @@ def _load_library(library: Library) -> None:
         if not init(abi.address_of(LOG), library.namespace.encode()):
             raise InputError(LOG.explain(f"{library.init} of {path} returned false. {listing()}"))
     elif hasattr(loaded, "getCreators") and not registered and not trt.get_plugin_registry().load_library(str(path)):
-        raise InputError(LOG.explain(f"{flavor.NAME} could not register the plugins of {path}. {listing()}"))
+        raise InputError(LOG.explain(f"{compat.NAME} could not register the plugins of {path}. {listing()}"))
     libraries.append(library)

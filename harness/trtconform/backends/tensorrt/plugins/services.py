@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_int32, c_int64, c_void_p
 from typing import Any
 
-from trtconform.backends.tensorrt.flavor import trt
+from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi
 
 _OPERATIONS: tuple[Callable[[int, int], int], ...] = (

@@ -1,0 +1,124 @@
+"""A bounded store of built artefacts, safe for many processes at once."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trtconform._util.files import replacing
+from trtconform._util.parsing import parse_bytes
+from trtconform.errors import InputError
+
+DEFAULT_LIMIT = 8 << 30
+_MAGIC = b"trtconform cache 1\n"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TRTCONFORM_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtconform"
+
+
+@dataclass(frozen=True)
+class Entry:
+    data: memoryview
+    origin: str
+    """``cache``, ``built``, or ``rebuilt`` when a damaged entry was replaced."""
+
+
+class Cache:
+    def __init__(self, folder: Path | None = None, limit: int | None = None) -> None:
+        self.folder = folder or cache_folder()
+        self.limit = limit if limit is not None else _limit_from_environment()
+
+    def fetch(self, key: Mapping[str, Any], make: Callable[[], memoryview]) -> Entry:
+        """The entry for `key`, made by `make` if there is no sound one. Of several processes, only one makes it."""
+        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        path = self.folder / f"{name}.entry"
+        with self._lock(name[:2]):
+            found = path.exists()
+            if found and (data := _read(path)) is not None:
+                return Entry(data, "cache")
+            data = make()
+            self._store(path, data)
+        self._evict()
+        return Entry(data, "rebuilt" if found else "built")
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder for large temporary files."""
+        self._make_folders()
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self.folder) as name:
+            yield Path(name)
+
+    def lock(self, subject: str) -> FileLock:
+        """A lock for something outside the cache, so that no lock file lands among a user's files."""
+        return self._lock(f"other-{hashlib.sha256(subject.encode()).hexdigest()[:2]}")
+
+    def _lock(self, stripe: str) -> FileLock:
+        # A few hundred locks are shared by everything, so lock files never pile up and never have to be deleted.
+        self._make_folders()
+        return FileLock(self.folder / "locks" / stripe)
+
+    def _make_folders(self) -> None:
+        try:
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+            (self.folder / "locks" / "writable").touch()
+        except OSError as error:
+            raise InputError(
+                f"cannot use the cache in {self.folder}: {error.strerror}. Set TRTCONFORM_CACHE to a writable folder."
+            ) from None
+
+    def _store(self, path: Path, data: memoryview) -> None:
+        path.unlink(missing_ok=True)
+        for abandoned in self.folder.glob(f".{path.name[:2]}*.partial"):  # we hold the lock that their writers held
+            abandoned.unlink(missing_ok=True)
+        if data.nbytes <= min(self.limit, shutil.disk_usage(self.folder).free // 2):
+            with replacing(path) as file:
+                file.write(_header(path, data))
+                file.write(data)
+
+    def _evict(self) -> None:
+        entries = []
+        for path in self.folder.glob("*.entry"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        total = sum(size for _, size, _ in entries)
+        for _, size, path in sorted(entries):
+            if total <= self.limit:
+                break
+            path.unlink(missing_ok=True)
+            total -= size
+
+
+def _limit_from_environment() -> int:
+    try:
+        return parse_bytes(os.environ.get("TRTCONFORM_CACHE_SIZE") or str(DEFAULT_LIMIT))
+    except InputError as error:
+        raise InputError(f"TRTCONFORM_CACHE_SIZE: {error}") from None
+
+
+def _header(path: Path, data: memoryview) -> bytes:
+    sha = hashlib.sha256(path.name.encode())
+    sha.update(data)
+    return _MAGIC + sha.digest()
+
+
+def _read(path: Path) -> memoryview | None:
+    try:
+        content = memoryview(path.read_bytes())
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    start = len(_MAGIC) + 32
+    return content[start:] if content[:start] == _header(path, content[start:]) else None

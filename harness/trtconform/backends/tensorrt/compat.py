@@ -1,0 +1,88 @@
+"""The one module that knows how TensorRT and TensorRT-RTX differ."""
+
+import ctypes
+import functools
+import importlib
+from typing import Any
+
+from trtconform.backends import machine, tf32
+from trtconform.backends.tensorrt.alias import give_alias
+from trtconform.errors import SetupError
+
+_MODULE = machine.tensorrt_module() or "tensorrt"
+IS_RTX = _MODULE == "tensorrt_rtx"
+NAME = "TensorRT-RTX" if IS_RTX else "TensorRT"
+
+tf32.configure()
+try:
+    trt: Any = importlib.import_module(_MODULE)
+except (ImportError, OSError) as error:
+    raise SetupError(f"cannot import {_MODULE}: {error}. Run `trtconform doctor`.") from None
+
+VERSION: str = trt.__version__
+_RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
+if not IS_RTX and _RELEASE < (10, 0):
+    raise SetupError(f"TensorRT {VERSION} has no strongly typed networks. Install TensorRT 10 or later.")
+BUILDS_PLUGINS = not IS_RTX or _RELEASE >= (1, 7)
+TAKES_V2_PLUGINS = not IS_RTX and hasattr(trt.INetworkDefinition, "add_plugin_v2")
+
+
+@functools.cache
+def prepare_for_plugins() -> None:
+    """TensorRT-RTX opens itself by a name that its wheel lacks, and aborts the process if that fails."""
+    if IS_RTX:
+        try:
+            ctypes.CDLL("libtensorrt_rtx.so")
+        except OSError:
+            give_alias(f"libtensorrt_rtx.so.{_RELEASE[0]}", "libtensorrt_rtx.so")
+
+
+def enable_aliasing(config: Any) -> None:
+    """Without this, TensorRT ignores what a plugin says of aliased inputs."""
+    if (feature := getattr(trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)) is not None:
+        config.set_preview_feature(feature, True)
+
+
+def create_network(builder: Any) -> Any:
+    flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    return builder.create_network(0 if flag is None else 1 << int(flag))
+
+
+def register_standard_plugins(logger: Any) -> None:
+    if not IS_RTX and not trt.init_libnvinfer_plugins(logger, ""):
+        raise SetupError("TensorRT could not register its own plugins. Reinstall it.")
+
+
+def enable_collectives(config: Any) -> None:
+    if not hasattr(trt.IExecutionContext, "set_communicator"):
+        raise SetupError(f"{NAME} {VERSION} has no collectives. Install TensorRT 10.16 or TensorRT-RTX 1.6, or later.")
+    for name, feature in trt.PreviewFeature.__members__.items():
+        if name.startswith("MULTIDEVICE"):
+            config.set_preview_feature(feature, True)
+
+
+def create_context(engine: Any, kernels: bytes | None = None) -> tuple[Any, Any]:
+    """A context, and what has to live as long as it does. Given `kernels`, even none, it keeps those it compiles."""
+    if not IS_RTX:
+        return engine.create_execution_context(), None
+    # By default RTX swaps in shape-specialized kernels whenever a background thread has compiled them. Bits and
+    # times would then change from one run to the next, and the kernels that do the real work might never be checked.
+    config = engine.create_runtime_config()
+    if config is None:
+        return None, None
+    config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    cache = None if kernels is None else config.create_runtime_cache()
+    if cache is not None and (not kernels or cache.deserialize(kernels)):
+        config.set_runtime_cache(cache)
+    return engine.create_execution_context(config), (config, cache)
+
+
+def kernels_of(settings: Any) -> bytes:
+    """What a context has compiled, from the second result of `create_context`."""
+    return bytes(settings[1].serialize()) if settings and settings[1] is not None else b""
+
+
+def load_hint(capability: str) -> str:
+    if IS_RTX and _RELEASE >= (1, 7) and capability == "9.0":
+        return "TensorRT-RTX 1.7 does not load plans on Hopper GPUs. Install tensorrt-rtx==1.6.1.120, or TensorRT."
+    return f"Check that {NAME} {VERSION} supports this GPU."

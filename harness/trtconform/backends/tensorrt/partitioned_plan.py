@@ -1,0 +1,91 @@
+"""The plan of a graph that is cut at its plugins: a zip file of TensorRT's plans, and of what stands between them."""
+
+import dataclasses
+import io
+import json
+import zipfile
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from trtconform.backends.tensorrt.plugins.instance import PluginTensorDesc
+from trtconform.graph.signature import ShapeRange
+from trtconform.plugins.fields import Field
+from trtconform.plugins.plugin import Identity
+
+
+@dataclass(frozen=True)
+class EnginePartition:
+    plan: memoryview
+    has_collectives: bool
+
+
+@dataclass(frozen=True)
+class PluginPartition:
+    identity: Identity
+    layer: str
+    inputs: list[str]
+    outputs: list[str]
+    slots: list[list[PluginTensorDesc]]
+    """For each profile: the inputs, then the outputs."""
+    given: list[Field]
+    """From the node's attributes."""
+    fields: list[Field]
+    """What the plugin gave to be serialized."""
+    aliased: list[int]
+    workspace: int
+    tactic: int
+
+
+@dataclass(frozen=True)
+class PartitionedPlan:
+    steps: list[EnginePartition | PluginPartition]
+    weights: list[onnx.TensorProto]
+
+    def pack(self) -> memoryview:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+
+            def store(data: bytes | memoryview) -> str:
+                archive.writestr(name := f"{len(archive.filelist)}.bin", data)
+                return name
+
+            steps = [
+                {"plan": store(step.plan), "has_collectives": step.has_collectives}
+                if isinstance(step, EnginePartition)
+                else dataclasses.asdict(step)
+                for step in self.steps
+            ]
+            content = {"steps": steps, "weights": [each.SerializeToString() for each in self.weights]}
+            text = json.dumps(content, default=store)
+            archive.writestr("pieces.json", text)
+        return buffer.getbuffer()
+
+    @classmethod
+    def unpack(cls, plan: memoryview) -> "PartitionedPlan | None":
+        """None for a plan of TensorRT's own."""
+        if bytes(plan[:4]) != b"PK\x03\x04":
+            return None
+        with zipfile.ZipFile(io.BytesIO(plan)) as archive:
+            content = json.loads(archive.read("pieces.json"))
+            weights = [onnx.TensorProto.FromString(archive.read(name)) for name in content["weights"]]
+            return cls([_step(each, archive) for each in content["steps"]], weights)
+
+
+def _step(entry: dict[str, Any], archive: zipfile.ZipFile) -> EnginePartition | PluginPartition:
+    if "plan" in entry:
+        return EnginePartition(memoryview(archive.read(entry["plan"])), entry["has_collectives"])
+    slots = [
+        [
+            PluginTensorDesc(each["type"], ShapeRange(**each["span"]), tuple(each["fixed"]), each["format"])
+            for each in profile
+        ]
+        for profile in entry["slots"]
+    ]
+    fields = {
+        key: [Field(**each | {"data": archive.read(each["data"])}) for each in entry[key]]
+        for key in ("given", "fields")
+    }
+    entry.update(fields, identity=Identity(*entry["identity"]), slots=slots)
+    return PluginPartition(**entry)

@@ -1,0 +1,130 @@
+"""Building a graph as engines with its plugins between them, for a TensorRT that cannot build plugins."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import onnx
+from onnx import helper
+
+from trtconform.backends.base import BuildOptions, Plan
+from trtconform.backends.tensorrt import compat
+from trtconform.backends.tensorrt.building import Draft
+from trtconform.backends.tensorrt.partitioned_plan import EnginePartition, PartitionedPlan, PluginPartition
+from trtconform.backends.tensorrt.plugins import registry
+from trtconform.backends.tensorrt.plugins.instance import Creator, PluginTensorDesc
+from trtconform.backends.tensorrt.types import DTYPES, type_name
+from trtconform.errors import BuildError
+from trtconform.graph import partition, walk
+from trtconform.graph.signature import Profile, Shape, Signature
+from trtconform.graph.types import numpy_type, onnx_type
+from trtconform.parallel.collectives import collectives
+from trtconform.plugins.plugin import BETWEEN_ENGINES, Identity, field_values
+
+
+def build_partitioned(
+    model: onnx.ModelProto, options: BuildOptions, compile: Callable[[onnx.ModelProto, BuildOptions], Plan]
+) -> Plan:
+    nodes = registry.plugin_nodes(model)
+    parts = partition.cut(model, lambda node: node in nodes)
+    known = _Tensors(Signature.of(model), parts, options.profiles or [{}])
+    steps: list[EnginePartition | PluginPartition] = []
+    origins = set()
+    for index, stage in enumerate(parts.stages):
+        if isinstance(stage, onnx.NodeProto):
+            steps.append(_plugin_piece(stage, known))
+            continue
+        profiles = _declare_shapes(stage, known, options)
+        plan = compile(stage, dataclasses.replace(options, profiles=profiles, name=f"{options.name}-piece{index}"))
+        steps.append(EnginePartition(plan.data, any(each.ranks > 1 for each in collectives(stage))))
+        origins.add(plan.origin)
+    origin = origins.pop() if len(origins) == 1 else "built"
+    how = dict.fromkeys((node.op_type for node in nodes), BETWEEN_ENGINES)
+    return Plan(PartitionedPlan(steps, parts.weights).pack(), origin, how)
+
+
+class _Tensors:
+    """The types of the tensors between the pieces, and their shapes at each profile's min, opt and max."""
+
+    def __init__(self, signature: Signature, parts: partition.Partitions, profiles: Sequence[Profile]) -> None:
+        self.profiles, self.corners = len(profiles), 3 * len(profiles)
+        self.types = {name: type_name(port.dtype) for name, port in signature.inputs.items()}
+        self.types |= {tensor.name: type_name(numpy_type(tensor.data_type)) for tensor in parts.weights}
+        self.declared = parts.types
+        self.shapes: dict[str, list[Shape]] = {each.name: [tuple(each.dims)] * self.corners for each in parts.weights}
+        for name, port in signature.inputs.items():
+            static = (tuple(size or 0 for size in port.shape or ()),) * 3
+            spans = (dataclasses.astuple(profile[name]) if name in profile else static for profile in profiles)
+            self.shapes[name] = [shape for span in spans for shape in span]
+
+    def slot(self, name: str, profile: int) -> PluginTensorDesc:
+        low, usual, high = self.shapes[name][3 * profile : 3 * profile + 3]
+        everywhere = PluginTensorDesc.over(self.types[name], self.shapes[name], usual)
+        return dataclasses.replace(
+            PluginTensorDesc.over(self.types[name], [low, usual, high], usual), fixed=everywhere.fixed
+        )
+
+
+def _declare_shapes(piece: onnx.ModelProto, known: _Tensors, options: BuildOptions) -> list[Profile]:
+    """Have TensorRT's parser work out the outputs at each corner. Returns the piece's profiles."""
+
+    def declare(values: Sequence[onnx.ValueInfoProto], shape_of: Callable[[str], Sequence[int | None] | None]) -> None:
+        for value in values:
+            element = onnx_type(DTYPES[known.types[value.name]])
+            value.type.CopyFrom(helper.make_tensor_type_proto(element, shape_of(value.name)))
+
+    def dynamic(name: str) -> list[int | None]:
+        slot = known.slot(name, 0)
+        return [size if fixed else None for size, fixed in zip(slot.span.opt, slot.fixed, strict=True)]
+
+    graph = piece.graph
+    for value in graph.output:
+        known.types[value.name] = type_name(numpy_type(known.declared[value.name]))
+    declare(graph.output, lambda name: None)
+    for corner in range(known.corners):
+        declare(
+            graph.input, {name: shapes[corner] for name, shapes in known.shapes.items() if corner < len(shapes)}.get
+        )
+        draft = Draft(piece, options.precision)
+        for index, value in enumerate(graph.output):
+            shape = tuple(draft.network.get_output(index).shape)
+            if -1 in shape:
+                raise BuildError(
+                    f"the shape of {value.name!r} depends on data, so the graph cannot be cut at its plugins, as "
+                    f"{compat.NAME} {compat.VERSION} needs. Use a TensorRT that builds plugins."
+                )
+            known.shapes[value.name] = [*known.shapes.get(value.name, [])[:corner], shape]
+    declare(graph.input, dynamic)
+    varying = [value.name for value in graph.input if None in dynamic(value.name)]
+    return [{name: known.slot(name, index).span for name in varying} for index in range(known.profiles) if varying]
+
+
+def _plugin_piece(node: onnx.NodeProto, known: _Tensors) -> PluginPartition:
+    """Take the plugin through the steps that TensorRT's builder would."""
+    layer, values = walk.label(node), field_values(node)
+    if "tensorrt_plugin_shape_input_indices" in values:
+        raise BuildError(f"plugin {layer!r} has shape inputs, so it can run only in a TensorRT that builds plugins.")
+    creator, names = Creator(registry.require(Identity.of(node))), [name for name in node.input if name]
+    given = creator.fields_from(values)
+    plugin = creator.create(layer, given, "BUILD")
+    first = [known.slot(name, 0) for name in names]
+    types = plugin.output_types(first)
+    if len(types) != len(node.output):
+        raise BuildError(f"plugin {layer!r} has {len(types)} outputs, and its node {len(node.output)}. Correct one.")
+    corners = [plugin.output_shapes(first, [known.shapes[name][at] for name in names]) for at in range(known.corners)]
+    for index, name in enumerate(node.output):
+        known.types[name], known.shapes[name] = types[index], [shapes[index] for shapes in corners]
+
+    slots = [[known.slot(name, index) for name in (*names, *node.output)] for index in range(known.profiles)]
+    sides = [(each[: len(names)], each[len(names) :]) for each in slots]
+    if not all(plugin.accepts(*each) for each in sides):
+        raise BuildError(
+            f"plugin {layer!r} does not accept inputs of {[each.type for each in first]} and outputs of {types} in the "
+            "LINEAR format. Keep its node in fp32, or use a precision that it supports."
+        )
+    workspace = max(plugin.configure(*each) for each in sides)
+    aliased, tactic = plugin.aliased_inputs(len(names)), plugin.tactics()[0]
+    fields = plugin.serialize()
+    plugin.destroy()
+    return PluginPartition(
+        creator.identity, layer, names, [*node.output], slots, given, fields, aliased, workspace, tactic
+    )

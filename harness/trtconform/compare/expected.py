@@ -1,0 +1,78 @@
+"""What an output has to be: the contents of a golden, in memory."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtconform import tensors
+from trtconform.compare.budget import Budget
+from trtconform.compare.scan import as_rows
+from trtconform.compare.sketch import Sketch, group_size
+from trtconform.precision import Precision
+
+WHOLE_UP_TO = 1 << 16
+"""Floating-point outputs with more elements are stored as a sketch."""
+
+
+@dataclass(frozen=True)
+class Ties:
+    """For an index output: the values that were ranked, so that a different choice among equals can pass."""
+
+    scores: np.ndarray
+    axis: int
+    margins: np.ndarray
+    """For each score, how far another may be from it and still tie."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpectedOutput:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    """The type that the engine must return."""
+    axes: tuple[str, ...] = ()
+    """The graph's names for the axes; empty strings where it has none."""
+    values: tensors.Tensor = None
+    """The oracle's values, or None if there is only a sketch."""
+    sketch: Sketch | None = None
+    budget: Budget | None = None
+    """None for an output that has to be exact."""
+    ties: Ties | None = None
+    also_as: np.dtype | None = None
+    """Another type that it may come in."""
+
+    def compact(self) -> "ExpectedOutput":
+        """The form in which it is stored."""
+        if self.values is None:
+            return self
+        if self.budget is None or math.prod(self.shape) <= WHOLE_UP_TO:
+            return dataclasses.replace(self, values=tensors.to_host(self.values))
+        sketch = Sketch.of(as_rows(self.values))
+        if not np.isfinite(sketch.projections).all():
+            return dataclasses.replace(self, values=tensors.to_host(self.values))
+        rows = self.budget.noise.rows
+        by_group = np.maximum.reduceat(rows, np.arange(0, rows.size, group_size(rows.size)))
+        budget = dataclasses.replace(self.budget, noise=dataclasses.replace(self.budget.noise, rows=by_group))
+        return dataclasses.replace(self, values=None, sketch=sketch, budget=budget)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    precision: Precision
+    outputs: dict[str, ExpectedOutput]
+    oracle: str
+    """What computed the values."""
+    unstable: str | None = None
+    """Why the graph itself cannot be trusted in this precision."""
+
+    @classmethod
+    def of_values(cls, precision: Precision, values: tensors.Tensors, oracle: str) -> "Expectation":
+        """With no budget."""
+        outputs = {
+            name: ExpectedOutput(shape=each.shape, dtype=each.dtype, values=each) for name, each in values.items()
+        }
+        return cls(precision, outputs, oracle)
+
+    def compact(self) -> "Expectation":
+        return dataclasses.replace(self, outputs={name: each.compact() for name, each in self.outputs.items()})

@@ -1,0 +1,71 @@
+"""Where an output's errors are, as a small picture."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trtconform import tensors
+from trtconform.compare.expected import ExpectedOutput
+from trtconform.compare.scan import as_rows
+from trtconform.compare.sketch import Sketch
+
+_SIDE = 64
+_HONEST_UP_TO = 16
+"""Times the baseline's RMS error. Each level above is twice the last."""
+
+
+def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Infinite where just one side is NaN."""
+    with np.errstate(invalid="ignore"):
+        errors = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.abs(got - wanted))
+    return np.where(np.isnan(errors), np.inf, errors)
+
+
+def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    return float(_errors(tensors.wide(actual), tensors.wide(expected)).max(initial=0))
+
+
+def heat_map(actual: tensors.Tensor, expected: ExpectedOutput, axis: int, shards: int) -> dict[str, Any] | None:
+    """Rows of digits, from 0 for an honest error to 8, and 9 where one side is not finite. `axis` runs down."""
+    if (
+        tuple(actual.shape) != expected.shape
+        or not math.prod(expected.shape)
+        or tensors.dtype_of(actual).kind in "OSUc"
+    ):
+        return None
+    if expected.sketch:
+        got, wanted, axis = Sketch.of(as_rows(actual)).projections, expected.sketch.projections, 0
+        across = "nothing, as the golden is a sketch"
+    else:
+        axis %= max(1, len(expected.shape))
+        got, wanted = (_matrix(each, axis) for each in (actual, expected.values))
+        across = "the other axes"
+    rows, columns = (np.unique(np.arange(_SIDE) * size // _SIDE) for size in got.shape)
+    errors, energy, count = np.zeros((len(rows), len(columns))), 0.0, 0
+    for part in tensors.chunks(got):
+        a, b = (tensors.wide(tensors.to_host(each[part])) for each in (got, wanted))
+        error = _errors(a, b)
+        bins = np.searchsorted(rows, np.arange(part.start, part.stop), "right") - 1
+        np.maximum.at(errors, bins, np.maximum.reduceat(error, columns, axis=1))
+        energy, count = energy + float(np.square(b[np.isfinite(b)]).sum()), count + b.size
+    honest = _HONEST_UP_TO * expected.budget.noise.relative * math.sqrt(energy / count) if expected.budget else 0.0
+    with np.errstate(divide="ignore"):
+        levels = np.clip(np.ceil(np.log2(errors / max(honest, 1e-100))), 0, 8)
+    levels = np.where(np.isinf(errors), 9, levels).astype(int)
+    name = expected.axes[axis] if axis < len(expected.axes) else ""
+    return {
+        "rows": ["".join(map(str, row)) for row in (levels.max(1, keepdims=True) if expected.sketch else levels)],
+        "down": f"axis {axis}{f' ({name})' * bool(name)}",
+        "across": across,
+        "borders": [index / shards for index in range(1, shards)]
+        if expected.shape and not expected.shape[axis] % shards
+        else [],
+    }
+
+
+def _matrix(tensor: tensors.Tensor, axis: int) -> tensors.Tensor:
+    moved = tensors.namespace(tensor).moveaxis(tensor, axis, 0) if tensor.ndim else tensor.reshape(1)
+    return moved.reshape(len(moved), -1)

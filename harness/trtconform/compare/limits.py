@@ -1,0 +1,92 @@
+"""The multiples that turn a budget into limits. docs/verdicts.md says how they were calibrated."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtconform.compare.budget import Budget
+from trtconform.compare.scan import Scan
+from trtconform.precision import Precision
+
+CEILINGS = {Precision.FP32: 1e-3, Precision.TF32: 3e-2, Precision.FP16: 3e-2, Precision.BF16: 1e-1}
+"""The RMS error, as a share of the oracle's RMS, above which nothing passes."""
+QUANTIZED_CEILING = 0.2
+_QUANTIZED_MULTIPLE = 2.5
+
+_FP32 = Precision.FP32.roundoff
+_ONE_ROUNDING = 0.42
+"""The RMS error of one rounding, in roundoffs."""
+_TRUNCATION_PER_TERM = 0.25 * _FP32
+"""Tensor cores round their fp32 running sum toward zero. It shrinks by up to 0.15 roundoffs a term."""
+_FP16_STEP = 16
+"""TensorRT-RTX keeps the running sum of an fp16 product in fp16, and rounds it after this many terms."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In units of the noise, but `gain` and `ceiling`, which are relative."""
+
+    rms: float
+    row: float
+    element: float
+    gain: float
+    mean: float
+    ceiling: float
+
+    @classmethod
+    def of(cls, budget: Budget, precision: Precision, slack: float = 1.0) -> "Limits":
+        ceiling = budget.ceiling or CEILINGS[precision]
+        if precision == Precision.TF32 and not budget.summation.product_chain:
+            precision = Precision.FP32
+        # A baseline error above 4 roundoffs means that the graph amplifies errors, and so systematic ones too.
+        amplification = max(1.0, budget.noise.relative / (4 * precision.roundoff))
+        shrinkage = _TRUNCATION_PER_TERM * budget.summation.product_chain * amplification
+        rounding = _rounding_multiple(budget, precision)
+        multiple = math.hypot(rounding, shrinkage / budget.noise.relative)
+        drift = shrinkage + amplification * precision.roundoff * (4 * rounding if precision == Precision.FP32 else 1.5)
+        if budget.ceiling and precision == Precision.FP32:  # the noise is that of the steps, not of amplified roundings
+            multiple, drift = _QUANTIZED_MULTIPLE, budget.noise.relative / 2
+        return cls(
+            rms=slack * multiple * max(budget.rms, 0.5),
+            row=slack * multiple * 1.25,
+            element=slack * multiple * 1.75 * max(budget.worst, 3.0),
+            gain=slack * (abs(budget.gain) + drift),
+            mean=slack * (abs(budget.mean) + multiple / 2),
+            ceiling=slack * ceiling,
+        )
+
+    def column(self, height: int) -> float:
+        return min(self.element, self.row * few(height) * 1.25)
+
+    def usage(self, found: Scan) -> dict[str, float]:
+        """By check, the share of its limit that is used."""
+        height, width = found.row_rms.size, found.column_rms.size
+        # The errors of one row can share a cause, such as the rounding of a softmax's denominator.
+        chance = self.rms * found.gain_uncertainty * (math.sqrt(width) + 2)
+        return {
+            "overall RMS": found.rms / (self.rms * few(height * width)),
+            "worst row": float(np.max(found.row_rms)) / self.row,
+            "worst column": float(np.max(found.column_rms)) / self.column(height),
+            "worst element": found.worst / self.element,
+            "gain": abs(found.gain) / (self.gain + chance),
+            "offset": abs(found.mean) / (self.mean + self.rms / math.sqrt(height)),
+            "ceiling": found.relative_rms / self.ceiling,
+        }
+
+
+def few(samples: int) -> float:
+    """How much an RMS over so few samples may exceed the true one."""
+    return 1 + 3 / math.sqrt(samples)
+
+
+def _rounding_multiple(budget: Budget, precision: Precision) -> float:
+    """How many times the baseline's error an honest engine may have, through rounding to nearest."""
+    if precision == Precision.FP32:  # a sum in sequence, where the baseline sums in blocks
+        return 4 * max(1.0, math.sqrt(budget.summation.longest / 256))
+    if precision != Precision.FP16:
+        return 2.0
+    # For one product the baseline rounds its result and up to two operands; an fp16 accumulator rounds at each step.
+    roundings = min(3.0, max(1.0, (budget.noise.relative / (_ONE_ROUNDING * precision.roundoff)) ** 2))
+    steps = budget.summation.longest_product / _FP16_STEP
+    return math.hypot(2.0, 1.6 * math.sqrt(steps / 2 / roundings))  # on average the running sum has half its variance

@@ -1,0 +1,26 @@
+"""Phrases that failure messages share."""
+
+import math
+
+import numpy as np
+
+from trtconform import tensors
+from trtconform.compare.scan import Element
+
+
+def count_of(count: int, total: int, things: str = "elements") -> str:
+    return f"{count:,} of {total:,} {things} ({100 * count / total:.3g}%)"
+
+
+def describe(element: Element, shape: tuple[int, ...]) -> str:
+    index = [int(each) for each in np.unravel_index(element.position, shape)]
+    got, wanted = (f"{each:.9g}" if isinstance(each, float) else each for each in (element.actual, element.expected))
+    return f"at {index}, got {got}, expected {wanted}"
+
+
+def unwritten_line(actual: tensors.Tensor) -> list[str]:
+    count, total = tensors.count_unwritten(actual), math.prod(actual.shape)
+    by_chance = total / 100 if tensors.dtype_of(actual) in (np.int8, np.uint8) else 0
+    if count <= by_chance:
+        return []
+    return [f"pattern: never written: {count_of(count, total)} still hold what the buffer was filled with"]

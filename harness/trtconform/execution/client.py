@@ -1,0 +1,94 @@
+"""A rank's own side of the conversation with the controller."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import os
+import socket
+import sys
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+from trtconform.execution.agent import BRIEFING, STACK_SIGNAL
+from trtconform.execution.channel import Channel, Message
+from trtconform.execution.launched import detect, without_launcher
+from trtconform.execution.launcher import mismatch
+from trtconform.execution.lifetime import end_with_parent
+from trtconform.execution.waiting import watched_by
+from trtconform.execution.world import Place, World
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+class RankClient:
+    def __init__(self) -> None:
+        briefing = json.loads(os.environ.pop(BRIEFING))
+        end_with_parent()
+        if os.getppid() != briefing["agent"]:
+            sys.exit(1)
+        faulthandler.enable()
+        faulthandler.register(STACK_SIGNAL, briefing["stacks"])
+        os.set_inheritable(briefing["channel"], False)
+        self.channel = Channel(socket.socket(fileno=briefing["channel"]))
+        self.rank, self.size, self._place = 0, briefing["size"], Place()
+        self._everyone: MPI.Intracomm | None = None
+        self._last: World | None = None
+        self._trouble: str | None = None
+        self._finished: set[int] = set()
+        if self.size > 1:
+            self._join(briefing["address"])
+
+    def _join(self, address: object) -> None:
+        launch = detect()
+        from mpi4py import MPI
+
+        if MPI.COMM_WORLD.Get_size() != self.size:
+            launcher = launch.launcher if launch else "an unknown launcher"
+            self.channel.send("fatal", text=mismatch(launcher, MPI.Get_library_version()))
+            sys.exit(0)
+        self._everyone = everyone = MPI.COMM_WORLD.Dup()
+        self.channel.send("address", address=everyone.bcast(address))
+        here = everyone.Split_type(MPI.COMM_TYPE_SHARED)
+        self.rank, self._place = everyone.Get_rank(), Place(here.Get_rank(), here.Get_size())
+        here.Free()
+        for name in os.environ.keys() - without_launcher(os.environ).keys():
+            del os.environ[name]  # or a program that a test starts would take itself for this rank
+
+    def next_order(self) -> Message | None:
+        """None when it is time to stop."""
+        while (message := self.channel.receive()) and message["kind"] in ("trouble", "finished"):
+            pass  # news of a test that is over
+        return message if message and message["kind"] != "stop" else None
+
+    @contextlib.contextmanager
+    def fresh_world(self, *, last_was_clean: bool) -> Iterator[World]:
+        """A world on a new communicator, so that the collectives of different tests cannot pair up."""
+        # MPI reuses the identity of a freed communicator, and a failed test may have left messages on its own.
+        if self._last and last_was_clean:
+            self._last.close()
+        self._trouble, self._finished = None, set()
+        comm = None
+        if self._everyone:
+            from trtconform.execution.comm import duplicate
+
+            comm = duplicate(self._everyone)
+        self._last = World(comm, self._place)
+        with watched_by(self._why_not_wait):
+            yield self._last
+
+    def give_up(self, reason: str) -> None:
+        """Stop waiting for the others in this test, and have them stop waiting for this rank."""
+        self._trouble = f"rank {self.rank} {reason}"
+        self.channel.send("trouble", text=self._trouble)
+
+    def _why_not_wait(self, peers: Collection[int]) -> str | None:
+        for message in self.channel.pending():
+            if message["kind"] == "trouble":
+                self._trouble = self._trouble or message["text"]
+            elif message["kind"] == "finished":
+                self._finished.update(message["ranks"])
+        gone = sorted(self._finished.intersection(peers))
+        return self._trouble or (f"rank {gone[0]} finished the test without it" if gone else None)

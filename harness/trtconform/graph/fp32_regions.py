@@ -1,0 +1,62 @@
+"""Which nodes, and which inputs and outputs of a node, stay in fp32 when a graph is retyped."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import onnx
+
+from trtconform.errors import InputError
+from trtconform.graph import walk
+
+_MAKE_DATA_FROM_SHAPES = {"ConstantOfShape", "Expand", "Tile", "Where"}
+
+
+def marked_nodes(graph: onnx.GraphProto, patterns: Iterable[str]) -> set[str]:
+    """The labels of the nodes that `patterns` name, exactly or with shell wildcards."""
+    labels = [walk.label(node) for node in walk.all_nodes(graph)]
+    marked: set[str] = set()
+    for pattern in patterns:
+        found = {label for label in labels if label == pattern or fnmatchcase(label, pattern)}
+        if not found:
+            raise InputError(
+                f"keep_fp32: no node is named {pattern!r}. Give node names or wildcards; the graph begins with "
+                f"{', '.join(map(repr, labels[:5]))}."
+            )
+        marked |= found
+    return marked
+
+
+def shape_arithmetic(graph: onnx.GraphProto) -> set[str]:
+    """The tensors computed from shapes and constants alone. In bf16 a length of 257 would become 256."""
+    constants: set[str] = set()
+    derived: set[str] = set()
+    for each in walk.all_graphs(graph):
+        constants.update(tensor.name for tensor in each.initializer)
+        for node in each.node:
+            inputs = set(walk.reads(node))
+            if node.op_type == "Constant":
+                constants.update(node.output)
+            elif node.op_type in ("Shape", "Size") or (
+                inputs & derived
+                and all(name in derived or name in constants for name in inputs)
+                and node.op_type not in _MAKE_DATA_FROM_SHAPES
+            ):
+                derived.update(node.output)
+    return derived
+
+
+def fp32_only(node: onnx.NodeProto, opset: int) -> tuple[list[bool], list[bool]]:
+    """For each input and output, whether ONNX allows no half type there, as for the scales of Resize.
+
+    fp16 stands for bf16 too: TensorRT takes bf16 in operators for which only the newest opsets list it.
+    """
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opset if node.domain in ("", "ai.onnx") else 1, node.domain)
+    except onnx.defs.SchemaError:
+        return [False] * len(node.input), [False] * len(node.output)
+
+    def flags(formal: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[bool]:
+        allowed = [formal[min(index, len(formal) - 1)].types for index in range(count if formal else 0)]
+        return [not any("float16" in name for name in names) for names in allowed]
+
+    return flags(schema.inputs, len(node.input)), flags(schema.outputs, len(node.output))

@@ -1,0 +1,1 @@
+"""Collectives, sharders, and the graphs of several ranks."""

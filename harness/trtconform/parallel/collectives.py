@@ -1,0 +1,89 @@
+"""TensorRT's DistCollective node."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from trtconform.errors import InputError, RankError
+from trtconform.graph import walk
+
+OP_TYPE = "DistCollective"
+REDUCING = ("all_reduce", "reduce_scatter", "reduce")
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
+OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "all_to_all", "gather", "scatter")
+REDUCTIONS = ("sum", "prod", "max", "min", "avg")
+
+
+@dataclass(frozen=True)
+class Collective:
+    """It acts on axis 0."""
+
+    operation: str
+    ranks: int
+    reduction: str = "none"
+    root: int = -1
+    group: tuple[int, ...] = ()
+    """The ranks that take part, in their order within the group; all if empty. `root` is one of these numbers."""
+
+    def __post_init__(self) -> None:
+        if self.operation not in OPERATIONS:
+            raise InputError(f"unknown collective {self.operation!r}. Use one of {', '.join(OPERATIONS)}.")
+        if self.operation in REDUCING and self.reduction not in REDUCTIONS:
+            raise InputError(f"{self.operation} has reduce_op {self.reduction!r}. Use one of {', '.join(REDUCTIONS)}.")
+        if self.operation in ROOTED and not 0 <= self.root < self.ranks:
+            raise InputError(f"{self.operation} has root {self.root}. Use a rank from 0 to {self.ranks - 1}.")
+        if len(set(self.group)) != len(self.group) or not set(self.group) <= set(range(self.ranks)):
+            raise InputError(f"{self.operation} has groups {list(self.group)}. List distinct ranks below {self.ranks}.")
+        if self.group and self.operation in ROOTED and self.root not in self.group:
+            raise InputError(f"{self.operation} has root {self.root}, which is not in groups {list(self.group)}.")
+
+    @classmethod
+    def of(cls, node: onnx.NodeProto) -> "Collective":
+        given = walk.attributes(node)
+        return cls(
+            str(given.get("collective_operation")).lower(),
+            given.get("nb_rank", 1),
+            given.get("reduce_op", "none").lower(),
+            given.get("root", -1),
+            tuple(given.get("groups", ())),
+        )
+
+    def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        operation, size = self.operation, len(self.group) or self.ranks
+        if operation in ("all_reduce", "reduce", "broadcast"):
+            return shape
+        if not shape:
+            raise InputError(f"{operation} acts on axis 0, and a scalar has none. Give it a tensor.")
+        if operation in ("all_gather", "gather"):
+            return (shape[0] * size, *shape[1:])
+        if shape[0] % size:
+            raise InputError(f"{operation} cannot split {shape[0]} rows over {size} ranks. Use a multiple of {size}.")
+        return shape if operation == "all_to_all" else (shape[0] // size, *shape[1:])
+
+    def node(self, source: str, result: str) -> onnx.NodeProto:
+        node = onnx.helper.make_node(
+            OP_TYPE,
+            [source],
+            [result],
+            result,
+            collective_operation=self.operation,
+            reduce_op=self.reduction,
+            root=self.root,
+            nb_rank=self.ranks,
+            group_size=len(self.group),
+        )
+        node.attribute.append(onnx.helper.make_attribute("groups", self.group, attr_type=onnx.AttributeProto.INTS))
+        return node
+
+
+def collectives(model: onnx.ModelProto) -> list[Collective]:
+    return [Collective.of(node) for node in walk.all_nodes(model.graph) if node.op_type == OP_TYPE]
+
+
+def require_rank_count(model: onnx.ModelProto, ranks: int) -> None:
+    for collective in collectives(model):
+        if collective.ranks != ranks:
+            raise RankError(
+                f"the graph's {collective.operation} is made for {collective.ranks} ranks, but this test runs on "
+                f"{ranks}. Mark it @pytest.mark.ranks({collective.ranks}), or shard the graph again."
+            )

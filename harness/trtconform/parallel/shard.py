@@ -1,0 +1,166 @@
+"""Splitting a graph over ranks with Polygraphy's sharder, and checking that it did."""
+
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from typing import Any, Protocol
+
+import onnx
+
+from trtconform._util.cache import Cache
+from trtconform.errors import InputError, ShardingError
+from trtconform.graph import walk, weights
+from trtconform.parallel.collectives import collectives
+
+_SHARDER_SECONDS = 600
+
+
+class Sharding(Protocol):
+    def shard(self, model: onnx.ModelProto, ranks: int) -> Sequence[onnx.ModelProto]:
+        """One graph for each rank, with the inputs and outputs of `model`."""
+
+    @property
+    def split_axes(self) -> Mapping[str, int]:
+        """By input, the axis whose length must be a multiple of the rank count."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextParallel:
+    """Each rank takes a part of the sequence, and gathers all keys and values for its attention."""
+
+    inputs: Mapping[str, int]
+    """The inputs to scatter, each with its sequence axis."""
+    outputs: Mapping[str, int]
+    """The outputs to gather, each with its sequence axis."""
+    queries: Sequence[str]
+    """For each attention, the first input of its Q·K product."""
+    key_axis: int
+    """The sequence axis of the second input of that product."""
+    value_axis: int
+    """The sequence axis of the values."""
+    kv_dims: int = 4
+    """How many axes keys and values have."""
+
+    @property
+    def split_axes(self) -> Mapping[str, int]:
+        return self.inputs
+
+    def shard(self, model: onnx.ModelProto, ranks: int) -> Sequence[onnx.ModelProto]:
+        from polygraphy.tools import multi_device as md
+
+        known = walk.defined(model.graph)
+        if unknown := [name for name in (*self.inputs, *self.outputs, *self.queries) if name not in known]:
+            raise InputError(f"the graph has no tensor named {unknown[0]!r}. Correct the name in ContextParallel.")
+        dims = {
+            value.name: len(value.type.tensor_type.shape.dim) for value in (*model.graph.input, *model.graph.output)
+        }
+        hints = md.ShardHints(
+            "CP",
+            [md.AttentionLayerHint(name, gather_kv=True, gather_q=False) for name in self.queries],
+            # Every rank is given the whole input, so the maximum over ranks is the input itself.
+            md.DistCollective(nb_rank=ranks, reduce_scatter_reduce_op="max"),
+            [md.ShardTensor(name, axis, dims.get(name)) for name, axis in self.inputs.items()],
+            [md.ShardTensor(name, axis, dims.get(name)) for name, axis in self.outputs.items()],
+            self.key_axis,
+            self.value_axis,
+            self.kv_dims,
+        )
+        (sharded,) = run_sharder(model, hints)
+        require_collectives(
+            sharded,
+            {"reduce_scatter": len(self.inputs), "all_gather": 2 * len(self.queries) + len(self.outputs)},
+            "It only finds attention written as MatMul, Softmax, MatMul with nothing between them: apply the scale to "
+            "Q and K before their product, and name the product's first input in `queries`.",
+        )
+        return [sharded] * ranks
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    """Each rank takes a slice of the weights of every SwiGLU MLP, and the ranks add up their results."""
+
+    mlps: int = 1
+    """How many such MLPs the graph has."""
+
+    @property
+    def split_axes(self) -> Mapping[str, int]:
+        return {}
+
+    def shard(self, model: onnx.ModelProto, ranks: int) -> Sequence[onnx.ModelProto]:
+        from polygraphy.tools import multi_device as md
+
+        graphs = run_sharder(model, md.ShardHints("TP", [], md.DistCollective(nb_rank=ranks), [], [], 0, 0, None))
+        if len(graphs) != ranks:
+            raise ShardingError(f"Polygraphy's sharder wrote {len(graphs)} graphs for {ranks} ranks.")
+        for graph in graphs:
+            remedy = "It only finds an MLP written as down(gate(x) * Sigmoid(gate(x)) * up(x)), in MatMul and Mul."
+            require_collectives(graph, {"all_reduce": self.mlps}, remedy)
+        return graphs
+
+
+def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
+    """The graphs that Polygraphy writes, in rank order, with the names of their outputs restored."""
+    if weights.any_in_file(model):
+        raise InputError(
+            "trtconform shards only models of up to 900 MiB. Shard it with Polygraphy, and give the result."
+        )
+    with Cache().scratch() as folder:
+        onnx.save(model, folder / "whole.onnx")
+        (folder / "hints.json").write_text(hints if isinstance(hints, str) else hints.to_json())
+        start = "import sys; from polygraphy.tools import main; sys.exit(main())"
+        arguments = ["multi-device", "shard", "whole.onnx", "-s", "hints.json", "-o", "sharded.onnx"]
+        try:
+            done = subprocess.run(
+                [sys.executable, "-c", start, *arguments],
+                cwd=folder,
+                capture_output=True,
+                text=True,
+                timeout=_SHARDER_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise ShardingError(f"Polygraphy's sharder did not finish in {_SHARDER_SECONDS} s.") from None
+        paths = sorted(folder.glob("sharded*.onnx"), key=lambda path: (len(path.name), path.name))
+        if done.returncode or not paths:
+            raise ShardingError(f"Polygraphy's sharder failed:\n{(done.stdout + done.stderr)[-2000:]}")
+        graphs = [onnx.load(path) for path in paths]
+    for graph in graphs:
+        _restore_interface(graph, model)
+    return graphs
+
+
+def require_collectives(model: onnx.ModelProto, expected: Mapping[str, int], remedy: str) -> None:
+    """The sharder exits with 0 when it has not found its pattern, and leaves a graph that computes something else."""
+    found = Counter(collective.operation for collective in collectives(model))
+    if found != Counter(expected):
+
+        def listed(counts: Mapping[str, int]) -> str:
+            return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "no collective"
+
+        raise ShardingError(f"Polygraphy's sharder inserted {listed(found)}; expected {listed(expected)}. {remedy}")
+
+
+def _restore_interface(sharded: onnx.ModelProto, whole: onnx.ModelProto) -> None:
+    """The sharder renames gathered outputs, drops their shapes, and keeps inner shapes that are no longer true."""
+    graph = sharded.graph
+    swap = {}
+    for new, old in zip(graph.output, whole.graph.output, strict=True):
+        swap.update({new.name: old.name, old.name: new.name})
+    for node in walk.all_nodes(graph):
+        node.input[:] = [swap.get(name, name) for name in node.input]
+        node.output[:] = [swap.get(name, name) for name in node.output]
+    walk.replace(graph.output, list(whole.graph.output))
+    del graph.value_info[:]
+    walk.replace(graph.node, _in_dependency_order(graph))
+    sharded.ir_version = whole.ir_version
+
+
+def _in_dependency_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    producer = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needs = {
+        index: [producer[name] for name in walk.reads(node) if name in producer]
+        for index, node in enumerate(graph.node)
+    }
+    return [graph.node[index] for index in TopologicalSorter(needs).static_order()]

@@ -1,0 +1,42 @@
+"""The object behind the ``check_plugin`` fixture."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from trtconform.case import Sample
+from trtconform.plugins.plugin import Plugin
+from trtconform.precision import Precision
+from trtconform.result import Record
+from trtconform.tools.contract.check import check_plugin
+from trtconform.tools.contract.rules import ContractReport, Rule
+
+
+@dataclass(repr=False)
+class CheckPlugin:
+    precision: Precision
+    backend: str
+    record: Record
+
+    def __call__(
+        self,
+        plugin: Plugin,
+        samples: Sequence[Sample | Sequence[Any]],
+        fields: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> ContractReport:
+        if self.backend == "cpu" and options.get("device") != "cpu":
+            pytest.skip("the contract check needs a GPU")
+        report = check_plugin(plugin, samples, fields, **{"precision": self.precision, **options})
+        record = self.record
+        record.workload, record.backend = record.workload or f"{plugin.name} contract", self.backend
+        for rule in (*report.kept, *report.broken):
+            headroom = -math.inf if rule in report.broken else report.headroom if rule == Rule.VALUES else 1.0
+            record.add_check(None, rule, "contract", rule not in report.broken, headroom, {})
+        for rule, why in report.not_checked.items():
+            record.note(f"{plugin.name}: the rule '{rule}' was not checked: {why}")
+        report.require()
+        return report

@@ -1,0 +1,138 @@
+"""One test's reports, made from those of all its ranks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import pytest
+
+from trtconform.execution.channel import Message
+from trtconform.execution.naming import name_ranks
+from trtconform.execution.rounds import Round, without_noise
+from trtconform.pytest_plugin.state import FAILURE_ATTRIBUTE, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
+from trtconform.result import merge as merge_records
+
+When = Literal["setup", "call", "teardown"]
+Said = list[tuple[int, Message]]
+
+
+def report(
+    item: pytest.Item, when: When, outcome: Any = "passed", longrepr: Any = None, **more: Any
+) -> pytest.TestReport:
+    return pytest.TestReport(
+        item.nodeid, item.location, dict.fromkeys(item.keywords, 1), outcome, longrepr, when, **more
+    )
+
+
+def refused(item: pytest.Item, why: str) -> list[pytest.TestReport]:
+    return [report(item, "setup", "failed", why), report(item, "teardown")]
+
+
+def not_run(item: pytest.Item, why: str) -> list[pytest.TestReport]:
+    skip = (str(item.path), (item.location[1] or 0) + 1, f"not run: {why}")
+    return [report(item, "setup", "skipped", skip, **{NOT_RUN_ATTRIBUTE: True}), report(item, "teardown")]
+
+
+def merge(item: pytest.Item, result: Round, size: int) -> list[pytest.TestReport]:
+    said = [(rank, message) for rank in range(size) for message in result.of_kind(rank, "report")]
+    body = [(rank, message) for rank, message in said if message["when"] != "teardown"]
+    endings = [(rank, message) for rank, message in body if message["when"] == "call" or message["outcome"] != "passed"]
+    teardowns = [(rank, message) for rank, message in said if message["when"] == "teardown"]
+    in_teardown = len({rank for rank, _ in endings}) == size
+
+    when, verdict = _body_verdict(endings, size, None if in_teardown else result.fault)
+    broken = [(rank, message) for rank, message in teardowns if message["outcome"] == "failed"]
+    broken = _primary(broken) or ([] if verdict["outcome"] != "passed" else broken)
+    late = _describe(broken, result.fault if in_teardown else None)
+
+    reports = [] if when == "setup" else [report(item, "setup")]
+    reports += [report(item, when, **verdict), report(item, "teardown", "failed" if late else "passed", late)]
+    last = dict(said)
+    records = [message["record"] for message in last.values() if message["record"]]
+    for each in reports:
+        each.duration = max((message["duration"] for _, message in said if message["when"] == each.when), default=0.0)
+        each.user_properties = [tuple(pair) for pair in last[min(last)]["properties"]] if last else []
+        if each.when != "setup" or not each.passed:
+            each.sections = sections(result, size, "call" if when == "call" else "setup")
+        if result.failure:
+            setattr(each, FAILURE_ATTRIBUTE, str(result.failure))
+        if records:
+            setattr(each, RECORD_ATTRIBUTE, merge_records(records))
+    return reports
+
+
+def _primary(failures: Said) -> Said:
+    """Without the ranks that failed only because they were waiting for another."""
+    return [(rank, message) for rank, message in failures if not message["stopped"]]
+
+
+def _body_verdict(endings: Said, size: int, fault: str | None) -> tuple[When, dict[str, Any]]:
+    expected = [
+        message for _, message in endings if message["outcome"] == "skipped" and message["wasxfail"] is not None
+    ]
+    skips = [(rank, message) for rank, message in endings if message["skip"] and message["wasxfail"] is None]
+    failures = [(rank, message) for rank, message in endings if message["outcome"] == "failed"]
+    if expected:  # an expected failure need not come on every rank
+        failures = [each for each in _primary(failures) if not each[1]["text"].startswith("[XPASS(strict)]")]
+
+    if causes := _primary(failures):
+        in_setup = all(message["when"] == "setup" for _, message in causes)
+        return "setup" if in_setup else "call", {"outcome": "failed", "longrepr": _describe(causes, fault)}
+    if skips and len(skips) < size:
+        skipped = [rank for rank, _ in skips]
+        text = (
+            f"{name_ranks(skipped)} skipped ({skips[0][1]['skip'][2].removeprefix('Skipped: ')}) while "
+            f"{name_ranks(set(range(size)) - set(skipped))} went on. A test must skip on all its ranks or on none."
+        )
+        return "call", {"outcome": "failed", "longrepr": "\n\n".join(filter(None, [text, fault]))}
+    if fault or failures:
+        return "call", {"outcome": "failed", "longrepr": fault or _describe(failures, None)}
+    first: Message = expected[0] if expected else endings[0][1] if endings else {"when": "setup", "outcome": "passed"}
+    verdict = {
+        "outcome": first["outcome"],
+        "longrepr": tuple(first["skip"]) if first.get("skip") else first.get("text") or None,
+    }
+    return first["when"], verdict | ({} if first.get("wasxfail") is None else {"wasxfail": first["wasxfail"]})
+
+
+def _describe(failures: Said, fault: str | None) -> str | None:
+    """The causes first, for pytest's one-line summary; then each distinct traceback once."""
+    groups: dict[str, Said] = defaultdict(list)
+    for rank, message in failures:
+        # Tracebacks show arguments, such as the world, that differ by rank even where the failure is the same.
+        groups[message["cause"] + message["text"].rpartition("\n")[2]].append((rank, message))
+    causes, tracebacks = [], []
+    for group in groups.values():
+        who, (rank, message) = name_ranks(rank for rank, _ in group), group[0]
+        cause = message["cause"].strip().partition("\n")[0].removeprefix("trtconform.errors.")
+        causes.append(f"{who}: {cause}")
+        tracebacks.append(f"[{who}{f', as on rank {rank}' if len(group) > 1 else ''}]\n{message['text']}")
+    return "\n\n".join(filter(None, ["\n".join(causes), *tracebacks, fault])) or None
+
+
+def sections(result: Round, size: int, when: str) -> list[tuple[str, str]]:
+    """The ranks' captured output, under the titles that pytest and its JUnit writer look for."""
+    found = []
+    for stream in ("stdout", "stderr", "log"):
+        texts: dict[str, list[int]] = defaultdict(list)
+        for rank in range(size):
+            text = _log(result.of_kind(rank, "report")) if stream == "log" else result.output(rank, stream)
+            if text.strip():
+                texts[without_noise(text) if stream == "stderr" else text.rstrip()].append(rank)
+        if texts:
+            content = "".join(f"[{name_ranks(ranks)}]\n{text}\n" for text, ranks in texts.items())
+            found.append((f"Captured {stream} {when}", content))
+    return found
+
+
+def _log(reports: Sequence[Message]) -> str:
+    return (
+        "\n".join(text for title, text in reports[-1]["sections"] if title.startswith("Captured log"))
+        if reports
+        else ""
+    )
+
+
+def with_output(result: Round, size: int) -> str:
+    """A fault outside any test, with what the ranks printed."""
+    return "\n\n".join([str(result.fault), *(content for _, content in sections(result, size, ""))])

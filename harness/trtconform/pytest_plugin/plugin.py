@@ -1,0 +1,109 @@
+"""The entry point. In a project that does not use trtconform, these hooks find nothing to do."""
+
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from trtconform.errors import PeerStopped, TrtconformError
+from trtconform.execution.launched import detect
+from trtconform.pytest_plugin import matrix, options
+from trtconform.pytest_plugin.reporter import Reporter
+from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX, IS_RANK, RECORD, RECORD_ATTRIBUTE, UNMATCHED
+
+pytest_plugins = ["trtconform.pytest_plugin.fixtures"]
+_PACKAGE = Path(__file__).parents[1]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    paths = early_config.known_args_namespace.file_or_dir
+    for value in options.values_among(args):
+        if value in paths and Path(value).suffix != ".py":
+            paths.remove(value)
+    if (launch := detect()) and launch.size > 1:
+        from trtconform.pytest_plugin import takeover
+
+        if takeover.project_uses_us(early_config, args):
+            try:
+                takeover.take_over(early_config, launch)
+            except TrtconformError as error:
+                raise pytest.UsageError(str(error)) from None
+    try:
+        return (yield)
+    finally:
+        options.add_options(parser, args)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "ranks(*counts, on_request=()): run the test on each of these numbers of ranks")
+    config.addinivalue_line("markers", "precisions(*names): run the test only in these precisions")
+    if not config.stash.get(IS_RANK, False) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Reporter(config), "trtconform-reporter")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if not file_path.name.lower().endswith(CASE_FILE_SUFFIX):
+        return None
+    from trtconform.pytest_plugin.case_files import CaseFile
+
+    return CaseFile.from_parent(parent, path=file_path)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    matrix.parametrize(metafunc)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+    collected, items[:] = list(items), filter(matrix.exists, list(items))
+    yield
+    if not config.stash.get(IS_RANK, False):
+        _take_charge(config, items, collected)
+
+
+def _take_charge(config: pytest.Config, items: list[pytest.Item], collected: list[pytest.Item]) -> None:
+    if not any(map(matrix.uses_trtconform, items)):
+        if items and options.settings_of(config).gate:
+            raise pytest.UsageError("--gate: no selected test uses trtconform, so there is nothing to gate.")
+        return
+    from trtconform.pytest_plugin.controller import Controller, check_request
+    from trtconform.pytest_plugin.expecting import Expectations
+
+    matrix.select(config, items)
+    check_request(config, items)
+    config.pluginmanager.register(expectations := Expectations(config, collected), "trtconform-known-issues")
+    config.stash[UNMATCHED] = list(expectations.unmatched())
+    config.pluginmanager.register(Controller(config), "trtconform-controller")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    if call.excinfo and isinstance(call.excinfo.value, TrtconformError) and not item.config.option.fulltrace:
+        _hide_harness_frames(call.excinfo)
+    report = yield
+    error = call.excinfo and call.excinfo.value
+    if isinstance(error, TrtconformError) and not isinstance(error, PeerStopped) and RECORD in item.stash:
+        item.stash[RECORD].error = item.stash[RECORD].error or {
+            "kind": type(error).__name__,
+            "failure": error.failure,
+            "text": str(error),
+        }
+    if RECORD in item.stash:
+        setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].as_json())
+    return report
+
+
+def _hide_harness_frames(error: pytest.ExceptionInfo[BaseException]) -> None:
+    """End the traceback at the caller's line, or for an error in one of our fixtures, at that fixture."""
+    frames = error.traceback
+    for index, frame in enumerate(frames):
+        if Path(frame.path).is_relative_to(_PACKAGE) and not Path(frame.path).is_relative_to(_PACKAGE / "bundle"):
+            kept = index + 1 if index == 0 or "_pytest" in Path(frames[index - 1].path).parts else index
+            frames[kept - 1]._rawentry.tb_next = None
+            error.traceback = frames[:kept]
+            return

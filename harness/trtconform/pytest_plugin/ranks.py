@@ -1,0 +1,104 @@
+"""One pool of ranks, as pytest uses it: started, given tests one by one, and stopped."""
+
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from trtconform.backends import tf32
+from trtconform.errors import RankError
+from trtconform.execution import launcher
+from trtconform.execution.naming import name_ranks
+from trtconform.execution.pool import RankPool
+from trtconform.execution.rounds import Round, Timeouts, await_round
+from trtconform.pytest_plugin import merging
+from trtconform.pytest_plugin.reporter import backend_name
+from trtconform.pytest_plugin.state import WORKER_MODULE
+from trtconform.pytest_plugin.worker import address
+
+_LEAST_START_SECONDS = 60.0
+_MOST_EXIT_SECONDS = 30.0
+
+
+class PytestRanks:
+    def __init__(self, config: pytest.Config, size: int, patience: Timeouts, pool: RankPool | None) -> None:
+        self.config, self.size, self.patience = config, size, patience
+        self.pool = pool or RankPool(WORKER_MODULE, size, os.environ)
+        self.collected: list[list[str]] = []
+        self._last_was_clean = False
+
+    def start(self, items: Sequence[pytest.Item], *, with_tf32: bool) -> str | None:
+        """Have the ranks collect the files of `items`. Returns how they disagree, if they do."""
+        patience = replace(self.patience, timeout=max(self.patience.timeout, _LEAST_START_SECONDS))
+        result = await_round(self.pool, "hello", patience, "while starting")
+        if not result.fault:
+            self.pool.send(
+                "start",
+                arguments=[str(each) for each in self.config.invocation_params.args],
+                folder="." if self.pool.launch else str(self.config.invocation_params.dir),
+                files=list(dict.fromkeys(self._portable(item.path) for item in items)),
+                path=[self._portable(Path(entry).absolute()) for entry in sys.path],
+                backend=backend_name(self.config),
+                environment={tf32.REQUEST: str(int(with_tf32))},
+            )
+            result = await_round(self.pool, "collected", patience, "while starting")
+        if result.fault:
+            # Some libraries abort in MPI_Init under a foreign launcher, before a rank can see what is wrong.
+            if not result.refused and self.pool.launcher and launcher.is_foreign(self.pool.launcher):
+                result.fault += f"; probably {launcher.mismatch(self.pool.launcher, launcher.library())}"
+            raise RankError(merging.with_output(result, self.size))
+        answers = [result.of_kind(rank, "collected")[0] for rank in range(self.size)]
+        self.collected = [answer["tests"] for answer in answers]
+        for answer in answers:
+            if answer["errors"]:
+                same = [rank for rank, other in enumerate(answers) if other["errors"] == answer["errors"]]
+                return f"{name_ranks(same)} could not collect " + "\n\n".join(answer["errors"])
+        return self._disagreement()
+
+    def _portable(self, path: Path) -> str:
+        """Another machine may keep the project in another folder."""
+        here = self.config.invocation_params.dir
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+    def _disagreement(self) -> str | None:
+        for rank, tests in enumerate(self.collected):
+            for ours, theirs in itertools.zip_longest(self.collected[0], tests, fillvalue="nothing"):
+                if ours != theirs:
+                    how = "the same tests in another order" if set(tests) == set(self.collected[0]) else "other tests"
+                    return (
+                        f"rank {rank} collected {how} than rank 0: {theirs} where rank 0 has {ours}. "
+                        "Collection must not depend on the rank, on chance or on the order of a set."
+                    )
+        return None
+
+    def lacking(self, item: pytest.Item) -> list[int]:
+        """The ranks that did not collect `item`."""
+        test = address(item)
+        return [rank for rank, tests in enumerate(self.collected) if test not in tests]
+
+    def run(self, item: pytest.Item, following: pytest.Item | None) -> Round:
+        self.pool.send(
+            "run", test=address(item), next=following and address(following), last_was_clean=self._last_was_clean
+        )
+        result = await_round(self.pool, "done", self.patience)
+        self._last_was_clean = not result.troubled
+        return result
+
+    def stop(self) -> str | None:
+        """Let the ranks exit. Returns what went wrong, if they did not do so cleanly."""
+        if self.pool.ended:
+            return None
+        self.pool.send("stop")
+        patience = replace(self.patience, timeout=min(self.patience.timeout, _MOST_EXIT_SECONDS))
+        result = await_round(self.pool, "exit", patience, "while exiting")
+        return merging.with_output(result, self.size) if result.fault else None
+
+    def close(self) -> None:
+        """A launcher's ranks are released only once the reports are written, as it may then kill this process."""
+        self.pool.kill()
+        if not self.pool.launch:
+            self.pool.close()

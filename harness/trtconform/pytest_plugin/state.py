@@ -1,0 +1,39 @@
+"""What the parts of the plugin leave for each other."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from trtconform.result import Record
+
+if TYPE_CHECKING:
+    from trtconform.execution.pool import RankPool
+    from trtconform.execution.world import World
+    from trtconform.pytest_plugin.conformance import Lookahead
+
+CASE_FILE_SUFFIX = ".trtconform.toml"
+WORKER_MODULE = "trtconform.pytest_plugin.worker"
+
+BACKEND = pytest.StashKey[str]()
+"""On the config: the backend's name, once ``auto`` is resolved."""
+LAUNCHED_POOL: pytest.StashKey[RankPool] = pytest.StashKey()
+"""On the config: the ranks that mpirun started."""
+IS_RANK = pytest.StashKey[bool]()
+"""On the config: this process is a rank, and reports to a controller."""
+WORLD: pytest.StashKey[World] = pytest.StashKey()
+"""On the config of a rank: the world of the test that is running."""
+LOOKAHEAD: pytest.StashKey[Lookahead] = pytest.StashKey()
+"""On the config, while there are workers for ``conforms``."""
+NOT_CHECKED = pytest.StashKey[list[str]]()
+UNMATCHED = pytest.StashKey[list[str]]()
+"""On the config: the known issues that name no test."""
+RECORD = pytest.StashKey[Record]()
+"""On an item."""
+
+RECORD_ATTRIBUTE = "trtconform"
+"""On a report: the record as JSON, which also survives pytest-xdist's transport."""
+FAILURE_ATTRIBUTE = "trtconform_failure"
+"""On a report: whether its ranks crashed or timed out."""
+NOT_RUN_ATTRIBUTE = "trtconform_not_run"

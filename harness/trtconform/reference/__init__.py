@@ -1,0 +1,1 @@
+"""What an output is held against: the oracle and the baseline, or a golden."""

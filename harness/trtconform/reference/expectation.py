@@ -1,0 +1,150 @@
+"""Working out what to expect of a case, from its oracle and its baseline."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from trtconform import tensors
+from trtconform.backends.base import Engine
+from trtconform.backends.cpu.backend import open_engine
+from trtconform.case import Case
+from trtconform.compare.assess import Tolerances, assess
+from trtconform.compare.budget import measure_budget
+from trtconform.compare.expected import Expectation, ExpectedOutput, Ties
+from trtconform.compare.limits import QUANTIZED_CEILING, Limits
+from trtconform.compare.scan import as_rows
+from trtconform.compare.ties import ranked_tensors
+from trtconform.compare.verdict import Verdict
+from trtconform.errors import InputError
+from trtconform.graph.exposing import exposed
+from trtconform.graph.loading import ModelSource
+from trtconform.graph.quantized import quantizes
+from trtconform.graph.retype import retype
+from trtconform.graph.signature import Signature
+from trtconform.plugins.plugin import Plugin
+from trtconform.precision import Precision
+from trtconform.reference import instability
+from trtconform.reference.dither import noise_of_small_outputs
+from trtconform.reference.oracle.evaluate import Evaluation, evaluate
+from trtconform.summation import Summation
+
+_KEPT_VALUES = 1 << 23
+_evaluations: WeakKeyDictionary[Case, dict[str, Evaluation]] = WeakKeyDictionary()
+
+
+def judge(
+    model_path: ModelSource,
+    inputs: tensors.Tensors,
+    outputs: tensors.Tensors,
+    precision: Precision | str = "fp16",
+    *,
+    keep_fp32: Sequence[str] = (),
+    tolerances: Tolerances | None = None,
+    plugins: Sequence[Plugin] = (),
+) -> Verdict:
+    """Are `outputs` what an honest engine for this model, in this precision, gives for `inputs`?"""
+    case = Case("model", model_path, keep_fp32=keep_fp32, plugins=plugins)
+    inputs = {name: tensors.to_host(value) for name, value in inputs.items()}
+    return assess(outputs, expect(case, inputs, Precision.parse(precision)), tolerances=tolerances)
+
+
+class _Results(NamedTuple):
+    exact: tensors.Tensors
+    """What the baseline's noise is measured against."""
+    baseline: tensors.Tensors
+    oracle: tensors.Tensors
+    least_noise: Mapping[str, float]
+    source: str
+    summation: Summation
+    by_graph: bool = True
+
+
+class _Graphs:
+    """What all samples of a case share in one precision."""
+
+    def __init__(self, case: Case, precision: Precision) -> None:
+        self.case, self.precision = case, precision
+        self.ranked = {} if case.reference else ranked_tensors(case.model.graph)
+        self.model = exposed(case.model, [name for name, _ in self.ranked.values()])
+        self.typed = retype(self.model, precision, keep_fp32=case.keep_fp32).model
+        self.ceiling = QUANTIZED_CEILING if quantizes(self.model) else None
+
+    @functools.cached_property
+    def baseline(self) -> Engine:
+        return open_engine(self.typed, self.precision, nudged=self.ceiling is not None)
+
+    def evaluation(self, inputs: tensors.Tensors) -> Evaluation:
+        """It is the same in every precision, so a small one is kept."""
+        known, digest = _evaluations.setdefault(self.case, {}), tensors.digest(inputs)
+        found = known.get(digest) or evaluate(self.model, inputs)
+        if sum(np.size(each) for kept in (*known.values(), found) for each in kept.values.values()) < _KEPT_VALUES:
+            known[digest] = found
+        return found
+
+    def results(self, inputs: tensors.Tensors) -> _Results:
+        own = self.case.reference
+        if own and (baseline := own.baseline(inputs, self.precision)):
+            oracle = own.oracle(inputs)
+            return _Results(oracle, baseline, oracle, {}, own.description, own.summation(inputs), by_graph=False)
+        # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
+        evaluation = self.evaluation(inputs)
+        exact, baseline = evaluation.values, self.baseline.run(inputs)
+        least_noise = noise_of_small_outputs(self.baseline, inputs, exact, self.precision)
+        if own:
+            return _Results(exact, baseline, own.oracle(inputs), least_noise, own.description, own.summation(inputs))
+        return _Results(exact, baseline, exact, least_noise, evaluation.description, evaluation.summation)
+
+
+_graphs = functools.lru_cache(maxsize=1)(_Graphs)
+
+
+def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True) -> Expectation:
+    """Without `explain`, a graph that is unfit for the precision is not searched for the cause."""
+    case.register_plugins()
+    graphs = _graphs(case, precision)
+    ports = Signature.of(graphs.typed).outputs
+    exact, baseline, oracle, least_noise, source, summation, by_graph = graphs.results(inputs)
+    for name in ports:
+        if name not in oracle or name not in baseline or oracle[name].shape != exact[name].shape:
+            raise InputError(
+                f"the reference of case {case.name!r} lacks {name!r}, or gives it another shape. Correct it."
+            )
+
+    measured, symptoms = {}, []
+    for value in graphs.typed.graph.output:
+        name, dtype = value.name, ports[value.name].dtype
+        shape, budget = tuple(oracle[name].shape), None
+        if tuple(baseline[name].shape) != shape:
+            symptoms.append(f"in {precision} the graph gives {name!r} the shape {baseline[name].shape}, not {shape}")
+        elif tensors.is_float(dtype) and math.prod(shape):
+            budget = measure_budget(exact[name], baseline[name], dtype, summation, least_noise.get(name, 0.0))
+            budget = dataclasses.replace(budget, ceiling=graphs.ceiling)
+            symptoms += filter(None, [instability.symptom(budget, precision)])
+        axes = tuple(dim.dim_param for dim in value.type.tensor_type.shape.dim)
+        measured[name] = ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)
+
+    outputs = {value.name: measured[value.name] for value in case.model.graph.output}
+    for name, (ranked_name, axis) in graphs.ranked.items():
+        ties = _ties(measured[ranked_name], axis, precision)
+        outputs[name] = dataclasses.replace(outputs[name], budget=None, ties=ties)
+    if not symptoms:
+        return Expectation(precision, outputs, source)
+    cause = (
+        instability.first_cause(graphs.model, tuple(case.keep_fp32), inputs, precision) if by_graph and explain else ""
+    )
+    return Expectation(precision, outputs, source, f"{symptoms[0]}. {cause}".strip())
+
+
+def _ties(scores: ExpectedOutput, axis: int, precision: Precision) -> Ties:
+    margins = np.zeros(scores.shape)
+    if scores.budget:
+        noise = scores.budget.noise
+        size = np.abs(np.nan_to_num(as_rows(scores.values), posinf=0, neginf=0))
+        each = np.maximum(np.outer(noise.rows, noise.columns), noise.relative * size)
+        margins = Limits.of(scores.budget, precision).element * each.reshape(scores.shape)
+    return Ties(scores.values, axis, margins)

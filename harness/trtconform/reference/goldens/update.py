@@ -1,0 +1,71 @@
+"""Bringing goldens up to date, from the oracle alone, and finding those that nothing uses."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from trtconform._util.cache import Cache
+from trtconform._util.files import file_name
+from trtconform.compare.expected import Expectation, ExpectedOutput
+from trtconform.errors import GoldenDamaged, GoldenMissing, GoldenStale
+from trtconform.reference.expectation import expect
+from trtconform.reference.goldens.store import GoldenFile, referenced_files
+
+
+def update(golden: GoldenFile) -> str | None:
+    """Write the golden if it has to change, and say why."""
+    fresh = expect(golden.case, golden.sample.inputs, golden.precision).compact()
+    with Cache().lock(str(golden.path.parent.resolve())):  # the precisions of a sample share files
+        try:
+            reason = _difference(golden.load(), fresh)
+        except GoldenMissing:
+            reason = "new"
+        except GoldenDamaged:
+            reason = "it was damaged"
+        except GoldenStale as error:
+            reason = error.what_changed
+        if reason:
+            golden.save(fresh)
+    return reason
+
+
+def _difference(old: Expectation, new: Expectation) -> str | None:
+    """Machines differ in the oracle's last bits and in how the baseline's roundings fall. Neither is a change."""
+    if old.outputs.keys() != new.outputs.keys() or bool(old.unstable) != bool(new.unstable):
+        return "the outputs changed"
+    for name, was in old.outputs.items():
+        now = new.outputs[name]
+        if (was.shape, was.dtype, bool(was.sketch)) != (now.shape, now.dtype, bool(now.sketch)) or not _same(was, now):
+            return f"the oracle's values for {name!r} changed"
+        if was.budget and now.budget and not 0.5 < was.budget.noise.relative / now.budget.noise.relative < 2:
+            return f"the error budget of {name!r} changed"
+    return None
+
+
+def _same(was: ExpectedOutput, now: ExpectedOutput) -> bool:
+    if was.sketch and now.sketch:
+        return _close(was.sketch.projections, now.sketch.projections, 2e-7)
+    return _close(was.values, now.values, 1e-10) if was.budget else np.array_equal(was.values, now.values)
+
+
+def _close(old: np.ndarray, new: np.ndarray, tolerance: float) -> bool:
+    size = np.abs(new[np.isfinite(new)]).max(initial=0)
+    return np.allclose(old, new, rtol=tolerance, atol=1e-12 * size, equal_nan=True)
+
+
+def orphans(folder: Path, samples_by_case: Mapping[str, Collection[str]]) -> list[str]:
+    """What lies in `folder` that the given cases, and the manifests, do not account for. Nothing is deleted."""
+    known = {file_name(case): {file_name(name) for name in names} for case, names in samples_by_case.items()}
+    found = []
+    for case in sorted(path for path in folder.glob("*") if any(path.glob("*/*.json"))):
+        if case.name not in known:
+            found.append(f"{case}: no test of this run used it")
+            continue
+        for sample in sorted(path for path in case.iterdir() if path.is_dir()):
+            if sample.name not in known[case.name]:
+                found.append(f"{sample}: its case has no such sample")
+            else:
+                loose = sorted(set(sample.glob("*.npy")) - referenced_files(sample))
+                found += [f"{path}: no manifest names it" for path in loose]
+    return found

@@ -1,0 +1,117 @@
+"""One node in float64: by a plugin's reference, our own mend, ONNX Runtime or onnx.reference, or else in float32."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
+
+from trtconform.errors import BuildError
+from trtconform.graph import walk
+from trtconform.graph.runtime import newest_opset, open_session
+from trtconform.graph.types import onnx_type
+from trtconform.plugins import catalog, reference
+from trtconform.plugins.plugin import field_values
+from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES, REFERENCE_ONLY
+
+_INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
+
+
+class Kernel:
+    def __init__(self, node: onnx.NodeProto, opsets: Sequence[onnx.OperatorSetIdProto]) -> None:
+        self.node = onnx.NodeProto()
+        self.node.CopyFrom(node)
+        for attribute in self.node.attribute:
+            if attribute.name in _INNER_TYPE_ATTRIBUTES:
+                attribute.i = TensorProto.DOUBLE
+        self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in opsets}
+        self.source = "mend" if node.op_type in OVERRIDES and node.domain in ("", "ai.onnx") else ""
+        """What computes the node; settled by the first run."""
+        self.plugin = catalog.with_reference(node) if catalog.needs_reference(node) else None
+        self.exact = node.op_type not in FLOAT32_INSIDE
+        self._runner: Any = None
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """`inputs` has None where an optional one is left out. The results are those of the named outputs."""
+        results = list(self._compute(inputs))
+        for index, result in enumerate(results):
+            if isinstance(result, np.ndarray | np.generic):
+                results[index] = np.asarray(result, np.float64 if result.dtype == np.float32 else None)
+                self.exact &= result.dtype != np.float32
+        return results
+
+    def _compute(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if self.plugin:
+            return reference.compute(self.plugin, inputs, field_values(self.node), count=len(self.node.output))
+        if self.source == "mend":
+            try:
+                results = OVERRIDES[self.node.op_type](*inputs, **walk.attributes(self.node))
+            except ValueError as error:
+                raise self._refusal([str(error)]) from None
+            return [np.asarray(result) for name, result in zip(self.node.output, results, strict=False) if name]
+        feeds = {name: value for name, value in zip(self.node.input, inputs, strict=True) if name}
+        if self._runner is not None:
+            return self._runner.run(None, feeds)
+        failures = []
+        for source, open_runner in (
+            ("onnxruntime", self._in_runtime),
+            ("onnx.reference", self._in_reference),
+            ("onnxruntime in float32", self._in_float32),
+        ):
+            try:
+                runner = open_runner(feeds)
+                results = runner.run(None, feeds)
+            except Exception as error:  # either library may raise anything for a node that it cannot do
+                failures.append(f"{source}: {str(error).strip()[:300]}")
+                continue
+            self.source, self._runner = source, runner
+            return results
+        raise self._refusal(failures[:2])
+
+    def _refusal(self, failures: list[str]) -> BuildError:
+        return BuildError(
+            f"the oracle cannot compute node {walk.label(self.node)!r} ({self.node.op_type}). Check its inputs, or "
+            "give the case a reference of its own.\n  " + "\n  ".join(failures)
+        )
+
+    def _model(self, feeds: dict[str, Any], opsets: dict[str, int]) -> onnx.ModelProto:
+        inputs = [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self.node.output if name]
+        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+        return helper.make_model(helper.make_graph([self.node], "node", inputs, outputs), opset_imports=imports)
+
+    def _in_runtime(self, feeds: dict[str, Any]) -> Any:
+        opset = self.opsets.get("", newest_opset())
+        if self.node.op_type in REFERENCE_ONLY:
+            raise NotImplementedError("not exact in float64")
+        if opset > newest_opset() and onnx.defs.get_schema(self.node.op_type, opset).since_version > newest_opset():
+            raise NotImplementedError(f"opset {opset} is too new")
+        return open_session(self._model(feeds, self.opsets | {"": min(opset, newest_opset())}))
+
+    def _in_float32(self, feeds: dict[str, Any]) -> Any:
+        """The last resort. Its results are float32, by which the oracle knows to say so."""
+        session = self._in_runtime(_narrowed(feeds))
+        return SimpleNamespace(run=lambda names, given: session.run(names, _narrowed(given)))
+
+    def _in_reference(self, feeds: dict[str, Any]) -> Any:
+        evaluator = ReferenceEvaluator(self._model(feeds, self.opsets))
+        for operator in evaluator.rt_nodes_:  # arithmetic on an attribute held as a NumPy float32 is done in float32
+            vars(operator).update(
+                {name: float(each) for name, each in vars(operator).items() if isinstance(each, np.float32)}
+            )
+        return evaluator
+
+
+def _narrowed(feeds: dict[str, Any]) -> dict[str, Any]:
+    wide = [name for name, value in feeds.items() if getattr(value, "dtype", None) == np.float64]
+    return feeds | {name: feeds[name].astype(np.float32) for name in wide}
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    if isinstance(value, list):
+        element = onnx_type(value[0].dtype) if value else TensorProto.DOUBLE
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
+    return helper.make_tensor_type_proto(onnx_type(value.dtype), value.ndim * [None])

@@ -1,0 +1,91 @@
+"""Operators that ONNX Runtime and onnx.reference compute only as exactly as float32, or far too slowly."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from trtconform.reference.oracle.convolution import conv
+from trtconform.reference.oracle.quantization import dequantize, quantize
+
+Override = Callable[..., Sequence[np.ndarray]]
+_EPSILON = float(np.float32(1e-5))  # attributes are float32, and so are their defaults
+
+
+def _erf(x: np.ndarray) -> list[np.ndarray]:
+    return [special.erf(x).astype(x.dtype)]
+
+
+def _gelu(x: np.ndarray, *, approximate: str = "none") -> list[np.ndarray]:
+    if approximate == "tanh":
+        return [x * special.expit(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))]
+    return [x * special.ndtr(x)]
+
+
+def _trailing(x: np.ndarray, axis: int) -> tuple[int, ...]:
+    return tuple(range(axis % x.ndim, x.ndim))
+
+
+def _layer_norm(
+    x: np.ndarray,
+    scale: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = _EPSILON,
+    **_: Any,
+) -> list[np.ndarray]:
+    mean = x.mean(_trailing(x, axis), keepdims=True)
+    inverse = 1 / np.sqrt(x.var(_trailing(x, axis), keepdims=True) + epsilon)
+    return [(x - mean) * inverse * scale + (0 if bias is None else bias), mean, inverse]
+
+
+def _rms_norm(
+    x: np.ndarray, scale: np.ndarray, *, axis: int = -1, epsilon: float = _EPSILON, **_: Any
+) -> list[np.ndarray]:
+    return [x / np.sqrt(np.square(x).mean(_trailing(x, axis), keepdims=True) + epsilon) * scale]
+
+
+def _group_norm(
+    x: np.ndarray, scale: np.ndarray, bias: np.ndarray, *, num_groups: int = 0, epsilon: float = _EPSILON, **_: Any
+) -> list[np.ndarray]:
+    """With no `num_groups` it is instance normalization. Scale and bias are by channel or, in opset 18, by group."""
+    groups = x.reshape(x.shape[0], num_groups or x.shape[1], -1)
+    normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + epsilon)
+    return [(normal.reshape(x.shape[0], scale.size, -1) * scale[:, None] + bias[:, None]).reshape(x.shape)]
+
+
+def _global_average(x: np.ndarray) -> list[np.ndarray]:
+    return [x.mean(_trailing(x, 2), keepdims=True)]
+
+
+def _shrink(x: np.ndarray, *, bias: float = 0.0, lambd: float = 0.5) -> list[np.ndarray]:
+    return [np.where(np.abs(x) > lambd, x - np.sign(x) * bias, 0).astype(x.dtype)]
+
+
+def _hard_swish(x: np.ndarray) -> list[np.ndarray]:
+    return [x * np.clip(x / 6 + 0.5, 0, 1)]
+
+
+OVERRIDES: dict[str, Override] = {
+    "Conv": conv,
+    "QuantizeLinear": quantize,
+    "DequantizeLinear": dequantize,
+    "Erf": _erf,
+    "HardSwish": _hard_swish,
+    "Shrink": _shrink,
+    "Gelu": _gelu,
+    "LayerNormalization": _layer_norm,
+    "RMSNormalization": _rms_norm,
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": _group_norm,
+    "GlobalAveragePool": _global_average,
+}
+
+REFERENCE_ONLY = frozenset({"Attention"})
+"""ONNX Runtime has a double kernel for these, but it is not exact."""
+
+FLOAT32_INSIDE = frozenset({"CausalConvWithState", "DynamicQuantizeLinear", "LinearAttention"})
+"""Not mended. The oracle's description says when a graph has one."""

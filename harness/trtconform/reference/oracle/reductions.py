@@ -1,0 +1,46 @@
+"""How many terms a node adds up for one result. Rounding error grows with it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trtconform.graph import walk
+from trtconform.graph.widen import TENSOR_CORE_OPERATORS
+
+_ALONG_ONE_AXIS = {"Softmax", "LogSoftmax", "LpNormalization"}
+_FROM_AN_AXIS_ON = {"LayerNormalization", "RMSNormalization"}
+PRODUCTS = {*TENSOR_CORE_OPERATORS, "Attention", "LSTM", "GRU", "RNN"}
+_EXACT = {"ReduceMax", "ReduceMin", "GlobalMaxPool"}
+
+
+def reduction_length(node: onnx.NodeProto, inputs: Sequence[Any], result: Any) -> int:
+    first = inputs[0] if inputs else None
+    if not isinstance(first, np.ndarray) or first.dtype != np.float64 or not first.size or not first.ndim:
+        return 1
+    kind, given = node.op_type, walk.attributes(node)
+    if kind == "MatMul":
+        return first.shape[-1]
+    if kind == "Gemm":
+        return first.shape[0 if given.get("transA") else -1]
+    if kind == "Conv":
+        return math.prod(inputs[1].shape[1:])
+    if kind == "ConvTranspose":
+        return inputs[1].size // inputs[1].shape[1]
+    if kind == "AveragePool":
+        return math.prod(given["kernel_shape"])
+    if kind in _ALONG_ONE_AXIS:
+        return first.shape[given.get("axis", -1)]
+    if kind in _FROM_AN_AXIS_ON:
+        return math.prod(first.shape[given.get("axis", -1) :])
+    if kind in ("InstanceNormalization", "GroupNormalization"):
+        return first.size // (first.shape[0] * given.get("num_groups", first.shape[1]))
+    if kind == "CumSum":
+        return first.shape[int(inputs[1].item())]
+    if kind.startswith(("Reduce", "Global")) and kind not in _EXACT:
+        return first.size // max(1, np.size(result))
+    if kind in ("Einsum", "Attention", "LSTM", "GRU", "RNN"):
+        return max(max(each.shape, default=1) for each in inputs if isinstance(each, np.ndarray))
+    return 1

@@ -1,0 +1,1 @@
+"""Build, run and judge: the only loop."""

@@ -1,0 +1,162 @@
+"""From a case to an engine on every rank: shard, retype, build each distinct graph once, send it, load it."""
+
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import onnx
+
+from trtconform._util import progress
+from trtconform.backends.base import Backend, Builder, BuildOptions, Engine, Plan
+from trtconform.case import Case
+from trtconform.errors import InputError
+from trtconform.execution.world import World
+from trtconform.graph.fingerprint import fingerprint
+from trtconform.graph.retype import retype
+from trtconform.graph.signature import Profile, ShapeRange, Signature
+from trtconform.parallel.collectives import collectives, require_rank_count
+from trtconform.precision import Precision
+
+_sharded: WeakKeyDictionary[Case, dict[int, Sequence[onnx.ModelProto]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class BuildRecord:
+    """How one rank came by its engine."""
+
+    case: str
+    origin: str
+    built_by_rank: int
+    build_seconds: float
+    """Building the plan, or reading it from the cache."""
+    plan_bytes: int
+    notes: list[str]
+    plan: str = ""
+    plugins: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By name, how each plugin runs."""
+    load_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Built:
+    plan: Plan
+    signature: Signature
+    record: BuildRecord
+
+
+def build_plan(
+    builder: Builder,
+    case: Case,
+    precision: Precision,
+    world: World,
+    *,
+    sharded: bool = True,
+    workspace: int | None = None,
+) -> Built:
+    """This rank's plan. All ranks call this, each with the same case or with a graph of its own."""
+    if workspace is not None and (not isinstance(workspace, int) or workspace < 0):
+        raise InputError(f"workspace is {workspace!r}. Give a number of bytes.")
+    case.register_plugins()
+    model, digest, split_axes = case.model, case.digest, {}
+    if sharded and case.sharding and world.size > 1:
+        model, split_axes = _shard(case, world), dict(case.sharding.split_axes)
+        digest = fingerprint(model)
+    require_rank_count(model, world.size)
+    profiles = [_divisible(profile, split_axes, world.size) for profile in case.shape_profiles()]
+    workspace = case.builder.workspace if workspace is None else workspace
+    options = BuildOptions(
+        precision, profiles, workspace, f"{case.name}-{precision}", case.builder, case.value_ranges()
+    )
+
+    keys = world.allgather(repr((digest, case.keep_fp32, options, builder.identity())))
+    owners = [keys.index(key) for key in keys]
+    held: dict[int, memoryview] = {}
+
+    def build_if_owner() -> tuple[Signature, BuildRecord] | None:
+        if owners[world.rank] != world.rank:
+            return None
+        progress.report(f"{case.name} in {precision}: building")
+        typed = retype(model, precision, keep_fp32=case.keep_fp32)
+        ranks = world.size if collectives(model) else 1
+        signature = dataclasses.replace(
+            Signature.of(typed.model), profiles=profiles, split_axes=split_axes, ranks=ranks
+        )
+        _require_ranges(signature)
+        start = time.perf_counter()
+        plan = builder.compile(typed.model, options)
+        held[world.rank] = plan.data
+        seconds = time.perf_counter() - start
+        facts = (case.name, plan.origin, world.rank, seconds, plan.data.nbytes, typed.notes())
+        return signature, BuildRecord(*facts, plan=options.name, plugins=dict(plan.plugins))
+
+    described = world.each(build_if_owner)[owners[world.rank]]
+    assert described is not None
+    signature, record = described
+    data = _deliver(world, owners, {owner: owner for owner in owners}, held)
+    return Built(Plan(data, record.origin, record.plugins), signature, record)
+
+
+def load_engine(backend: Backend, built: Built, precision: Precision, world: World) -> tuple[Engine, BuildRecord]:
+    start = time.perf_counter()
+    loaded: list[Engine] = []
+    world.each(lambda: loaded.append(backend.load(built.plan, built.signature, precision, world)))
+    backend.connect(loaded[0])
+    return loaded[0], dataclasses.replace(built.record, load_seconds=time.perf_counter() - start)
+
+
+def _deliver(world: World, wanted: list[int], sources: Mapping[int, int], held: Mapping[int, memoryview]) -> memoryview:
+    """Give rank r the item ``wanted[r]``, which rank ``sources[item]`` has in `held`."""
+    received = {
+        item: world.send_bytes(held.get(item), source, [rank for rank, each in enumerate(wanted) if each == item])
+        for item, source in sources.items()
+    }
+    mine = received[wanted[world.rank]]
+    assert mine is not None
+    return mine
+
+
+def _shard(case: Case, world: World) -> onnx.ModelProto:
+    held: dict[int, memoryview] = {}
+
+    def shard() -> list[int]:
+        assert case.sharding is not None
+        known = _sharded.setdefault(case, {})
+        if world.size not in known:
+            known[world.size] = case.sharding.shard(case.model, world.size)
+        identities = [id(graph) for graph in known[world.size]]
+        wanted = [identities.index(each) for each in identities]
+        held.update({item: memoryview(known[world.size][item].SerializeToString()) for item in set(wanted)})
+        return wanted
+
+    wanted = world.once(shard)
+    return onnx.ModelProto.FromString(bytes(_deliver(world, wanted, dict.fromkeys(wanted, 0), held)))
+
+
+def _divisible(profile: Profile, split_axes: Mapping[str, int], ranks: int) -> Profile:
+    """The part of a profile that can be split evenly over the ranks."""
+    narrowed = dict(profile)
+    for name in split_axes.keys() & profile.keys():
+        axis = split_axes[name]
+        low, best, high = (list(shape) for shape in dataclasses.astuple(profile[name]))
+        low[axis] += -low[axis] % ranks
+        high[axis] -= high[axis] % ranks
+        if low[axis] > high[axis]:
+            raise InputError(
+                f"input {name!r} has no length from {profile[name].min[axis]} to {profile[name].max[axis]} that can "
+                f"be split evenly over {ranks} ranks. Include a multiple of {ranks}."
+            )
+        best[axis] = max(low[axis], best[axis] - best[axis] % ranks)
+        narrowed[name] = ShapeRange(tuple(low), tuple(best), tuple(high))
+    return narrowed
+
+
+def _require_ranges(signature: Signature) -> None:
+    for profile in signature.profiles or [{}]:
+        for name, port in signature.inputs.items():
+            if port.dynamic and name not in profile:
+                raise InputError(
+                    f"input {name!r} has the dynamic shape {port.shape} and no range. Give the case samples, or "
+                    f"pass profiles=[{{{name!r}: ShapeRange(min, opt, max)}}]."
+                )

@@ -1,0 +1,171 @@
+"""Inputs or outputs in .npy, .npz, Polygraphy's or trtexec's JSON, or ONNX's test data. Nothing is unpickled."""
+
+import base64
+import io
+import json
+import math
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trtconform._util import npy, resources
+from trtconform._util.files import open_error, read_text
+from trtconform.errors import InputError, TrtconformError
+from trtconform.sources.spec import CaseSpec
+
+_MOST_JSON = 1 << 30
+_TRTEXEC_ERROR = 3e-6
+"""It prints six digits."""
+
+
+@dataclass
+class Arrays:
+    name: str
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    relative_error: float = 0.0
+    """What the file's format has added."""
+
+
+def read(spec: CaseSpec, sources: Sequence[str], names: Sequence[str], role: str) -> list[Arrays]:
+    """`role` is ``input`` or ``output``. The sources written as ``NAME=FILE``, or named after a tensor, are one set."""
+    sets, loose = [], Arrays("given")
+    for source in sources:
+        name, path = spec.named(source)
+        found = _read(path, names, role)
+        if not (len(found) == 1 and (name or list(found[0].values) == [""])):
+            sets += found
+        elif len(found[0].values) != 1:
+            raise InputError(f"{path} holds {len(found[0].values)} arrays, and {name}= takes one. Drop the {name}=.")
+        elif len(names) == 1 and not name:
+            sets.append(Arrays(path.stem, {names[0]: found[0].values[""]}))
+        elif name or path.stem in names:
+            (loose.values[name or path.stem],) = found[0].values.values()
+        else:
+            raise InputError(f"{path} is one array, and the model's {role}s are {list(names)}. Write NAME={source}.")
+    sets += [loose] * bool(loose.values)
+    for index, each in enumerate(sets):
+        each.name += f"-{index}" * any(each.name == other.name for other in sets[:index])
+    return sets
+
+
+def _read(path: Path, names: Sequence[str], role: str) -> list[Arrays]:
+    """An array without a name has the name ''."""
+    if path.is_dir():
+        return _test_data(path, names, role)
+    if problem := open_error(path):
+        raise InputError(problem)
+    with path.open("rb") as file:
+        head = file.read(64)
+    try:
+        if head.startswith(b"\x93NUMPY"):
+            return [Arrays(path.stem, {"": npy.load(path)})]
+        if head.startswith(b"PK"):
+            return [Arrays(path.stem, _npz(path, names))]
+        if head[0] == 0x80:
+            raise InputError(f"{path} is a pickle, which is never loaded. Save the arrays with numpy.savez.")
+        if path.suffix.lower() == ".pb":
+            name, array = _tensor_proto(path)
+            return [Arrays(path.stem, {name if name in names and len(names) == 1 else "": array})]
+        if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"[", b"{"):
+            return _json(path)
+    except TrtconformError:
+        raise
+    except Exception as error:  # each format's parser has errors of its own
+        if "allow_pickle" in str(error):
+            raise InputError(f"{path} holds pickled objects, which are never loaded. Save numeric arrays.") from None
+        raise InputError(f"{path} is truncated or damaged ({error!s:.120}). Save or copy it again.") from None
+    raise InputError(f"{path} is not .npy, .npz, JSON or an ONNX tensor. Save the arrays with numpy.savez.")
+
+
+def _npz(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(path) as archive:
+        members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX")]
+        if not members or not all(each.filename.endswith(".npy") for each in members):
+            raise InputError(f"{path} is no .npz file; pickles, such as torch's, are never loaded. Use numpy.savez.")
+        resources.require(4 * sum(each.file_size for each in members), str(path), "Use smaller arrays.")
+        arrays = {
+            each.filename.removesuffix(".npy"): npy.numeric(np.lib.format.read_array(archive.open(each)), path)
+            for each in members
+        }
+    unnamed = list(arrays) == [f"arr_{index}" for index in range(len(names))]
+    return dict(zip(names, arrays.values(), strict=True)) if unnamed else arrays
+
+
+def _tensor_proto(path: Path) -> tuple[str, np.ndarray]:
+    if problem := open_error(path):
+        raise InputError(problem)
+    try:
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        if tensor.data_location == tensor.EXTERNAL:
+            raise ValueError("its values are in another file")
+        return tensor.name, npy.numeric(onnx.numpy_helper.to_array(tensor), path)
+    except TrtconformError:
+        raise
+    except Exception as error:  # protobuf's, or NumPy's for a wrong size
+        raise InputError(f"{path} is not a whole ONNX tensor ({error!s:.120}). Save or copy it again.") from None
+
+
+def _numbered(folder: Path, pattern: str) -> list[Path]:
+    matches = ((re.fullmatch(pattern, each.name, re.IGNORECASE), each) for each in folder.iterdir())
+    return [each for _, each in sorted((int(match[1]), each) for match, each in matches if match)]
+
+
+def _test_data(folder: Path, names: Sequence[str], role: str) -> list[Arrays]:
+    sets = []
+    for each in _numbered(folder, r"test_data_set_(\d+)") or [folder]:
+        if not (tensors := [_tensor_proto(file) for file in _numbered(each, rf"{role}_(\d+)\.pb")]):
+            raise InputError(f"{each} has no {role}_0.pb. Name a file, or a folder of ONNX test data.")
+        if {name for name, _ in tensors} != set(names) and len(tensors) == len(names):
+            tensors = [(name, array) for name, (_, array) in zip(names, tensors, strict=True)]
+        sets.append(Arrays(each.absolute().name, dict(tensors)))
+    return sets
+
+
+def parse_json(path: Path) -> Any:
+    """With Polygraphy's arrays decoded. Its own reader would give a torch tensor's pickle to torch."""
+
+    def decode(entry: dict[str, Any]) -> Any:
+        kind = entry.get("polygraphy_class")
+        if kind == "Tensor":
+            raise InputError(f"{path} holds pickled torch tensors, which are never loaded. Save NumPy arrays.")
+        if kind == "ndarray":
+            return npy.numeric(np.lib.format.read_array(io.BytesIO(base64.b64decode(entry["array"]))), path)
+        return entry["values"] if kind in ("LazyArray", "LazyNumpyArray") else entry
+
+    try:
+        return json.loads(read_text(path, _MOST_JSON), object_hook=decode)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is truncated or is not JSON ({error}). Save or copy it again.") from None
+
+
+def _json(path: Path) -> list[Arrays]:
+    content = parse_json(path)
+    if isinstance(content, dict) and content.get("polygraphy_class") == "RunResults":
+        if len(content["lst"]) != 1:
+            raise InputError(f"{path} has the runners {[each[0] for each in content['lst']]}. Save only one.")
+        content = [each["outputs"] for each in content["lst"][0][1]]
+    content = content if isinstance(content, list) else [content]
+    if not content or not all(isinstance(each, dict) for each in content):
+        raise InputError(f'{path} does not name its arrays. Write it as {{"NAME": [...]}}.')
+    if all({"name", "dimensions", "values"} <= each.keys() for each in content):
+        return [Arrays(path.stem, {each["name"]: _from_trtexec(each) for each in content}, _TRTEXEC_ERROR)]
+    return [
+        Arrays(
+            f"{path.stem}{f'-{index}' * (len(content) > 1)}",
+            {name: npy.numeric(np.asarray(value), path) for name, value in each.items()},
+        )
+        for index, each in enumerate(content)
+    ]
+
+
+def _from_trtexec(entry: dict[str, Any]) -> np.ndarray:
+    shape = [int(size) for size in re.findall(r"\d+", str(entry["dimensions"]))]
+    if len(entry["values"]) != math.prod(shape):
+        raise ValueError(f"{entry['name']!r} has {len(entry['values'])} values for the shape {shape}")
+    return np.asarray(entry["values"]).reshape(shape)

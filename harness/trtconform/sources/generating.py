@@ -1,0 +1,74 @@
+"""Making up inputs that are valid for what the graph does with them."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+
+from trtconform import seeded, tensors
+from trtconform._util.toml import suggestion
+from trtconform.errors import InputError
+from trtconform.graph.footprint import inner_shapes
+from trtconform.graph.signature import Shape, Signature
+from trtconform.graph.uses import Uses
+from trtconform.sources.spec import Recipe
+
+ASK = "Give inputs with --inputs or, in a case file, with samples or [inputs.NAME]."
+_NEED_POSITIVE = {"Log", "Sqrt", "Pow", "Reciprocal"}
+_NEED_FRACTION = {"Asin", "Acos", "Atanh"}
+_STEPS = 1 << 24
+
+
+class Generator:
+    def __init__(self, model: onnx.ModelProto, recipes: Mapping[str, Recipe]) -> None:
+        self._model, self._recipes, self._ports = model, recipes, Signature.of(model).inputs
+        for name in recipes.keys() - self._ports.keys():
+            raise InputError(f"[inputs.{name}]: the model has no such input. {suggestion(name, self._ports)}")
+
+    @functools.cached_property
+    def _uses(self) -> Uses:
+        return Uses(self._model)
+
+    def inputs(self, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+        return {name: self._make(name, shapes[name], self._recipe(name, shapes)) for name in self._ports}
+
+    def _recipe(self, name: str, shapes: Mapping[str, Shape]) -> Recipe:
+        if self._recipes.get(name, Recipe()) != Recipe():
+            return self._recipes[name]
+        dtype = self._ports[name].dtype
+        floating = tensors.is_float(dtype)
+        use = self._uses.of(name, integer=not floating)
+        if dtype.kind == "b" or "mask" in name.lower() or (not floating and "Not" in use.operators and not use.tables):
+            return Recipe(mask=True)
+        known = inner_shapes(self._model, shapes) if use.tables else {}
+        limits = [known[table][axis] if table in known else 0 for table, axis in use.tables]
+        if use.exacting or 0 in limits:
+            user = use.exacting or f"a lookup in {use.tables[limits.index(0)][0]!r}"
+            raise InputError(f"input {name!r} decides a size or an index in {user}, so it cannot be made up. {ASK}")
+        if limits:
+            return Recipe(between=(0, min(*limits, 2**24 if floating else np.iinfo(dtype).max + 1) - 1))
+        if not floating:
+            return Recipe(between=(0, 255) if dtype == np.uint8 else (1, 7))
+        if use.operators & _NEED_FRACTION:
+            return Recipe(between=(0.05, 0.95))
+        return Recipe(between=(0.25, 4.0)) if use.operators & _NEED_POSITIVE else Recipe()
+
+    def _make(self, name: str, shape: Shape, recipe: Recipe) -> np.ndarray:
+        dtype, seed = self._ports[name].dtype, f"input/{name}/{shape}"
+        dtype = np.dtype(np.float32) if tensors.is_float(dtype) and dtype.itemsize == 2 else dtype
+        if recipe.mask:  # a row is ones and then padding, and never all padding
+            length = shape[-1] if shape else 1
+            kept = length - seeded.integers(seed, (*shape[:-1], 1), max(1, length // 2 + length % 2))
+            return (np.arange(length) < kept).reshape(shape).astype(dtype)
+        if recipe.value is not None:
+            try:
+                return np.array(np.broadcast_to(np.asarray(recipe.value), shape), None if dtype.kind in "iu" else dtype)
+            except (ValueError, TypeError):
+                raise InputError(f"[inputs.{name}]: value does not fill the shape {shape}. Correct it.") from None
+        if not recipe.between:
+            return seeded.normal(seed, shape).astype(dtype)
+        low, high = recipe.between
+        if tensors.is_float(dtype):
+            return (low + seeded.integers(seed, shape, _STEPS) / _STEPS * (high - low)).astype(dtype)
+        return int(low) + seeded.integers(seed, shape, min(2**63, int(high) - int(low) + 1))

@@ -1,0 +1,77 @@
+"""Whether memory grows over many shape changes."""
+
+import ctypes
+import gc
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from trtconform.backends.tensorrt.plugins.instance import Instance
+from trtconform.tools.contract.guarded import GuardedBuffers
+
+_WINDOWS = 4
+_WINDOW_SECONDS = 0.15
+_CHANGES = (6, 400)
+"""The fewest and the most in a window."""
+_LEAK_FROM = 512
+"""Bytes a change."""
+_PLACES = ("GPU memory held by torch", "GPU memory", "host memory")
+_ATTEMPTS = 3
+
+
+class Disturbed(Exception):
+    """Another process changed the GPU's memory."""
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = tuple((f"field{index}", ctypes.c_size_t) for index in range(10))
+
+
+def _in_use(on_gpu: bool) -> np.ndarray:
+    gc.collect(1)
+    host = 0
+    if mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None):
+        mallinfo.restype = _Heap
+        heap = mallinfo()
+        host = heap.field4 + heap.field7  # mapped, and allocated from arenas
+    if not on_gpu:
+        return np.array([0, 0, host])
+    free, total = torch.cuda.mem_get_info()
+    return np.array([torch.cuda.memory_allocated(), total - free, host])
+
+
+def find_leak(plugin: Instance, benches: Sequence[GuardedBuffers]) -> str | None:
+    """A cache fills and stops; a leak grows in every window. Idle windows between them show other processes' doing."""
+    turns, on_gpu = itertools.cycle(benches), benches[0].device == "cuda"
+
+    def change(count: int) -> float:
+        start = time.perf_counter()
+        for bench in itertools.islice(turns, count):
+            bench.run(plugin)
+        return time.perf_counter() - start
+
+    def growth(work: Callable[[], object]) -> np.ndarray:
+        before = _in_use(on_gpu)
+        work()
+        return _in_use(on_gpu) - before
+
+    a_round = change(len(benches))
+    changes = int(np.clip(_WINDOW_SECONDS / a_round * len(benches), *_CHANGES))
+    changes += -changes % len(benches)
+    pause = min(_WINDOW_SECONDS, change(changes)) * on_gpu
+    for _ in range(_ATTEMPTS):
+        windows = [(growth(lambda: change(changes)), growth(lambda: time.sleep(pause))) for _ in range(_WINDOWS)]
+        busy, idle = np.array(windows).swapaxes(0, 1)
+        gc.collect()
+        disturbed = bool(idle[:, 1].any())
+        for place, least, mean in zip(_PLACES, busy.min(0), busy.mean(0), strict=True):
+            if least >= _LEAK_FROM * changes and not (disturbed and place == _PLACES[1]):
+                return (
+                    f"{place} grew by {mean / changes:,.0f} bytes a change, steadily over {changes * _WINDOWS} changes"
+                )
+        if not disturbed:
+            return None
+    raise Disturbed

@@ -1,0 +1,96 @@
+"""The plugin under test: making instances of it as TensorRT would, and judging their outputs."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from trtconform import tensors
+from trtconform.backends.tensorrt.plugins import registry
+from trtconform.backends.tensorrt.plugins.instance import Creator, Instance, PluginTensorDesc
+from trtconform.backends.tensorrt.plugins.services import Resources
+from trtconform.backends.tensorrt.types import type_name
+from trtconform.compare.assess import assess
+from trtconform.compare.verdict import Verdict
+from trtconform.errors import InputError
+from trtconform.plugins.fields import Field
+from trtconform.tools.contract.guarded import POISON, GuardedBuffers, Setup
+from trtconform.tools.contract.job import Job, Trial
+
+LAYER = "contract"
+
+
+class PluginUnderTest:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        for source in job.sources:
+            registry.load(source)
+        self.creator = Creator(registry.require(job.identity))
+        self.fields = self.creator.fields_from(job.fields)
+        if unknown := job.fields.keys() - {each.name for each in self.fields}:
+            raise InputError(f"the creator of {job.identity} names no field {min(unknown)!r}. Add it to field_names.")
+        self.inputs = self.slots(
+            [type_name(each.dtype) for each in job.trials[0].inputs], [t.shapes for t in job.trials]
+        )
+
+    def slots(self, types: Sequence[str], shapes: Sequence[Sequence[tuple[int, ...]]]) -> list[PluginTensorDesc]:
+        """`shapes` has those of each trial."""
+        by_tensor = zip(*shapes, strict=True)
+        return [
+            PluginTensorDesc.over(kind, own, own[len(own) // 2]) for kind, own in zip(types, by_tensor, strict=True)
+        ]
+
+    def create(self) -> Instance:
+        return self.creator.create(LAYER, self.fields, "BUILD")
+
+    def attach(self, plugin: Instance) -> Instance:
+        return plugin.attach(Resources(self._allocate))
+
+    def restore(self, fields: Sequence[Field]) -> tuple[Instance, Instance]:
+        """As when a plan is loaded: the engine's plugin, and a context's."""
+        plugin = self.creator.create(LAYER, fields, "RUNTIME")
+        return plugin, self.attach(plugin)
+
+    def ready(self, setup: Setup) -> tuple[Instance, Setup]:
+        """A new instance that can run, and `setup` with the workspace that it asks for."""
+        plugin = self.create()
+        workspace = plugin.configure(setup.inputs, setup.outputs)
+        return self.attach(plugin), dataclasses.replace(setup, workspace=workspace)
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        memory = torch.full((size,), POISON[1], dtype=torch.uint8, device=self.job.device)
+        if memory.is_cuda:
+            torch.cuda.synchronize()
+        return memory
+
+    def bench(self, setup: Setup, trial: Trial, fill: int = 0) -> GuardedBuffers:
+        return GuardedBuffers(setup, trial, fill, self.job.device)
+
+    def judge(self, bench: GuardedBuffers, outputs: Sequence[np.ndarray] | None = None) -> Verdict:
+        """The types are the plugin's to choose, so the values are judged in those of the reference."""
+        expectation = bench.trial.expectation
+        outputs = outputs or [bench.read(index) for index in range(len(bench.outputs))]
+        named = {
+            name: tensors.convert(output, expected.dtype)
+            for (name, expected), output in zip(expectation.outputs.items(), outputs, strict=True)
+        }
+        tolerances = dict.fromkeys(named, self.job.tolerance) if self.job.tolerance else None
+        return assess(named, expectation, tolerances=tolerances)
+
+    def first_wrong(self, plugin: Instance, setup: Setup) -> str | None:
+        """Run the trials in turn, in zeroed memory."""
+        for trial in self.job.trials:
+            if not (verdict := self.judge(self.bench(setup, trial).run(plugin))):
+                return f"on {trial}: {verdict}"
+        return None
+
+
+def field_difference(first: Sequence[Field], second: Sequence[Field]) -> str | None:
+    """Raw bytes are left out: a struct's padding may differ."""
+    old, new = ({each.name: each for each in fields if each.type != "UNKNOWN"} for fields in (first, second))
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            was, now = (f"{side[name].value!s:.60}" if name in side else "missing" for side in (old, new))
+            return f"field {name!r} was {was} and is {now}"
+    return None

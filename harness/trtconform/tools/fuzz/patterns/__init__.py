@@ -1,0 +1,29 @@
+"""The pieces that graphs are made of. Each takes the tensor so far, or None, and returns the next.
+
+No piece has a step in its result, as Floor or ArgMax would: an honest rounding could then tip it.
+"""
+
+from trtconform.tools.fuzz.patterns import attention, control, images, layouts, norms, products
+from trtconform.tools.fuzz.patterns.base import Pattern
+
+PATTERNS: dict[str, Pattern] = {
+    piece.__name__: piece
+    for piece in (
+        attention.attention,
+        attention.rotary,
+        norms.normalization,
+        norms.softmax,
+        norms.reduction,
+        products.products,
+        products.pointwise,
+        products.siblings,
+        images.convolution,
+        images.pooling,
+        images.resize,
+        layouts.layout,
+        layouts.indexing,
+        layouts.empty,
+        control.control,
+        control.collective,
+    )
+}

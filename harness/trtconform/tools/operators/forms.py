@@ -1,0 +1,56 @@
+"""A node test as a case that TensorRT can take."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from trtconform import tensors
+from trtconform.case import Case, Sample
+from trtconform.graph import walk, weights
+from trtconform.graph.signature import Signature
+from trtconform.graph.types import HALF_TYPES
+from trtconform.graph.widen import widen
+from trtconform.precision import Precision
+from trtconform.tools.operators.node_tests import NodeTest
+
+
+def is_retyped(precision: Precision) -> bool:
+    return precision.dtype != np.float32
+
+
+def constant_choices(inputs: Mapping[str, np.ndarray]) -> list[tuple[str, ...]]:
+    """Which inputs to make constants, the fewest first: none, the later integers, all but the first, and all.
+
+    All are made so only if the first may be a size: TensorRT would otherwise fold the operator, and run none of it.
+    """
+    names = list(inputs)
+    whole = [name for name in names[1:] if not tensors.is_float(inputs[name].dtype)]
+    sizes = bool(names) and inputs[names[0]].ndim <= 1 and inputs[names[0]].dtype.kind == "i"
+    return list(dict.fromkeys(map(tuple, [[], whole, names[1:], names if sizes else []])))
+
+
+def as_case(test: NodeTest, precision: Precision, constants: Collection[str] = ()) -> Case:
+    """To be retyped, it is first made an fp32 graph whose inputs that precision holds exactly.
+
+    The oracle then has the same inputs as the engine, and Floor, Less or ArgMax have one right answer.
+    """
+    model, inputs = test.model(), test.data()[0]
+    if is_retyped(precision):
+        widen(model, (*HALF_TYPES, onnx.TensorProto.DOUBLE), onnx.TensorProto.FLOAT)
+        ports = Signature.of(model).inputs
+        inputs = {name: _held(each, ports[name].dtype, precision) for name, each in inputs.items()}
+    model.graph.initializer.extend(numpy_helper.from_array(inputs[name], name) for name in constants)
+    walk.replace(model.graph.input, walk.real_inputs(model.graph))
+    model.ir_version = max(model.ir_version, 4)
+    return Case(
+        test.name, model, [Sample("onnx", {name: each for name, each in inputs.items() if name not in constants})]
+    )
+
+
+def _held(values: np.ndarray, dtype: np.dtype, precision: Precision) -> np.ndarray:
+    if dtype != np.float32:
+        return values
+    within = weights.clamped(tensors.convert(values, dtype), precision.dtype)
+    return tensors.convert(within, precision.dtype).astype(dtype)

@@ -1,0 +1,122 @@
+"""The sides of a duel: a model or a plan, in this process or in another Python environment."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtconform.backends import choice, tf32
+from trtconform.backends.base import Engine, Plan
+from trtconform.backends.plugin_loading import load_plugin
+from trtconform.case import Case
+from trtconform.errors import RunError
+from trtconform.execution.workers import Lost, Workers
+from trtconform.execution.world import World
+from trtconform.precision import Precision
+from trtconform.reporting.environment import describe
+from trtconform.runner.build import build_plan
+from trtconform.tools.timing.latency import warm
+
+_WARM_UP_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: Case | Path
+    """A path is a plan's."""
+    inputs: dict[str, np.ndarray]
+    precision: Precision
+    backend: str
+    plugins: tuple[str, ...] = ()
+    flush_l2: bool = False
+
+
+class Local:
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._backend = entry, choice.open_backend(entry.backend)
+        self._engine: Engine | None = None
+        self._backend.enter(World())
+        for source in entry.plugins:
+            load_plugin(source)
+        self._plan: Plan
+        if isinstance(entry.source, Case):
+            built = build_plan(self._backend, entry.source, entry.precision, World())
+            self._plan, self._signature = built.plan, built.signature
+        else:
+            from trtconform.backends.tensorrt.prebuilt import open_plan
+
+            self._plan, self._signature = open_plan(entry.source)
+        self._plan = replace(self._plan, kernels={})
+
+    def reload(self) -> None:
+        """An engine and its stream can be a percent faster than their twins for life, so every bout has new ones.
+
+        They are made before the old ones go, so that they cannot get the same memory.
+        """
+        old, self._engine = (
+            self._engine,
+            self._backend.load(self._plan, self._signature, self._entry.precision, World()),
+        )
+        self._launch = self._engine.prepare(self._entry.inputs)
+        self._watch = self._launch.stopwatch(flush_l2=self._entry.flush_l2)
+        if old is None:
+            warm(self._watch, World(), _WARM_UP_SECONDS)
+        else:
+            old.close()
+            self._watch.iterate()
+
+    def turn(self) -> float:
+        return self._watch.iterate().seconds
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        self._launch.blank()
+        self._watch.iterate()
+        return self._launch.outputs(False)
+
+    def environment(self) -> dict[str, Any]:
+        return describe(self._backend.name)
+
+    def close(self) -> None:
+        self._backend.close()
+
+
+_served: list[Local] = []
+
+
+def _serve(method: str, *arguments: Any) -> Any:
+    return _served.append(Local(*arguments)) if method == "open" else getattr(_served[-1], method)()
+
+
+class Remote:
+    """That environment needs the same release of trtconform."""
+
+    def __init__(self, entry: Entry, python: str, timeout: float) -> None:
+        self._python, self._timeout = python, timeout
+        self._pool = Workers(1, os.getpid, {tf32.REQUEST: str(int(entry.precision == Precision.TF32))}, python=python)
+        try:
+            self._call("open", entry)
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, *arguments: Any) -> Any:
+        if isinstance(answer := self._pool.call(_serve, *arguments, timeout=self._timeout), Lost):
+            raise RunError(f"{self._python} did not answer: {answer.text}\nInstall this release of trtconform for it.")
+        return answer
+
+    def reload(self) -> None:
+        self._call("reload")
+
+    def turn(self) -> float:
+        return self._call("turn")
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        return self._call("outputs")
+
+    def environment(self) -> dict[str, Any]:
+        return self._call("environment")
+
+    def close(self) -> None:
+        self._pool.close()
