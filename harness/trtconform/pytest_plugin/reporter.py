@@ -11,23 +11,8 @@ from trtconform.errors import TrtconformError
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE, UNMATCHED
-from trtconform.reporting.results import NOT_RUN, Json, Results, read
+from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry, read
 from trtconform.result import Record
-
-_PUBLIC = (
-    "workload",
-    "precision",
-    "ranks",
-    "backend",
-    "shared_gpu",
-    "builds",
-    "checks",
-    "timing",
-    "notes",
-    "oracle",
-    "error",
-    "conformance",
-)
 
 
 def backend_name(config: pytest.Config) -> str:
@@ -106,24 +91,19 @@ class Reporter:
 
     def _write(self) -> Path:
         from trtconform.pytest_plugin.rerun import rerun
-        from trtconform.reporting import digest, views
+        from trtconform.reporting import views
 
         assert self.results is not None
-        blank = Record().as_json()
         self.results.tests = [
-            entry
-            | {"seconds": round(entry["seconds"], 4)}
-            | {key: self.records.get(nodeid, blank)[key] for key in _PUBLIC}
+            make_entry(nodeid, entry["outcome"], entry["message"], entry["seconds"], self.records.get(nodeid))
             for nodeid, entry in self.tests.items()
         ]
         for test in self.results.tests:
             test["rerun"] = rerun(self.config, test)
-        digest.add_scaling(self.results.tests)
         if self.results.exit_code is not None and settings_of(self.config).gate:
             self._gate(self.results)
         folder, junit = report_folder(self.config), getattr(self.config.option, "xmlpath", None)
-        views.write(self.results.as_json(), folder, leave=junit and Path(os.path.expandvars(junit)).expanduser())
-        return self.results.write(folder)
+        return views.publish(self.results, folder, leave=junit and Path(os.path.expandvars(junit)).expanduser())
 
     def _baseline(self) -> Path:
         return settings_of(self.config).baseline or report_folder(self.config) / "baselines"

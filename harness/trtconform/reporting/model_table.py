@@ -8,7 +8,6 @@ from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import Json, cause
 from trtconform.reporting.summary import aligned
 
-_ON_THE_SPOT = "has no stored goldens"
 _CONSTANT = ": constant "
 
 
@@ -30,9 +29,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
         yield f"{', '.join(dict.fromkeys(precisions))}: {text}\n"
     yield from (f"oracle: {each}" for each in dict.fromkeys(test["oracle"] for test in tests) if each)
     yield from (f"plugins: {each}" for each in plugin_lines(tests))
-    notes = [
-        each for each in dict.fromkeys(note for test in tests for note in test["notes"]) if _ON_THE_SPOT not in each
-    ]
+    notes = list(dict.fromkeys(note for test in tests for note in test["notes"]))
     constants = Counter(each.partition(_CONSTANT)[0] for each in notes if _CONSTANT in each)
     yield from (f"note: {each}" for each in notes if constants[each.partition(_CONSTANT)[0]] <= 2)
     for subject, count in constants.items():

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from trtconform._util.files import read_text, write_atomically
+from trtconform._util.files import read_text
 from trtconform.errors import InputError
 
 FORMAT = 1
@@ -41,9 +41,38 @@ class Results:
     def as_json(self) -> Json:
         return {"format": FORMAT, **vars(self)}
 
-    def write(self, folder: Path) -> Path:
-        write_atomically(path := folder / "results.json", encode(self.as_json()))
-        return path
+
+def make_entry(
+    test_id: str, outcome: str, message: str | None, seconds: float, record: Json | None, rerun: str | None = None
+) -> Json:
+    """One of the ``tests`` of results.json.
+
+    `outcome` is pytest's word, or `NOT_RUN`. `record` is what the test did, as JSON; a field that it lacks is empty.
+    `rerun` is the command that runs the test again.
+    """
+    empty: Json = {
+        "workload": None,
+        "precision": None,
+        "ranks": 1,
+        "backend": None,
+        "shared_gpu": False,
+        "builds": [],
+        "checks": [],
+        "timing": None,
+        "notes": [],
+        "oracle": None,
+        "error": None,
+        "conformance": None,
+    }
+    facts = {name: (record or {}).get(name, default) for name, default in empty.items()}
+    return {
+        "id": test_id,
+        "outcome": outcome,
+        "message": message,
+        "seconds": round(seconds, 4),
+        **facts,
+        "rerun": rerun,
+    }
 
 
 def encode(content: Json) -> bytes:
