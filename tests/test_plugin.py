@@ -186,13 +186,13 @@ def test_it_works_under_xdist(project):
     [
         (
             "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_SIZE=4",
-            ("Open MPI's launcher", 3, 8, False),
+            ("Open MPI's launcher", 3, 8, False, 4),
         ),
-        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2", ("MPICH's launcher", 1, 2, True)),
-        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_TASKS_PER_NODE=4(x2)", ("Slurm's srun", 5, 8, False)),
+        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2", ("MPICH's launcher", 1, 2, True, 2)),
+        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_TASKS_PER_NODE=4(x2)", ("Slurm's srun", 5, 8, False, 4)),
         (
             "PMI_RANK=1 PMI_SIZE=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2",
-            ("Slurm's srun", 1, 2, True),
+            ("Slurm's srun", 1, 2, True, 2),
         ),
         ("SLURM_PROCID=0 SLURM_NTASKS=8", None),
     ],

@@ -1,47 +1,109 @@
-"""Telling a command, which may be another process, what long step is under way."""
+"""Showing the user which long step is under way, in this process or in one of its workers."""
 
 import contextlib
-import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from pathlib import Path
-
-from trtconform._util.cache import Cache
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 FILE = "TRTCONFORM_PROGRESS"
 _LONG_FROM = 2.0
 _AGAIN_EVERY = 20.0
+_REFRESH_EVERY = 0.25
+
+
+@dataclass
+class _Listener:
+    receive: Callable[[str], None]
+    follows_workers: bool
+
+
+_listeners: list[_Listener] = []
 
 
 def report(step: str) -> None:
-    if name := os.environ.get(FILE):
-        with contextlib.suppress(OSError):
-            Path(name).write_text(step)
+    """Say what this process does now. Without a listener, nothing happens."""
+    for listener in _listeners[-1:]:
+        listener.receive(step)
+
+
+def relay(step: str) -> None:
+    """Pass on what a worker has reported."""
+    for listener in _listeners[-1:]:
+        if listener.follows_workers:
+            listener.receive(step)
 
 
 @contextlib.contextmanager
-def shown(at_most_every: float = _LONG_FROM) -> Iterator[None]:
-    """Print on stderr what this process and its children are doing, once the work has gone on for a while."""
-    stop = threading.Event()
+def sent_to(receive: Callable[[str], None], *, follow_workers: bool = True) -> Iterator[None]:
+    """Give every reported step to `receive`."""
+    listener = _Listener(receive, follow_workers)
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
-    def watch(path: Path) -> None:
-        start = printed = time.monotonic()
-        last = ""
-        while not stop.wait(0.25):
-            step, now = path.read_text(errors="replace"), time.monotonic()
-            if step and now - printed >= (_AGAIN_EVERY if step == last else at_most_every):
-                print(f"[{now - start:4.0f} s] {step}", file=sys.stderr, flush=True)
-                last, printed = step, now
 
-    with Cache().scratch() as folder:
-        (path := folder / "progress").touch()
-        os.environ[FILE] = str(path)
-        (thread := threading.Thread(target=watch, args=(path,), daemon=True)).start()
+@contextlib.contextmanager
+def shown(at_most_every: float = _LONG_FROM, *, follow_workers: bool = True) -> Iterator[None]:
+    """Show the steps on stderr: as a live status line on a terminal, and as sparse plain lines elsewhere.
+
+    Args:
+        at_most_every: the seconds between plain lines.
+        follow_workers: False shows only the steps of this process.
+    """
+    display = _Display(at_most_every)
+    thread = threading.Thread(target=display.run, daemon=True)
+    with sent_to(display.set_step, follow_workers=follow_workers):
+        thread.start()
         try:
             yield
         finally:
-            stop.set()
+            display.stop.set()
             thread.join()
-            del os.environ[FILE]
+
+
+class _Display:
+    def __init__(self, at_most_every: float) -> None:
+        self.stop = threading.Event()
+        self._at_most_every = at_most_every
+        self._start = time.monotonic()
+        self._step = ""
+
+    def set_step(self, step: str) -> None:
+        self._step = step
+
+    def run(self) -> None:
+        if sys.stderr.isatty():
+            self._update_status_line()
+        else:
+            self._print_lines()
+
+    def _line(self) -> str:
+        return f"[{time.monotonic() - self._start:4.0f} s] {self._step}"
+
+    def _update_status_line(self) -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
+
+        console = Console(stderr=True, soft_wrap=True)
+        # Rich prints redirected text on its own stream, so a stdout that goes to a file must be left alone.
+        with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()) as live:
+            while not self.stop.wait(_REFRESH_EVERY):
+                if self._step:
+                    text = Text(self._line(), style="dim")
+                    text.truncate(console.width - 1, overflow="ellipsis")
+                    live.update(text, refresh=True)
+
+    def _print_lines(self) -> None:
+        printed_at = self._start
+        printed_step = ""
+        while not self.stop.wait(_REFRESH_EVERY):
+            pause = _AGAIN_EVERY if self._step == printed_step else self._at_most_every
+            if self._step and time.monotonic() - printed_at >= pause:
+                printed_at = time.monotonic()
+                printed_step = self._step
+                print(self._line(), file=sys.stderr, flush=True)

@@ -20,7 +20,7 @@ from trtconform.execution.channel import Channel, Message, ready
 from trtconform.execution.launched import detect, launcher_descriptors
 
 ORDERS = "TRTCONFORM_AGENT"
-"""JSON: the module to run, the rank count and, where it is known, the controller's address."""
+"""JSON: the interpreter and the module to run, the rank count and, where it is known, the controller's address."""
 BRIEFING = "TRTCONFORM_RANK"
 STACK_SIGNAL = signal.SIGUSR2
 _MOST_OUTPUT = 1 << 20
@@ -56,7 +56,7 @@ class Agent:
         ours, theirs = socket.socketpair()
         briefing = orders | {"channel": theirs.fileno(), "stacks": self.stacks.file.fileno(), "agent": os.getpid()}
         self.child = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", orders["module"]],
+            [orders["python"] or sys.executable, "-P", "-u", "-m", orders["module"]],
             env=os.environ | {BRIEFING: json.dumps(briefing)},
             stdin=subprocess.DEVNULL,
             stdout=self.stdout.file,

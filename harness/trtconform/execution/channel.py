@@ -1,8 +1,10 @@
 """Lines of JSON over a socket. This, and not MPI, carries the news of a failure: MPI may be what is stuck."""
 
+import contextlib
 import json
 import select
 import socket
+import threading
 from collections import deque
 from typing import Any
 
@@ -13,6 +15,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.open = True
+        self._sending = threading.Lock()
         self._partial = bytearray()
         self._inbox: deque[Message] = deque()
         if connection.family != socket.AF_UNIX:
@@ -28,10 +31,9 @@ class Channel:
 
     def send(self, kind: str, **fields: Any) -> None:
         """A message to a process that is gone is dropped; reading shows that it is gone."""
-        try:
-            self.connection.sendall(json.dumps({"kind": kind, **fields}, default=str).encode() + b"\n")
-        except OSError:
-            return
+        line = json.dumps({"kind": kind, **fields}, default=str).encode() + b"\n"
+        with self._sending, contextlib.suppress(OSError):
+            self.connection.sendall(line)
 
     def _read(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """Recognising that a launcher started this process."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ class Launch:
     rank: int
     size: int
     one_machine: bool
+    neighbours: int
+    """How many of the ranks share this process's cores."""
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
@@ -30,8 +33,16 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
             if local not in environment and "SLURM_STEP_NUM_TASKS" in environment:
                 continue  # srun --mpi=pmi2 sets MPICH's variables too
             here = environment.get(local, environment[size])
-            return Launch(name, int(environment[rank]), int(environment[size]), here == environment[size])
+            return Launch(
+                name, int(environment[rank]), int(environment[size]), here == environment[size], _neighbours(here)
+            )
     return None
+
+
+def _neighbours(local_size: str) -> int:
+    """Slurm writes the ranks of each machine as ``4(x2),3``."""
+    count = re.match(r"[1-9]\d*", local_size)
+    return int(count[0]) if count else 1
 
 
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The controller's side: a set of rank processes, kept for many tests."""
+"""The controller's side: a set of rank processes, kept for many tests or jobs."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from trtconform._util.resources import thread_limits
 from trtconform.errors import SetupError
 from trtconform.execution import agent
 from trtconform.execution.channel import Channel, Message, ready
@@ -18,23 +19,46 @@ from trtconform.execution.launched import Launch, launcher_descriptors, without_
 from trtconform.execution.launcher import find_launcher
 
 
-def orders(module: str, size: int, address: Sequence[object] | None) -> dict[str, str]:
-    return {agent.ORDERS: json.dumps({"module": module, "size": size, "address": address})}
+def agent_environment(
+    module: str, size: int, address: Sequence[object] | None, *, neighbours: int, python: str | None = None
+) -> dict[str, str]:
+    """The variables that tell an agent what to run. So many `neighbours` share this machine's cores."""
+    orders = {"module": module, "size": size, "address": address, "python": python}
+    return {agent.ORDERS: json.dumps(orders), **thread_limits(neighbours)}
 
 
 class RankPool:
-    """With a `launch`, this process is rank 0 of it, and the other agents are there already."""
+    """`size` processes that run `module`, each under an agent.
 
-    def __init__(self, module: str, size: int, environment: Mapping[str, str], launch: Launch | None = None) -> None:
-        self.size, self.launch = size, launch
+    Args:
+        environment: variables to add to those of this process.
+        launch: this process is rank 0 of it, and the other agents are there already.
+        python: the ranks' interpreter, if it is not this one.
+        pools: how many such pools share the cores.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        size: int,
+        environment: Mapping[str, str] | None = None,
+        launch: Launch | None = None,
+        *,
+        python: str | None = None,
+        pools: int = 1,
+    ) -> None:
+        self.size = size
+        self.launch = launch
         self.channels: dict[int, Channel] = {}
         self.exited: set[int] = set()
         self._killed = False
         self._strangers: list[Channel] = []
         self._token = secrets.token_hex(16)
-        own = find_launcher() if size > 1 and not launch else None
-        command = [*(own.starting(size) if own else ()), *agent.command()]
-        self.launcher = launch.launcher if launch else own.name if own else None
+        self.launcher = launch.launcher if launch else None
+        command = agent.command()
+        if size > 1 and not launch:
+            self.launcher = find_launcher().name
+            command = [*find_launcher().starting(size), *command]
         local = launch is None or launch.one_machine
         chosen = "127.0.0.1" if local else os.environ.get("TRTCONFORM_HOST", "")
         host = chosen or socket.gethostname()
@@ -44,23 +68,26 @@ class RankPool:
             raise SetupError(f"cannot listen on {host} for the ranks ({error}). Check TRTCONFORM_HOST.") from None
         self._listener.setblocking(False)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = environment if launch else without_launcher(environment)
+        inherited = dict(os.environ) if launch else without_launcher(os.environ)
+        address = (host, self._listener.getsockname()[1], self._token)
+        neighbours = launch.neighbours if launch else size * pools
+        orders = agent_environment(module, size, address, neighbours=neighbours, python=python)
         self._process = subprocess.Popen(
             command,
-            env={**environment, **orders(module, size, (host, self._listener.getsockname()[1], self._token))},
+            env=inherited | orders | dict(environment or {}),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            pass_fds=launcher_descriptors(environment),
+            pass_fds=launcher_descriptors(inherited),
             process_group=0,
         )
 
     def send(self, kind: str, ranks: Iterable[int] | None = None, /, **fields: Any) -> None:
-        for rank in self.channels if ranks is None else self.channels.keys() & ranks:
+        for rank in list(self.channels) if ranks is None else self.channels.keys() & ranks:
             self.channels[rank].send(kind, **fields)
 
     def kill(self) -> None:
-        """End the ranks at once. Their agents stay, so that a launcher sees nothing yet."""
+        """End the ranks at once. Their agents stay, so that a launcher sees nothing yet. Any thread may call this."""
         self._killed = True
         self.send("kill")
 
@@ -71,13 +98,15 @@ class RankPool:
     def events(self, seconds: float) -> list[tuple[int, Message]]:
         """What the ranks say within `seconds`. A rank that is lost says ``exit`` with no code."""
         listening = [self._listener] if len(self.channels) < self.size else []
-        ready([*listening, *(each for each in (*self._strangers, *self.channels.values()) if each.open)], seconds)
+        channels = [channel for channel in (*self._strangers, *self.channels.values()) if channel.open]
+        ready([*listening, *channels], seconds)
         found = self._admit() if listening else []
         found += [(rank, message) for rank, channel in self.channels.items() for message in channel.pending()]
         self.exited.update(rank for rank, message in found if message["kind"] == "exit")
         launcher_ended = not found and self._process.poll() is not None
         for rank in sorted(set(range(self.size)) - self.exited):
-            if not self.channels[rank].open if rank in self.channels else launcher_ended:
+            lost = not self.channels[rank].open if rank in self.channels else launcher_ended
+            if lost:
                 self.exited.add(rank)
                 found.append((rank, {"kind": "exit", "code": None, "stderr": self._launcher_output()}))
         return found
@@ -100,6 +129,8 @@ class RankPool:
                 channel.close()
                 continue
             self.channels[hello["rank"]] = channel
+            if self._killed:
+                channel.send("kill")
             found += [(hello["rank"], message) for message in messages[1:]]
         return found
 
@@ -112,9 +143,9 @@ class RankPool:
         for channel in (*self._strangers, *self.channels.values()):
             channel.close()
         self._listener.close()
-        for sign, patience in ((0, 5 if complete else 0), (signal.SIGTERM, 5), (signal.SIGKILL, 5)):
+        for sign, seconds in ((0, 5 if complete else 0), (signal.SIGTERM, 5), (signal.SIGKILL, 5)):
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 if self._process.poll() is None:
                     os.killpg(self._process.pid, sign)
-                    self._process.wait(patience)
+                    self._process.wait(seconds)
         self._log.close()

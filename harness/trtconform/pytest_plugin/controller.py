@@ -77,8 +77,8 @@ class Controller:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         settings = settings_of(config)
-        self.patience = Timeouts(settings.rank_timeout, settings.rank_stacks, self._show)
-        self.crews: dict[Kind, PytestRanks] = {}
+        self.timeouts = Timeouts(settings.rank_timeout, settings.rank_stacks, self._show)
+        self.pools: dict[Kind, PytestRanks] = {}
         self.cannot_start: dict[Kind, str] = {}
         self.complaints: set[str] = set()
         self.busy: Kind | None = None
@@ -124,20 +124,20 @@ class Controller:
             return merging.not_run(item, "the launcher's ranks were lost earlier; plain pytest would start new ones")
         if kind in self.cannot_start:
             return merging.not_run(item, self.cannot_start[kind])
-        if kind not in self.crews:
+        if kind not in self.pools:
             try:
-                self.crews[kind] = PytestRanks(self.config, kind.ranks, self.patience, pool)
-                disagreement = self.crews[kind].start(self.queues[kind], with_tf32=kind.tf32)
+                self.pools[kind] = PytestRanks(self.config, kind.ranks, self.timeouts, pool)
+                disagreement = self.pools[kind].start(self.queues[kind], with_tf32=kind.tf32)
             except TrtconformError as error:
                 self._dismiss(kind)
                 self.cannot_start[kind] = f"{kind.ranks} ranks could not be started"
                 return merging.refused(item, str(error))
             if disagreement:
                 self._complain(f"collection on {kind.ranks} ranks", disagreement)
-        crew = self.crews[kind]
-        if lacking := crew.lacking(item):
+        ranks = self.pools[kind]
+        if lacking := ranks.lacking(item):
             return merging.refused(item, f"{name_ranks(lacking)} did not collect this test")
-        result = crew.run(item, self.following.get(item))
+        result = ranks.run(item, self.following.get(item))
         if result.fault:
             self._dismiss(kind)
         reports = merging.merge(item, result, kind.ranks)
@@ -169,17 +169,17 @@ class Controller:
             self.config.hook.pytest_collectreport(report=pytest.CollectReport(subject, "failed", text, []))
 
     def _dismiss(self, kind: Kind) -> str | None:
-        if (crew := self.crews.get(kind)) is None:
+        if (ranks := self.pools.get(kind)) is None:
             return None
-        problem = crew.stop()
-        self.crews.pop(kind).close()
+        problem = ranks.stop()
+        self.pools.pop(kind).close()
         return problem
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.busy in self.crews:  # interrupted
-            self.crews[self.busy].pool.kill()
-        for kind in list(self.crews):
+        if self.busy in self.pools:  # interrupted
+            self.pools[self.busy].pool.kill()
+        for kind in list(self.pools):
             if problem := self._dismiss(kind):
                 self._complain(f"exit of {kind.ranks} ranks", problem)
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

@@ -1,7 +1,6 @@
 """One pool of ranks, as pytest uses it: started, given tests one by one, and stopped."""
 
 import itertools
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +10,9 @@ import pytest
 
 from trtconform.backends import tf32
 from trtconform.errors import RankError
-from trtconform.execution import launcher
 from trtconform.execution.naming import name_ranks
 from trtconform.execution.pool import RankPool
-from trtconform.execution.rounds import Round, Timeouts, await_round
+from trtconform.execution.rounds import Round, Timeouts, await_round, await_start
 from trtconform.pytest_plugin import merging
 from trtconform.pytest_plugin.reporter import backend_name
 from trtconform.pytest_plugin.state import WORKER_MODULE
@@ -25,16 +23,16 @@ _MOST_EXIT_SECONDS = 30.0
 
 
 class PytestRanks:
-    def __init__(self, config: pytest.Config, size: int, patience: Timeouts, pool: RankPool | None) -> None:
-        self.config, self.size, self.patience = config, size, patience
-        self.pool = pool or RankPool(WORKER_MODULE, size, os.environ)
+    def __init__(self, config: pytest.Config, size: int, timeouts: Timeouts, pool: RankPool | None) -> None:
+        self.config, self.size, self.timeouts = config, size, timeouts
+        self.pool = pool or RankPool(WORKER_MODULE, size)
         self.collected: list[list[str]] = []
         self._last_was_clean = False
 
     def start(self, items: Sequence[pytest.Item], *, with_tf32: bool) -> str | None:
         """Have the ranks collect the files of `items`. Returns how they disagree, if they do."""
-        patience = replace(self.patience, timeout=max(self.patience.timeout, _LEAST_START_SECONDS))
-        result = await_round(self.pool, "hello", patience, "while starting")
+        timeouts = replace(self.timeouts, timeout=max(self.timeouts.timeout, _LEAST_START_SECONDS))
+        result = await_start(self.pool, "hello", timeouts)
         if not result.fault:
             self.pool.send(
                 "start",
@@ -45,11 +43,8 @@ class PytestRanks:
                 backend=backend_name(self.config),
                 environment={tf32.REQUEST: str(int(with_tf32))},
             )
-            result = await_round(self.pool, "collected", patience, "while starting")
+            result = await_start(self.pool, "collected", timeouts)
         if result.fault:
-            # Some libraries abort in MPI_Init under a foreign launcher, before a rank can see what is wrong.
-            if not result.refused and self.pool.launcher and launcher.is_foreign(self.pool.launcher):
-                result.fault += f"; probably {launcher.mismatch(self.pool.launcher, launcher.library())}"
             raise RankError(merging.with_output(result, self.size))
         answers = [result.of_kind(rank, "collected")[0] for rank in range(self.size)]
         self.collected = [answer["tests"] for answer in answers]
@@ -84,7 +79,7 @@ class PytestRanks:
         self.pool.send(
             "run", test=address(item), next=following and address(following), last_was_clean=self._last_was_clean
         )
-        result = await_round(self.pool, "done", self.patience)
+        result = await_round(self.pool, "done", self.timeouts)
         self._last_was_clean = not result.troubled
         return result
 
@@ -93,8 +88,8 @@ class PytestRanks:
         if self.pool.ended:
             return None
         self.pool.send("stop")
-        patience = replace(self.patience, timeout=min(self.patience.timeout, _MOST_EXIT_SECONDS))
-        result = await_round(self.pool, "exit", patience, "while exiting")
+        timeouts = replace(self.timeouts, timeout=min(self.timeouts.timeout, _MOST_EXIT_SECONDS))
+        result = await_round(self.pool, "exit", timeouts, "while exiting")
         return merging.with_output(result, self.size) if result.fault else None
 
     def close(self) -> None:

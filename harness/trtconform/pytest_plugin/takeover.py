@@ -16,7 +16,7 @@ import pytest
 
 from trtconform.execution import agent
 from trtconform.execution.launched import Launch, without_launcher
-from trtconform.execution.pool import RankPool, orders
+from trtconform.execution.pool import RankPool, agent_environment
 from trtconform.execution.rounds import Timeouts, await_round
 from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX, LAUNCHED_POOL, WORKER_MODULE
 
@@ -57,8 +57,9 @@ def _sources(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
 def take_over(config: pytest.Config, launch: Launch) -> None:
     """On rank 0, start its agent and go on as the controller. On the others, become the agent and never return."""
     if launch.rank:
-        os.execve(sys.executable, agent.command(), os.environ | orders(WORKER_MODULE, launch.size, None))
-    config.stash[LAUNCHED_POOL] = pool = RankPool(WORKER_MODULE, launch.size, dict(os.environ), launch)
+        orders = agent_environment(WORKER_MODULE, launch.size, None, neighbours=launch.neighbours)
+        os.execve(sys.executable, agent.command(), os.environ | orders)
+    config.stash[LAUNCHED_POOL] = pool = RankPool(WORKER_MODULE, launch.size, launch=launch)
     config.add_cleanup(lambda: _release(pool))
     for name in os.environ.keys() - without_launcher(os.environ).keys():
         del os.environ[name]

@@ -32,18 +32,18 @@ _CONTROLLERS_JOB: dict[str, Any] = {
 
 
 class Worker:
-    def __init__(self, member: RankClient, start: Message) -> None:
-        self.member, self.start = member, start
+    def __init__(self, client: RankClient, start: Message) -> None:
+        self.client, self.start = client, start
         self.errors: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
         config.stash[IS_RANK], config.stash[BACKEND] = True, self.start["backend"]
         config.args = self.start["files"]
-        vars(config.option).update(_CONTROLLERS_JOB, trtconform_ranks=(self.member.size,))
+        vars(config.option).update(_CONTROLLERS_JOB, trtconform_ranks=(self.client.size,))
         if config.option.basetemp:  # pytest empties it
             Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
-            config.option.basetemp = Path(config.option.basetemp, f"rank{self.member.rank}-{os.getpid()}")
+            config.option.basetemp = Path(config.option.basetemp, f"rank{self.client.rank}-{os.getpid()}")
         benchmarks.silence(config)
         return (yield)
 
@@ -59,19 +59,19 @@ class Worker:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self.errors.append(f"{report.nodeid}:\n{report.longreprtext}")
-            self.member.give_up("could not collect the tests")
+            self.client.give_up("could not collect the tests")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {address(item): item for item in session.items}
-        self.member.channel.send("collected", tests=list(items), errors=self.errors)
-        while order := self.member.next_order():
-            with self.member.fresh_world(last_was_clean=order["last_was_clean"]) as world:
+        self.client.channel.send("collected", tests=list(items), errors=self.errors)
+        while order := self.client.next_order():
+            with self.client.fresh_world(last_was_clean=order["last_was_clean"]) as world:
                 session.config.stash[WORLD] = world
                 item = items[order["test"]]
                 session._setupstate.teardown_exact(item)  # in case the last test expected another to follow
                 session.config.hook.pytest_runtest_protocol(item=item, nextitem=items.get(order["next"]))
-            self.member.channel.send("done", benchmarks=benchmarks.take(session.config))
+            self.client.channel.send("done", benchmarks=benchmarks.take(session.config))
         session.testsfailed = 0
         return True
 
@@ -85,7 +85,7 @@ class Worker:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         crash = getattr(report.longrepr, "reprcrash", None)
-        self.member.channel.send(
+        self.client.channel.send(
             "report",
             when=report.when,
             outcome=report.outcome,
@@ -100,7 +100,7 @@ class Worker:
             record=getattr(report, RECORD_ATTRIBUTE, None),
         )
         if report.failed or report.skipped:
-            self.member.give_up("skipped" if report.skipped and not hasattr(report, "wasxfail") else "failed")
+            self.client.give_up("skipped" if report.skipped and not hasattr(report, "wasxfail") else "failed")
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
@@ -108,7 +108,7 @@ class Worker:
                 "category": warning_message.category.__name__,
                 "text": str(warning_message.message),
             }
-            self.member.channel.send("warning", **fields, file=warning_message.filename, line=warning_message.lineno)
+            self.client.channel.send("warning", **fields, file=warning_message.filename, line=warning_message.lineno)
 
 
 def address(item: pytest.Item) -> str:
@@ -118,14 +118,14 @@ def address(item: pytest.Item) -> str:
 
 
 def main() -> int:
-    member = RankClient()
-    if not (start := member.next_order()):
+    client = RankClient()
+    if not (start := client.next_order()):
         return 0
     os.environ.update(start["environment"])
     os.chdir(start["folder"])
     sys.path[:] = dict.fromkeys([*(str(Path(entry).absolute()) for entry in start["path"]), *sys.path])
     # The agent captures the output: what pytest holds in memory would be lost in a crash.
-    return pytest.main([*start["arguments"], "--capture=no"], plugins=[Worker(member, start)])
+    return pytest.main([*start["arguments"], "--capture=no"], plugins=[Worker(client, start)])
 
 
 if __name__ == "__main__":

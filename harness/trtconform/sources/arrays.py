@@ -88,7 +88,7 @@ def _npz(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
         members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX")]
         if not members or not all(each.filename.endswith(".npy") for each in members):
             raise InputError(f"{path} is no .npz file; pickles, such as torch's, are never loaded. Use numpy.savez.")
-        resources.require(4 * sum(each.file_size for each in members), str(path), "Use smaller arrays.")
+        resources.require_memory(4 * sum(each.file_size for each in members), str(path), "Use smaller arrays.")
         arrays = {
             each.filename.removesuffix(".npy"): npy.numeric(np.lib.format.read_array(archive.open(each)), path)
             for each in members

@@ -97,7 +97,7 @@ class LoadedModel:
 
     def _require_memory(self, shapes: Mapping[str, Shape]) -> None:
         subject = f"judging {self.spec.title} at the shapes {', '.join(str(list(each)) for each in shapes.values())}"
-        resources.require(len(self.graphs) * least_bytes(self.graphs[0], shapes), subject, "Use smaller shapes.")
+        resources.require_memory(len(self.graphs) * least_bytes(self.graphs[0], shapes), subject, "Use smaller shapes.")
 
     def _given(self) -> Iterator[Step]:
         signature = dataclasses.replace(self.signature, profiles=self._profiles())

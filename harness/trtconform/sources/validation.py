@@ -91,7 +91,7 @@ def _memory_limit() -> Iterator[None]:
     """Past it an allocation fails, where otherwise the kernel would kill this process."""
     old = resource.getrlimit(resource.RLIMIT_DATA)
     if old[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (resources.total(), old[1]))
+        resource.setrlimit(resource.RLIMIT_DATA, (resources.memory(), old[1]))
     try:
         yield
     finally:
