@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fixtures.drawing import Drawing
 from fixtures.plugins.flash.case import FLASH_ATTENTION, HEAD_SIZES, flash_fields
 from fixtures.plugins.scatter.case import SCATTER_ADD, operands
-from trtconform import Case, Precision, tensors
+from trtconform import Case, GraphBuilder, Precision, tensors
 from trtconform.backends.choice import open_backend
 from trtconform.execution.world import World
 from trtconform.runner import build
@@ -24,7 +23,7 @@ BACKEND = open_backend("tensorrt")
 
 
 def launch_of(plugin, inputs, outputs, precision, types=None, **fields):
-    op = Drawing(plugin.name)
+    op = GraphBuilder(plugin.name)
     names = [
         op.input(name, each.shape, each.dtype if each.dtype == np.int64 else np.float32)
         for name, each in inputs.items()

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import onnx
 
-from fixtures.drawing import Drawing
-from trtconform import seeded
+from trtconform import GraphBuilder, seeded
 
 
 def write(path, layers, width, rows):
-    op = Drawing("chain")
+    op = GraphBuilder("chain")
     x = op.input("x", [rows, width])
     for layer in range(layers):
         weights = seeded.normal(f"scaling/{layer}", (width, width), width**-0.5)

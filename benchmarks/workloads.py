@@ -1,12 +1,11 @@
 """Engines whose work can be set to within a percent."""
 
-from fixtures.drawing import Drawing
-from trtconform import Case, Sample, seeded
+from trtconform import Case, GraphBuilder, Sample, seeded
 
 
 def chain(layers, rows, width):
     """`layers` equal products, each followed by a ReLU. One more in ten is 10% more work."""
-    op = Drawing("chain")
+    op = GraphBuilder("chain")
     x = op.input("x", [rows, width])
     weights = op.constant(seeded.normal("chain", (width, width), (2 / width) ** 0.5), "weights")
     for layer in range(layers):

@@ -12,8 +12,7 @@ import pytest
 import zoo
 
 from fixtures.attention.case import attention_case
-from fixtures.drawing import Drawing
-from trtconform import Case, Precision, retype, seeded
+from trtconform import Case, GraphBuilder, Precision, retype, seeded
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.cli.main import main
@@ -217,7 +216,7 @@ def bad_files(tmp_path):
     np.save(tmp_path / "shape.npy", np.ones((1, 31)))
     np.save(tmp_path / "words.npy", np.array([["a"] * 32]))
     np.save(tmp_path / "x.npy", np.ones((1, 32)))
-    op = Drawing("outer")
+    op = GraphBuilder("outer")
     x = op.input("x", ["n", 1])
     op("ReduceSum", op("Mul", x, op("Transpose", x)), name="y")
     zoo.saved(op.model({"y": [1, 1]}), tmp_path, "outer")
@@ -268,7 +267,7 @@ def test_bad_input_gets_exit_code_2_and_one_message(command, bad_files, argument
 
 
 def test_a_case_whose_output_is_all_nan_is_not_green(project):
-    op = Drawing("logs")
+    op = GraphBuilder("logs")
     op("Log", op("Neg", op("Exp", op.input("x", ["n"]))), name="y")
     zoo.saved(op.model({"y": ["n"]}), project.folder)
     project.write(

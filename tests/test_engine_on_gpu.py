@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fixtures.drawing import Drawing
-from trtconform import Precision, ShapeRange, judge, seeded, tensors
+from trtconform import GraphBuilder, Precision, ShapeRange, judge, seeded, tensors
 from trtconform.errors import RunError
 from trtconform.parallel.collectives import Collective
 
@@ -15,13 +14,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.ranks(1), pytest.mark.precisions("fp3
 
 
 def one_node(operator, shape, dtype=np.float32, **attributes):
-    op = Drawing(operator.lower(), opset=23)
+    op = GraphBuilder(operator.lower(), opset=23)
     op(operator, op.input("x", shape, dtype), name="y", **attributes)
     return op.model({"y": shape}, {"y": dtype})
 
 
 def collective(world, *arguments, **keywords):
-    op = Drawing("collective")
+    op = GraphBuilder("collective")
     op.nodes.append(Collective(arguments[0], world.size, *arguments[1:], **keywords).node(op.input("x", [8]), "y"))
     return op.model({"y": [8]})
 
@@ -40,7 +39,7 @@ def test_every_plain_type_goes_in_and_comes_out(build_engine, dtype, on_device):
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
 def test_quantized_inputs_are_read_as_tensorrt_packs_them(build_engine, dtype):
-    op = Drawing("dequantize", opset=23)
+    op = GraphBuilder("dequantize", opset=23)
     op("DequantizeLinear", op.input("x", [4, 16], dtype), 0.5, name="y")
     x = (np.arange(64).reshape(4, 16) % 13 - 6).astype(np.float32)
     assert np.array_equal(build_engine(op.model({"y": [4, 16]})).run({"x": x.astype(dtype)})["y"], x / 2)
@@ -80,7 +79,7 @@ def test_threads_can_share_an_engine(build_engine):
 
 
 def test_running_out_of_memory_gives_free_and_total(build_engine):
-    op = Drawing("huge")
+    op = GraphBuilder("huge")
     op("Add", op.input("x", ["n", 1]), op.input("z", [1, "m"]), name="y")
     big = 1 << 18
     profile = {"x": ShapeRange((1, 1), (8, 1), (big, 1)), "z": ShapeRange((1, 1), (1, 8), (1, big))}
@@ -91,7 +90,7 @@ def test_running_out_of_memory_gives_free_and_total(build_engine):
 
 @pytest.mark.precisions("fp32", "tf32")
 def test_fp32_is_real_and_tf32_is_not(build_engine, precision):
-    op, x, w = Drawing("product"), seeded.normal("x", (256, 1024)), seeded.normal("w", (1024, 256), 1 / 32)
+    op, x, w = GraphBuilder("product"), seeded.normal("x", (256, 1024)), seeded.normal("w", (1024, 256), 1 / 32)
     op("MatMul", op.input("x", x.shape), w, name="y")
     error = np.abs(build_engine(op.model({"y": [256, 256]})).run({"x": x})["y"] - x.astype(float) @ w).max()
     assert (error > 2e-4) == (precision == Precision.TF32)
@@ -113,7 +112,7 @@ def test_a_missing_or_destroyed_communicator_is_named(build_engine, world):
 
 
 def test_an_output_that_overwrites_its_input_starts_from_that_input_in_every_run(build_engine):
-    op = Drawing("cache", opset=24)
+    op = GraphBuilder("cache", opset=24)
     cache, update, places = (
         op.input("cache", [1, 1, 4, 2]),
         op.input("update", [1, 1, 1, 2]),

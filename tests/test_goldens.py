@@ -4,8 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from fixtures.drawing import Drawing
-from trtconform import Case, Mismatch, Precision, Sample, seeded
+from trtconform import Case, GraphBuilder, Mismatch, Precision, Sample, seeded
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
 from trtconform.execution.world import World
 from trtconform.reference.goldens.store import GoldenFile
@@ -15,7 +14,7 @@ from trtconform.runner.judge import Golden
 
 
 def make_case(weight=3.0, seed="x", rows=4):
-    op = Drawing("scaled")
+    op = GraphBuilder("scaled")
     op("ArgMax", op("Mul", op.input("x", [rows, 32]), weight, name="y/0"), axis=1, name="best")
     sample = Sample("only", {"x": seeded.normal(seed, (rows, 32))})
     return Case("my model", op.model({"y/0": [rows, 32], "best": [rows, 1]}, {"best": np.int64}), [sample])

@@ -15,13 +15,11 @@ from hypothesis import strategies as st
 from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
 
-from fixtures.drawing import Drawing
-from trtconform import Case, Precision, Tolerance, judge, retype, seeded
+from trtconform import Case, GraphBuilder, Precision, Tolerance, judge, retype, seeded
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import InputError, Mismatch
 from trtconform.execution.world import World
-from trtconform.graph import weights
-from trtconform.graph.loading import load_model
+from trtconform.graph.loading import load_graph
 from trtconform.parallel.collectives import OPERATIONS, REDUCING, ROOTED, Collective
 from trtconform.parallel.unrolling import on_rank, unroll
 from trtconform.reference.oracle.convolution import conv
@@ -148,18 +146,18 @@ def test_what_cannot_be_made_up_is_asked_for(tmp_path):
     with pytest.raises(InputError, match=r"input 'shape' decides a size or an index in node 'expand0'.*--inputs"):
         validate_model(spec_of(zoo.reshaped(), tmp_path))
     assert validate_model(spec_of(zoo.reshaped(), tmp_path, inputs={"shape": Recipe(value=[3, 16])})).steps
-    op = Drawing("offset")
+    op = GraphBuilder("offset")
     op("Gather", np.ones(4), op("Add", op.input("i", [3], np.int64), 2), name="y")
     with pytest.raises(InputError, match="input 'i' decides"):
         validate_model(spec_of(op.model({"y": [3]}), tmp_path))
-    op = Drawing("logs")
+    op = GraphBuilder("logs")
     op("Log", op("Sub", op.input("x", [30]), 1.0), name="y")
     with pytest.raises(InputError, match="even in fp32, output 'y' is NaN for the generated inputs"):
         validate_model(spec_of(op.model({"y": [30]}), tmp_path))
 
 
 def test_sizes_that_the_model_cannot_run_are_avoided_and_said(tmp_path):
-    op = Drawing("pairs")
+    op = GraphBuilder("pairs")
     op("Reshape", op.input("x", ["batch", "length"]), [0, -1, 2], name="y")
     subject = validate_model(spec_of(op.model({"y": None}), tmp_path))
     assert subject.ranges == [{"batch": (1, 2, 4), "length": (16, 32, 64)}] and subject.spec.skip == ("odd",)
@@ -167,7 +165,7 @@ def test_sizes_that_the_model_cannot_run_are_avoided_and_said(tmp_path):
 
 
 def test_equal_rows_are_held_together_only_where_the_oracle_keeps_rows_apart(tmp_path):
-    op = Drawing("rows")
+    op = GraphBuilder("rows")
     x = op("MatMul", op.input("x", ["batch", 32]), zoo.weight("w", 32, 40_000), name="apart")
     op("CumSum", x, 0, name="mixed")
     subject = LoadedModel(spec_of(op.model({"apart": ["batch", 40_000], "mixed": ["batch", 40_000]}), tmp_path))
@@ -221,15 +219,15 @@ def test_polygraphys_torch_tensors_are_not_unpickled(tmp_path):
 
 @pytest.mark.parametrize("external", [False, True])
 def test_weights_that_stay_in_their_file_give_the_same_results(tmp_path, monkeypatch, external):
-    op = Drawing("large", opset=11)
+    op = GraphBuilder("large", opset=11)
     table = seeded.normal("table", (200, 300))
     table[0, 0] = -3e38
     op("Tanh", op("MatMul", op.input("x", [2, 200]), op.constant(table, "table")), name="y")
     model, inputs = op.model({"y": [2, 300]}), {"x": seeded.normal("x", (2, 200)) / 20}
     path = zoo.saved(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path, save_as_external_data=external)
-    monkeypatch.setattr("trtconform.graph.loading.IN_MEMORY_UP_TO", 1000)
-    light = load_model(path)
-    assert weights.any_in_file(light) and light.ByteSize() < 1000
+    monkeypatch.setattr("trtconform.graph.saving.IN_MEMORY_UP_TO", 1000)
+    light = Case("a", path).model
+    assert light.ByteSize() < 1000
     assert Case("a", light).digest == Case("a", model).digest and retype(light, "fp16").clamped == {"table": 1}
     assert np.array_equal(evaluate(light, inputs).values["y"], evaluate(model, inputs).values["y"])
     for kind in (Precision.FP32, Precision.FP16, Precision.BF16):
@@ -258,7 +256,7 @@ def test_a_value_that_tips_into_the_next_step_is_no_fault_and_a_wrong_scale_is(k
 
 
 def test_an_operator_without_a_float64_kernel_is_named():
-    op = Drawing("contrib")
+    op = GraphBuilder("contrib")
     op("BiasGelu", op.input("x", [4]), np.ones(4), name="y", domain="com.microsoft")
     model = op.model({"y": [4]})
     model.opset_import.add(domain="com.microsoft", version=1)
@@ -279,7 +277,7 @@ def test_the_oracles_convolution_is_torchs(data, rank, group):
 
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])
 def test_and_pads_as_onnx_runtime_does(auto_pad):
-    op, inputs = Drawing("conv"), {"x": seeded.normal("x", (1, 2, 7, 6))}
+    op, inputs = GraphBuilder("conv"), {"x": seeded.normal("x", (1, 2, 7, 6))}
     op(
         "Conv",
         op.input("x", [1, 2, 7, 6]),
@@ -298,12 +296,12 @@ def test_and_pads_as_onnx_runtime_does(auto_pad):
 def test_unrolled_collectives_give_each_rank_its_part(operation):
     graphs, x = [], np.arange(4.0)
     for rank in range(2):
-        op = Drawing("rank")
+        op = GraphBuilder("rank")
         collective = Collective(
             operation, 2, "avg" if operation in REDUCING else "none", 1 if operation in ROOTED else -1
         )
         op.nodes.append(collective.node(op("Add", op.input("x", [4]), 10.0 * rank), "y"))
-        graphs.append(op.model({"y": None}))
+        graphs.append(load_graph(op.model({"y": None})))
     wanted = {
         "all_reduce": [x + 5] * 2,
         "reduce": [None, x + 5],

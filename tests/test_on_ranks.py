@@ -5,8 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from fixtures.drawing import Drawing
-from trtconform import Mismatch
+from trtconform import GraphBuilder, Mismatch
 from trtconform.errors import BuildError, InputError
 from trtconform.parallel.collectives import Collective
 
@@ -14,7 +13,7 @@ pytestmark = [pytest.mark.ranks(4), pytest.mark.precisions("fp32")]
 
 
 def scaling(factor, operator="Mul"):
-    op = Drawing("scaling")
+    op = GraphBuilder("scaling")
     op(operator, op.input("x", [2]), float(factor), name="y")
     return op.model({"y": [2]})
 

@@ -6,8 +6,7 @@ import torch
 from onnx import TensorProto, helper
 from torch.nn import functional
 
-from fixtures.drawing import Drawing
-from trtconform import Summation, seeded
+from trtconform import GraphBuilder, Summation, seeded
 from trtconform.errors import BuildError
 from trtconform.reference.oracle.evaluate import evaluate
 
@@ -58,7 +57,10 @@ def random(name, shape):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators_are_exact(name):
     shapes, attributes, function = OPERATORS[name]
-    op, inputs = Drawing(name, opset=23), {f"x{index}": random(f"{index}", shape) for index, shape in enumerate(shapes)}
+    op, inputs = (
+        GraphBuilder(name, opset=23),
+        {f"x{index}": random(f"{index}", shape) for index, shape in enumerate(shapes)},
+    )
     op(name.split()[0], *(op.input(port, values.shape) for port, values in inputs.items()), name="y", **attributes)
     expected = function(*map(torch.from_numpy, inputs.values())).numpy()
     result = evaluate(op.model({"y": expected.shape}), inputs)
@@ -68,7 +70,7 @@ def test_operators_are_exact(name):
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_resize_is_exact(mode):
-    op, x = Drawing("resize"), random("x", (1, 2, 5, 5))
+    op, x = GraphBuilder("resize"), random("x", (1, 2, 5, 5))
     op("Resize", op.input("x", x.shape), "", "", [1, 2, 7, 9], mode=mode, name="y")
     expected = functional.interpolate(torch.from_numpy(x), (7, 9), mode=f"bi{mode}").numpy()
     np.testing.assert_allclose(
@@ -84,7 +86,7 @@ def body(nodes, inputs, outputs):
 
 
 def test_control_flow_is_exact_inside_too():
-    real, flag, op, x = TensorProto.FLOAT, TensorProto.BOOL, Drawing("flow"), random("x", (3, 4))
+    real, flag, op, x = TensorProto.FLOAT, TensorProto.BOOL, GraphBuilder("flow"), random("x", (3, 4))
     op.input("x", x.shape)
     step = [helper.make_node("Erf", ["v"], ["e"]), helper.make_node("Add", ["e", "x"], ["w"])]
     looping = body(
@@ -109,13 +111,13 @@ def test_control_flow_is_exact_inside_too():
 
 
 def test_casts_to_narrow_floats_do_not_round():
-    op = Drawing("casts")
+    op = GraphBuilder("casts")
     op("Cast", op("Cast", op.input("x", [1]), to=TensorProto.FLOAT16), to=TensorProto.FLOAT, name="y")
     assert evaluate(op.model({"y": [1]}), {"x": [np.pi]}).values["y"].item() == np.pi
 
 
 def test_it_says_what_it_fell_back_to_and_how_long_the_sums_are():
-    op = Drawing("sums")
+    op = GraphBuilder("sums")
     convolved = op("Conv", op.input("x", IMAGE), np.ones(KERNEL))
     op("ReduceSum", op("AveragePool", op("MatMul", convolved, np.ones((6, 5))), kernel_shape=[1, 1]), name="y")
     result = evaluate(op.model({"y": [1] * 4}), {"x": np.ones(IMAGE)})
@@ -124,7 +126,7 @@ def test_it_says_what_it_fell_back_to_and_how_long_the_sums_are():
 
 
 def test_an_operator_that_nothing_computes_is_named():
-    op = Drawing("unknown")
+    op = GraphBuilder("unknown")
     op("SomePlugin", op.input("x", [1]), name="y")
     with pytest.raises(BuildError, match=r"cannot compute node 'y' \(SomePlugin\)"):
         evaluate(op.model({"y": [1]}), {"x": [1.0]})

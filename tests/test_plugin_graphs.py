@@ -1,24 +1,25 @@
 """Graphs with plugins, and graphs of the network API: how they are typed, cut, built and judged."""
 
 import codecs
+import copy
 import dataclasses
 
 import numpy as np
 import onnx
 import pytest
 
-from fixtures.drawing import Drawing
 from fixtures.normalization import normalization_case
 from fixtures.plugins.flash.case import flash_case
 from fixtures.plugins.scatter.case import SCATTER_ADD, example_case, seeded_case
 from fixtures.plugins.scatter.own import own_case
-from trtconform import Case, Network, Plugin, Precision, Sample, judge, retype
+from trtconform import Case, GraphBuilder, Network, Plugin, Precision, Sample, judge, retype
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import BuildError, InputError
 from trtconform.execution.world import World
 from trtconform.graph import partition, walk
-from trtconform.graph.types import Types
+from trtconform.graph.loading import load_graph
+from trtconform.graph.types import element_types
 from trtconform.runner.build import build_plan
 
 in_engine = pytest.mark.skipif(
@@ -33,7 +34,7 @@ def build(case, precision=Precision.FP16, **options):
 
 
 def altered(case, change):
-    model = walk.copy_of(case.model)
+    model = copy.deepcopy(case.model)
     change(model.graph)
     return model
 
@@ -62,15 +63,15 @@ def test_a_floor_division_hides_in_the_example_and_shows_in_every_seeded_graph(k
 
 def test_type_id_follows_the_precision():
     for kind, number in (("fp32", 0), ("fp16", 1), ("bf16", 7)):
-        assert walk.attributes(retype(flash_case(64, False).model, kind).model.graph.node[0])["type_id"] == number
-    kept = retype(flash_case(64, False).model, "fp16", keep_fp32=["attention"]).model
-    assert [walk.attributes(node).get("type_id") for node in kept.graph.node if node.name == "attention"] == [0]
+        assert walk.attributes(retype(flash_case(64, False).model, kind).graph.graph[0])["type_id"] == number
+    kept = retype(flash_case(64, False).model, "fp16", keep_fp32=["attention"]).graph
+    assert [walk.attributes(node).get("type_id") for node in kept.graph if node.name == "attention"] == [0]
 
 
 def lookup_case():
     """A plugin whose first input is an integer, with two float outputs inside the graph."""
     plugin = Plugin("Lookup", reference=lambda ids, table: (table[ids], -table[ids] / 3))
-    op = Drawing("lookup")
+    op = GraphBuilder("lookup")
     op.nodes.append(plugin.node([op.input("ids", [3], np.int64), op.constant(np.arange(5) / 7)], ["a", "b"]))
     op("Add", "a", "b", name="y")
     model = op.model({"y": [3]})
@@ -82,14 +83,16 @@ def test_declared_outputs_of_a_plugin_are_retyped_and_rounded():
     case = lookup_case()
     case.register_plugins()
     typed = retype(case.model, "bf16").model
-    assert {Types.infer(typed).of[name] for name in "aby"} == {onnx.TensorProto.BFLOAT16}
+    assert [dtype for value, dtype in element_types(load_graph(typed)).items() if value.name in "aby"] == [
+        onnx.TensorProto.BFLOAT16
+    ] * 3
     outputs = open_engine(typed, Precision.BF16).run(case.samples[0].inputs)
     assert outputs["y"].astype(float).tolist() == [0.37890625, 0, 0.189453125]
     assert judge(case.model, case.samples[0].inputs, outputs, "bf16", plugins=case.plugins)
 
 
 def test_a_missing_or_wrong_reference_is_named():
-    op = Drawing("unknown")
+    op = GraphBuilder("unknown")
     op("Mystery", op.input("x", [2]), name="y")
     x = {"x": np.ones(2, np.float32)}
     with pytest.raises(BuildError, match=r"no reference function for a plugin Mystery version 1.*ScatterAdd"):
@@ -105,14 +108,16 @@ def test_a_missing_or_wrong_reference_is_named():
 
 
 def test_shapes_are_computed_again_after_a_cut():
-    op = Drawing("reshaping")
+    op = GraphBuilder("reshaping")
     x = op("Relu", op.input("x", ["n", 4]))
     shape = op("Concat", op("Shape", x, end=1), [2, 2], axis=0)
     op("Reshape", op("Mystery", op("Reshape", x, shape)), shape, name="y")
-    before, node, after = partition.cut(op.model({"y": None}), lambda each: each.op_type == "Mystery").stages
-    assert [each.name for each in after.graph.input] == sorted([node.output[0], x])
-    assert [each.op_type for each in after.graph.node] == ["Shape", "Concat", "Reshape"]
-    assert {each.name for each in before.graph.output} == {x, node.input[0]}
+    before, node, after = partition.partition(
+        load_graph(op.model({"y": None})), lambda each: each.op_type == "Mystery"
+    ).stages
+    assert {each.name for each in after.graph.inputs} == {node.outputs[0].name, x}
+    assert [each.op_type for each in after.graph] == ["Shape", "Concat", "Reshape"]
+    assert {each.name for each in before.graph.outputs} == {x, node.inputs[0].name}
 
 
 @pytest.mark.builder
@@ -172,7 +177,7 @@ def test_a_scope_sets_the_precision_of_its_layers():
 
     case = normalization_case()
     case.register_plugins()
-    draft = Draft(retype(case.model, "bf16").model, Precision.BF16)
+    draft = Draft(retype(case.model, "bf16").graph, Precision.BF16)
     layers = [(layer.type.name, layer.get_output(0).dtype.name) for layer in draft.network]
     assert [each for each in layers if each[0] not in ("CAST", "CONSTANT")] == [
         ("MATRIX_MULTIPLY", "BF16"),

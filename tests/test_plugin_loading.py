@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from projects import CHECKOUT
 
-from fixtures.drawing import Drawing
-from trtconform import Case, Field, Library, Plugin, Precision, check_plugin, load_plugin, seeded
+from trtconform import Case, Field, GraphBuilder, Library, Plugin, Precision, check_plugin, load_plugin, seeded
 from trtconform.backends import machine
 from trtconform.errors import InputError
 from trtconform.execution.world import World
@@ -81,7 +80,7 @@ def creator_class(base, name, field_names=(), create=None):
 
 
 def one_node(plugin, **fields):
-    op = Drawing("one")
+    op = GraphBuilder("one")
     op.nodes.append(plugin.node([op.input("x", [2])], ["y"], **fields))
     return Case("one", op.model({"y": [2]}), plugins=[plugin])
 
@@ -109,7 +108,7 @@ def test_attributes_become_the_fields_that_tensorrts_parser_makes():
     )
     case = one_node(Plugin("Ramp", creator=make), **values, unnamed=1)
     build(case)
-    assert list(seen[0].values()) == Creator(make()).fields_from(field_values(case.model.graph.node[0]))
+    assert list(seen[0].values()) == Creator(make()).fields_from(field_values(case.graph.graph[0]))
 
 
 def test_creators_are_registered_once_and_clashes_and_v2_are_named():
@@ -124,8 +123,8 @@ def test_creators_are_registered_once_and_clashes_and_v2_are_named():
         build(one_node(Plugin("Twice", "2", "acme")))
     with pytest.raises(InputError, match="is not a plugin creator"):
         load_plugin("os:getcwd")
-    with pytest.raises(InputError, match=r"fixtures\.drawing has no 'Creator'\. It has: .*Drawing"):
-        load_plugin("fixtures.drawing:Creator")
+    with pytest.raises(InputError, match=r"fixtures\.swiglu has no 'Creator'\. It has: .*GraphBuilder"):
+        load_plugin("fixtures.swiglu:Creator")
     with pytest.raises(InputError, match="cannot import no_such_module"):
         load_plugin("no_such_module")
     if not compat.TAKES_V2_PLUGINS:
@@ -181,7 +180,7 @@ USERS_TESTS = """
     import sys
     import numpy as np, pytest
     sys.path.insert(0, {checkout!r})
-    from fixtures.drawing import Drawing
+    from trtconform import GraphBuilder
     from trtconform import Case
     from trtconform import Plugin
     from trtconform import Sample
@@ -190,7 +189,7 @@ USERS_TESTS = """
     REPEAT = Plugin("Repeat", namespace="acme", reference=lambda x, times: np.concatenate([x] * times))
 
     def case(times):
-        op = Drawing("repeat")
+        op = GraphBuilder("repeat")
         x = op("Relu", op.input("x", ["n", 4]))
         op.nodes.append(REPEAT.node([x], ["repeated"], times=times))
         op.nodes.append(REPEAT.node([op.constant(np.ones((1, 4)))], ["ones"], times=1))

@@ -6,13 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from fixtures.drawing import Drawing
-from trtconform import Precision, retype, seeded
+from trtconform import GraphBuilder, Precision, retype, seeded
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import InputError
-from trtconform.graph import walk
 from trtconform.graph.fingerprint import fingerprint
-from trtconform.graph.types import Types, onnx_type
+from trtconform.graph.loading import load_graph
+from trtconform.graph.types import element_types, onnx_type
 
 halves = pytest.mark.parametrize("precision", [Precision.FP16, Precision.BF16])
 
@@ -29,7 +28,7 @@ def branch(name, *nodes, weights=()):
 
 @halves
 def test_weights_ports_casts_and_subgraphs_are_retyped(precision):
-    op = Drawing("everything", opset=22)
+    op = GraphBuilder("everything", opset=22)
     x, flag = op.input("x", [3]), op.input("flag", [], bool)
     counted = op("Cast", op.input("n", [3], np.int32), to=TensorProto.FLOAT)
     total = op("Sum", x, counted, op("ConstantOfShape", [3]), op("Constant", value_float=0.5))
@@ -37,20 +36,18 @@ def test_weights_ports_casts_and_subgraphs_are_retyped(precision):
     doubled = branch("then", helper.make_node("Mul", [total, "two"], ["r"]), weights=[two])
     op("If", flag, then_branch=doubled, else_branch=branch("else", helper.make_node("Neg", [total], ["r"])), name="y")
     model = op.model({"y": [3]})
-    before = fingerprint(model)
+    before = fingerprint(load_graph(model))
 
     typed = retype(model, precision).model
-    types = Types.infer(typed)
-    tables = [types.of, *(inner.of for each in types.inner for inner in each)]
-    assert TensorProto.FLOAT not in {element for table in tables for element in table.values()}
-    assert fingerprint(model) == before
+    assert TensorProto.FLOAT not in element_types(load_graph(typed)).values()
+    assert fingerprint(load_graph(model)) == before
     for taken, expected in ((True, [5, 9, 13]), (False, [-2.5, -4.5, -6.5])):
         y = run(model, precision, x=[1, 2, 3], n=[1, 2, 3], flag=taken)["y"]
         assert (y.dtype, y.tolist()) == (precision.dtype, expected)
 
 
 def squares():
-    op = Drawing("squares")
+    op = GraphBuilder("squares")
     x = op.input("x", [2])
     op("Sqrt", op("Add", op("Mul", x, x, name="norm/square"), 1e-10, name="norm/add"), name="norm/root")
     return op.model({"norm/root": [2]})
@@ -70,7 +67,7 @@ def test_a_mark_that_names_no_node_is_refused():
 
 @halves
 def test_constants_out_of_range_are_clamped_and_named(precision):
-    op = Drawing("constants")
+    op = GraphBuilder("constants")
     values = [np.finfo(np.float32).min, np.inf, np.nan, 1e-44, 0.0, -0.0, 1.0]
     op("Add", op.input("x", [7]), op.constant(values, "mask"), name="y")
     typed = retype(op.model({"y": [7]}), precision)
@@ -81,13 +78,13 @@ def test_constants_out_of_range_are_clamped_and_named(precision):
 
 
 def test_what_onnx_wants_in_fp32_stays_so():
-    op = Drawing("resize")
+    op = GraphBuilder("resize")
     op("Resize", op.input("x", [1, 1, 1, 2]), "", [1.0, 1.0, 1.0, 2.0], name="y")
     assert run(op.model({"y": [1, 1, 1, 4]}), Precision.FP16, x=[[[[1, 2]]]])["y"].tolist() == [[[[1, 1, 2, 2]]]]
 
 
 def test_arithmetic_on_shapes_is_not_rounded():
-    op = Drawing("lengths")
+    op = GraphBuilder("lengths")
     length = op("Cast", op("Shape", op.input("x", ["n"])), to=TensorProto.FLOAT)
     op("Cast", op("Mul", length, 3.0), to=TensorProto.INT64, name="y")
     assert run(op.model({"y": [1]}, {"y": np.int64}), Precision.BF16, x=np.zeros(257))["y"].tolist() == [771]
@@ -98,7 +95,7 @@ def test_any_graph_with_any_marks_rounds_exactly_where_it_should(data, precision
     def rounded(values):
         return values.astype(precision.dtype).astype(np.float32)
 
-    op, x, weight = Drawing("random"), seeded.normal("x", (5,)), seeded.normal("w", (5,))
+    op, x, weight = GraphBuilder("random"), seeded.normal("x", (5,)), seeded.normal("w", (5,))
     values, marks = {op.input("x", [5]): rounded(x), op.constant(weight, "w"): weight}, []
     for _ in range(data.draw(st.integers(1, 6))):
         kind, kept = data.draw(st.sampled_from(["Add", "Sub", "Mul"])), data.draw(st.booleans())
@@ -116,23 +113,23 @@ def test_any_graph_with_any_marks_rounds_exactly_where_it_should(data, precision
 
 @halves
 def test_types_pass_through_operators_that_onnx_does_not_know(precision):
-    op = Drawing("foreign")
+    op = GraphBuilder("foreign")
     op("Add", op("SomePlugin", op.input("x", [3])), [1.0, 2.0, 3.0], name="y")
     typed = retype(op.model({"y": [3]}), precision).model
-    assert [node.op_type for node in walk.all_nodes(typed.graph)] == ["SomePlugin", "Add"]
+    assert [node.op_type for node in typed.graph.node] == ["SomePlugin", "Add"]
     assert typed.graph.initializer[0].data_type == onnx_type(precision.dtype)
 
 
 @pytest.mark.parametrize("opset", [9, 11, onnx.defs.onnx_opset_version()])
 def test_the_cpu_backend_takes_old_and_new_opsets(opset):
-    op = Drawing("opset", opset=opset)
+    op = GraphBuilder("opset", opset=opset)
     op("Mul", op.input("x", [1]), [3.0], name="y")
     typed = retype(op.model({"y": [1]}), "bf16").model
     assert open_engine(typed, Precision.BF16).run({"x": [257.0]})["y"].tolist() == [768]
 
 
 def test_tf32_on_the_cpu_rounds_the_operands_of_products():
-    op = Drawing("tf32")
+    op = GraphBuilder("tf32")
     op("MatMul", op.input("x", [1, 1]), [[1.0]], name="y")
     assert run(op.model({"y": [1, 1]}), Precision.TF32, x=[[1 + 2**-10 + 2**-13]])["y"].item() == 1 + 2**-10
 
@@ -142,4 +139,4 @@ def test_the_fingerprint_follows_the_computation_and_not_the_encoding():
     same.producer_name, same.doc_string = "another exporter", "a comment"
     same.graph.initializer[0].CopyFrom(helper.make_tensor("constant0", TensorProto.FLOAT, [], [1e-10]))
     other.graph.initializer[0].CopyFrom(helper.make_tensor("constant0", TensorProto.FLOAT, [], [2e-10]))
-    assert fingerprint(model) == fingerprint(same) != fingerprint(other)
+    assert fingerprint(load_graph(model)) == fingerprint(load_graph(same)) != fingerprint(load_graph(other))

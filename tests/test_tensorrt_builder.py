@@ -6,12 +6,12 @@ import pytest
 import torch
 import zoo
 
-from fixtures.drawing import Drawing
-from trtconform import Case, Precision, ShapeRange, tensors
+from trtconform import Case, GraphBuilder, Precision, ShapeRange, tensors
 from trtconform._util.cache import Cache
 from trtconform.backends import machine
 from trtconform.errors import BuildError, InputError, NeedsGpu, SetupError
 from trtconform.execution.world import World
+from trtconform.graph.loading import load_graph
 from trtconform.runner.build import build_plan
 from trtconform.settings import BuilderSettings
 
@@ -25,7 +25,7 @@ def build(tmp_path):
     builder = TensorRTBuilder(Cache(tmp_path))
 
     def build(operator="Mul", weight=2.0, longest=8, precision=Precision.FP32, **options):
-        op = Drawing("one")
+        op = GraphBuilder("one")
         op(operator, op.input("x", ["n"]), weight, name="y")
         case = Case(
             "one", op.model({"y": ["n"]}), profiles=[{"x": ShapeRange((1,), (4,), (longest,))}] if longest else []
@@ -85,11 +85,11 @@ def test_a_plugins_source_is_part_of_the_key(tmp_path, monkeypatch):
     creator = __import__("my_plugin").Creator()
     assert trt.get_plugin_registry().register_creator(creator, "")
     try:
-        op = Drawing("plugin")
+        op = GraphBuilder("plugin")
         op("Mine", op.input("x", [1]), name="y")
-        before = _plugin_versions(op.model({"y": [1]}))
+        before = _plugin_versions(load_graph(op.model({"y": [1]})))
         source.write_text(source.read_text() + "# edited\n")
-        after = _plugin_versions(op.model({"y": [1]}))
+        after = _plugin_versions(load_graph(op.model({"y": [1]})))
     finally:
         trt.get_plugin_registry().deregister_creator(creator)
     assert before[0][:2] == after[0][:2] == ["Mine", "1"] and before != after

@@ -14,8 +14,7 @@ import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixtures.drawing import Drawing
-from trtconform import Case, Plugin, Precision, Sample, seeded
+from trtconform import Case, GraphBuilder, Plugin, Precision, Sample, seeded
 from trtconform.backends import choice
 from trtconform.execution.workers import Lost, Workers
 from trtconform.reference.oracle.evaluate import evaluate
@@ -93,7 +92,7 @@ def test_a_plugins_fault_is_the_plugins(tmp_path, name, words):
     plugin = Plugin(
         "Ramp", creator=f"rule_breakers:CreatorOf{name}", reference=lambda x: x + np.arange(3.0)[:, None, None]
     )
-    op = Drawing("around")
+    op = GraphBuilder("around")
     op.nodes.append(plugin.node([op("Tanh", op.input("x", [2, 3, 4, 8]))], ["ramp"]))
     op("Sin", op("Mul", "ramp", 0.5), name="y")
     case = Case(
@@ -124,7 +123,7 @@ def test_a_silently_wrong_attention_is_dug_out_of_a_hundred_nodes(project):
 
 
 def test_an_output_that_the_graph_also_reads_stays_an_output():
-    op = Drawing("two outputs")
+    op = GraphBuilder("two outputs")
     op("Neg", op("Tanh", op.input("x", [1, 128]), name="inner"), name="y")
     case = Case("whole", op.model({"inner": [1, 128], "y": [1, 128]}), samples(1))
     assert [each.name for each in Subgraphs(case, case.samples).case([0, 1]).model.graph.output] == ["inner", "y"]

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.attention.case import attention_case
-from fixtures.drawing import Drawing
 from fixtures.proof.subjects import HELD_OUT, Layers, score
 from fixtures.proof.trial import Trial
-from trtconform import Case, Precision, Tolerance, judge, retype, seeded, tensors
+from trtconform import Case, GraphBuilder, Precision, Tolerance, judge, retype, seeded, tensors
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
 from trtconform.errors import InputError
@@ -91,7 +90,7 @@ def test_a_sketch_depends_on_every_element(row, batch, column, value):
 
 
 def test_a_sketch_of_very_many_rows_groups_them():
-    op, x = Drawing("tall"), {"x": seeded.normal("tall", (120_001, 16))}
+    op, x = GraphBuilder("tall"), {"x": seeded.normal("tall", (120_001, 16))}
     op("Tanh", op.input("x", x["x"].shape), name="y")
     case = Case("tall", op.model({"y": x["x"].shape}))
     expectation, y = expect(case, x, FP16).compact(), honest(case, x)["y"]
@@ -138,7 +137,7 @@ def test_bf16_may_come_widened_but_not_more_exact():
 
 
 def unary(kind, size, result_type=np.float32, shape=None, **attributes):
-    op = Drawing(kind)
+    op = GraphBuilder(kind)
     op(kind, op.input("x", size), name="y", **attributes)
     return op.model({"y": size if shape is None else shape}, {"y": result_type})
 
@@ -181,7 +180,13 @@ def test_large_logits_amplify_an_honest_truncation_without_an_alarm():
 
 
 def test_empty_and_scalar_outputs():
-    assert judge(unary("Neg", [0, 3]), {"x": np.zeros((0, 3))}, {"y": np.zeros((0, 3), np.float16)})
+    empty = judge(unary("Neg", [0, 3]), {"x": np.zeros((0, 3))}, {"y": np.zeros((0, 3), np.float16)})
+    assert (empty.passed, empty.result) == (False, "not judged")
+    assert "'y' is empty even in float64" in str(empty)
+    undefined = judge(unary("Log", [2, 3]), {"x": -np.ones((2, 3))}, {"y": np.full((2, 3), np.nan, np.float16)})
+    assert (undefined.passed, undefined.result) == (False, "not judged")
+    zeros = judge(unary("Relu", [2, 3]), {"x": -np.ones((2, 3))}, {"y": np.zeros((2, 3), np.float16)})
+    assert zeros.passed and "all zero" in str(zeros)
     assert judge(unary("Neg", []), {"x": np.float32(2)}, {"y": np.float16(-2)})
     assert "at [], got 3" in str(judge(unary("Neg", []), {"x": np.float32(2)}, {"y": np.float16(3)}))
 
@@ -205,7 +210,7 @@ def test_indices_may_differ_only_where_values_tie():
     ]
     assert not judge(model, x, {"y": np.array([1])}, "fp32")
 
-    op = Drawing("top")
+    op = GraphBuilder("top")
     op.nodes.append(onnx.helper.make_node("TopK", [op.input("x", [1, 4]), op.constant([2])], ["values", "y"]))
     model = op.model({"y": [1, 2]}, {"y": np.int64})
     assert [judge(model, x, {"y": np.array([each])}).passed for each in ([2, 1], [1, 2], [2, 2], [2, 3])] == [
@@ -217,7 +222,7 @@ def test_indices_may_differ_only_where_values_tie():
 
 
 def chain(*steps):
-    op = Drawing("chain")
+    op = GraphBuilder("chain")
     value = op.input("x", [64])
     for index, (kind, operand) in enumerate(steps):
         value = op(kind, value, op.constant(operand, f"c{index}"), name=f"step{index}")

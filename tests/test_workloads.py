@@ -1,5 +1,6 @@
 """The shipped workloads, their references, their sharding and their goldens."""
 
+import copy
 import dataclasses
 import hashlib
 
@@ -14,7 +15,7 @@ from fixtures.collectives import exact_result, share
 from fixtures.swiglu import swiglu_case
 from trtconform import Precision, TensorParallel, seeded
 from trtconform.errors import InputError, ShardingError
-from trtconform.graph import walk
+from trtconform.graph.loading import load_graph
 from trtconform.parallel.collectives import OPERATIONS, REDUCING, REDUCTIONS, Collective, collectives
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import read_array, read_manifest, referenced_files
@@ -53,13 +54,13 @@ def test_context_parallelism_keeps_the_interface():
     case = attention_case()
     first, second = case.sharding.shard(case.model, 2)
     assert first is second
-    assert [each.operation for each in collectives(first)] == ["reduce_scatter", *["all_gather"] * 3]
+    assert [each.operation for each in collectives(load_graph(first))] == ["reduce_scatter", *["all_gather"] * 3]
     assert first.graph.output == case.model.graph.output
 
 
 def test_a_sharder_that_misses_the_attention_is_caught():
     case = attention_case()
-    model = walk.copy_of(case.model)
+    model = copy.deepcopy(case.model)
     position = [node.name for node in model.graph.node].index("attention")
     model.graph.node[position].input[0] = "rescaled"
     model.graph.node.insert(position, helper.make_node("Mul", ["scores", "key/scale"], ["rescaled"], "rescaled"))

@@ -4,8 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from fixtures.drawing import Drawing
-from trtconform import seeded
+from trtconform import GraphBuilder, seeded
 
 
 def weight(name, *shape):
@@ -13,7 +12,7 @@ def weight(name, *shape):
 
 
 def mlp(batch="batch"):
-    op = Drawing("mlp")
+    op = GraphBuilder("mlp")
     hidden = op("Relu", op("MatMul", op.input("x", [batch, 32]), op.constant(weight("first", 32, 48), "first")))
     op("MatMul", hidden, op.constant(weight("second", 48, 24), "second"), name="y")
     return op.model({"y": [batch, 24]})
@@ -21,7 +20,7 @@ def mlp(batch="batch"):
 
 def encoder():
     """Indices, a mask and a flag in; floats, integers and booleans out, one of them through an If."""
-    op = Drawing("encoder")
+    op = GraphBuilder("encoder")
     ids, mask = (op.input(name, ["batch", "sequence"], np.int64) for name in ("ids", "attention_mask"))
     tokens = op("Gather", op.constant(seeded.normal("table", (11, 32)), "table"), ids)
     kept = op("Mul", tokens, op("Unsqueeze", op("Cast", mask, to=TensorProto.FLOAT), [2]))
@@ -41,7 +40,7 @@ def encoder():
 
 def overflowing():
     """A normalization whose squares are beyond fp16, among harmless nodes."""
-    op = Drawing("overflowing")
+    op = GraphBuilder("overflowing")
     x = op("Mul", op("Tanh", op("MatMul", op.input("x", [4, 32]), weight("in", 32, 32))), 1000.0, name="scaled")
     mean = op("ReduceMean", op("Mul", x, x, name="square"), [1], name="mean")
     normal = op("Div", x, op("Sqrt", mean, name="root"), name="normal")
@@ -50,7 +49,7 @@ def overflowing():
 
 
 def quantized():
-    op = Drawing("quantized")
+    op = GraphBuilder("quantized")
     x = op.input("x", [64, 64])
     for layer in range(3):
         zero, steps = np.int8(0), np.round(weight(f"q{layer}", 64, 64) * 200).clip(-127, 127).astype(np.int8)
@@ -61,13 +60,13 @@ def quantized():
 
 
 def reshaped():
-    op = Drawing("reshaped")
+    op = GraphBuilder("reshaped")
     op("Relu", op("Expand", op.input("x", [1, 16]), op.input("shape", [2], np.int64)), name="y")
     return op.model({"y": ["rows", 16]})
 
 
 def selecting():
-    op = Drawing("selecting")
+    op = GraphBuilder("selecting")
     x = op.input("x", [40])
     op("Gather", x, op("Squeeze", op("NonZero", op("Greater", x, 0.0)), [0]), name="y")
     return op.model({"y": ["found"]})
@@ -87,7 +86,7 @@ def buried_attention():
 
     TensorRT-RTX 1.6 gets that wrong only while its result is an output, so the model has two heads.
     """
-    op = Drawing("buried")
+    op = GraphBuilder("buried")
     x = _harmless(op, op.input("x", [64, 128]), 10, "trunk")
     q, k, v = (op("Reshape", op("MatMul", x, weight(name, 128, 128) / 2), [64, 4, 32]) for name in "qkv")
     scores = op("MatMul", op("Transpose", q, perm=[1, 0, 2]), op("Transpose", k, perm=[1, 2, 0]))
@@ -98,7 +97,7 @@ def buried_attention():
 
 def buried_refusal():
     """Det is in no TensorRT."""
-    op = Drawing("buried")
+    op = GraphBuilder("buried")
     x = _harmless(op, op.input("x", ["batch", 128]), 2, "before")
     volumes = op("Det", op("Reshape", x, [-1, 32, 2, 2]), name="volumes")
     op("Identity", _harmless(op, op("Tile", volumes, [1, 4]), 2, "after"), name="y")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trtconform.compare.tolerance import Tolerance
     from trtconform.compare.verdict import Verdict
     from trtconform.errors import Mismatch, TrtconformError
+    from trtconform.graph.builder import GraphBuilder
     from trtconform.graph.retype import retype
     from trtconform.graph.signature import ShapeRange
     from trtconform.parallel.shard import ContextParallel, TensorParallel
@@ -33,6 +34,7 @@ _HOMES = {
     "ContextParallel": "parallel.shard",
     "ContractReport": "tools.contract.rules",
     "Field": "plugins.fields",
+    "GraphBuilder": "graph.builder",
     "Library": "plugins.plugin",
     "Mismatch": "errors",
     "Network": "plugins.network",
@@ -59,6 +61,7 @@ __all__ = [
     "ContextParallel",
     "ContractReport",
     "Field",
+    "GraphBuilder",
     "Library",
     "Mismatch",
     "Network",

@@ -1,5 +1,6 @@
 """Keeps the module paths and names of release 0.1 importable. Each is looked up where it lives today."""
 
+import copy
 import importlib
 import importlib.util
 import sys
@@ -47,6 +48,19 @@ _RENAMED = {
 }
 
 
+def _emulate(model: Any, *, tf32: bool = False) -> Any:
+    from trtconform.graph import loading, saving, widen
+
+    return saving.to_proto(widen.emulate(loading.load_graph(model), tf32=tf32))
+
+
+_ON_MESSAGES = {
+    ("trtconform.graphs.walk", "copy_of"): copy.deepcopy,
+    ("trtconform.graphs.widen", "emulate"): _emulate,
+}
+"""Functions that the released fixtures call with a ``ModelProto``."""
+
+
 def _new_name(module: str) -> str | None:
     """Where a module of the release lives today, or None if it has not moved."""
     parts = module.split(".")
@@ -62,6 +76,8 @@ class _Alias(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if (self.__name__, name) in _ON_MESSAGES:
+            return _ON_MESSAGES[self.__name__, name]
         module = importlib.import_module(str(_new_name(self.__name__)))
         return getattr(module, name if hasattr(module, name) else _RENAMED.get(name, name))
 

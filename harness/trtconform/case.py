@@ -10,11 +10,13 @@ from typing import Protocol
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.errors import InputError
 from trtconform.graph.fingerprint import fingerprint
-from trtconform.graph.loading import ModelSource, load_model
+from trtconform.graph.loading import ModelSource, load_graph
+from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Profile, ShapeRange, Signature, ValueRange
 from trtconform.parallel.shard import Sharding
 from trtconform.plugins import catalog
@@ -90,15 +92,21 @@ class Case:
             object.__setattr__(self, "keep_fp32", (self.keep_fp32,))
 
     @cached_property
+    def graph(self) -> ir.Model:
+        """The model in onnx-ir. External weights stay in their file."""
+        return load_graph(self.source.model if isinstance(self.source, Network) else self.source)
+
+    @cached_property
     def model(self) -> onnx.ModelProto:
-        return self.source.model if isinstance(self.source, Network) else load_model(self.source)
+        """The model as ONNX's message."""
+        return to_proto(self.graph)
 
     def register_plugins(self) -> None:
         catalog.register(*self.plugins, *([self.source] if isinstance(self.source, Network) else []))
 
     @cached_property
     def digest(self) -> str:
-        return fingerprint(self.model)
+        return fingerprint(self.graph)
 
     def samples_on(self, ranks: int) -> list[Sample]:
         """The samples that can be split evenly over so many ranks. There is always at least one."""
@@ -113,16 +121,16 @@ class Case:
         return fitting
 
     def shape_profiles(self) -> Sequence[Profile]:
-        dynamic = [name for name, port in Signature.of(self.model).inputs.items() if port.dynamic]
+        dynamic = [name for name, port in Signature.of(self.graph).inputs.items() if port.dynamic]
         if self.profiles or not dynamic or not self.samples:
             return self.profiles
-        inputs = [Signature.of(self.model).conform(sample.inputs) for sample in self.samples]
+        inputs = [Signature.of(self.graph).conform(sample.inputs) for sample in self.samples]
         shapes = {name: np.array([each[name].shape for each in inputs]) for name in dynamic}
         return [{name: ShapeRange(seen.min(0), seen.max(0), seen.max(0)) for name, seen in shapes.items()}]
 
     def value_ranges(self) -> dict[str, ValueRange]:
         """For the small integer inputs, any of which TensorRT may take as a shape: the values that the samples span."""
-        ports = Signature.of(self.model).inputs
+        ports = Signature.of(self.graph).inputs
         small = [
             name
             for name, port in ports.items()

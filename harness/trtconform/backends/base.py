@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.errors import RunError
@@ -44,7 +44,7 @@ class Builder(Protocol):
     def identity(self) -> Mapping[str, Any]:
         """Everything besides graph and options that decides what a plan is: versions and hardware."""
 
-    def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan: ...
+    def compile(self, model: ir.Model, options: BuildOptions) -> Plan: ...
 
 
 class Iteration(NamedTuple):

@@ -85,7 +85,7 @@ def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | 
 
 
 def describe(subject: LoadedModel) -> str:
-    nodes = len(subject.graphs[0].graph.node)
+    nodes = len(subject.graphs[0].graph)
     samples = ", ".join(dict.fromkeys(step.sample.name for step in subject.steps))
     ranges = [", ".join(f"{name} {low} to {high}" for name, (low, _, high) in each.items()) for each in subject.ranges]
     size = f"{subject.spec.title}: {nodes:,} node{'s' * (nodes != 1)}"

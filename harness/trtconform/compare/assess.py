@@ -50,14 +50,16 @@ def assess(
         if against is not None:
             expected = _with_values(expected, against[name])
         if name in tolerances and tensors.is_float(expected.dtype):
-            verdicts.append(_by_tolerance(name, actual, expected, tolerances[name]))
+            verdict = _by_tolerance(name, actual, expected, tolerances[name])
         elif expectation.unstable:
-            verdicts.append(OutputVerdict(name, (f"cannot be judged: {expectation.unstable}",)))
+            verdict = OutputVerdict(name, (f"cannot be judged: {expectation.unstable}",), unstable=True)
         elif expected.budget is None:
-            verdicts.append(_exactly(name, tensors.to_host(actual), expected))
+            verdict = _exactly(name, tensors.to_host(actual), expected)
         else:
             slack = slack or (1.0 if against is None else _TWO_HONEST_RESULTS)
-            verdicts.append(_by_budget(name, actual, expected, expectation.precision, slack, ranks))
+            verdict = _by_budget(name, actual, expected, expectation.precision, slack, ranks)
+        exact = expectation.outputs[name]
+        verdicts.append(dataclasses.replace(verdict, vacuous=exact.vacuous, all_zero=exact.all_zero))
     return Verdict(tuple(verdicts))
 
 
@@ -93,7 +95,7 @@ def _by_tolerance(name: str, actual: Tensor, expected: ExpectedOutput, tolerance
             f"the golden of {name!r} is a sketch, to which no element-wise tolerance applies. Use the error budget, "
             "or trtconform.judge, which keeps every value."
         )
-    return compare(name, actual, expected.values, tolerance)
+    return dataclasses.replace(compare(name, actual, expected.values, tolerance), tolerance=tolerance)
 
 
 def _by_budget(
@@ -112,8 +114,10 @@ def _by_budget(
         usage = {check: max(share, closer.usage[check]) for check, share in found.usage.items()}
         found = dataclasses.replace(closer, usage=usage)
     if found.passed:
-        return OutputVerdict(name, usage=found.usage)
-    return OutputVerdict(name, tuple(_explain(found, actual, expected, precision, ranks)), found.usage)
+        return OutputVerdict(name, usage=found.usage, error=found.relative_rms)
+    return OutputVerdict(
+        name, tuple(_explain(found, actual, expected, precision, ranks)), found.usage, error=found.relative_rms
+    )
 
 
 def _explain(

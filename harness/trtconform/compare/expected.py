@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +42,21 @@ class ExpectedOutput:
     ties: Ties | None = None
     also_as: np.dtype | None = None
     """Another type that it may come in."""
+
+    @property
+    def vacuous(self) -> str | None:
+        """``empty`` or ``all NaN``, if it is. No fault could show in such an output."""
+        if not math.prod(self.shape):
+            return "empty"
+        return "all NaN" if self._everywhere(lambda values: values != values) else None
+
+    @property
+    def all_zero(self) -> bool:
+        return math.prod(self.shape) > 0 and self._everywhere(lambda values: values == 0)
+
+    def _everywhere(self, holds: Callable[[tensors.Tensor], tensors.Tensor]) -> bool:
+        flat = (self.sketch.projections if self.sketch else self.values).reshape(-1)
+        return all(bool(holds(flat[part]).all()) for part in tensors.chunks(flat))
 
     def compact(self) -> "ExpectedOutput":
         """The form in which it is stored."""

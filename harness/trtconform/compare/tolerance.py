@@ -1,13 +1,13 @@
 """Comparing two tensors by an explicit tolerance, or exactly."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtconform import tensors
+from trtconform._util import resources
 from trtconform.compare.scan import Element
 from trtconform.compare.verdict import OutputVerdict
 from trtconform.compare.wording import count_of, describe, unwritten_line
@@ -54,7 +54,7 @@ def compare(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -
     if len(parts) < 8 or tensors.is_torch(actual):
         tallies = [tally(part) for part in parts]
     else:
-        with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+        with ThreadPoolExecutor(min(8, resources.threads())) as pool:
             tallies = list(pool.map(tally, parts))
     wrong = sum(each.wrong for each in tallies)
     top = max(tallies, key=lambda each: each.usage, default=_Tally())

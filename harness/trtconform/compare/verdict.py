@@ -1,62 +1,116 @@
 """The answer to "is this output right?"."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from trtconform.errors import Mismatch
 from trtconform.status import Status
 
+if TYPE_CHECKING:
+    from trtconform.compare.tolerance import Tolerance
+
 
 @dataclass(frozen=True)
 class OutputVerdict:
+    """The verdict on one output."""
+
     name: str
     problems: tuple[str, ...] = ()
-    """Why it fails, a line each. Empty for a pass."""
+    """Why it is wrong, a line each."""
     usage: dict[str, float] = field(default_factory=dict)
     """By check, the share of its limit that the output uses. Above 1 fails."""
     misshapen: bool = False
+    error: float | None = None
+    """The RMS of its errors over the RMS of the expected values, where that was measured."""
+    tolerance: Tolerance | None = None
+    """The one that took the place of the error budget."""
+    unstable: bool = False
+    """Whether it fails because the graph itself is numerically unstable in this precision."""
+    vacuous: str | None = None
+    """``empty`` or ``all NaN``, if the expected values are. Agreeing with them shows nothing."""
+    all_zero: bool = False
+    """Whether the expected values are."""
+
+    @property
+    def wrong(self) -> bool:
+        return bool(self.problems)
 
     @property
     def passed(self) -> bool:
-        return not self.problems
+        return not self.problems and not self.vacuous
+
+    @property
+    def status(self) -> Status:
+        if self.wrong:
+            return Status.WRONG_SHAPE if self.misshapen else Status.WRONG_VALUES
+        return Status.NOT_JUDGED if self.vacuous else Status.PASSED
 
     @property
     def headroom(self) -> float:
         """The share of the tightest limit that is left: 1 for an exact output, negative for a wrong one."""
         left = 1 - max(self.usage.values(), default=0.0)
-        return left if self.passed or left < 0 else -math.inf
+        return -math.inf if self.wrong and left >= 0 else left
 
     def __str__(self) -> str:
-        if self.passed:
-            return f"output {self.name!r} passed with {self.headroom:.0%} headroom"
-        return f"output {self.name!r} " + "\n  ".join(self.problems)
+        if self.wrong:
+            return f"output {self.name!r} " + "\n  ".join(self.problems)
+        if self.vacuous:
+            return f"output {self.name!r} is {self.vacuous} even in float64, so it shows nothing. Use other inputs."
+        text = f"output {self.name!r} passed with {self.headroom:.0%} headroom"
+        if self.error:
+            text += f", and an error of {self.error:.2g} of the values' RMS"
+        if self.all_zero:
+            text += "; its expected values are all zero"
+        return text
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether one set of outputs is right. It is true if they passed, and ``str()`` gives the reasons.
+
+    Attributes:
+        outputs: A verdict for each output.
+
+    Example:
+        >>> verdict = trtconform.judge("model.onnx", inputs, outputs, "fp16")
+        >>> assert verdict.passed, str(verdict)
+    """
+
     outputs: tuple[OutputVerdict, ...]
 
     @property
     def passed(self) -> bool:
+        """Whether every output was judged, and is right."""
         return bool(self.outputs) and all(output.passed for output in self.outputs)
 
     @property
+    def wrong(self) -> bool:
+        """Whether an output is wrong. One that is empty or all NaN, as expected, is neither wrong nor passed."""
+        return not self.outputs or any(output.wrong for output in self.outputs)
+
+    @property
     def headroom(self) -> float:
+        """That of the output with the least."""
         return min((output.headroom for output in self.outputs), default=-math.inf)
 
     @property
     def result(self) -> Status:
-        if self.passed:
-            return Status.PASSED
-        return Status.WRONG_SHAPE if any(each.misshapen for each in self.outputs) else Status.WRONG_VALUES
+        """Passed, not judged, or the kind of the failure."""
+        if not self.wrong:
+            return Status.PASSED if self.passed else Status.NOT_JUDGED
+        return Status.WRONG_SHAPE if any(output.misshapen for output in self.outputs) else Status.WRONG_VALUES
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        failures_first = sorted(self.outputs, key=lambda output: output.passed)
+        failures_first = sorted(self.outputs, key=lambda output: (not output.wrong, output.passed))
         return "\n".join(map(str, failures_first)) or "there was no output to check"
 
     def require(self, subject: str) -> None:
+        """Raise `Mismatch` unless it passed. The message begins with `subject`."""
         if not self.passed:
             raise Mismatch(f"{subject}: {self}", failure=self.result)

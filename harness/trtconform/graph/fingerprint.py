@@ -1,53 +1,55 @@
-"""A hash of what a graph computes."""
+"""A hash of what a graph computes. It is part of the golden format."""
 
 import hashlib
 from collections.abc import Iterator
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
+import onnx_ir as ir
 
-from trtconform.graph import weights
-from trtconform.graph.walk import subgraphs
+from trtconform.graph import walk
+from trtconform.graph.loading import SPELLED_DOMAIN
 
 
-def fingerprint(model: onnx.ModelProto) -> str:
+def fingerprint(model: ir.Model) -> str:
     """SHA-256 of opsets, nodes, weights and I/O, and not of the exporter's version, comments or encoding."""
-    sha = hashlib.sha256(repr(sorted((entry.domain, entry.version) for entry in model.opset_import)).encode())
+    sha = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
     for part in _graph(model.graph):
         sha.update(len(part).to_bytes(8))
         sha.update(part)
     return sha.hexdigest()
 
 
-def _graph(graph: onnx.GraphProto) -> Iterator[bytes]:
-    for role, values in (("input", graph.input), ("output", graph.output)):
+def _graph(graph: ir.Graph) -> Iterator[bytes]:
+    for role, values in (("input", graph.inputs), ("output", graph.outputs)):
         for value in values:
-            tensor = value.type.tensor_type
+            tensor = ir.serde.serialize_value(value).type.tensor_type
             dims = [dim.dim_param or dim.dim_value for dim in tensor.shape.dim]
             yield repr((role, value.name, tensor.elem_type, dims)).encode()
-    for weight in sorted(graph.initializer, key=lambda each: each.name):
-        yield weight.name.encode()
-        yield from _tensor(weight)
-    for sparse in graph.sparse_initializer:
-        yield sparse.SerializeToString(deterministic=True)
-    for node in graph.node:
-        yield repr((node.name, node.domain, node.op_type, list(node.input), list(node.output))).encode()
-        for attribute in sorted(node.attribute, key=lambda each: each.name):
-            yield attribute.name.encode()
-            if attribute.type == attribute.TENSOR:
-                yield from _tensor(attribute.t)
-            elif attribute.type not in (attribute.GRAPH, attribute.GRAPHS):
-                yield repr(onnx.helper.get_attribute_value(attribute)).encode()
-        for inner in subgraphs(node):
+    for name, weight in sorted(graph.initializers.items()):
+        assert weight.const_value is not None
+        yield name.encode()
+        yield from _tensor(weight.const_value)
+    for node in graph:
+        inputs = [walk.name_of(value) for value in node.inputs]
+        outputs = [walk.name_of(value) for value in node.outputs]
+        yield repr(
+            (node.name or "", node.meta.get(SPELLED_DOMAIN, node.domain), node.op_type, inputs, outputs)
+        ).encode()
+        for name, attribute in sorted(node.attributes.items()):
+            yield name.encode()
+            if attribute.type == ir.AttributeType.TENSOR:
+                yield from _tensor(attribute.as_tensor())
+            elif attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+                yield repr(onnx.helper.get_attribute_value(ir.serde.serialize_attribute(attribute))).encode()
+        for inner in walk.subgraphs(node):
             yield b"{"
             yield from _graph(inner)
             yield b"}"
 
 
-def _tensor(tensor: onnx.TensorProto) -> Iterator[bytes]:
-    yield repr((tensor.data_type, list(tensor.dims))).encode()
-    if tensor.data_type == tensor.STRING:
-        yield from tensor.string_data
+def _tensor(tensor: ir.TensorProtocol) -> Iterator[bytes]:
+    yield repr((int(tensor.dtype), list(tensor.shape.dims))).encode()
+    if tensor.dtype == ir.DataType.STRING:
+        yield from tensor.numpy().flat
     else:
-        yield tensor.raw_data or numpy_helper.from_array(np.asarray(weights.to_array(tensor))).raw_data
+        yield tensor.tobytes()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 import onnx
+import onnx_ir as ir
 
 from trtconform.errors import InputError
 from trtconform.graph import walk
@@ -11,7 +12,7 @@ from trtconform.graph import walk
 _MAKE_DATA_FROM_SHAPES = {"ConstantOfShape", "Expand", "Tile", "Where"}
 
 
-def marked_nodes(graph: onnx.GraphProto, patterns: Iterable[str]) -> set[str]:
+def marked_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[str]:
     """The labels of the nodes that `patterns` name, exactly or with shell wildcards."""
     labels = [walk.label(node) for node in walk.all_nodes(graph)]
     marked: set[str] = set()
@@ -26,37 +27,30 @@ def marked_nodes(graph: onnx.GraphProto, patterns: Iterable[str]) -> set[str]:
     return marked
 
 
-def shape_arithmetic(graph: onnx.GraphProto) -> set[str]:
-    """The tensors computed from shapes and constants alone. In bf16 a length of 257 would become 256."""
-    constants: set[str] = set()
-    derived: set[str] = set()
-    for each in walk.all_graphs(graph):
-        constants.update(tensor.name for tensor in each.initializer)
-        for node in each.node:
-            inputs = set(walk.reads(node))
-            if node.op_type == "Constant":
-                constants.update(node.output)
-            elif node.op_type in ("Shape", "Size") or (
-                inputs & derived
-                and all(name in derived or name in constants for name in inputs)
-                and node.op_type not in _MAKE_DATA_FROM_SHAPES
-            ):
-                derived.update(node.output)
+def shape_arithmetic(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that compute from shapes and constants alone. In bf16 a length of 257 would become 256."""
+    derived: set[ir.Node] = set()
+    for node in walk.all_nodes(graph):
+        sources = [value.producer() for value in walk.reads(node) if not value.is_initializer()]
+        variable = [source for source in sources if source is None or source.op_type != "Constant"]
+        from_shapes = bool(variable) and derived.issuperset(variable)
+        if node.op_type in ("Shape", "Size") or (from_shapes and node.op_type not in _MAKE_DATA_FROM_SHAPES):
+            derived.add(node)
     return derived
 
 
-def fp32_only(node: onnx.NodeProto, opset: int) -> tuple[list[bool], list[bool]]:
+def fp32_only(node: ir.Node, opset: int) -> tuple[list[bool], list[bool]]:
     """For each input and output, whether ONNX allows no half type there, as for the scales of Resize.
 
     fp16 stands for bf16 too: TensorRT takes bf16 in operators for which only the newest opsets list it.
     """
     try:
-        schema = onnx.defs.get_schema(node.op_type, opset if node.domain in ("", "ai.onnx") else 1, node.domain)
+        schema = onnx.defs.get_schema(node.op_type, 1 if node.domain else opset, node.domain)
     except onnx.defs.SchemaError:
-        return [False] * len(node.input), [False] * len(node.output)
+        return [False] * len(node.inputs), [False] * len(node.outputs)
 
     def flags(formal: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[bool]:
         allowed = [formal[min(index, len(formal) - 1)].types for index in range(count if formal else 0)]
         return [not any("float16" in name for name in names) for names in allowed]
 
-    return flags(schema.inputs, len(node.input)), flags(schema.outputs, len(node.output))
+    return flags(schema.inputs, len(node.inputs)), flags(schema.outputs, len(node.outputs))

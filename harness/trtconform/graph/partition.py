@@ -1,92 +1,92 @@
-"""Cutting a graph at the nodes that a backend cannot run inside it."""
+"""Partitioning a graph at the nodes that a backend cannot run inside it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-import onnx
-from onnx import helper
+import numpy as np
+import onnx_ir as ir
 
 from trtconform.errors import BuildError
 from trtconform.graph import walk
-from trtconform.graph.types import Types
+from trtconform.graph.extract import extract, inputs_of
+from trtconform.graph.types import Types, element_types
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 @dataclass(frozen=True)
 class Partitions:
-    stages: list[onnx.ModelProto | onnx.NodeProto]
-    """In order: stretches of ordinary nodes, and the nodes between them."""
-    weights: list[onnx.TensorProto]
-    """Those that are used outside any stretch."""
-    types: dict[str, int]
+    """A graph as parts that run one after the other, and pass tensors by name."""
+
+    stages: list[ir.Model | ir.Node]
+    """Subgraphs of ordinary nodes, and the nodes between them."""
+    weights: dict[str, np.ndarray]
+    """Those that are used outside any subgraph."""
+    types: Types
 
 
-def cut(model: onnx.ModelProto, at: Callable[[onnx.NodeProto], bool]) -> Partitions:
-    """What is computed from shapes and constants is computed again in each stretch that needs it.
+def partition(model: ir.Model, at: Callable[[ir.Node], bool]) -> Partitions:
+    """Split at the nodes that `at` picks. What comes from shapes and constants is computed in each part that needs it.
 
     TensorRT must know such values when it builds, and could not if they came from another engine.
     """
     graph = model.graph
-    for node in (node for inner in list(walk.all_graphs(graph))[1:] for node in inner.node if at(node)):
-        raise BuildError(f"{node.op_type} cannot run inside If, Loop or Scan here. Move it to the main graph.")
-    cuts = [index for index, node in enumerate(graph.node) if at(node)]
-    types = Types.infer(model).of if cuts else {}
-    declared = {value.name: value.type for value in graph.input}
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    maker = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    again = repeatable(graph, cuts)
+    for node in walk.all_nodes(graph):
+        if node.graph is not graph and at(node):
+            raise BuildError(f"{node.op_type} cannot run inside If, Loop or Scan here. Move it to the main graph.")
+    borders = [node for node in graph if at(node)]
+    types = element_types(model) if borders else {}
+    again = repeatable(graph, borders)
+    position = {node: index for index, node in enumerate(graph)}
 
-    def stretch(wanted: list[str], own: range) -> onnx.ModelProto:
-        taken, needed, pending = set[int](), dict[str, None](), list(wanted)
+    def nodes_for(wanted: list[ir.Value], own: set[ir.Node]) -> list[ir.Node]:
+        taken: set[ir.Node] = set()
+        pending = list(wanted)
         while pending:
-            name = pending.pop()
-            if not (maker.get(name) in own or name in again):
-                needed[name] = None
-            elif maker[name] not in taken:
-                taken.add(maker[name])
-                pending += walk.reads(graph.node[maker[name]])
-        fed = sorted(needed.keys() - weights.keys())
-        if unknown := [name for name in fed if name not in declared and name not in types]:
-            raise BuildError(f"the graph uses {unknown[0]!r}, which no earlier node makes. Export it again.")
-        part = helper.make_graph(
-            [graph.node[index] for index in sorted(taken)],
-            graph.name,
-            [
-                helper.make_value_info(name, declared.get(name) or helper.make_tensor_type_proto(types[name], None))
-                for name in fed
-            ],
-            [onnx.ValueInfoProto(name=name) for name in wanted],
-            [weights[name] for name in needed if name in weights],
-        )
-        return helper.make_model(part, opset_imports=model.opset_import, ir_version=max(4, model.ir_version))
+            value = pending.pop()
+            node = value.producer()
+            if node is not None and node not in taken and (node in own or value in again):
+                taken.add(node)
+                pending += walk.reads(node)
+        return sorted(taken, key=position.__getitem__)
 
-    returned = [value.name for value in graph.output]
-    stages: list[onnx.ModelProto | onnx.NodeProto] = []
-    later = dict.fromkeys(returned)
-    loose = set(returned)
-    for start, stop in reversed(list(zip([0, *(index + 1 for index in cuts)], [*cuts, len(graph.node)], strict=True))):
-        following = list(graph.node[stop].input) if stop < len(graph.node) else returned
-        stages += graph.node[stop : stop + 1]
-        loose.update(following)
-        later.update(dict.fromkeys(following))
-        own = range(start, stop)
-        if wanted := [name for name in later if (name in following if name in again else maker.get(name) in own)]:
-            stages.append(part := stretch(wanted, own))
-            later.update(dict.fromkeys(value.name for value in part.graph.input))
-    return Partitions(stages[::-1], [tensor for name, tensor in weights.items() if name in loose], types)
+    runs: list[set[ir.Node]] = [set()]
+    for node in graph:
+        if at(node):
+            runs.append(set())
+        else:
+            runs[-1].add(node)
+
+    stages: list[ir.Model | ir.Node] = []
+    needed_later = dict.fromkeys(graph.outputs)
+    outside = set(graph.outputs)
+    for own, border in reversed(list(zip(runs, [*borders, None], strict=True))):
+        following = walk.reads(border) if border else list(graph.outputs)
+        if border:
+            stages.append(border)
+        outside.update(following)
+        needed_later.update(dict.fromkeys(following))
+        wanted = [
+            value for value in needed_later if (value in following if value in again else value.producer() in own)
+        ]
+        if wanted:
+            nodes = nodes_for(wanted, own)
+            stages.append(extract(model, nodes, wanted, types))
+            needed_later.update(dict.fromkeys(inputs_of(nodes)))
+    weights = {walk.name_of(value): value.const_value.numpy() for value in outside if value.const_value is not None}
+    return Partitions(stages[::-1], weights, types)
 
 
-def is_random(node: onnx.NodeProto) -> bool:
+def is_random(node: ir.Node) -> bool:
+    """Whether the operator may draw random numbers."""
     return node.op_type.startswith(_RANDOM)
 
 
-def repeatable(graph: onnx.GraphProto, cuts: Iterable[int]) -> set[str]:
-    """The tensors that are computed from shapes and constants alone, and not by the nodes at `cuts`."""
-    apart = set(cuts)
-    found, weights = set[str](), {tensor.name for tensor in graph.initializer}
-    for index, node in enumerate(graph.node):
-        known = node.op_type in ("Shape", "Size") or all(name in found or name in weights for name in walk.reads(node))
-        if known and index not in apart and not is_random(node):
-            found.update(filter(None, node.output))
+def repeatable(graph: ir.Graph, excluded: Collection[ir.Node] = ()) -> set[ir.Value]:
+    """The tensors that are computed from shapes and constants alone, and not by the `excluded` nodes."""
+    found: set[ir.Value] = set()
+    for node in graph:
+        from_known = all(value in found or value.is_initializer() for value in walk.reads(node))
+        if (from_known or node.op_type in ("Shape", "Size")) and node not in excluded and not is_random(node):
+            found.update(walk.results(node))
     return found

@@ -1,46 +1,33 @@
 """Graphs that quantize their activations."""
 
-import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from trtconform.graph import walk
+from trtconform.graph.editing import Names, NewNodes
 
-_NUDGE = 2.0**-7
-
-
-def quantizes(model: onnx.ModelProto) -> bool:
-    return bool(_quantizers(model.graph))
+_DITHER = 2.0**-7
 
 
-def _quantizers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    constants = {tensor.name for each in walk.all_graphs(graph) for tensor in each.initializer}
-    constants |= {node.output[0] for node in walk.all_nodes(graph) if node.op_type == "Constant"}
+def quantizers(model: ir.Model) -> list[ir.Node]:
+    """The nodes that quantize something other than a constant."""
     kinds = ("QuantizeLinear", "DynamicQuantizeLinear")
-    return [node for node in walk.all_nodes(graph) if node.op_type in kinds and node.input[0] not in constants]
+    return [node for node in walk.all_nodes(model.graph) if node.op_type in kinds and not _is_constant(node.inputs[0])]
 
 
-def nudge(emulation: onnx.ModelProto) -> None:
+def _is_constant(value: ir.Value | None) -> bool:
+    return value is None or value.is_initializer() or getattr(value.producer(), "op_type", "") == "Constant"
+
+
+def dither(emulation: ir.Model) -> None:
     """Move each activation a little before it is quantized, in place, by an amount that looks random.
 
     The least error can tip a value into the next step. A baseline in which none tips would make that look like a fault.
     """
-    names, sources = walk.Names(emulation.graph), {node.output[0] for node in _quantizers(emulation.graph)}
-    for graph in reversed(list(walk.all_graphs(emulation.graph))):
-        nodes: list[onnx.NodeProto] = []
-
-        def add(operator: str, *inputs: str | float, nodes: list[onnx.NodeProto] = nodes) -> str:
-            operands = [each if isinstance(each, str) else names.fresh("nudge") for each in inputs]
-            for name, each in zip(operands, inputs, strict=True):
-                if not isinstance(each, str):
-                    value = numpy_helper.from_array(np.array(each, np.float32))
-                    nodes.append(helper.make_node("Constant", [], [name], value=value))
-            nodes.append(helper.make_node(operator, operands, [names.fresh("nudge")]))
-            return nodes[-1].output[0]
-
-        for node in graph.node:
-            if node.output and node.output[0] in sources:
-                phase = add("Mul", add("Log", add("Add", add("Abs", node.input[0]), 1e-30)), 1e4)
-                node.input[0] = add("Mul", node.input[0], add("Add", add("Mul", add("Sin", phase), _NUDGE), 1.0))
-            nodes.append(node)
-        walk.replace(graph.node, nodes)
+    names = Names(emulation.graph)
+    for node in quantizers(emulation):
+        x = walk.reads(node)[0]
+        op = NewNodes(lambda: names.fresh("dither"))
+        phase = op("Mul", op("Log", op("Add", op("Abs", x), op.constant(1e-30))), op.constant(1e4))
+        factor = op("Add", op("Mul", op("Sin", phase), op.constant(_DITHER)), op.constant(1.0))
+        node.replace_input_with(0, op("Mul", x, factor))
+        node.prepend(op)

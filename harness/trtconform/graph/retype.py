@@ -1,199 +1,235 @@
 """Turning an fp32 graph into an fp16 or bf16 one. A strongly typed network has no other way to choose a precision."""
 
-import math
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from trtconform.graph import fp32_regions, walk, weights
-from trtconform.graph.types import TYPE_ATTRIBUTES, Types, is_standard, leaf, numpy_type, onnx_type
-from trtconform.graph.widen import upcast
+from trtconform.graph import editing, fp32_regions, walk
+from trtconform.graph.loading import ModelSource, load_graph
+from trtconform.graph.saving import is_large, to_proto
+from trtconform.graph.types import FLOAT, TYPE_ATTRIBUTES, element_types, is_standard, onnx_type
+from trtconform.graph.widen import spell_out_float_value, upcast
 from trtconform.precision import Precision
 
-FLOAT = TensorProto.FLOAT
-_DEFAULT_TO_FLOAT = dict.fromkeys(("RandomNormal", "RandomUniform"), "dtype") | dict.fromkeys(
-    ("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"), "output_datatype"
-)
+_DEFAULT_TO_FLOAT = {
+    **dict.fromkeys(("RandomNormal", "RandomUniform"), "dtype"),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"), "output_datatype"),
+}
 """The operators whose result is fp32 unless this attribute says otherwise."""
-TYPE_IDS: dict[int, int] = {TensorProto.FLOAT16: 1, TensorProto.BFLOAT16: 7}
+TYPE_IDS = {ir.DataType.FLOAT16: 1, ir.DataType.BFLOAT16: 7}
 """By convention a plugin's field ``type_id`` is the number of a TensorRT type. That of fp32 is 0."""
 
 
 @dataclass(frozen=True)
 class Retyped:
-    model: onnx.ModelProto
+    """What `retype` returns: the graph, and the constants that lost values on the way."""
+
+    graph: ir.Model
     clamped: dict[str, int] = field(default_factory=dict)
     """By constant, how many finite values lay beyond the type's range."""
     flushed: dict[str, int] = field(default_factory=dict)
     """By constant, how many values became zero."""
 
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """The graph as ONNX's message."""
+        return to_proto(self.graph)
+
     def notes(self) -> list[str]:
-        return [
-            f"constant {name!r}: {count} value{'s' * (count != 1)} {what}"
-            for what, counts in (("clamped to the type's range", self.clamped), ("flushed to zero", self.flushed))
-            for name, count in counts.items()
-        ]
+        """A line for the constants that were clamped, and one for those that were flushed."""
+        fates = {"clamped to the type's range": self.clamped, "flushed to zero": self.flushed}
+        return [_note(fate, counts) for fate, counts in fates.items() if counts]
 
 
-def own_precision(model: onnx.ModelProto) -> Precision:
+def _note(fate: str, counts: dict[str, int]) -> str:
+    total = sum(counts.values())
+    subject = f"constant {next(iter(counts))!r}" if len(counts) == 1 else f"{len(counts):,} constants"
+    return f"{subject}: {total:,} {'value' if total == 1 else 'values'} {fate}"
+
+
+def own_precision(model: ir.Model) -> Precision:
     """That of most of its weights or, if it has next to none, of its inputs."""
-    counts: Counter[int] = Counter()
-    for tensor in model.graph.initializer:
-        counts[tensor.data_type] += math.prod(tensor.dims)
+    counts: Counter[ir.DataType | None] = Counter()
+    for value in model.graph.initializers.values():
+        if value.const_value is not None:
+            counts[value.const_value.dtype] += value.const_value.size
     for value in walk.real_inputs(model.graph):
-        counts[leaf(value.type).elem_type] += 64
-    return max((Precision.FP32, Precision.FP16, Precision.BF16), key=lambda each: counts[onnx_type(each.dtype)])
+        counts[value.dtype] += 64
+    return max((Precision.FP32, Precision.FP16, Precision.BF16), key=lambda kind: counts[onnx_type(kind.dtype)])
 
 
-def retype(model: onnx.ModelProto, precision: Precision | str, *, keep_fp32: Iterable[str] = ()) -> Retyped:
-    """Give every fp32 weight, input, output and node the type of `precision`. `model` is left as it is.
+def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterable[str] = ()) -> Retyped:
+    """Give every fp32 weight, input, output and node the type of a precision.
 
-    The nodes named in `keep_fp32` compute in fp32, from unrounded constants, with casts around them. A model that
-    is in `precision` already keeps the fp32 parts that it has.
+    Args:
+        model: An ONNX model or its path. It is left as it is. One that is in `precision` already keeps its fp32 parts.
+        precision: ``"fp16"`` or ``"bf16"``. For ``"fp32"`` and ``"tf32"`` nothing changes.
+        keep_fp32: Names of nodes, or shell wildcards. These compute in fp32, from unrounded constants.
+
+    Returns:
+        The retyped ``.model``, with the constants that were ``.clamped`` or ``.flushed`` to zero.
+
+    Example:
+        >>> half = retype("model.onnx", "bf16", keep_fp32=["*norm*"])
+        >>> onnx.save(half.model, "model-bf16.onnx")
     """
+    graph = load_graph(model)
     precision = Precision.parse(precision)
     target = onnx_type(precision.dtype)
-    marked = fp32_regions.marked_nodes(model.graph, [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
-    if target == FLOAT or (own_precision(model) == precision and not marked):
-        return Retyped(model)
-    if own_precision(model) == precision:
-        types = Types.infer(model).of
-        wide = (node for node in model.graph.node if all(types.get(name) == FLOAT for name in node.output))
-        model, marked = upcast(model), marked | set(map(walk.label, wide))
-    result = Retyped(walk.copy_of(model))
-    job = _Job(result, target, marked, fp32_regions.shape_arithmetic(model.graph), walk.Names(model.graph))
-    _Scope(job, result.model.graph, Types.infer(model), None, target).rewrite()
+    marked = fp32_regions.marked_nodes(graph.graph, [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
+    already = own_precision(graph) == precision
+    if target == FLOAT or (already and not marked):
+        return Retyped(graph)
+    if already:
+        types = element_types(graph)
+        marked |= {walk.label(node) for node in graph.graph if all(types.get(v) == FLOAT for v in node.outputs)}
+        graph = upcast(graph)
+    result = Retyped(graph.clone())
+    result.graph.ir_version = max(result.graph.ir_version, 4)  # from which on weights need not be inputs
+    _Pass(result, target, marked).rewrite(result.graph.graph, target)
     return result
 
 
-@dataclass(frozen=True)
-class _Job:
-    result: Retyped
-    target: int
-    marked: set[str]
-    shape_arithmetic: set[str]
-    names: walk.Names
-
-    def narrow(self, name: str, values: np.ndarray) -> np.ndarray:
-        dtype = numpy_type(self.target)
-        if (within := weights.clamped(values, dtype)) is not values:
-            self.result.clamped[name] = int(np.count_nonzero(np.abs(within) < np.abs(values)))
-            values = within
-        narrowed = values.astype(dtype)
-        if flushed := np.count_nonzero(values) - np.count_nonzero(narrowed.view(np.uint16) & 0x7FFF):
-            self.result.flushed[name] = int(flushed)
-        return narrowed
-
-    def constant(self, name: str, tensor: TensorProto, element: int, new_name: str) -> TensorProto:
-        values = weights.to_array(tensor)
-        values = values if element == FLOAT else self.narrow(name, values)
-        if weights.in_file(tensor):
-            return weights.converted(tensor, element, new_name)
-        return numpy_helper.from_array(values, new_name)
+def clamp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`values` itself, unless some are finite and beyond the range of `dtype`."""
+    largest = values.dtype.type(ml_dtypes.finfo(dtype).max)
+    beyond = np.isfinite(values) & (np.abs(values) > largest)
+    return np.where(beyond, np.copysign(largest, values), values) if beyond.any() else values
 
 
-class _Scope:
-    """One graph being rewritten. Each fp32 tensor is made available in a type when a node first asks for it."""
+@dataclass
+class _Tensor:
+    """One fp32 tensor of the original graph. It is made available in a type when a node first asks for that."""
 
-    def __init__(self, job: _Job, graph: onnx.GraphProto, types: Types, outer: "_Scope | None", default: int) -> None:
-        self.job, self.graph, self.types, self.outer, self.default = job, graph, types, outer, default
-        self.nodes: list[onnx.NodeProto] = []
-        self.weights = [tensor for tensor in graph.initializer if tensor.data_type != FLOAT]
-        self.constants = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == FLOAT}
-        self.foreign: list[onnx.ValueInfoProto] = []
-        self.versions: dict[str, dict[int, str]] = {}
-        self.results = {value.name for value in graph.output}
+    name: str
+    graph: ir.Graph
+    returned_as: ir.DataType | None
+    constant: ir.TensorProtocol | None = None
+    versions: dict[ir.DataType, ir.Value] = field(default_factory=dict)
 
-    def rewrite(self) -> None:
-        inputs = walk.real_inputs(self.graph)
-        for value in inputs:
-            if self._is_float(value.name):
-                self._declare(value)
-                self.versions[value.name] = {self.default: value.name}
-        for node, inner in zip(self.graph.node, self.types.inner, strict=True):
-            self._rewrite_node(node, inner)
-        for value in self.graph.output:
-            if self._is_float(value.name):
-                self._declare(value)
-                value.name = self._version(value.name, self.default)
-        kept = [value for value in self.graph.value_info if leaf(value.type).elem_type != FLOAT]
-        walk.replace(self.graph.value_info, [*kept, *self.foreign])
-        walk.replace(self.graph.input, inputs)
-        walk.replace(self.graph.initializer, self.weights)
-        walk.replace(self.graph.node, self.nodes)
-        self.job.result.model.ir_version = max(self.job.result.model.ir_version, 4)  # weights need not be inputs
 
-    def _is_float(self, name: str) -> bool:
-        return self.types.of.get(name) == FLOAT
+class _Pass:
+    def __init__(self, result: Retyped, target: ir.DataType, marked: set[str]) -> None:
+        model = result.graph
+        self._result = result
+        self._target = target
+        self._floats = {value for value, dtype in element_types(model).items() if dtype == FLOAT}
+        self._kept = fp32_regions.shape_arithmetic(model.graph)
+        self._kept |= {node for node in walk.all_nodes(model.graph) if walk.label(node) in marked}
+        self._names = editing.Names(model.graph)
+        self._lazily = is_large(model)
+        self._tensors: dict[ir.Value, _Tensor] = {}
+        self._cursor: dict[ir.Graph, ir.Node | None] = {}
+        """For each graph, the node before which a cast goes."""
 
-    def _declare(self, value: onnx.ValueInfoProto) -> None:
-        if leaf(value.type).elem_type:
-            leaf(value.type).elem_type = self.default
+    def rewrite(self, graph: ir.Graph, default: ir.DataType) -> None:
+        def track(value: ir.Value, constant: ir.TensorProtocol | None = None) -> _Tensor:
+            returned_as = default if value.is_graph_output() else None
+            return self._tensors.setdefault(value, _Tensor(walk.name_of(value), graph, returned_as, constant))
 
-    def _rewrite_node(self, node: onnx.NodeProto, inner: list[Types]) -> None:
-        if node.op_type == "Constant" and (tensor := _float_constant(node)) is not None:
-            self.constants[node.output[0]] = tensor
-            return
-        kept = walk.label(node) in self.job.marked or not self.job.shape_arithmetic.isdisjoint(node.output)
-        wanted = FLOAT if kept else self.default
-        fixed_inputs, fixed_outputs = fp32_regions.fp32_only(node, walk.opset(self.job.result.model))
-        for graph, types in zip(walk.subgraphs(node), inner, strict=True):
-            _Scope(self.job, graph, types, self, wanted).rewrite()
-        from_float = any(map(self._is_float, node.input[:1]))  # then the first output's type needs no declaration
-        for attribute in () if is_standard(node) or wanted == FLOAT else node.attribute:
-            if attribute.name == "type_id" and attribute.type == attribute.INT and attribute.i == 0:
-                attribute.i = TYPE_IDS[wanted]
-        for index, name in enumerate(node.input):
-            if self._is_float(name):
-                node.input[index] = self._version(name, FLOAT if fixed_inputs[index] else wanted)
-        for index, name in enumerate(node.output):
-            if self._is_float(name):
+        editing.drop_weight_inputs(graph)
+        for value in self._floats.intersection(graph.initializers.values()):
+            track(value, graph.initializers.pop(walk.name_of(value)).const_value)
+        for value in self._floats.intersection(graph.inputs):
+            track(value).versions[default] = value
+            editing.declare(value, default)
+        declared = [value.shape for value in graph.outputs]
+        for node in list(graph):
+            spell_out_float_value(node)
+            if node.op_type == "Constant" and node.outputs[0] in self._floats and "value" in node.attributes:
+                track(node.outputs[0], node.attributes["value"].as_tensor())
+                graph.remove(node)
+                continue
+            for value in self._floats.intersection(node.outputs):
+                track(value)
+            self._cursor[graph] = node
+            self._rewrite_node(node, FLOAT if node in self._kept else default)
+        self._cursor[graph] = None
+        for index, value in enumerate(graph.outputs):
+            if value in self._floats:
+                graph.outputs[index] = version = self._version(value, default)
+                version.type = value.type
+                version.shape = declared[index]
+                editing.declare(version, default)
+        for value in self._floats.intersection(value for node in graph for value in node.outputs):
+            if value not in graph.outputs:
+                self._forget_declaration(value)
+
+    def _forget_declaration(self, value: ir.Value) -> None:
+        """Only an output whose type cannot be inferred keeps one: a plugin's, unless its first input shows it."""
+        node = value.producer()
+        assert node is not None
+        element = next(iter(self._tensors[value].versions))
+        follows = value.index() == 0 and node.meta.get("from_float")
+        value.type = None if is_standard(node) or follows else ir.TensorType(element)
+        value.shape = None
+
+    def _rewrite_node(self, node: ir.Node, wanted: ir.DataType) -> None:
+        fixed_inputs, fixed_outputs = fp32_regions.fp32_only(node, walk.opset(self._result.graph))
+        for inner in walk.subgraphs(node):
+            self.rewrite(inner, wanted)
+        node.meta["from_float"] = not self._floats.isdisjoint(node.inputs[:1])
+        if not is_standard(node) and wanted != FLOAT and walk.attributes(node).get("type_id") == 0:
+            node.attributes["type_id"] = ir.AttrInt64("type_id", TYPE_IDS[wanted])
+        for index, value in enumerate(node.inputs):
+            if value in self._floats:
+                node.replace_input_with(index, self._version(value, FLOAT if fixed_inputs[index] else wanted))
+        for index, value in enumerate(node.outputs):
+            if value in self._floats:
                 element = FLOAT if fixed_outputs[index] else wanted
                 if element != FLOAT:
                     self._set_output_type(node, element)
-                node.output[index] = self._name(name, element)
-                self.versions[name] = {element: node.output[index]}
-                if not is_standard(node) and (index or not from_float) and name not in self.results:
-                    self.foreign.append(helper.make_tensor_value_info(node.output[index], element, None))
-        self.nodes.append(node)
+                value.name = self._name(self._tensors[value], element)
+                self._tensors[value].versions[element] = value
 
-    def _set_output_type(self, node: onnx.NodeProto, element: int) -> None:
-        given = {attribute.name: attribute for attribute in node.attribute}
+    def _set_output_type(self, node: ir.Node, element: ir.DataType) -> None:
         for name in TYPE_ATTRIBUTES:
-            if name in given and given[name].i == FLOAT:
-                given[name].i = element
-        if node.op_type in _DEFAULT_TO_FLOAT and _DEFAULT_TO_FLOAT[node.op_type] not in given:
-            node.attribute.append(helper.make_attribute(_DEFAULT_TO_FLOAT[node.op_type], element))
+            given = node.attributes.get(name)
+            if given.value == FLOAT if given else name == _DEFAULT_TO_FLOAT.get(node.op_type):
+                node.attributes[name] = ir.AttrInt64(name, int(element))
         if node.op_type == "ConstantOfShape":
-            value = numpy_helper.to_array(given["value"].t) if given else np.zeros(1, np.float32)
-            narrowed = numpy_helper.from_array(self.job.narrow(node.output[0], value))
-            walk.replace(node.attribute, [helper.make_attribute("value", narrowed)])
+            fill = self._narrow(walk.name_of(node.outputs[0]), node.attributes["value"].as_tensor())
+            node.attributes["value"] = ir.AttrTensor("value", fill)
 
-    def _name(self, name: str, element: int) -> str:
+    def _name(self, tensor: _Tensor, element: ir.DataType) -> str:
         """A tensor's own name goes to its first version, but an output's to the version that the graph returns."""
-        own = element == self.default if name in self.results else not self.versions.get(name)
-        return name if own else self.job.names.fresh(f"{name}/{numpy_type(element).name}")
+        own = element == tensor.returned_as if tensor.returned_as else not tensor.versions
+        return tensor.name if own else self._names.fresh(f"{tensor.name}/{element.numpy().name}")
 
-    def _version(self, name: str, element: int) -> str:
-        if name not in self.versions and name not in self.constants:
-            return self.outer._version(name, element) if self.outer else name
-        versions = self.versions.setdefault(name, {})
-        if element not in versions:
-            new = self._name(name, element)
-            if name in self.constants:
-                self.weights.append(self.job.constant(name, self.constants[name], element, new))
+    def _version(self, value: ir.Value, element: ir.DataType) -> ir.Value:
+        tensor = self._tensors[value]
+        if element in tensor.versions:
+            return tensor.versions[element]
+        name = self._name(tensor, element)
+        if tensor.constant is not None:
+            values = tensor.constant if element == FLOAT else self._narrow(tensor.name, tensor.constant)
+            version = editing.weight(name, values)
+            tensor.graph.register_initializer(version)
+        else:
+            op = editing.NewNodes(lambda: name)
+            version = op("Cast", *tensor.versions.values(), name=f"{name}/cast", to=int(element))
+            if cursor := self._cursor[tensor.graph]:
+                cursor.prepend(op)
             else:
-                self.nodes.append(helper.make_node("Cast", [*versions.values()], [new], f"{new}/cast", to=element))
-            versions[element] = new
-        return versions[element]
+                tensor.graph.extend(op)
+        tensor.versions[element] = version
+        return version
 
-
-def _float_constant(node: onnx.NodeProto) -> onnx.TensorProto | None:
-    attribute = node.attribute[0]
-    if attribute.name in ("value_float", "value_floats"):
-        return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), np.float32))
-    return attribute.t if attribute.name == "value" and attribute.t.data_type == FLOAT else None
+    def _narrow(self, name: str, constant: ir.TensorProtocol) -> ir.TensorProtocol:
+        dtype = self._target.numpy()
+        values = constant.numpy()
+        within = clamp(values, dtype)
+        if within is not values:
+            self._result.clamped[name] = int(np.count_nonzero(np.abs(within) < np.abs(values)))
+        narrowed = np.asarray(within).astype(dtype)
+        if flushed := np.count_nonzero(within) - np.count_nonzero(narrowed.view(np.uint16) & 0x7FFF):
+            self._result.flushed[name] = int(flushed)
+        if self._lazily:
+            return editing.converted(constant, self._target, lambda wide: np.asarray(clamp(wide, dtype)).astype(dtype))
+        return ir.Tensor(narrowed, self._target)

@@ -1,65 +1,64 @@
 """Opening a graph in ONNX Runtime."""
 
 import functools
-import os
-from contextlib import nullcontext
 
 import onnx
+import onnx_ir as ir
 import onnxruntime
-from onnx import helper, version_converter
+from onnx import version_converter
 
 from trtconform.errors import BuildError
-from trtconform.graph import walk, weights
+from trtconform.graph import saving, walk
+from trtconform.graph.builder import GraphBuilder
 
-_IR_VERSION = 10
+IR_VERSION = 10
+"""The newest that every supported ONNX Runtime takes."""
 _BF16_CAST_OPSET = 13
 
 
-def open_session(model: onnx.ModelProto, *, threads: int = 0) -> onnxruntime.InferenceSession:
+def open_session(model: ir.Model | onnx.ModelProto, *, threads: int = 1) -> onnxruntime.InferenceSession:
     """A session that computes the nodes as they are written. It may lower the IR version of `model`."""
-    model.ir_version = min(max(model.ir_version, 4), _IR_VERSION)
+    model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    with weights.saved(model) if weights.any_in_file(model) else nullcontext(model.SerializeToString()) as source:
-        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    start = functools.partial(onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"])
+    if isinstance(model, onnx.ModelProto):
+        return start(model.SerializeToString())
+    with saving.serialized(model) as source:
+        return start(source)
 
 
 @functools.cache
 def newest_opset() -> int:
-    """onnx is often released with an opset that ONNX Runtime does not take yet."""
-    value, result = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [value], [result])
+    """The newest that ONNX Runtime takes. onnx is often released with a later one."""
     for opset in range(onnx.defs.onnx_opset_version(), _BF16_CAST_OPSET, -1):
+        op = GraphBuilder("probe", opset)
+        op("Relu", op.input("x", [1]), name="y")
         try:
-            open_session(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]), threads=1)
+            open_session(op.model({"y": [1]}))
         except Exception:  # ONNX Runtime's errors share no base class
             continue
         return opset
     return _BF16_CAST_OPSET
 
 
-def in_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+def in_supported_opset(model: ir.Model) -> ir.Model:
     """`model`, converted if its opset is too old for a bf16 Cast or too new for ONNX Runtime."""
     given = walk.opset(model)
     wanted = min(max(given, _BF16_CAST_OPSET), newest_opset())
     if wanted == given:
         return model
-    unchanged = all(
-        onnx.defs.get_schema(node.op_type, given).since_version <= min(given, wanted)
-        and onnx.defs.get_schema(node.op_type, wanted).since_version <= min(given, wanted)
-        for node in walk.all_nodes(model.graph)
-        if onnx.defs.has(node.op_type, min(given, wanted))
-    )
-    if unchanged:
-        relabelled = walk.copy_of(model)
-        for entry in relabelled.opset_import:
-            if entry.domain in ("", "ai.onnx"):
-                entry.version = wanted
+    older, newer = sorted((given, wanted))
+    operators = {node.op_type for node in walk.all_nodes(model.graph) if onnx.defs.has(node.op_type, older)}
+    if all(onnx.defs.get_schema(operator, newer).since_version <= older for operator in operators):
+        relabelled = model.clone()
+        relabelled.opset_imports.pop("ai.onnx", None)
+        relabelled.opset_imports[""] = wanted
         return relabelled
     try:
-        return version_converter.convert_version(model, wanted)
+        return saving.with_weights(version_converter.convert_version(saving.skeleton(model), wanted), model)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise BuildError(f"cannot convert the graph from opset {given} to {wanted} ({error}). Export it so.") from None

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.errors import InputError
@@ -47,14 +47,13 @@ class TensorSpec:
     """None for a dynamic axis, or when even the rank is unknown."""
 
     @classmethod
-    def of(cls, value: onnx.ValueInfoProto) -> "TensorSpec":
-        tensor = value.type.tensor_type
-        if not tensor.elem_type:
+    def of(cls, value: ir.Value) -> "TensorSpec":
+        if not isinstance(value.type, ir.TensorType) or not value.type.dtype:
             raise InputError(f"the graph's {value.name!r} is not declared as a tensor of some type. Declare it so.")
-        dims = tuple(
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in tensor.shape.dim
-        )
-        return cls(numpy_type(tensor.elem_type), dims if tensor.HasField("shape") else None)
+        if value.shape is None:
+            return cls(numpy_type(value.type.dtype), None)
+        dims = tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
+        return cls(numpy_type(value.type.dtype), dims)
 
     @property
     def dynamic(self) -> bool:
@@ -76,10 +75,10 @@ class Signature:
     ranks: int = 1
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "Signature":
+    def of(cls, model: ir.Model) -> "Signature":
         return cls(
-            {value.name: TensorSpec.of(value) for value in walk.real_inputs(model.graph)},
-            {value.name: TensorSpec.of(value) for value in model.graph.output},
+            {walk.name_of(value): TensorSpec.of(value) for value in walk.real_inputs(model.graph)},
+            {walk.name_of(value): TensorSpec.of(value) for value in model.graph.outputs},
         )
 
     def __post_init__(self) -> None:

@@ -1,104 +1,88 @@
-"""Finding and changing the element types of a graph's tensors."""
-
-import math
-from collections.abc import Iterator
+"""The element types of a graph's tensors."""
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
+from onnx import helper
 
 from trtconform.graph import walk
+from trtconform.graph.saving import proto_graphs, skeleton
 
-HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOAT = ir.DataType.FLOAT
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """The attributes by which operators name the type of their output."""
-_STAND_IN = "trtconform/stand-in"
+
+Types = dict[ir.Value, ir.DataType]
+
+_FOREIGN = "trtconform.foreign"
+_ANY_SHAPE = "trtconform/shape"
 
 
 def numpy_type(element: int) -> np.dtype:
+    """NumPy's type for one of ONNX's."""
     return np.dtype(helper.tensor_dtype_to_np_dtype(element))
 
 
-def onnx_type(dtype: np.dtype) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+def onnx_type(dtype: np.dtype) -> ir.DataType:
+    """ONNX's type for one of NumPy's."""
+    return ir.DataType(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def leaf(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
+def is_standard(node: ir.Node) -> bool:
+    """Whether ONNX defines the node's operator."""
+    return onnx.defs.has(node.op_type, node.domain)
+
+
+def element_types(model: ir.Model) -> Types:
+    """The type of every tensor whose type can be inferred, in all subgraphs too.
+
+    An operator that ONNX does not define has the types declared for it, or else that of its first input.
+    """
+    light = skeleton(model)
+    light.ir_version = 10
+    light.opset_import.add(domain=_FOREIGN, version=1)
+    light.graph.input.append(helper.make_tensor_value_info(_ANY_SHAPE, onnx.TensorProto.INT64, [None]))
+    for message in reversed(list(proto_graphs(light.graph))):
+        _keep_only_types(message)
+    inferred = onnx.shape_inference.infer_shapes(light).graph
+    types: Types = {}
+    for graph, message in zip(walk.all_graphs(model.graph), proto_graphs(inferred), strict=True):
+        found = _declared(message) | {tensor.name: tensor.data_type for tensor in message.initializer}
+        types |= {value: ir.DataType(found[name]) for name, value in walk.defined(graph).items() if name in found}
+    return types
+
+
+def _leaf(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
     """The tensor type inside any sequences and optionals."""
     kind = declared.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
-        return leaf(getattr(declared, kind).elem_type)
+        return _leaf(getattr(declared, kind).elem_type)
     return declared.tensor_type
 
 
-def declarations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    yield from graph.input
-    yield from graph.output
-    yield from graph.value_info
+def _declared(graph: onnx.GraphProto) -> dict[str, int]:
+    values = (*graph.input, *graph.output, *graph.value_info)
+    return {value.name: element for value in values if (element := _leaf(value.type).elem_type)}
 
 
-def is_standard(node: onnx.NodeProto) -> bool:
-    return onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
-
-
-class Types:
-    """The element type of every tensor of one graph, and the same for the graphs inside it.
-
-    Sibling subgraphs may use one name for different tensors, so each has a table of its own.
-    """
-
-    def __init__(self, graph: onnx.GraphProto, outer: dict[str, int]) -> None:
-        self.of = dict(outer)
-        self.of.update(
-            {value.name: element for value in declarations(graph) if (element := leaf(value.type).elem_type)}
-        )
-        self.of.update({tensor.name: tensor.data_type for tensor in graph.initializer})
-        nodes = [node for node in graph.node if node.name != _STAND_IN]
-        self.inner = [[Types(each, self.of) for each in walk.subgraphs(node)] for node in nodes]
-        """By the node's position, then the subgraph's."""
-
-    @classmethod
-    def infer(cls, model: onnx.ModelProto) -> "Types":
-        """An operator that ONNX does not define has the types declared for it, or else that of its first input."""
-        opsets = [*model.opset_import, helper.make_opsetid("trtconform.foreign", 1)]
-        skeleton = helper.make_model(_skeleton(model.graph), opset_imports=opsets, ir_version=10)
-        return cls(onnx.shape_inference.infer_shapes(skeleton).graph, {})
-
-
-def without_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """A copy in which the large weights have no values."""
-    copy = onnx.GraphProto(name="skeleton", input=graph.input, output=graph.output, value_info=graph.value_info)
-    for tensor in graph.initializer:
-        if math.prod(tensor.dims) <= 64:
-            copy.initializer.append(tensor)
-        else:
-            copy.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-    copy.node.extend(graph.node)
-    return copy
-
-
-def _skeleton(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """A copy without the large weights or any shapes."""
-    copy = without_weights(graph)
-    for each in reversed(list(walk.all_graphs(copy))):
-        declared = {value.name for value in declarations(each) if leaf(value.type).elem_type}
-        for value in (*each.output, *each.value_info):
-            if leaf(value.type).HasField("shape"):
-                leaf(value.type).ClearField("shape")
-        if not all(map(is_standard, each.node)):
-            walk.replace(each.node, [stand_in for node in each.node for stand_in in _stand_ins(node, declared)])
-    copy.input.append(helper.make_tensor_value_info("trtconform/shape", TensorProto.INT64, [None]))
-    return copy
+def _keep_only_types(graph: onnx.GraphProto) -> None:
+    """Drop the shapes, which may be stale, and put stand-ins for the operators that ONNX does not know."""
+    for value in (*graph.output, *graph.value_info):
+        if _leaf(value.type).HasField("shape"):
+            _leaf(value.type).ClearField("shape")
+    if not all(onnx.defs.has(node.op_type, node.domain) for node in graph.node):
+        declared = set(_declared(graph))
+        nodes = [stand_in for node in graph.node for stand_in in _stand_ins(node, declared)]
+        del graph.node[:]
+        graph.node.extend(nodes)
 
 
 def _stand_ins(node: onnx.NodeProto, declared: set[str]) -> list[onnx.NodeProto]:
     """For each undeclared output a reshape, which keeps the type and forgets the shape that the operator may change."""
-    if is_standard(node):
+    if onnx.defs.has(node.op_type, node.domain):
         return [node]
-    untyped = [name for name in node.output if name and name not in declared] if node.input else []
-    rest = onnx.NodeProto(op_type=node.op_type, domain="trtconform.foreign", attribute=node.attribute)
+    untyped = [name for name in node.output if name and name not in declared and node.input]
+    rest = onnx.NodeProto(op_type=node.op_type, domain=_FOREIGN, attribute=node.attribute)
     rest.output.extend(name for name in node.output if name not in untyped)
-    return [
-        rest,
-        *(helper.make_node("Reshape", [node.input[0], "trtconform/shape"], [name], _STAND_IN) for name in untyped),
-    ]
+    return [rest, *(helper.make_node("Reshape", [node.input[0], _ANY_SHAPE], [name]) for name in untyped)]

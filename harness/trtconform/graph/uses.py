@@ -1,10 +1,9 @@
 """What a graph does with an input, and so which values are valid for it."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import onnx
+import onnx_ir as ir
 
 from trtconform.graph import walk
 
@@ -40,50 +39,48 @@ class Use:
     """Those that see its values unchanged. A divisor counts as ``Reciprocal``, a cast to bool as ``Not``."""
 
 
-class Uses:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        for node in walk.all_nodes(model.graph):
-            for index, name in enumerate(node.input):
-                self._readers[name].append((node, index))
-
-    def _reached(self, name: str, through: Collection[str] | None) -> Iterator[tuple[onnx.NodeProto, int]]:
-        """With `through` None, through all arithmetic on integers."""
-        seen, pending = {name}, [name]
-        while pending:
-            for node, index in self._readers[pending.pop()]:
-                yield node, index
-                if through is None:
-                    to_float = node.op_type == "Cast" and "INT" not in _target(node)
-                    passes = not (
-                        to_float or node.op_type in _FORGET_VALUES or index in _EXACTING.get(node.op_type, ())
-                    )
-                else:
-                    passes = node.op_type in through and (index == 0 or node.op_type == "Concat")
-                new = [each for each in node.output if passes and each not in seen]
-                seen.update(new)
-                pending += new
-
-    def of(self, name: str, *, integer: bool) -> Use:
-        direct = list(self._reached(name, _REARRANGE))
-        lookups = [node for node, index in direct if node.op_type in _INDEXING and index == 1]
-        exacting = (
-            f"node {walk.label(node)!r} ({node.op_type})"
-            for node, index in (self._reached(name, None) if integer else direct)
-            if index in _EXACTING.get(node.op_type, ()) and not (index == 1 and node in lookups)
-        )
-        return Use(
-            tuple((node.input[0], walk.attributes(node).get("axis", 0)) for node in lookups),
-            next(exacting, None),
-            frozenset(_operator(node, index) for node, index in direct),
-        )
+def use_of(value: ir.Value, *, integer: bool) -> Use:
+    """What the graph does with one of its inputs."""
+    direct = list(_reached(value, _rearranges))
+    lookups = [node for node, index in direct if node.op_type in _INDEXING and index == 1]
+    exacting = (
+        walk.describe(node)
+        for node, index in (_reached(value, _computes_integers) if integer else direct)
+        if index in _EXACTING.get(node.op_type, ()) and not (index == 1 and node in lookups)
+    )
+    return Use(
+        tuple((walk.name_of(node.inputs[0]), walk.attributes(node).get("axis", 0)) for node in lookups),
+        next(exacting, None),
+        frozenset(_operator(node, index) for node, index in direct),
+    )
 
 
-def _target(cast: onnx.NodeProto) -> str:
-    return onnx.TensorProto.DataType.Name(walk.attributes(cast)["to"])
+def _reached(start: ir.Value, passes: Callable[[ir.Node, int], bool]) -> Iterator[tuple[ir.Node, int]]:
+    """The readers of `start`, each with the position of the input, and those of the results that it `passes` into."""
+    seen = {start}
+    pending = [start]
+    while pending:
+        for node, index in pending.pop().uses():
+            yield node, index
+            if passes(node, index):
+                pending += [value for value in node.outputs if value not in seen]
+                seen.update(node.outputs)
 
 
-def _operator(node: onnx.NodeProto, index: int) -> str:
+def _rearranges(node: ir.Node, index: int) -> bool:
+    return node.op_type in _REARRANGE and (index == 0 or node.op_type == "Concat")
+
+
+def _computes_integers(node: ir.Node, index: int) -> bool:
+    to_float = node.op_type == "Cast" and "INT" not in _target(node)
+    return not (to_float or node.op_type in _FORGET_VALUES or index in _EXACTING.get(node.op_type, ()))
+
+
+def _target(cast: ir.Node) -> str:
+    return ir.DataType(cast.attributes["to"].as_int()).name
+
+
+def _operator(node: ir.Node, index: int) -> str:
     if node.op_type in ("Div", "Mod") and index == 1:
         return "Reciprocal"
     return "Not" if node.op_type == "Cast" and _target(node) == "BOOL" else node.op_type

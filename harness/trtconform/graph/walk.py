@@ -1,93 +1,90 @@
-"""Walking a graph and the graphs inside it."""
+"""Reading a graph and the graphs inside it."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.type == onnx.AttributeProto.GRAPH:
-            yield attribute.g
-        yield from attribute.graphs
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    """The branches or the body of a control-flow node."""
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
 
 
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """`graph` and every graph inside it, outer ones first."""
     yield graph
-    for node in graph.node:
+    for node in graph:
         for inner in subgraphs(node):
             yield from all_graphs(inner)
 
 
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for each in all_graphs(graph):
-        yield from each.node
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The nodes of `all_graphs`."""
+    for inner in all_graphs(graph):
+        yield from inner
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    """Every tensor that a node needs from its graph, with those that its subgraphs take from outside."""
-    names = [name for name in node.input if name]
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Every tensor that a node needs, with those that its subgraphs take from outside."""
+    values = [value for value in node.inputs if value is not None]
     for inner in subgraphs(node):
-        own = defined(inner)
-        wanted = [name for each in inner.node for name in reads(each)] + [output.name for output in inner.output]
-        names += [name for name in wanted if name not in own]
-    return list(dict.fromkeys(names))
+        own = set(defined(inner).values())
+        values += [value for child in inner for value in reads(child) if value not in own]
+    return list(dict.fromkeys(values))
 
 
-def defined(graph: onnx.GraphProto) -> set[str]:
-    return (
-        {value.name for value in graph.input}
-        | {tensor.name for tensor in graph.initializer}
-        | {name for node in graph.node for name in node.output if name}
-    )
+def results(node: ir.Node) -> list[ir.Value]:
+    """A node's outputs, without the optional ones that are left out."""
+    return [value for value in node.outputs if value.name]
 
 
-def real_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+def defined(graph: ir.Graph) -> dict[str, ir.Value]:
+    """The inputs, weights and node results of one graph, by name."""
+    made = [value for node in graph for value in results(node)]
+    return {name_of(value): value for value in (*graph.inputs, *graph.initializers.values(), *made)}
+
+
+def real_inputs(graph: ir.Graph) -> list[ir.Value]:
     """The inputs that have to be fed. Old exporters list the weights as inputs too."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return [value for value in graph.input if value.name not in weights]
+    return [value for value in graph.inputs if not value.is_initializer()]
 
 
-def attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    values = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-    return {
-        name: value.decode(errors="replace") if isinstance(value, bytes) else value for name, value in values.items()
-    }
+def attributes(node: ir.Node) -> dict[str, Any]:
+    """A node's attributes as Python values, NumPy arrays and graphs."""
+    return {name: _plain(attribute) for name, attribute in node.attributes.items()}
 
 
-def label(node: onnx.NodeProto) -> str:
+def _plain(attribute: ir.Attr) -> Any:
+    if attribute.type == ir.AttributeType.TENSOR:
+        return attribute.value.numpy()
+    return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
+
+
+def name_of(value: ir.Value | None) -> str:
+    """A tensor's name; empty for an optional one that is left out."""
+    return "" if value is None else value.name or ""
+
+
+def label(node: ir.Node) -> str:
     """A node's name, or for a nameless one its first output."""
-    return node.name or next(iter(node.output), node.op_type)
+    return node.name or (name_of(node.outputs[0]) if node.outputs else node.op_type)
 
 
-def opset(model: onnx.ModelProto) -> int:
-    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+def describe(node: ir.Node) -> str:
+    """How messages name a node."""
+    return f"node {label(node)!r} ({node.op_type})"
 
 
-def replace(repeated: Any, items: list[Any]) -> None:
-    """Set a repeated protobuf field."""
-    del repeated[:]
-    repeated.extend(items)
+def opset(model: ir.Model) -> int:
+    """The version of ONNX's own operators."""
+    return model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 0)
 
 
-def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy
-
-
-class Names:
-    """Hands out tensor names that no graph of a model uses."""
-
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._taken = {name for each in all_graphs(graph) for name in defined(each)}
-
-    def fresh(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self._taken:
-            count += 1
-            name = f"{wanted}{count}"
-        self._taken.add(name)
-        return name
+def axis_names(value: ir.Value) -> tuple[str, ...]:
+    """The declared name of each axis; empty where it has none."""
+    return tuple("" if isinstance(dim, int) else dim.value or "" for dim in value.shape or ())

@@ -3,106 +3,102 @@
 from collections.abc import Collection
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from trtconform.graph import walk, weights
-from trtconform.graph.types import HALF_TYPES, TYPE_ATTRIBUTES, Types, declarations, is_standard, leaf, numpy_type
+from trtconform.graph import editing, walk
+from trtconform.graph.editing import Names, NewNodes
+from trtconform.graph.types import FLOAT, HALF_TYPES, TYPE_ATTRIBUTES, Types, element_types, is_standard
 
 TENSOR_CORE_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 ROUNDING_ATTRIBUTE = "trtconform/rounding"
 """On an emulated node that ONNX does not define: the half type that it computes in."""
+
 _MOVE_VALUES = {"Constant", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "If", "Loop", "Scan"}
 
 
-def widen(model: onnx.ModelProto, narrow: Collection[int], wide: int) -> None:
-    """Replace the `narrow` types by `wide`, in place."""
+def widen(model: ir.Model, narrow: Collection[ir.DataType], wide: ir.DataType) -> None:
+    """Replace the `narrow` types by `wide`, in place. Weights are converted when they are read."""
 
-    def widen_tensor(tensor: onnx.TensorProto) -> None:
-        if tensor.data_type in narrow and weights.in_file(tensor):
-            tensor.CopyFrom(weights.converted(tensor, wide, tensor.name))
-        elif tensor.data_type in narrow:
-            values = numpy_helper.to_array(tensor).astype(numpy_type(wide))
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype not in narrow:
+            return tensor
+        return editing.converted(tensor, wide, lambda values: values.astype(wide.numpy()))
 
     for graph in walk.all_graphs(model.graph):
-        for value in declarations(graph):
-            if leaf(value.type).elem_type in narrow:
-                leaf(value.type).elem_type = wide
-        for tensor in graph.initializer:
-            widen_tensor(tensor)
-        for node in graph.node:
-            _spell_out_float_values(node)
-            for attribute in node.attribute:
-                if attribute.name in TYPE_ATTRIBUTES and attribute.i in narrow:
-                    attribute.i = wide
-                elif attribute.type == attribute.TENSOR:
-                    widen_tensor(attribute.t)
+        for value in walk.defined(graph).values():
+            if value.dtype in narrow:
+                editing.declare(value, wide)
+            if value.const_value is not None:
+                value.const_value = widened(value.const_value)
+        for node in graph:
+            spell_out_float_value(node)
+            for name, attribute in list(node.attributes.items()):
+                if name in TYPE_ATTRIBUTES and attribute.value in narrow:
+                    node.attributes[name] = ir.AttrInt64(name, int(wide))
+                elif attribute.type == ir.AttributeType.TENSOR:
+                    node.attributes[name] = ir.AttrTensor(name, widened(attribute.as_tensor()))
 
 
-def upcast(model: onnx.ModelProto) -> onnx.ModelProto:
+def upcast(model: ir.Model) -> ir.Model:
     """A model in a half type as an fp32 one."""
-    copy = walk.copy_of(model)
-    widen(copy, HALF_TYPES, TensorProto.FLOAT)
+    copy = model.clone()
+    widen(copy, HALF_TYPES, FLOAT)
     return copy
 
 
-def _spell_out_float_values(node: onnx.NodeProto) -> None:
-    """Write as a tensor the constants that are fp32 without saying so."""
-    if node.op_type == "Constant" and node.attribute[0].name in ("value_float", "value_floats"):
-        value = np.array(helper.get_attribute_value(node.attribute[0]), np.float32)
-    elif node.op_type == "ConstantOfShape" and not node.attribute:
+def spell_out_float_value(node: ir.Node) -> None:
+    """Write as a tensor a constant that is fp32 without saying so."""
+    if node.op_type == "Constant" and not node.attributes.keys().isdisjoint(("value_float", "value_floats")):
+        value = np.array(node.attributes.popitem()[1].value, np.float32)
+    elif node.op_type == "ConstantOfShape" and not node.attributes:
         value = np.zeros(1, np.float32)
     else:
         return
-    walk.replace(node.attribute, [helper.make_attribute("value", numpy_helper.from_array(value))])
+    node.attributes["value"] = ir.AttrTensor("value", ir.tensor(value))
 
 
-def emulate(model: onnx.ModelProto, *, tf32: bool = False) -> onnx.ModelProto:
+def emulate(model: ir.Model, *, tf32: bool = False) -> ir.Model:
     """A float32 graph in which each node's result is rounded to the type that `model` declares for it.
 
     With `tf32`, the fp32 operands of matrix products and convolutions are rounded to 11 significant bits.
     """
-    emulation = walk.copy_of(model)
-    types = Types.infer(model)
-    widen(emulation, HALF_TYPES, TensorProto.FLOAT)
-    _add_rounding(emulation.graph, types, walk.Names(model.graph), tf32)
+    emulation = model.clone()
+    types = element_types(emulation)
+    names = Names(emulation.graph)
+    widen(emulation, HALF_TYPES, FLOAT)
+    for node in list(walk.all_nodes(emulation.graph)):
+        if tf32 and node.op_type in TENSOR_CORE_OPERATORS:
+            _round_operands(node, types, names)
+        if node.op_type not in _MOVE_VALUES and "Sequence" not in node.op_type and "Optional" not in node.op_type:
+            _round_results(node, types, names)
     return emulation
 
 
-def _add_rounding(graph: onnx.GraphProto, types: Types, names: walk.Names, tf32: bool) -> None:
-    nodes: list[onnx.NodeProto] = []
-    for node, inner in zip(graph.node, types.inner, strict=True):
-        for subgraph, inner_types in zip(walk.subgraphs(node), inner, strict=True):
-            _add_rounding(subgraph, inner_types, names, tf32)
-        if tf32 and node.op_type in TENSOR_CORE_OPERATORS:
-            for index, name in enumerate(node.input[:2]):
-                if types.of.get(name) == TensorProto.FLOAT:
-                    node.input[index] = _round_to_tf32(name, nodes, names)
-        nodes.append(node)
-        if node.op_type in _MOVE_VALUES or "Sequence" in node.op_type or "Optional" in node.op_type:
+def _round_results(node: ir.Node, types: Types, names: Names) -> None:
+    halves = [types[value] for value in (*node.outputs, *node.inputs) if value in types and types[value] in HALF_TYPES]
+    if halves and not is_standard(node) and not node.domain.startswith("com.microsoft"):
+        node.attributes[ROUNDING_ATTRIBUTE] = ir.AttrInt64(ROUNDING_ATTRIBUTE, int(halves[0]))
+    for exact in node.outputs:
+        if types.get(exact) not in HALF_TYPES:
             continue
-        halves = [types.of[name] for name in (*node.output, *node.input) if types.of.get(name) in HALF_TYPES]
-        if halves and not is_standard(node) and not node.domain.startswith("com.microsoft"):
-            node.attribute.append(helper.make_attribute(ROUNDING_ATTRIBUTE, halves[0]))
-        for index, name in enumerate(node.output):
-            if (declared := types.of.get(name)) in HALF_TYPES:
-                exact, rounded = names.fresh(f"{name}/exact"), names.fresh(f"{name}/rounded")
-                node.output[index] = exact
-                if not is_standard(node):
-                    graph.value_info.append(helper.make_tensor_value_info(exact, TensorProto.FLOAT, None))
-                nodes.append(helper.make_node("Cast", [exact], [rounded], to=declared))
-                nodes.append(helper.make_node("Cast", [rounded], [name], to=TensorProto.FLOAT))
-    walk.replace(graph.node, nodes)
+        name = walk.name_of(exact)
+        exact.name = names.fresh(f"{name}/exact")
+        op = NewNodes(lambda name=name: names.fresh(f"{name}/rounded"))  # type: ignore[misc]
+        rounded = op("Cast", op("Cast", exact, to=int(types[exact])), output=name, to=int(FLOAT))
+        rounded.type = exact.type
+        rounded.shape = exact.shape
+        types[rounded] = types[exact]
+        exact.replace_all_uses_with(rounded, replace_graph_outputs=True)
+        op[0].replace_input_with(0, exact)
+        editing.declare(exact, FLOAT)
+        node.append(op)
 
 
-def _round_to_tf32(name: str, nodes: list[onnx.NodeProto], names: walk.Names) -> str:
+def _round_operands(node: ir.Node, types: Types, names: Names) -> None:
     """Veltkamp's split: with c = x * (2**13 + 1), c - (c - x) is x rounded to 24 - 13 bits."""
-    factor, scaled, rest, rounded = (names.fresh(f"{name}/tf32") for _ in range(4))
-    nodes += [
-        helper.make_node("Constant", [], [factor], value=numpy_helper.from_array(np.array(2**13 + 1, np.float32))),
-        helper.make_node("Mul", [name, factor], [scaled]),
-        helper.make_node("Sub", [scaled, name], [rest]),
-        helper.make_node("Sub", [scaled, rest], [rounded]),
-    ]
-    return rounded
+    op = NewNodes(lambda: names.fresh("tf32"))
+    for index, x in enumerate(node.inputs[:2]):
+        if x is not None and types.get(x) == FLOAT:
+            scaled = op("Mul", x, op.constant(2**13 + 1))
+            node.replace_input_with(index, op("Sub", scaled, op("Sub", scaled, x)))
+    node.prepend(op)

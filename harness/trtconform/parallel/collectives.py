@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 
 from trtconform.errors import InputError, RankError
 from trtconform.graph import walk
@@ -38,7 +39,7 @@ class Collective:
             raise InputError(f"{self.operation} has root {self.root}, which is not in groups {list(self.group)}.")
 
     @classmethod
-    def of(cls, node: onnx.NodeProto) -> "Collective":
+    def of(cls, node: ir.Node) -> "Collective":
         given = walk.attributes(node)
         return cls(
             str(given.get("collective_operation")).lower(),
@@ -76,11 +77,16 @@ class Collective:
         return node
 
 
-def collectives(model: onnx.ModelProto) -> list[Collective]:
+def collectives(model: ir.Model) -> list[Collective]:
     return [Collective.of(node) for node in walk.all_nodes(model.graph) if node.op_type == OP_TYPE]
 
 
-def require_rank_count(model: onnx.ModelProto, ranks: int) -> None:
+def rank_count(model: ir.Model) -> int:
+    """How many ranks the graph's collectives are made for; 1 without any."""
+    return max((collective.ranks for collective in collectives(model)), default=1)
+
+
+def require_rank_count(model: ir.Model, ranks: int) -> None:
     for collective in collectives(model):
         if collective.ranks != ranks:
             raise RankError(

@@ -5,17 +5,19 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
 from typing import Any, Protocol
 
 import onnx
+import onnx_ir as ir
 
 from trtconform._util.cache import Cache
 from trtconform.errors import InputError, ShardingError
-from trtconform.graph import walk, weights
+from trtconform.graph import editing, walk
+from trtconform.graph.loading import load_graph
 from trtconform.parallel.collectives import collectives
 
 _SHARDER_SECONDS = 600
+_MOST_BYTES = 900 << 20
 
 
 class Sharding(Protocol):
@@ -51,7 +53,7 @@ class ContextParallel:
     def shard(self, model: onnx.ModelProto, ranks: int) -> Sequence[onnx.ModelProto]:
         from polygraphy.tools import multi_device as md
 
-        known = walk.defined(model.graph)
+        known = walk.defined(load_graph(model).graph)
         if unknown := [name for name in (*self.inputs, *self.outputs, *self.queries) if name not in known]:
             raise InputError(f"the graph has no tensor named {unknown[0]!r}. Correct the name in ContextParallel.")
         dims = {
@@ -103,7 +105,7 @@ class TensorParallel:
 
 def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
     """The graphs that Polygraphy writes, in rank order, with the names of their outputs restored."""
-    if weights.any_in_file(model):
+    if model.ByteSize() > _MOST_BYTES or any(tensor.external_data for tensor in model.graph.initializer):
         raise InputError(
             "trtconform shards only models of up to 900 MiB. Shard it with Polygraphy, and give the result."
         )
@@ -125,15 +127,12 @@ def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
         paths = sorted(folder.glob("sharded*.onnx"), key=lambda path: (len(path.name), path.name))
         if done.returncode or not paths:
             raise ShardingError(f"Polygraphy's sharder failed:\n{(done.stdout + done.stderr)[-2000:]}")
-        graphs = [onnx.load(path) for path in paths]
-    for graph in graphs:
-        _restore_interface(graph, model)
-    return graphs
+        return [_with_interface(load_graph(onnx.load(path)), model) for path in paths]
 
 
 def require_collectives(model: onnx.ModelProto, expected: Mapping[str, int], remedy: str) -> None:
     """The sharder exits with 0 when it has not found its pattern, and leaves a graph that computes something else."""
-    found = Counter(collective.operation for collective in collectives(model))
+    found = Counter(collective.operation for collective in collectives(load_graph(model)))
     if found != Counter(expected):
 
         def listed(counts: Mapping[str, int]) -> str:
@@ -142,25 +141,15 @@ def require_collectives(model: onnx.ModelProto, expected: Mapping[str, int], rem
         raise ShardingError(f"Polygraphy's sharder inserted {listed(found)}; expected {listed(expected)}. {remedy}")
 
 
-def _restore_interface(sharded: onnx.ModelProto, whole: onnx.ModelProto) -> None:
+def _with_interface(sharded: ir.Model, whole: onnx.ModelProto) -> onnx.ModelProto:
     """The sharder renames gathered outputs, drops their shapes, and keeps inner shapes that are no longer true."""
-    graph = sharded.graph
-    swap = {}
-    for new, old in zip(graph.output, whole.graph.output, strict=True):
-        swap.update({new.name: old.name, old.name: new.name})
-    for node in walk.all_nodes(graph):
-        node.input[:] = [swap.get(name, name) for name in node.input]
-        node.output[:] = [swap.get(name, name) for name in node.output]
-    walk.replace(graph.output, list(whole.graph.output))
-    del graph.value_info[:]
-    walk.replace(graph.node, _in_dependency_order(graph))
+    editing.forget_inner_shapes(sharded.graph)
+    tensors = walk.defined(sharded.graph)
+    for value, declared in zip(sharded.graph.outputs, whole.graph.output, strict=True):
+        if declared.name in tensors:
+            tensors[declared.name].name = value.name
+        value.name = declared.name
+        value.type = ir.serde.deserialize_type_proto_for_type(declared.type)
+        value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
     sharded.ir_version = whole.ir_version
-
-
-def _in_dependency_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    producer = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    needs = {
-        index: [producer[name] for name in walk.reads(node) if name in producer]
-        for index, node in enumerate(graph.node)
-    }
-    return [graph.node[index] for index in TopologicalSorter(needs).static_order()]
+    return ir.to_proto(sharded)

@@ -1,107 +1,119 @@
 """The ranks' graphs as one ordinary graph, in which the collectives are spelled out."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from trtconform.errors import InputError
-from trtconform.graph import walk
+from trtconform.graph import editing, walk
+from trtconform.graph.editing import NewNodes
 from trtconform.parallel.collectives import OP_TYPE, REDUCING, Collective, collectives
 
 _OPERATORS = {"sum": "Add", "avg": "Add", "prod": "Mul", "max": "Max", "min": "Min"}
 
 
 def on_rank(name: str, rank: int) -> str:
+    """What a tensor or node of one rank is called in the unrolled graph."""
     return f"{name}@rank{rank}" if rank and name else name
 
 
-def unroll(graphs: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
+def unroll(models: Sequence[ir.Model]) -> ir.Model:
     """All ranks take the same inputs. The outputs are those of every rank, but for what a rank does not receive."""
-    cuts = [[at for at, node in enumerate(each.graph.node) if node.op_type == OP_TYPE] for each in graphs]
-    if {len(collectives(each)) for each in graphs} | set(map(len, cuts)) != {len(cuts[0])}:
+    graphs = [_renamed(model, rank) for rank, model in enumerate(models)]
+    exchanges = [[node for node in graph if node.op_type == OP_TYPE] for graph in graphs]
+    if len({len(collectives(model)) for model in models} | set(map(len, exchanges))) != 1:
         raise InputError("the ranks' graphs must have the same number of collectives, all outside If, Loop and Scan.")
-    first, size = graphs[0], len(graphs)
-    shared = {value.name for value in walk.real_inputs(first.graph)}
-    renamed = [_renamed(each.graph, rank, shared) for rank, each in enumerate(graphs)]
-    nodes: list[onnx.NodeProto] = []
-    unwritten: set[str] = set()
-    for step in range(len(cuts[0]) + 1):
-        for graph, own in zip(renamed, cuts, strict=True):
-            for node in graph.node[[-1, *own][step] + 1 : [*own, None][step]]:
-                nodes.append(node) if unwritten.isdisjoint(walk.reads(node)) else unwritten.update(node.output)
-        if step < len(cuts[0]):
-            exchanges = [graph.node[own[step]] for graph, own in zip(renamed, cuts, strict=True)]
-            for rank in range(size):
-                spelled = _Spelling(exchanges, rank).nodes(unwritten)
+    outputs = [value for graph in graphs for value in graph.outputs]
+    inputs = {value.name: value for value in walk.real_inputs(graphs[0])}
+    replaced: dict[ir.Value, ir.Value] = {}
+    for graph in graphs:
+        graph.outputs.clear()
+        for value in walk.real_inputs(graph):
+            replaced[value] = inputs[value.name]
+            value.replace_all_uses_with(replaced[value])
+
+    nodes: list[ir.Node] = []
+    unwritten: set[ir.Value] = set()
+    remaining = [iter(list(graph)) for graph in graphs]
+    for step in [*zip(*exchanges, strict=True), ()]:
+        for own in remaining:
+            for node in own:
+                if node in step:
+                    break
+                if unwritten.isdisjoint(walk.reads(node)):
+                    nodes.append(node)
+                else:
+                    unwritten.update(node.outputs)
+        for rank, exchange in enumerate(step):
+            result = exchange.outputs[0]
+            if spelled := _spell_out(step, rank, unwritten):
                 nodes += spelled
-                unwritten.update(() if spelled else exchanges[rank].output)
-    graph = helper.make_graph(
-        nodes,
-        first.graph.name,
-        walk.real_inputs(first.graph),
-        [value for each in renamed for value in each.output if value.name not in unwritten],
-        [tensor for each in renamed for tensor in each.initializer],
-        value_info=[value for each in renamed for value in each.value_info],
+                replaced[result] = received = spelled[-1].outputs[0]
+                received.type = result.type
+                received.shape = result.shape
+                result.replace_all_uses_with(received)
+            else:
+                unwritten.add(result)
+
+    view = ir.GraphView(
+        list(inputs.values()),
+        [replaced.get(value, value) for value in outputs if value not in unwritten],
+        nodes=nodes,
+        initializers=[value for graph in graphs for value in graph.initializers.values()],
+        opset_imports=models[0].opset_imports,
+        name=graphs[0].name,
     )
-    return helper.make_model(graph, opset_imports=first.opset_import, ir_version=max(4, first.ir_version))
+    return ir.Model(view.clone(), ir_version=max(4, models[0].ir_version))
 
 
-def _renamed(graph: onnx.GraphProto, rank: int, shared: set[str]) -> onnx.GraphProto:
-    copy = onnx.GraphProto()
-    copy.CopyFrom(graph)
-    for each in walk.all_graphs(copy):
-        for item in (*each.input, *each.output, *each.value_info, *each.initializer):
-            item.name = item.name if item.name in shared else on_rank(item.name, rank)
-        for node in each.node:
-            node.name = on_rank(node.name, rank)
-            for names in (node.input, node.output):
-                names[:] = [name if name in shared else on_rank(name, rank) for name in names]
+def _renamed(model: ir.Model, rank: int) -> ir.Graph:
+    copy = model.graph.clone()
+    shared = {value.name for value in walk.real_inputs(copy)}
+    for graph in walk.all_graphs(copy):
+        for name, value in walk.defined(graph).items():
+            if value.const_value is not None:
+                value.const_value = editing.unshared(value.const_value)
+            if name not in shared:
+                value.name = on_rank(name, rank)
+        for node in graph:
+            node.name = on_rank(node.name or "", rank)
     return copy
 
 
-class _Spelling:
-    """What one rank receives from one collective."""
+def _spell_out(exchanges: Sequence[ir.Node], rank: int, unwritten: set[ir.Value]) -> list[ir.Node]:
+    """The nodes that compute what one rank receives from one collective; none if it receives nothing."""
+    collective = Collective.of(exchanges[rank])
+    operation = collective.operation
+    group = collective.group or tuple(range(len(exchanges)))
+    senders = [collective.root] if operation in ("broadcast", "scatter") else group
+    parts = [walk.reads(exchanges[sender])[0] for sender in senders]
+    only_for_the_root = operation in ("reduce", "gather") and rank != collective.root
+    if rank not in group or only_for_the_root or not unwritten.isdisjoint(parts):
+        return []
+    result = walk.name_of(exchanges[rank].outputs[0])
+    op: NewNodes = NewNodes(lambda: f"{result}/{len(op)}")
 
-    def __init__(self, exchanges: Sequence[onnx.NodeProto], rank: int) -> None:
-        self._exchanges, self._rank = exchanges, rank
-        self._result = exchanges[rank].output[0]
-        self._made: list[onnx.NodeProto] = []
+    def integers(values: object) -> ir.Value:
+        return op.constant(values, np.int64)
 
-    def _add(self, operator: str, inputs: Sequence[str], **attributes: Any) -> str:
-        self._made.append(helper.make_node(operator, inputs, [f"{self._result}/{len(self._made)}"], **attributes))
-        return self._made[-1].output[0]
-
-    def _integers(self, values: object) -> str:
-        return self._add("Constant", [], value=numpy_helper.from_array(np.array(values, np.int64)))
-
-    def _part(self, name: str, index: int, count: int) -> str:
+    def own_share(whole: ir.Value) -> ir.Value:
         """By a reshape, which fails if the rows do not divide evenly."""
-        rest = self._add("Slice", [self._add("Shape", [name]), self._integers([1]), self._integers([64])])
-        parts = self._add("Reshape", [name, self._add("Concat", [self._integers([count, -1]), rest], axis=0)])
-        return self._add("Gather", [parts, self._integers(index)])
+        rest = op("Slice", op("Shape", whole), integers([1]), integers([64]))
+        shares = op("Reshape", whole, op("Concat", integers([len(group), -1]), rest, axis=0))
+        return op("Gather", shares, integers(group.index(rank)))
 
-    def nodes(self, unwritten: set[str]) -> list[onnx.NodeProto]:
-        """Empty if it receives nothing."""
-        collective, rank = Collective.of(self._exchanges[self._rank]), self._rank
-        operation, group = collective.operation, collective.group or tuple(range(len(self._exchanges)))
-        senders = [collective.root] if operation in ("broadcast", "scatter") else group
-        parts = [self._exchanges[each].input[0] for each in senders]
-        elsewhere = operation in ("reduce", "gather") and rank != collective.root
-        if rank not in group or elsewhere or not unwritten.isdisjoint(parts):
-            return []
-        if operation == "all_to_all":
-            parts = [self._part(each, group.index(rank), len(group)) for each in parts]
-        if operation in REDUCING:
-            whole = parts[0]
-            for part in parts[1:]:
-                whole = self._add(_OPERATORS[collective.reduction], [whole, part])
-            if collective.reduction == "avg":
-                whole = self._add("Div", [whole, self._add("CastLike", [self._integers(len(group)), whole])])
-        else:
-            whole = parts[0] if len(parts) == 1 else self._add("Concat", parts, axis=0)
-        if operation in ("reduce_scatter", "scatter"):
-            whole = self._part(whole, group.index(rank), len(group))
-        return [*self._made, helper.make_node("Identity", [whole], [self._result], self._exchanges[rank].name)]
+    if operation == "all_to_all":
+        parts = [own_share(part) for part in parts]
+    whole = parts[0]
+    if operation in REDUCING:
+        for part in parts[1:]:
+            whole = op(_OPERATORS[collective.reduction], whole, part)
+        if collective.reduction == "avg":
+            whole = op("Div", whole, op("CastLike", integers(len(group)), whole))
+    elif len(parts) > 1:
+        whole = op("Concat", *parts, axis=0)
+    if operation in ("reduce_scatter", "scatter"):
+        whole = own_share(whole)
+    op("Identity", whole, output=result, name=exchanges[rank].name or "")
+    return op

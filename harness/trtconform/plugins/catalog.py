@@ -1,6 +1,6 @@
 """The plugins that this process has been told of. Like TensorRT's own registry, there is one for the process."""
 
-import onnx
+import onnx_ir as ir
 
 from trtconform.errors import BuildError, InputError
 from trtconform.graph import walk
@@ -19,29 +19,29 @@ def register(*plugins: Plugin) -> None:
         _known[plugin.identity] = plugin
 
 
-def may_be_plugin(node: onnx.NodeProto) -> bool:
+def may_be_plugin(node: ir.Node) -> bool:
     return not is_standard(node) and node.op_type != OP_TYPE
 
 
-def candidates(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+def candidates(model: ir.Model) -> list[ir.Node]:
     return [node for node in walk.all_nodes(model.graph) if may_be_plugin(node)]
 
 
-def find(node: onnx.NodeProto) -> Plugin | None:
+def find(node: ir.Node) -> Plugin | None:
     return _known.get(Identity.of(node)) if may_be_plugin(node) else None
 
 
-def needs_reference(node: onnx.NodeProto) -> bool:
+def needs_reference(node: ir.Node) -> bool:
     """ONNX Runtime computes the operators of its own domains."""
     return may_be_plugin(node) and (find(node) is not None or not node.domain.startswith("com.microsoft"))
 
 
-def with_reference(node: onnx.NodeProto) -> Plugin:
+def with_reference(node: ir.Node) -> Plugin:
     plugin = find(node)
     if plugin is None or plugin.reference is None:
         listed = ", ".join(str(each.identity) for each in _known.values() if each.reference) or "none"
         raise BuildError(
-            f"cannot compute node {walk.label(node)!r} ({node.op_type}): it is no ONNX operator, and there is no "
+            f"cannot compute {walk.describe(node)}: it is no ONNX operator, and there is no "
             f"reference function for a plugin {Identity.of(node)}. Give a Plugin with one. These have: {listed}."
         )
     return plugin

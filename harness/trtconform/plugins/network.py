@@ -1,18 +1,14 @@
 """A graph written against TensorRT's network API."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import helper
 
 from trtconform.errors import InputError
-from trtconform.graph.types import onnx_type
+from trtconform.graph.builder import Shape
 from trtconform.plugins.plugin import Plugin
-
-Shape = Sequence[int | str | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -33,14 +29,4 @@ class Network(Plugin):
 
     @property
     def model(self) -> onnx.ModelProto:
-        inputs, outputs = (
-            [
-                helper.make_tensor_value_info(name, onnx_type(np.dtype(self.types.get(name, np.float32))), shape)
-                for name, shape in ports.items()
-            ]
-            for ports in (self.inputs, self.outputs)
-        )
-        node = self.node(list(self.inputs), list(self.outputs), self.name)
-        node.domain = "trtconform"  # so that a network may have the name of an ONNX operator
-        graph = helper.make_graph([node], self.name, inputs, outputs)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+        return self.alone(self.inputs, self.outputs, self.types)

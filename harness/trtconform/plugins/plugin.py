@@ -6,9 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 from trtconform.graph import walk
+from trtconform.graph.builder import GraphBuilder, Shape
 
 IN_ENGINE = "inside the engine"
 BETWEEN_ENGINES = "between engines"
@@ -24,7 +26,7 @@ class Identity(NamedTuple):
     namespace: str = ""
 
     @classmethod
-    def of(cls, node: onnx.NodeProto) -> "Identity":
+    def of(cls, node: ir.Node) -> "Identity":
         given = walk.attributes(node)
         return cls(node.op_type, str(given.get("plugin_version", "1")), str(given.get("plugin_namespace", "")))
 
@@ -32,13 +34,9 @@ class Identity(NamedTuple):
         return f"{self.namespace}{'::' * bool(self.namespace)}{self.name} version {self.version}"
 
 
-def field_values(node: onnx.NodeProto) -> dict[str, Any]:
+def field_values(node: ir.Node) -> dict[str, Any]:
     """A node's attributes, without those that name its plugin."""
-    return {
-        name: onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-        for name, value in walk.attributes(node).items()
-        if name not in _NAMING
-    }
+    return {name: value for name, value in walk.attributes(node).items() if name not in _NAMING}
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,17 @@ class Plugin:
         """An ONNX node that TensorRT's parser takes for this plugin."""
         naming = dict(zip(_NAMING, self.identity[1:], strict=True))
         return helper.make_node(self.name, inputs, outputs, name or outputs[0], **naming, **_as_attributes(fields))
+
+    def alone(
+        self, inputs: Mapping[str, Shape], outputs: Mapping[str, Shape], types: Mapping[str, Any]
+    ) -> onnx.ModelProto:
+        """A graph of just this node, with these shapes. Tensors that `types` does not name are float32."""
+        op = GraphBuilder(self.name)
+        for name, shape in inputs.items():
+            op.input(name, shape, types.get(name, "float32"))
+        op.nodes.append(self.node(list(inputs), list(outputs), self.name))
+        op.nodes[0].domain = "trtconform"  # so that it may have the name of an ONNX operator
+        return op.model(outputs, types)
 
     def __repr__(self) -> str:
         return f"Plugin({str(self.identity)!r})"

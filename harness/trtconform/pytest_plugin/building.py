@@ -1,12 +1,12 @@
 """The objects behind the ``build_engine`` and ``build_plan`` fixtures."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypedDict, TypeVar, Unpack
 
-import onnx
 import pytest
 
 from trtconform._util.files import file_name, replacing
@@ -51,7 +51,9 @@ class _Building(Generic[B]):
         if isinstance(source, Network):
             source = Case(source.name, source)
         elif not isinstance(source, Case):
-            source = Case(source.graph.name if isinstance(source, onnx.ModelProto) else Path(source).stem, source)
+            source = Case(
+                Path(source).stem if isinstance(source, str | os.PathLike) else str(source.graph.name), source
+            )
         if "profiles" in choices or "keep_fp32" in choices:
             profiles, keep_fp32 = choices.get("profiles", source.profiles), choices.get("keep_fp32", source.keep_fp32)
             source = dataclasses.replace(source, profiles=profiles, keep_fp32=keep_fp32)

@@ -57,7 +57,7 @@ def _engine(subject: LoadedModel, build_engine: BuildEngine) -> Engine:
 def _judge(subject: LoadedModel, step: Step, outputs: Tensors, golden: Golden) -> None:
     case, tolerances = subject.case(golden.precision), subject.spec.tolerances
     if subject.sharded:
-        written = {value.name for value in case.model.graph.output}
+        written = {str(value.name) for value in case.graph.graph.outputs}
         outputs = _by_rank(golden.world.allgather(outputs), written)
         tolerances = _by_rank([tolerances] * golden.world.size, written)
     for name, expected in golden.expectation(case, step.sample).outputs.items():

@@ -26,7 +26,7 @@ class TriageHook:
         return "\ntriage: " + self.world.once(lambda: self._explain(case, sample, tolerances))
 
     def _explain(self, case: Case, sample: Sample | None, tolerances: Tolerances | None) -> str:
-        if isinstance(case.source, Network) or collectives(case.model):
+        if isinstance(case.source, Network) or collectives(case.graph):
             return "only an ONNX graph without collectives can be cut down"
         if sample and sample not in case.samples:
             case = dataclasses.replace(case, samples=[sample])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.backends.base import Engine
@@ -18,12 +19,12 @@ from trtconform.compare.budget import measure_budget
 from trtconform.compare.expected import Expectation, ExpectedOutput, Ties
 from trtconform.compare.limits import QUANTIZED_CEILING, Limits
 from trtconform.compare.scan import as_rows
-from trtconform.compare.ties import ranked_tensors
 from trtconform.compare.verdict import Verdict
 from trtconform.errors import InputError
-from trtconform.graph.exposing import exposed
+from trtconform.graph import walk
+from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource
-from trtconform.graph.quantized import quantizes
+from trtconform.graph.quantized import quantizers
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
 from trtconform.plugins.plugin import Plugin
@@ -34,6 +35,7 @@ from trtconform.reference.oracle.evaluate import Evaluation, evaluate
 from trtconform.summation import Summation
 
 _KEPT_VALUES = 1 << 23
+_KEEP_ORDER = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 _evaluations: WeakKeyDictionary[Case, dict[str, Evaluation]] = WeakKeyDictionary()
 
 
@@ -69,14 +71,14 @@ class _Graphs:
 
     def __init__(self, case: Case, precision: Precision) -> None:
         self.case, self.precision = case, precision
-        self.ranked = {} if case.reference else ranked_tensors(case.model.graph)
-        self.model = exposed(case.model, [name for name, _ in self.ranked.values()])
-        self.typed = retype(self.model, precision, keep_fp32=case.keep_fp32).model
-        self.ceiling = QUANTIZED_CEILING if quantizes(self.model) else None
+        self.ranked = {} if case.reference else _ranked_tensors(case.graph.graph)
+        self.model = mark_outputs(case.graph, [name for name, _ in self.ranked.values()])
+        self.typed = retype(self.model, precision, keep_fp32=case.keep_fp32).graph
+        self.ceiling = QUANTIZED_CEILING if quantizers(self.model) else None
 
     @functools.cached_property
     def baseline(self) -> Engine:
-        return open_engine(self.typed, self.precision, nudged=self.ceiling is not None)
+        return open_engine(self.typed, self.precision, dithered=self.ceiling is not None)
 
     def evaluation(self, inputs: tensors.Tensors) -> Evaluation:
         """It is the same in every precision, so a small one is kept."""
@@ -116,8 +118,9 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain
             )
 
     measured, symptoms = {}, []
-    for value in graphs.typed.graph.output:
-        name, dtype = value.name, ports[value.name].dtype
+    for value in graphs.typed.graph.outputs:
+        name = walk.name_of(value)
+        dtype = ports[name].dtype
         shape, budget = tuple(oracle[name].shape), None
         if tuple(baseline[name].shape) != shape:
             symptoms.append(f"in {precision} the graph gives {name!r} the shape {baseline[name].shape}, not {shape}")
@@ -125,10 +128,10 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain
             budget = measure_budget(exact[name], baseline[name], dtype, summation, least_noise.get(name, 0.0))
             budget = dataclasses.replace(budget, ceiling=graphs.ceiling)
             symptoms += filter(None, [instability.symptom(budget, precision)])
-        axes = tuple(dim.dim_param for dim in value.type.tensor_type.shape.dim)
+        axes = walk.axis_names(value)
         measured[name] = ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)
 
-    outputs = {value.name: measured[value.name] for value in case.model.graph.output}
+    outputs = {name: measured[name] for name in map(walk.name_of, case.graph.graph.outputs)}
     for name, (ranked_name, axis) in graphs.ranked.items():
         ties = _ties(measured[ranked_name], axis, precision)
         outputs[name] = dataclasses.replace(outputs[name], budget=None, ties=ties)
@@ -148,3 +151,16 @@ def _ties(scores: ExpectedOutput, axis: int, precision: Precision) -> Ties:
         each = np.maximum(np.outer(noise.rows, noise.columns), noise.relative * size)
         margins = Limits.of(scores.budget, precision).element * each.reshape(scores.shape)
     return Ties(scores.values, axis, margins)
+
+
+def _ranked_tensors(graph: ir.Graph) -> dict[str, tuple[str, int]]:
+    """For each output that comes from ArgMax, ArgMin or TopK: the tensor that was ranked, and the axis."""
+    found = {}
+    for output in graph.outputs:
+        value = output
+        while (node := value.producer()) and node.op_type in _KEEP_ORDER:
+            value = walk.reads(node)[0]
+        if node and (node.op_type in ("ArgMax", "ArgMin") or (node.op_type == "TopK" and value.index() == 1)):
+            axis = walk.attributes(node).get("axis", -1 if node.op_type == "TopK" else 0)
+            found[walk.name_of(output)] = walk.name_of(node.inputs[0]), axis
+    return found

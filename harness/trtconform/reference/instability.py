@@ -1,16 +1,16 @@
 """Finding where a graph stops working in a precision."""
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.budget import Budget
 from trtconform.compare.limits import CEILINGS
 from trtconform.graph import walk
-from trtconform.graph.exposing import exposed
+from trtconform.graph.extract import mark_outputs
 from trtconform.graph.retype import retype
-from trtconform.graph.types import Types, numpy_type
+from trtconform.graph.types import element_types, numpy_type
 from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
 
@@ -28,9 +28,7 @@ def symptom(budget: Budget, precision: Precision) -> str | None:
     return None
 
 
-def first_cause(
-    model: onnx.ModelProto, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision
-) -> str:
+def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision) -> str:
     """The first input, constant or node at which the baseline leaves the oracle."""
     remedy = "Keep it in fp32, or use a wider precision."
     for name, values in inputs.items():
@@ -40,29 +38,31 @@ def first_cause(
         ):
             return f"Input {name!r} has values that do not fit in {precision}. Scale it, or use a wider precision."
     typed = retype(model, precision, keep_fp32=keep_fp32)
-    types, present = Types.infer(model).of, walk.defined(typed.model.graph)
-    nodes = [node for node in model.graph.node if node.op_type != "Constant" and "Sequence" not in node.op_type]
-    names = [name for node in nodes for name in node.output if name in types and name in present]
-    names = [name for name in names if tensors.is_float(numpy_type(types[name]))]
+    present = walk.defined(typed.graph.graph)
+    floats = {value for value, dtype in element_types(model).items() if tensors.is_float(numpy_type(dtype))}
+    nodes = [node for node in model.graph if node.op_type != "Constant" and "Sequence" not in node.op_type]
+    names = [
+        walk.name_of(value) for node in nodes for value in node.outputs if value in floats and value.name in present
+    ]
     exact = evaluate(model, inputs, also=names).values
-    rounded = open_engine(exposed(typed.model, names), precision).run(inputs)
+    rounded = open_engine(mark_outputs(typed.graph, names), precision).run(inputs)
     wrong = {name: how for name in names if (how := _departure(rounded[name], exact[name], precision))}
 
     # A departure that later heals, such as a clamped mask before a softmax, is not the cause.
-    blamed = {value.name for value in model.graph.output} & wrong.keys()
+    blamed = wrong.keys() & map(walk.name_of, model.graph.outputs)
     first = None
     for node in reversed(nodes):
-        if not blamed.isdisjoint(node.output):
+        if not blamed.isdisjoint(value.name for value in node.outputs):
             first = node
-            blamed |= wrong.keys() & set(walk.reads(node))
+            blamed |= wrong.keys() & map(walk.name_of, walk.reads(node))
     if first is None:
         return "Keep its sensitive nodes in fp32, or use a wider precision."
-    where = f"node {walk.label(first)!r} ({first.op_type})"
-    for name in (*walk.reads(first), *first.output):
+    where = walk.describe(first)
+    for name in map(walk.name_of, (*walk.reads(first), *first.outputs)):
         if name in typed.clamped or name in typed.flushed:
             fate = "is too large" if name in typed.clamped else "has values too small"
             return f"Constant {name!r} {fate} for {precision}; it is used by {where}. {remedy}"
-    how = next(wrong[name] for name in first.output if name in wrong)
+    how = next(wrong[name] for name in map(walk.name_of, first.outputs) if name in wrong)
     return f"The first to go wrong is {where}, whose result {how}. {remedy}"
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import onnx
+import onnx_ir as ir
 
 from trtconform._util import progress
 from trtconform.backends.base import Backend, Builder, BuildOptions, Engine, Plan
@@ -14,6 +15,7 @@ from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.execution.world import World
 from trtconform.graph.fingerprint import fingerprint
+from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Profile, ShapeRange, Signature
 from trtconform.parallel.collectives import collectives, require_rank_count
@@ -59,7 +61,7 @@ def build_plan(
     if workspace is not None and (not isinstance(workspace, int) or workspace < 0):
         raise InputError(f"workspace is {workspace!r}. Give a number of bytes.")
     case.register_plugins()
-    model, digest, split_axes = case.model, case.digest, {}
+    model, digest, split_axes = case.graph, case.digest, {}
     if sharded and case.sharding and world.size > 1:
         model, split_axes = _shard(case, world), dict(case.sharding.split_axes)
         digest = fingerprint(model)
@@ -81,11 +83,11 @@ def build_plan(
         typed = retype(model, precision, keep_fp32=case.keep_fp32)
         ranks = world.size if collectives(model) else 1
         signature = dataclasses.replace(
-            Signature.of(typed.model), profiles=profiles, split_axes=split_axes, ranks=ranks
+            Signature.of(typed.graph), profiles=profiles, split_axes=split_axes, ranks=ranks
         )
         _require_ranges(signature)
         start = time.perf_counter()
-        plan = builder.compile(typed.model, options)
+        plan = builder.compile(typed.graph, options)
         held[world.rank] = plan.data
         seconds = time.perf_counter() - start
         facts = (case.name, plan.origin, world.rank, seconds, plan.data.nbytes, typed.notes())
@@ -117,7 +119,7 @@ def _deliver(world: World, wanted: list[int], sources: Mapping[int, int], held: 
     return mine
 
 
-def _shard(case: Case, world: World) -> onnx.ModelProto:
+def _shard(case: Case, world: World) -> ir.Model:
     held: dict[int, memoryview] = {}
 
     def shard() -> list[int]:
@@ -131,7 +133,7 @@ def _shard(case: Case, world: World) -> onnx.ModelProto:
         return wanted
 
     wanted = world.once(shard)
-    return onnx.ModelProto.FromString(bytes(_deliver(world, wanted, dict.fromkeys(wanted, 0), held)))
+    return load_graph(onnx.ModelProto.FromString(bytes(_deliver(world, wanted, dict.fromkeys(wanted, 0), held))))
 
 
 def _divisible(profile: Profile, split_axes: Mapping[str, int], ranks: int) -> Profile:

@@ -58,7 +58,7 @@ class Golden:
             expectation = self.world.once(lambda: expect(case, sample.inputs, self.precision))
         expectation = adapt(expectation) if adapt else expectation
         verdict = assess(outputs, expectation, tolerances=tolerances, ranks=self.world.size)
-        failed = self.triage and not all(self.world.allgather(verdict.passed))
+        failed = self.triage and not all(self.world.allgather(not verdict.wrong))
         finding = self.triage(case, sample, tolerances) if self.triage and failed else ""
         return self._settle(case, sample, "golden", verdict, outputs, expectation, finding=finding)
 
@@ -140,7 +140,7 @@ class Golden:
         gathered = getattr(case.sharding, "outputs", {})
         for output in verdict.outputs:
             name, heat = output.name, None
-            if not output.passed and name in outputs and (expected := expectation.outputs.get(name)):
+            if output.wrong and name in outputs and (expected := expectation.outputs.get(name)):
                 expected = (
                     replace(expected, values=others[name], sketch=None) if others and name in others else expected
                 )
@@ -151,8 +151,8 @@ class Golden:
                     gathered.get(name, 0),
                     shards,
                 )
-            self.record.add_check(sample.name, name, against, output.passed, output.headroom, output.usage, heat)
-        if not verdict.passed:
+            self.record.add_check(sample.name, name, against, not output.wrong, output.headroom, output.usage, heat)
+        if verdict.wrong:
             raise Mismatch(
                 f"{case.name} {sample.name} in {self.precision}, against the {against}: {verdict}{finding}",
                 failure=verdict.result,

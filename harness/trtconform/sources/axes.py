@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
@@ -22,17 +22,13 @@ _IMAGE_SIDES = ((32, 64, 224), (64, 128, 256), (224, 224, 224), (4, 8, 16))
 class Axes:
     """An axis without a name is called ``INPUT:POSITION``. One called ``a + b`` is that sum."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: ir.Model) -> None:
         self.of: dict[str, list[int | str]] = {}
         for value in walk.real_inputs(model.graph):
-            if not value.type.tensor_type.HasField("shape"):
+            if value.shape is None:
                 raise InputError(f"the model does not say how many axes input {value.name!r} has. Declare its shape.")
-            self.of[value.name] = [
-                dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0
-                else dim.dim_param if dim.dim_param not in ("", "?", "-1", "None")
-                else f"{value.name}:{index}"
-                for index, dim in enumerate(value.type.tensor_type.shape.dim)
-            ]  # fmt: skip
+            name = walk.name_of(value)
+            self.of[name] = [_axis(dim, f"{name}:{index}") for index, dim in enumerate(value.shape)]
         every = [axis for axes in self.of.values() for axis in axes if isinstance(axis, str)]
         self.names = list(dict.fromkeys(part for axis in every for part in _terms(axis) if not part.isdecimal()))
         leading = [axes[0] for axes in self.of.values() if len(axes) > 1 and axes[0] in self.names]
@@ -113,6 +109,12 @@ class Axes:
             return {name: axes.index(axis) for name, axes in self.of.items() for axis in self.batch if axis in axes}
         leading = {axes[0] if len(axes) > 1 else None for axes in self.of.values()}
         return dict.fromkeys(self.of, 0) if len(leading) == 1 and None not in leading else {}
+
+
+def _axis(dim: int | ir.SymbolicDim, unnamed: str) -> int | str:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else unnamed
+    return unnamed if dim.value in (None, "", "?", "-1", "None") else str(dim.value)
 
 
 def _terms(axis: str) -> list[str]:

@@ -1,17 +1,16 @@
 """Making up inputs that are valid for what the graph does with them."""
 
-import functools
 from collections.abc import Mapping
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform import seeded, tensors
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
 from trtconform.graph.footprint import inner_shapes
 from trtconform.graph.signature import Shape, Signature
-from trtconform.graph.uses import Uses
+from trtconform.graph.uses import use_of
 from trtconform.sources.spec import Recipe
 
 ASK = "Give inputs with --inputs or, in a case file, with samples or [inputs.NAME]."
@@ -21,14 +20,10 @@ _STEPS = 1 << 24
 
 
 class Generator:
-    def __init__(self, model: onnx.ModelProto, recipes: Mapping[str, Recipe]) -> None:
+    def __init__(self, model: ir.Model, recipes: Mapping[str, Recipe]) -> None:
         self._model, self._recipes, self._ports = model, recipes, Signature.of(model).inputs
         for name in recipes.keys() - self._ports.keys():
             raise InputError(f"[inputs.{name}]: the model has no such input. {suggestion(name, self._ports)}")
-
-    @functools.cached_property
-    def _uses(self) -> Uses:
-        return Uses(self._model)
 
     def inputs(self, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
         return {name: self._make(name, shapes[name], self._recipe(name, shapes)) for name in self._ports}
@@ -38,7 +33,7 @@ class Generator:
             return self._recipes[name]
         dtype = self._ports[name].dtype
         floating = tensors.is_float(dtype)
-        use = self._uses.of(name, integer=not floating)
+        use = use_of(next(value for value in self._model.graph.inputs if value.name == name), integer=not floating)
         if dtype.kind == "b" or "mask" in name.lower() or (not floating and "Not" in use.operators and not use.tables):
             return Recipe(mask=True)
         known = inner_shapes(self._model, shapes) if use.tables else {}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform._util import resources
 from trtconform._util.toml import suggestion
@@ -15,11 +15,11 @@ from trtconform.case import Case, Sample
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions
 from trtconform.graph.footprint import least_bytes
-from trtconform.graph.loading import load_model
+from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.widen import upcast
-from trtconform.parallel.collectives import collectives
+from trtconform.parallel.collectives import rank_count
 from trtconform.parallel.unrolling import unroll
 from trtconform.precision import Precision
 from trtconform.sources import arrays
@@ -44,7 +44,7 @@ class Step(NamedTuple):
 class LoadedModel:
     """Making one checks all that can be checked without running the model."""
 
-    def __init__(self, spec: CaseSpec, graphs: list[onnx.ModelProto] | None = None) -> None:
+    def __init__(self, spec: CaseSpec, graphs: list[ir.Model] | None = None) -> None:
         self.spec = spec
         for source in spec.plugins:
             load_plugin(source, spec.folder)
@@ -166,13 +166,13 @@ class LoadedModel:
         return next((each for each in steps if each.kind == "optimal"), steps[0])
 
 
-def _graphs(spec: CaseSpec) -> list[onnx.ModelProto]:
-    first = load_model(spec.path(spec.model.replace("{rank}", "0")))
-    count = max((each.ranks for each in collectives(first)), default=1)
+def _graphs(spec: CaseSpec) -> list[ir.Model]:
+    first = load_graph(spec.path(spec.model.replace("{rank}", "0")))
+    count = rank_count(first)
     if count > 1 and spec.ranks not in ((), (count,)):
         raise InputError(
             f"{spec.model} is sharded for {count} ranks, not {', '.join(map(str, spec.ranks))}. Use {count}."
         )
     if "{rank}" not in spec.model:
         return [first] * count
-    return [first, *(load_model(spec.path(spec.model.replace("{rank}", str(rank)))) for rank in range(1, count))]
+    return [first, *(load_graph(spec.path(spec.model.replace("{rank}", str(rank)))) for rank in range(1, count))]

@@ -27,7 +27,7 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
     """The subject's spec has a range for every axis, and skips the optional samples that the model cannot run."""
     progress.report(f"reading {spec.model}")
     subject = LoadedModel(spec)
-    model = subject.case(Precision.FP32).model
+    model = subject.case(Precision.FP32).graph
     for node in (each for each in walk.all_nodes(model.graph) if each.op_type.startswith(_RANDOM)):
         raise InputError(f"node {walk.label(node)!r} is random, so no output can be judged. Make its result an input.")
     for step in subject.steps[:1]:

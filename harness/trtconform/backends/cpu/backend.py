@@ -1,6 +1,5 @@
 """The cpu backend. On one rank it is also the baseline that error budgets are measured on."""
 
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,16 +7,20 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 
 from trtconform import tensors
+from trtconform._util import resources
 from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch
-from trtconform.backends.cpu.stages import cut
+from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
 from trtconform.errors import InputError
 from trtconform.execution.world import World
 from trtconform.graph import quantized, walk
+from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.runtime import in_supported_opset
+from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Signature
 from trtconform.graph.widen import emulate
 from trtconform.plugins import catalog
@@ -31,16 +34,16 @@ class CpuBackend:
     def identity(self) -> Mapping[str, Any]:
         return {"onnxruntime": onnxruntime.__version__}
 
-    def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan:
+    def compile(self, model: ir.Model, options: BuildOptions) -> Plan:
         emulation = _emulation(model, options.precision)
         referred = [node.op_type for node in walk.all_nodes(model.graph) if catalog.needs_reference(node)]
-        return Plan(memoryview(emulation.SerializeToString()), plugins=dict.fromkeys(referred, BY_REFERENCE))
+        return Plan(memoryview(to_proto(emulation).SerializeToString()), plugins=dict.fromkeys(referred, BY_REFERENCE))
 
     def enter(self, world: World) -> bool:
         return False
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
-        return CpuEngine(onnx.ModelProto.FromString(bytes(plan.data)), signature, world)
+        return CpuEngine(load_graph(onnx.ModelProto.FromString(bytes(plan.data))), signature, world)
 
     def connect(self, engine: Engine) -> None:
         """The engine's world is all that it needs."""
@@ -52,16 +55,17 @@ class CpuBackend:
 class CpuEngine(Engine):
     clock = "host clock"
 
-    def __init__(self, emulation: onnx.ModelProto, signature: Signature, world: World) -> None:
+    def __init__(self, emulation: ir.Model, signature: Signature, world: World) -> None:
         super().__init__(signature, world)
-        threads = max(1, len(os.sched_getaffinity(0)) // world.local.size)
-        self._stages, self._weights = cut(emulation, threads, world)
+        threads = max(1, min(resources.threads(), resources.cores() // world.local.size))
+        self._stages, self._weights = open_stages(emulation, threads, world)
         self._emulation = emulation if threads > 1 else None
 
     def use_one_thread(self) -> None:
         """Threads that wait for each other on a busy machine make a time vary by a third from run to run."""
         if self._emulation:
-            self._stages, self._emulation = cut(self._emulation, 1, self.world)[0], None
+            self._stages, self._weights = open_stages(self._emulation, 1, self.world)
+            self._emulation = None
 
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings:
         halves = (Precision.FP16.dtype, Precision.BF16.dtype)
@@ -101,13 +105,14 @@ class _Bindings:
         return {name: tensors.convert(each, ports[name].dtype).copy() for name, each in self.results.items()}
 
 
-def _emulation(typed: onnx.ModelProto, precision: Precision) -> onnx.ModelProto:
+def _emulation(typed: ir.Model, precision: Precision) -> ir.Model:
     return in_supported_opset(emulate(typed, tf32=precision == Precision.TF32))
 
 
-def open_engine(typed: onnx.ModelProto, precision: Precision, *, nudged: bool = False) -> Engine:
-    """A one-rank engine for a graph that is already in `precision`. See `quantized.nudge` for `nudged`."""
-    emulation = _emulation(typed, precision)
-    if nudged:
-        quantized.nudge(emulation)
-    return CpuEngine(emulation, Signature.of(typed), World())
+def open_engine(typed: ModelSource, precision: Precision, *, dithered: bool = False) -> Engine:
+    """A one-rank engine for a graph that is already in `precision`. See `quantized.dither` for `dithered`."""
+    model = load_graph(typed)
+    emulation = _emulation(model, precision)
+    if dithered:
+        quantized.dither(emulation)
+    return CpuEngine(emulation, Signature.of(model), World())

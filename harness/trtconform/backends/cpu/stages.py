@@ -5,18 +5,21 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.execution.world import World
-from trtconform.graph import partition, walk, weights
+from trtconform.graph import walk
+from trtconform.graph.partition import partition
 from trtconform.graph.runtime import open_session
-from trtconform.graph.types import numpy_type
+from trtconform.graph.types import Types, numpy_type
 from trtconform.graph.widen import ROUNDING_ATTRIBUTE
 from trtconform.parallel.collectives import OP_TYPE, Collective
 from trtconform.plugins import catalog, reference
 from trtconform.plugins.plugin import field_values
+
+_MOST_THREAD_POOLS = 3
 
 
 class Stage(Protocol):
@@ -24,11 +27,11 @@ class Stage(Protocol):
 
 
 class Computation:
-    """A stretch of ordinary nodes."""
+    """A subgraph of ordinary nodes."""
 
-    def __init__(self, model: onnx.ModelProto, threads: int) -> None:
-        self._inputs = [value.name for value in model.graph.input]
-        self._outputs = [value.name for value in model.graph.output]
+    def __init__(self, model: ir.Model, threads: int) -> None:
+        self._inputs = [walk.name_of(value) for value in model.graph.inputs]
+        self._outputs = [walk.name_of(value) for value in model.graph.outputs]
         try:
             self._session = open_session(model, threads=threads)
         except Exception as error:  # ONNX Runtime's errors share no base class
@@ -60,13 +63,15 @@ class Exchange:
 class Referral:
     """A plugin's node, computed by its reference function."""
 
-    def __init__(self, node: onnx.NodeProto, types: Mapping[str, int]) -> None:
-        self._node, self._plugin, self._fields = node, catalog.with_reference(node), field_values(node)
-        self._rounding = numpy_type(self._fields.pop(ROUNDING_ATTRIBUTE, onnx.TensorProto.FLOAT))
-        self._dtypes = [numpy_type(types[name]) for name in node.output]
+    def __init__(self, node: ir.Node, types: Types) -> None:
+        self._node = node
+        self._plugin = catalog.with_reference(node)
+        self._fields = field_values(node)
+        self._rounding = numpy_type(self._fields.pop(ROUNDING_ATTRIBUTE, ir.DataType.FLOAT))
+        self._dtypes = [numpy_type(types[value]) for value in node.outputs]
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        inputs = [values[name] if name else None for name in self._node.input]
+        inputs = [values[walk.name_of(value)] if value else None for value in self._node.inputs]
         results = reference.compute(self._plugin, inputs, self._fields, self._rounding, count=len(self._dtypes))
         for index, (result, dtype) in enumerate(zip(results, self._dtypes, strict=True)):
             if tensors.is_float(result.dtype) != tensors.is_float(dtype):
@@ -74,18 +79,25 @@ class Referral:
                     f"the reference of node {walk.label(self._node)!r} gives output {index} as {result.dtype}, and the "
                     f"graph as {dtype}. Declare its type in the graph's value_info, or correct the reference."
                 )
-        return dict(zip(self._node.output, map(tensors.convert, results, self._dtypes), strict=True))
+        return dict(
+            zip(map(walk.name_of, self._node.outputs), map(tensors.convert, results, self._dtypes), strict=True)
+        )
 
 
-def cut(model: onnx.ModelProto, threads: int, world: World) -> tuple[list[Stage], dict[str, np.ndarray]]:
-    """The stages in order, and the weights that are used outside any computation."""
-    parts = partition.cut(model, lambda node: node.op_type == OP_TYPE or catalog.needs_reference(node))
+def open_stages(model: ir.Model, threads: int, world: World) -> tuple[list[Stage], dict[str, np.ndarray]]:
+    """The stages in order, and the weights that are used outside any computation.
 
-    def stage(part: onnx.ModelProto | onnx.NodeProto) -> Stage:
-        if isinstance(part, onnx.ModelProto):
-            return Computation(part, threads)
+    Each session keeps threads of its own, so only the largest few computations get more than one.
+    """
+    parts = partition(model, lambda node: node.op_type == OP_TYPE or catalog.needs_reference(node))
+    subgraphs = [part for part in parts.stages if isinstance(part, ir.Model)]
+    threaded = sorted(subgraphs, key=lambda part: -len(part.graph))[:_MOST_THREAD_POOLS]
+
+    def stage(part: ir.Model | ir.Node) -> Stage:
+        if isinstance(part, ir.Model):
+            return Computation(part, threads if part in threaded else 1)
         if part.op_type == OP_TYPE:
-            return Exchange(Collective.of(part), part.input[0], part.output[0], world)
+            return Exchange(Collective.of(part), walk.name_of(part.inputs[0]), walk.name_of(part.outputs[0]), world)
         return Referral(part, parts.types)
 
-    return [*map(stage, parts.stages)], {tensor.name: weights.to_array(tensor) for tensor in parts.weights}
+    return [stage(part) for part in parts.stages], parts.weights

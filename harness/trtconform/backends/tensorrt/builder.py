@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from trtconform._util.cache import Cache
 from trtconform.backends import machine, tf32
@@ -39,7 +39,7 @@ class TensorRTBuilder:
             "tf32": tf32.enabled(),
         }
 
-    def compile(self, model: onnx.ModelProto, options: BuildOptions) -> Plan:
+    def compile(self, model: ir.Model, options: BuildOptions) -> Plan:
         tf32.require(options.precision)
         if network_of(model):  # its definition may depend on anything
             return Plan(build(model, options))
@@ -60,7 +60,7 @@ class TensorRTBuilder:
         return Plan(entry.data, entry.origin, how)
 
 
-def _plugin_versions(model: onnx.ModelProto) -> list[list[str]] | None:
+def _plugin_versions(model: ir.Model) -> list[list[str]] | None:
     """The graph's plugins with a hash of their source, or None if some plugin's code cannot be identified."""
     found = []
     for identity in sorted(set(map(Identity.of, registry.plugin_nodes(model)))):

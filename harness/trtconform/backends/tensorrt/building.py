@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from trtconform.backends import machine
 from trtconform.backends.base import BuildOptions
@@ -15,7 +15,7 @@ from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.errors import BuildError, InputError, NeedsGpu
-from trtconform.graph import weights
+from trtconform.graph import saving
 from trtconform.graph.signature import Profile, ValueRange
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog
@@ -28,16 +28,16 @@ _INTERNAL = re.compile(r"Internal Error|Myelin|Cuda Runtime|Could not find any i
 _REFUSAL = re.compile(r"not supported|unsupported|does not support", re.IGNORECASE)
 
 
-def network_of(model: onnx.ModelProto) -> Network | None:
+def network_of(model: ir.Model) -> Network | None:
     """The definition that `model` stands for, if it is no real ONNX graph."""
-    found = catalog.find(model.graph.node[0]) if len(model.graph.node) == 1 else None
+    found = catalog.find(model.graph[0]) if len(model.graph) == 1 else None
     return found if isinstance(found, Network) else None
 
 
 class Draft:
     """A graph as TensorRT's network, with all that has to live as long as that does."""
 
-    def __init__(self, model: onnx.ModelProto, precision: Precision) -> None:
+    def __init__(self, model: ir.Model, precision: Precision) -> None:
         LOG.clear()
         try:
             self.builder = trt.Builder(LOG)
@@ -51,16 +51,13 @@ class Draft:
         network = network_of(model)
         self._weights = define(network, model, self.network, precision) if network else self._parse(model)
 
-    def _parse(self, model: onnx.ModelProto) -> Any:
+    def _parse(self, model: ir.Model) -> Any:
         if foreign := catalog.candidates(model):
             compat.prepare_for_plugins()
             compat.enable_aliasing(self.config)
         parser = trt.OnnxParser(self.network, LOG)
-        if weights.any_in_file(model):
-            with weights.saved(model) as path:
-                parsed = parser.parse_from_file(path)
-        else:
-            parsed = parser.parse(model.SerializeToString())
+        with saving.serialized(model) as source:
+            parsed = parser.parse(source) if isinstance(source, bytes) else parser.parse_from_file(source)
         if parsed:
             return parser
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
@@ -69,7 +66,7 @@ class Draft:
         raise BuildError(explain("\n".join([f"{compat.NAME}'s parser refused the graph:", *lines, *hint])))
 
 
-def build(model: onnx.ModelProto, options: BuildOptions) -> memoryview:
+def build(model: ir.Model, options: BuildOptions) -> memoryview:
     draft = Draft(model, options.precision)
     config = draft.config
     draft.network.name = options.name or draft.network.name

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.backends.tensorrt import compat
@@ -73,7 +73,7 @@ class Definition:
         return add
 
 
-def define(network: Network, model: onnx.ModelProto, native: Any, precision: Precision) -> Definition:
+def define(network: Network, model: ir.Model, native: Any, precision: Precision) -> Definition:
     """Add the layers. `model` is the network's one node, retyped. Keep the result until the plan is built."""
     signature, definition = Signature.of(model), Definition(native, precision)
     inputs = [

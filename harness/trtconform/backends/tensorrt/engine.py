@@ -19,7 +19,6 @@ from trtconform.backends.tensorrt.partitioned_plan import EnginePartition, Parti
 from trtconform.backends.tensorrt.stopwatch import GpuStopwatch
 from trtconform.errors import PluginError, RunError
 from trtconform.execution.world import World
-from trtconform.graph import weights
 from trtconform.graph.signature import Signature
 
 
@@ -33,7 +32,7 @@ class TensorRTEngine(Engine):
         self.stream = torch.cuda.Stream(self.device)
         self.communicator: Communicator | None = None
         pieces = PartitionedPlan.unpack(plan.data) or PartitionedPlan(
-            [EnginePartition(plan.data, signature.ranks > 1)], []
+            [EnginePartition(plan.data, signature.ranks > 1)], {}
         )
         self._kept = kept = plan.kernels
         self.steps: list[Context | HostedPlugin] = [
@@ -47,7 +46,7 @@ class TensorRTEngine(Engine):
             else HostedPlugin(piece, self.stream)
             for at, piece in enumerate(pieces.steps)
         ]
-        self._weights = {tensor.name: self._upload(weights.to_array(tensor)) for tensor in pieces.weights}
+        self._weights = {name: self._upload(array) for name, array in pieces.weights.items()}
         self._launch: _Bindings | None = None
         self._turn = threading.Lock()
 

@@ -7,7 +7,9 @@ import zipfile
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from trtconform.backends.tensorrt.plugins.instance import PluginTensorDesc
 from trtconform.graph.signature import ShapeRange
@@ -41,7 +43,7 @@ class PluginPartition:
 @dataclass(frozen=True)
 class PartitionedPlan:
     steps: list[EnginePartition | PluginPartition]
-    weights: list[onnx.TensorProto]
+    weights: dict[str, np.ndarray]
 
     def pack(self) -> memoryview:
         buffer = io.BytesIO()
@@ -57,7 +59,8 @@ class PartitionedPlan:
                 else dataclasses.asdict(step)
                 for step in self.steps
             ]
-            content = {"steps": steps, "weights": [each.SerializeToString() for each in self.weights]}
+            weights = [numpy_helper.from_array(array, name).SerializeToString() for name, array in self.weights.items()]
+            content = {"steps": steps, "weights": weights}
             text = json.dumps(content, default=store)
             archive.writestr("pieces.json", text)
         return buffer.getbuffer()
@@ -69,7 +72,8 @@ class PartitionedPlan:
             return None
         with zipfile.ZipFile(io.BytesIO(plan)) as archive:
             content = json.loads(archive.read("pieces.json"))
-            weights = [onnx.TensorProto.FromString(archive.read(name)) for name in content["weights"]]
+            tensors = [onnx.TensorProto.FromString(archive.read(name)) for name in content["weights"]]
+            weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
             return cls([_step(each, archive) for each in content["steps"]], weights)
 
 

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
 
 from trtconform.backends.base import BuildOptions, Plan
 from trtconform.backends.tensorrt import compat
@@ -14,7 +13,8 @@ from trtconform.backends.tensorrt.plugins import registry
 from trtconform.backends.tensorrt.plugins.instance import Creator, PluginTensorDesc
 from trtconform.backends.tensorrt.types import DTYPES, type_name
 from trtconform.errors import BuildError
-from trtconform.graph import partition, walk
+from trtconform.graph import editing, walk
+from trtconform.graph.partition import Partitions, partition
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.types import numpy_type, onnx_type
 from trtconform.parallel.collectives import collectives
@@ -22,16 +22,16 @@ from trtconform.plugins.plugin import BETWEEN_ENGINES, Identity, field_values
 
 
 def build_partitioned(
-    model: onnx.ModelProto, options: BuildOptions, compile: Callable[[onnx.ModelProto, BuildOptions], Plan]
+    model: ir.Model, options: BuildOptions, compile: Callable[[ir.Model, BuildOptions], Plan]
 ) -> Plan:
     nodes = registry.plugin_nodes(model)
-    parts = partition.cut(model, lambda node: node in nodes)
+    parts = partition(model, lambda node: node in nodes)
     known = _Tensors(Signature.of(model), parts, options.profiles or [{}])
     steps: list[EnginePartition | PluginPartition] = []
     origins = set()
     for index, stage in enumerate(parts.stages):
-        if isinstance(stage, onnx.NodeProto):
-            steps.append(_plugin_piece(stage, known))
+        if isinstance(stage, ir.Node):
+            steps.append(_plugin_partition(stage, known))
             continue
         profiles = _declare_shapes(stage, known, options)
         plan = compile(stage, dataclasses.replace(options, profiles=profiles, name=f"{options.name}-piece{index}"))
@@ -43,14 +43,16 @@ def build_partitioned(
 
 
 class _Tensors:
-    """The types of the tensors between the pieces, and their shapes at each profile's min, opt and max."""
+    """The types of the tensors between the partitions, and their shapes at each profile's min, opt and max."""
 
-    def __init__(self, signature: Signature, parts: partition.Partitions, profiles: Sequence[Profile]) -> None:
+    def __init__(self, signature: Signature, parts: Partitions, profiles: Sequence[Profile]) -> None:
         self.profiles, self.corners = len(profiles), 3 * len(profiles)
         self.types = {name: type_name(port.dtype) for name, port in signature.inputs.items()}
-        self.types |= {tensor.name: type_name(numpy_type(tensor.data_type)) for tensor in parts.weights}
-        self.declared = parts.types
-        self.shapes: dict[str, list[Shape]] = {each.name: [tuple(each.dims)] * self.corners for each in parts.weights}
+        self.types |= {name: type_name(array.dtype) for name, array in parts.weights.items()}
+        self.declared = {value.name: dtype for value, dtype in parts.types.items()}
+        self.shapes: dict[str, list[Shape]] = {
+            name: [array.shape] * self.corners for name, array in parts.weights.items()
+        }
         for name, port in signature.inputs.items():
             static = (tuple(size or 0 for size in port.shape or ()),) * 3
             spans = (dataclasses.astuple(profile[name]) if name in profile else static for profile in profiles)
@@ -64,57 +66,61 @@ class _Tensors:
         )
 
 
-def _declare_shapes(piece: onnx.ModelProto, known: _Tensors, options: BuildOptions) -> list[Profile]:
-    """Have TensorRT's parser work out the outputs at each corner. Returns the piece's profiles."""
+def _declare_shapes(subgraph: ir.Model, known: _Tensors, options: BuildOptions) -> list[Profile]:
+    """Have TensorRT's parser work out the outputs at each corner. Returns the subgraph's profiles."""
 
-    def declare(values: Sequence[onnx.ValueInfoProto], shape_of: Callable[[str], Sequence[int | None] | None]) -> None:
+    def declare(values: Sequence[ir.Value], shape_of: Callable[[str], Sequence[int | None] | None]) -> None:
         for value in values:
-            element = onnx_type(DTYPES[known.types[value.name]])
-            value.type.CopyFrom(helper.make_tensor_type_proto(element, shape_of(value.name)))
+            shape = shape_of(walk.name_of(value))
+            editing.declare(value, onnx_type(DTYPES[known.types[walk.name_of(value)]]))
+            value.shape = None if shape is None else ir.Shape(shape)
 
     def dynamic(name: str) -> list[int | None]:
         slot = known.slot(name, 0)
         return [size if fixed else None for size, fixed in zip(slot.span.opt, slot.fixed, strict=True)]
 
-    graph = piece.graph
-    for value in graph.output:
-        known.types[value.name] = type_name(numpy_type(known.declared[value.name]))
-    declare(graph.output, lambda name: None)
+    graph = subgraph.graph
+    outputs = [walk.name_of(value) for value in graph.outputs]
+    for name in outputs:
+        known.types[name] = type_name(numpy_type(known.declared[name]))
+    declare(graph.outputs, lambda name: None)
     for corner in range(known.corners):
         declare(
-            graph.input, {name: shapes[corner] for name, shapes in known.shapes.items() if corner < len(shapes)}.get
+            graph.inputs, {name: shapes[corner] for name, shapes in known.shapes.items() if corner < len(shapes)}.get
         )
-        draft = Draft(piece, options.precision)
-        for index, value in enumerate(graph.output):
+        draft = Draft(subgraph, options.precision)
+        for index, name in enumerate(outputs):
             shape = tuple(draft.network.get_output(index).shape)
             if -1 in shape:
                 raise BuildError(
-                    f"the shape of {value.name!r} depends on data, so the graph cannot be cut at its plugins, as "
+                    f"the shape of {name!r} depends on data, so the graph cannot be cut at its plugins, as "
                     f"{compat.NAME} {compat.VERSION} needs. Use a TensorRT that builds plugins."
                 )
-            known.shapes[value.name] = [*known.shapes.get(value.name, [])[:corner], shape]
-    declare(graph.input, dynamic)
-    varying = [value.name for value in graph.input if None in dynamic(value.name)]
+            known.shapes[name] = [*known.shapes.get(name, [])[:corner], shape]
+    declare(graph.inputs, dynamic)
+    varying = [name for name in map(walk.name_of, graph.inputs) if None in dynamic(name)]
     return [{name: known.slot(name, index).span for name in varying} for index in range(known.profiles) if varying]
 
 
-def _plugin_piece(node: onnx.NodeProto, known: _Tensors) -> PluginPartition:
+def _plugin_partition(node: ir.Node, known: _Tensors) -> PluginPartition:
     """Take the plugin through the steps that TensorRT's builder would."""
     layer, values = walk.label(node), field_values(node)
     if "tensorrt_plugin_shape_input_indices" in values:
         raise BuildError(f"plugin {layer!r} has shape inputs, so it can run only in a TensorRT that builds plugins.")
-    creator, names = Creator(registry.require(Identity.of(node))), [name for name in node.input if name]
+    creator = Creator(registry.require(Identity.of(node)))
+    names = [walk.name_of(value) for value in node.inputs if value]
+    outputs = [walk.name_of(value) for value in node.outputs]
     given = creator.fields_from(values)
     plugin = creator.create(layer, given, "BUILD")
     first = [known.slot(name, 0) for name in names]
     types = plugin.output_types(first)
-    if len(types) != len(node.output):
-        raise BuildError(f"plugin {layer!r} has {len(types)} outputs, and its node {len(node.output)}. Correct one.")
+    if len(types) != len(outputs):
+        raise BuildError(f"plugin {layer!r} has {len(types)} outputs, and its node {len(outputs)}. Correct one.")
     corners = [plugin.output_shapes(first, [known.shapes[name][at] for name in names]) for at in range(known.corners)]
-    for index, name in enumerate(node.output):
+    for index, name in enumerate(outputs):
         known.types[name], known.shapes[name] = types[index], [shapes[index] for shapes in corners]
 
-    slots = [[known.slot(name, index) for name in (*names, *node.output)] for index in range(known.profiles)]
+    slots = [[known.slot(name, index) for name in (*names, *outputs)] for index in range(known.profiles)]
     sides = [(each[: len(names)], each[len(names) :]) for each in slots]
     if not all(plugin.accepts(*each) for each in sides):
         raise BuildError(
@@ -125,6 +131,4 @@ def _plugin_piece(node: onnx.NodeProto, known: _Tensors) -> PluginPartition:
     aliased, tactic = plugin.aliased_inputs(len(names)), plugin.tactics()[0]
     fields = plugin.serialize()
     plugin.destroy()
-    return PluginPartition(
-        creator.identity, layer, names, [*node.output], slots, given, fields, aliased, workspace, tactic
-    )
+    return PluginPartition(creator.identity, layer, names, outputs, slots, given, fields, aliased, workspace, tactic)

@@ -1,20 +1,20 @@
 """The oracle: a graph evaluated node by node, in float64 throughout."""
 
-from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto
+import onnx_ir as ir
 
 from trtconform import tensors
+from trtconform._util import resources
 from trtconform.errors import InputError
-from trtconform.graph import walk, weights
+from trtconform.graph import walk
+from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.signature import Signature
-from trtconform.graph.types import HALF_TYPES
+from trtconform.graph.types import FLOAT, HALF_TYPES
 from trtconform.graph.widen import widen
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog, reference
@@ -24,8 +24,11 @@ from trtconform.reference.oracle.kernels import Kernel
 from trtconform.reference.oracle.reductions import PRODUCTS, reduction_length
 from trtconform.summation import Summation
 
-Values = MutableMapping[str, Any]
+Values = dict[ir.Value, Any]
 Body = Callable[[Sequence[Any]], list[Any]]
+
+_THREADS_FROM = 1 << 16
+"""Values. For a node that reads fewer, starting threads takes longer than computing it."""
 
 
 @dataclass(frozen=True)
@@ -47,91 +50,112 @@ class Evaluation:
         return f"the graph in float64 (ONNX Runtime{fallbacks}{referred}{inexact})"
 
 
-def evaluate(model: onnx.ModelProto, inputs: tensors.Tensors, *, also: Sequence[str] = ()) -> Evaluation:
+def evaluate(source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str] = ()) -> Evaluation:
     """The graph's outputs, and the inner tensors named in `also`."""
+    model = load_graph(source).clone()
     if collectives(model):
         raise InputError(
             "the oracle evaluates whole graphs, and this one has collectives. Give it the unsharded graph."
         )
-    wide = walk.copy_of(model)
-    widen(wide, (*HALF_TYPES, TensorProto.FLOAT), TensorProto.DOUBLE)
-    wanted = [*(value.name for value in model.graph.output), *also]
-    interpreter = _Interpreter(wide)
+    widen(model, (*HALF_TYPES, FLOAT), ir.DataType.DOUBLE)
+    known = walk.defined(model.graph)
+    wanted = [*model.graph.outputs, *(known[name] for name in also)]
+    feeds = {known[name]: array for name, array in Signature.of(model).conform(inputs).items()}
+    interpreter = _Interpreter(model)
     with np.errstate(all="ignore"):
-        results = interpreter.run(wide.graph, dict(Signature.of(wide).conform(inputs)), wanted)
-    fallbacks = {each.node.op_type for each in interpreter.kernels.values() if each.source == "onnx.reference"}
-    inexact = {each.node.op_type for each in interpreter.kernels.values() if not each.exact}
-    referred = {each.node.op_type for each in interpreter.kernels.values() if each.plugin}
-    named = (tuple(sorted(names)) for names in (fallbacks, inexact, referred))
-    return Evaluation(dict(zip(wanted, results, strict=True)), interpreter.summation, *named)
+        results = interpreter.run(model.graph, feeds, wanted)
+    return Evaluation(
+        dict(zip(map(walk.name_of, wanted), results, strict=True)),
+        interpreter.summation,
+        tuple(sorted(interpreter.fallbacks)),
+        tuple(sorted(interpreter.inexact)),
+        tuple(sorted(interpreter.referred)),
+    )
 
 
 class _Interpreter:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.opsets = model.opset_import
-        self.kernels: dict[tuple[int, ...], Kernel] = {}
+    def __init__(self, model: ir.Model) -> None:
         self.summation = Summation()
-        self._chains: dict[str, int] = {}
+        self.fallbacks: set[str] = set()
+        self.inexact: set[str] = set()
+        self.referred: set[str] = set()
+        self._model = model
+        self._repeated: dict[ir.Node, Kernel] = {}
+        self._chains: dict[ir.Value, int] = {}
 
-    def run(
-        self, graph: onnx.GraphProto, values: Values, wanted: Sequence[str], path: tuple[int, ...] = ()
-    ) -> list[Any]:
-        unread = {tensor.name: tensor for tensor in graph.initializer}
-        own = walk.defined(graph) - set(wanted)
-        last_use = {name: index for index, node in enumerate(graph.node) for name in walk.reads(node)}
+    def run(self, graph: ir.Graph, values: Values, wanted: Sequence[ir.Value]) -> list[Any]:
+        """Each tensor is dropped after its last use, and a weight is read for each node that uses it."""
+        last_use = {value: node for node in graph for value in walk.reads(node)}
+        kept = set(wanted)
 
-        def fetch(name: str) -> Any:
-            if name in unread:
-                values[name] = weights.to_array(unread.pop(name))
-            if name not in values:
-                raise InputError(f"the graph uses {name!r}, which no earlier node makes. Export it again.")
-            return values[name]
+        def fetch(value: ir.Value) -> Any:
+            if value in values or value.const_value is None:
+                return values[value]
+            return value.const_value.numpy()
 
-        for index, node in enumerate(graph.node):
-            read = {name: fetch(name) for name in walk.reads(node)}
-            values.update(self._node(node, read, (*path, index)))
-            for name in read:
-                if last_use[name] == index and name in own:
-                    del values[name]
-        return [fetch(name) for name in wanted]
+        for node in graph:
+            read = {value: fetch(value) for value in walk.reads(node)}
+            values.update(self._node(node, read))
+            for value in read:
+                if last_use[value] is node and value not in kept:
+                    values.pop(value, None)
+        return [fetch(value) for value in wanted]
 
-    def _node(self, node: onnx.NodeProto, read: Values, path: tuple[int, ...]) -> dict[str, Any]:
-        inputs = [read[name] if name else None for name in node.input]
+    def _node(self, node: ir.Node, read: Values) -> Values:
+        inputs = [read[value] if value else None for value in node.inputs]
         if node.op_type in ("If", "Loop", "Scan"):
-            results = self._control_flow(node, inputs, read, path)
-            self._chains.update(dict.fromkeys(node.output, self.summation.product_chain))
-            return dict(zip(node.output, results, strict=False))
-        if path not in self.kernels:
-            self.kernels[path] = Kernel(node, self.opsets)
-        computed = self.kernels[path].run(inputs)
-        if plugin := self.kernels[path].plugin:
-            self._count_terms(node, reference.terms(plugin, inputs, field_values(node)))
+            results = self._control_flow(node, inputs, read)
+            self._chains.update(dict.fromkeys(node.outputs, self.summation.product_chain))
+            return dict(zip(node.outputs, results, strict=False))
+        kernel = self._kernel(node, inputs)
+        computed = kernel.run(inputs)
+        if kernel.source == "onnx.reference":
+            self.fallbacks.add(node.op_type)
+        if not kernel.exact:
+            self.inexact.add(node.op_type)
+        if kernel.plugin:
+            self.referred.add(node.op_type)
+            self._count_terms(node, reference.terms(kernel.plugin, inputs, field_values(node)))
         else:
             self._count_terms(node, reduction_length(node, inputs, computed[0]))
-        return dict(zip(filter(None, node.output), computed, strict=False))
+        return dict(zip(walk.results(node), computed, strict=False))
 
-    def _count_terms(self, node: onnx.NodeProto, length: int) -> None:
+    def _kernel(self, node: ir.Node, inputs: list[Any]) -> Kernel:
+        """Only the kernels of loop bodies are kept, and those have no threads of their own."""
+        if node.graph is self._model.graph:
+            large = sum(getattr(array, "size", 0) for array in inputs) >= _THREADS_FROM
+            return Kernel(node, self._model.opset_imports, resources.threads() if large else 1)
+        if node not in self._repeated:
+            self._repeated[node] = Kernel(node, self._model.opset_imports)
+        return self._repeated[node]
+
+    def _count_terms(self, node: ir.Node, length: int) -> None:
         by_tensor_cores = node.op_type in PRODUCTS or isinstance(catalog.find(node), Network)
-        product, known = length * by_tensor_cores, self.summation
-        chain = product + max((self._chains.get(name, 0) for name in node.input if name), default=0)
-        self._chains.update(dict.fromkeys(node.output, chain))
+        product = length if by_tensor_cores else 0
+        chain = product + max((self._chains.get(value, 0) for value in node.inputs if value), default=0)
+        self._chains.update(dict.fromkeys(node.outputs, chain))
+        known = self.summation
         self.summation = Summation(
             max(known.longest, length), max(known.longest_product, product), max(known.product_chain, chain)
         )
 
-    def _control_flow(self, node: onnx.NodeProto, inputs: list[Any], read: Values, path: tuple[int, ...]) -> list[Any]:
+    def _control_flow(self, node: ir.Node, inputs: list[Any], read: Values) -> list[Any]:
         given = walk.attributes(node)
-        taken = node.op_type == "If" and bool(inputs[0].item())
-        graph = given["body"] if node.op_type != "If" else given["then_branch" if taken else "else_branch"]
+        graph = given.get("body")
+        if node.op_type == "If":
+            graph = given["then_branch" if inputs[0].item() else "else_branch"]
+        assert isinstance(graph, ir.Graph)
 
         def body(arguments: Sequence[Any]) -> list[Any]:
-            own = dict(zip((value.name for value in walk.real_inputs(graph)), arguments, strict=True))
+            own = dict(zip(walk.real_inputs(graph), arguments, strict=True))
             self._chains.update(dict.fromkeys(own, self.summation.product_chain))
-            return self.run(graph, ChainMap(own, read), [value.name for value in graph.output], (*path, taken))
+            return self.run(graph, read | own, graph.outputs)
 
         if node.op_type == "If":
             return body([])
-        return _loop(body, inputs, len(node.output)) if node.op_type == "Loop" else _scan(body, inputs, given)
+        if node.op_type == "Loop":
+            return _loop(body, inputs, len(node.outputs))
+        return _scan(body, inputs, given)
 
 
 def _loop(body: Body, inputs: list[Any], outputs: int) -> list[Any]:

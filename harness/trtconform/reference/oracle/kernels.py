@@ -1,11 +1,12 @@
-"""One node in float64: by a plugin's reference, our own mend, ONNX Runtime or onnx.reference, or else in float32."""
+"""One node in float64: by a plugin's reference, an override, ONNX Runtime or onnx.reference, or else in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
@@ -21,15 +22,14 @@ _INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
 
 
 class Kernel:
-    def __init__(self, node: onnx.NodeProto, opsets: Sequence[onnx.OperatorSetIdProto]) -> None:
-        self.node = onnx.NodeProto()
-        self.node.CopyFrom(node)
-        for attribute in self.node.attribute:
-            if attribute.name in _INNER_TYPE_ATTRIBUTES:
-                attribute.i = TensorProto.DOUBLE
-        self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in opsets}
-        self.source = "mend" if node.op_type in OVERRIDES and node.domain in ("", "ai.onnx") else ""
-        """What computes the node; settled by the first run."""
+    """Computes one node. Its ONNX Runtime session has `threads` threads for as long as the kernel lives."""
+
+    def __init__(self, node: ir.Node, opsets: Mapping[str, int], threads: int = 1) -> None:
+        self.node = node
+        self.threads = threads
+        self.opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in opsets.items()}
+        self.source = "override" if node.op_type in OVERRIDES and not node.domain else ""
+        """What computes the node; decided by the first run."""
         self.plugin = catalog.with_reference(node) if catalog.needs_reference(node) else None
         self.exact = node.op_type not in FLOAT32_INSIDE
         self._runner: Any = None
@@ -45,14 +45,14 @@ class Kernel:
 
     def _compute(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if self.plugin:
-            return reference.compute(self.plugin, inputs, field_values(self.node), count=len(self.node.output))
-        if self.source == "mend":
+            return reference.compute(self.plugin, inputs, field_values(self.node), count=len(self.node.outputs))
+        if self.source == "override":
             try:
                 results = OVERRIDES[self.node.op_type](*inputs, **walk.attributes(self.node))
             except ValueError as error:
                 raise self._refusal([str(error)]) from None
-            return [np.asarray(result) for name, result in zip(self.node.output, results, strict=False) if name]
-        feeds = {name: value for name, value in zip(self.node.input, inputs, strict=True) if name}
+            return [np.asarray(result) for value, result in zip(self.node.outputs, results, strict=False) if value.name]
+        feeds = {walk.name_of(value): array for value, array in zip(self.node.inputs, inputs, strict=True) if value}
         if self._runner is not None:
             return self._runner.run(None, feeds)
         failures = []
@@ -73,15 +73,19 @@ class Kernel:
 
     def _refusal(self, failures: list[str]) -> BuildError:
         return BuildError(
-            f"the oracle cannot compute node {walk.label(self.node)!r} ({self.node.op_type}). Check its inputs, or "
+            f"the oracle cannot compute {walk.describe(self.node)}. Check its inputs, or "
             "give the case a reference of its own.\n  " + "\n  ".join(failures)
         )
 
     def _model(self, feeds: dict[str, Any], opsets: dict[str, int]) -> onnx.ModelProto:
         inputs = [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()]
-        outputs = [onnx.ValueInfoProto(name=name) for name in self.node.output if name]
+        node = ir.serde.serialize_node(self.node)
+        for attribute in node.attribute:
+            if attribute.name in _INNER_TYPE_ATTRIBUTES:
+                attribute.i = TensorProto.DOUBLE
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-        return helper.make_model(helper.make_graph([self.node], "node", inputs, outputs), opset_imports=imports)
+        return helper.make_model(helper.make_graph([node], "node", inputs, outputs), opset_imports=imports)
 
     def _in_runtime(self, feeds: dict[str, Any]) -> Any:
         opset = self.opsets.get("", newest_opset())
@@ -89,7 +93,7 @@ class Kernel:
             raise NotImplementedError("not exact in float64")
         if opset > newest_opset() and onnx.defs.get_schema(self.node.op_type, opset).since_version > newest_opset():
             raise NotImplementedError(f"opset {opset} is too new")
-        return open_session(self._model(feeds, self.opsets | {"": min(opset, newest_opset())}))
+        return open_session(self._model(feeds, self.opsets | {"": min(opset, newest_opset())}), threads=self.threads)
 
     def _in_float32(self, feeds: dict[str, Any]) -> Any:
         """The last resort. Its results are float32, by which the oracle knows to say so."""

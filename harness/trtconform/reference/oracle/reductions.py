@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtconform.graph import walk
 from trtconform.graph.widen import TENSOR_CORE_OPERATORS
@@ -16,7 +16,7 @@ PRODUCTS = {*TENSOR_CORE_OPERATORS, "Attention", "LSTM", "GRU", "RNN"}
 _EXACT = {"ReduceMax", "ReduceMin", "GlobalMaxPool"}
 
 
-def reduction_length(node: onnx.NodeProto, inputs: Sequence[Any], result: Any) -> int:
+def reduction_length(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
     first = inputs[0] if inputs else None
     if not isinstance(first, np.ndarray) or first.dtype != np.float64 or not first.size or not first.ndim:
         return 1

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from trtconform import tensors
 from trtconform.case import Case, Sample
@@ -62,15 +61,13 @@ def make_trials(
 
 
 def _expect(plugin: Plugin, arrays: list[np.ndarray], precision: Precision) -> Expectation:
-    def declare(name: str, array: np.ndarray) -> Any:
-        dtype = np.dtype(np.float32) if tensors.is_float(array.dtype) else tensors.dtype_of(array)
-        return helper.make_tensor_value_info(name, onnx_type(dtype), array.shape)
-
     inputs = {f"input {at}": each for at, each in enumerate(arrays)}
     wide = [tensors.wide(each) if tensors.is_float(each.dtype) else each for each in arrays]
     outputs = {str(at): each for at, each in enumerate(reference.compute(plugin, wide, {}))}
-    declared = ([declare(*each) for each in side.items()] for side in (inputs, outputs))
-    graph = helper.make_graph([plugin.node(list(inputs), list(outputs), plugin.name)], plugin.name, *declared)  # type: ignore[arg-type]
-    graph.node[0].domain = "trtconform"
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    types = {name: tensors.dtype_of(array) for name, array in (inputs | outputs).items()}
+    model = plugin.alone(
+        {name: array.shape for name, array in inputs.items()},
+        {name: array.shape for name, array in outputs.items()},
+        {name: dtype for name, dtype in types.items() if not tensors.is_float(dtype)},
+    )
     return expect(Case(plugin.name, model, plugins=[plugin]), inputs, precision)

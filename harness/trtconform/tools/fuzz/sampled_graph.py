@@ -1,4 +1,4 @@
-"""Drawing a graph together with its samples, knowing every tensor's shape in each of them."""
+"""Building a graph together with its samples, knowing every tensor's shape in each of them."""
 
 import contextlib
 import functools
@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from trtconform import seeded
 from trtconform.case import Case, Sample
 from trtconform.errors import InputError
+from trtconform.graph.builder import GraphBuilder, declaration, spanning
 from trtconform.graph.types import numpy_type, onnx_type
 from trtconform.parallel.collectives import Collective
 
@@ -56,20 +57,21 @@ class Value:
     def shape(self, sample: int) -> tuple[int, ...]:
         return tuple(each if isinstance(each, int) else each[sample] for each in self.dims)
 
-    def declared(self) -> onnx.ValueInfoProto:
-        """Axes that vary alike get the same name."""
-        shape = [each if isinstance(each, int) else "n" + "_".join(map(str, each)) for each in self.dims]
-        return helper.make_tensor_value_info(self.name, onnx_type(self.dtype), shape)
+    @property
+    def declared_shape(self) -> list[int | str]:
+        return [dim if isinstance(dim, int) else spanning([[size] for size in dim])[0] for dim in self.dims]
 
 
 class SampledGraph:
-    """``y = canvas("Relu", x)`` adds a node. An operand that is no `Value` becomes a constant, and None is left out."""
+    """A `GraphBuilder` that infers shapes: ``y = graph("Relu", x)`` adds a node.
+
+    An operand that is no `Value` becomes a constant, and None is left out.
+    """
 
     def __init__(self) -> None:
-        self._nodes: list[onnx.NodeProto] = []
+        self._graph = GraphBuilder("", OPSET)
         self._inputs: dict[Value, Callable[[int], Any]] = {}
         """What makes each one's values for a sample."""
-        self._constants: dict[str, onnx.TensorProto] = {}
         self._kept: list[str] = []
         self._count, self._samples = 0, 1
 
@@ -106,7 +108,7 @@ class SampledGraph:
         array = np.asarray(values)
         array = array.astype(_FLOAT) if array.dtype == np.float64 else array
         value = self._value("constant", array.shape, array.dtype)
-        self._constants[value.name] = numpy_helper.from_array(array, value.name)
+        self._graph.constant(array, value.name)
         return value
 
     def weights(self, *shape: Dim, terms: int = 1, offset: float = 0.0) -> Value:
@@ -133,18 +135,18 @@ class SampledGraph:
             own = _dims_of(shapes) if dims is None else dims
             results.append(self._value(operator, own, numpy_type(types[0].elem_type)))
         node.output[:], node.name = [each.name for each in results], results[0].name
-        self._nodes.append(node)
+        self._graph.nodes.append(node)
         return results
 
     def _infer(self, node: onnx.NodeProto, values: Sequence[Value], sample: int) -> list[onnx.TypeProto.Tensor]:
         types = {each.name: helper.make_tensor_type_proto(onnx_type(each.dtype), each.shape(sample)) for each in values}
-        small = (each for each in values if each.name in self._constants and math.prod(each.shape(0)) <= 16)
+        small = (each for each in values if each.name in self._graph.weights and math.prod(each.shape(0)) <= 16)
         try:
             found = onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(node.op_type, OPSET),
                 node,
                 types,
-                {each.name: self._constants[each.name] for each in small},
+                {each.name: self._graph.weights[each.name] for each in small},
             )
         except onnx.shape_inference.InferenceError as error:
             raise InvalidGraph(f"{node.op_type}: {error}") from None
@@ -153,9 +155,9 @@ class SampledGraph:
     @contextlib.contextmanager
     def in_fp32(self, wanted: bool = True) -> Iterator[None]:
         """The nodes added meanwhile stay in fp32 in every precision."""
-        start = len(self._nodes)
+        start = len(self._graph.nodes)
         yield
-        self._kept += [node.name for node in self._nodes[start:] if wanted]
+        self._kept += [node.name for node in self._graph.nodes[start:] if wanted]
 
     def reshape(self, x: Value, *dims: Dim) -> Value:
         """A dynamic axis has to keep its place, but for one."""
@@ -174,20 +176,22 @@ class SampledGraph:
         except InputError as error:
             raise InvalidGraph(str(error)) from None
         result = self._value(collective.operation, _dims_of(shapes), x.dtype)
-        self._nodes.append(collective.node(x.name, result.name))
+        self._graph.nodes.append(collective.node(x.name, result.name))
         return result
 
     def _subgraph(self, body: Callable[..., Sequence[Value]], *inputs: Value) -> tuple[onnx.GraphProto, list[Value]]:
-        outer, self._nodes = self._nodes, []
+        outer, self._graph.nodes = self._graph.nodes, []
         results = [self("Identity", each) for each in body(*inputs)]
-        nodes, self._nodes = self._nodes, outer
-        ports = ([each.declared() for each in side] for side in (inputs, results))
+        nodes, self._graph.nodes = self._graph.nodes, outer
+        ports = (
+            [declaration(value.name, value.declared_shape, value.dtype) for value in side] for side in (inputs, results)
+        )
         return helper.make_graph(nodes, self._name("body"), next(ports), next(ports)), results
 
     def _control(self, operator: str, operands: Sequence[Value], like: Value, **attributes: Any) -> Value:
         result = self._value(operator, like.dims, like.dtype)
         names = [each.name for each in operands]
-        self._nodes.append(helper.make_node(operator, names, [result.name], result.name, **attributes))
+        self._graph.nodes.append(helper.make_node(operator, names, [result.name], result.name, **attributes))
         return result
 
     def branch(self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
@@ -206,11 +210,12 @@ class SampledGraph:
         return self._control("Scan", [start, items], start, body=body, num_scan_inputs=1)
 
     def case(self, name: str, *outputs: Value) -> Case:
-        made = {name for node in self._nodes for name in node.output}
+        made = {name for node in self._graph.nodes for name in node.output}
         ends = [each if each.name in made else self("Identity", each) for each in dict.fromkeys(outputs)]
-        ports = ([each.declared() for each in side] for side in (self._inputs, ends))
-        graph = helper.make_graph(self._nodes, name, next(ports), next(ports), list(self._constants.values()))
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+        self._graph.name = name
+        for value in self._inputs:
+            self._graph.input(value.name, value.declared_shape, value.dtype)
+        model = self._graph.model({end.name: end.declared_shape for end in ends}, {end.name: end.dtype for end in ends})
         samples = [Sample(f"sample{at}", functools.partial(self._sample, at)) for at in range(self._samples)]
         return Case(name, model, samples, keep_fp32=self._kept)
 

@@ -36,7 +36,7 @@ class Fault:
 
     @property
     def operators(self) -> tuple[str, ...]:
-        return tuple(sorted({node.op_type for node in walk.all_nodes(self.case.model.graph)} - {"Identity"}))
+        return tuple(sorted({node.op_type for node in walk.all_nodes(self.case.graph.graph)} - {"Identity"}))
 
     @property
     def title(self) -> str:
@@ -45,7 +45,7 @@ class Fault:
     @property
     def key(self) -> tuple[object, ...]:
         """Faults with the same key are taken for one."""
-        dynamic = any(port.dynamic for port in Signature.of(self.case.model).inputs.values())
+        dynamic = any(port.dynamic for port in Signature.of(self.case.graph).inputs.values())
         return self.outcome.symptom, self.operators, dynamic
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.case import Case, Sample
-from trtconform.graph import walk, weights
+from trtconform.graph import editing, walk
+from trtconform.graph.loading import load_graph
+from trtconform.graph.retype import clamp
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import HALF_TYPES
 from trtconform.graph.widen import widen
@@ -36,13 +37,17 @@ def as_case(test: NodeTest, precision: Precision, constants: Collection[str] = (
 
     The oracle then has the same inputs as the engine, and Floor, Less or ArgMax have one right answer.
     """
-    model, inputs = test.model(), test.data()[0]
+    model = load_graph(test.model())
+    inputs = test.data()[0]
     if is_retyped(precision):
-        widen(model, (*HALF_TYPES, onnx.TensorProto.DOUBLE), onnx.TensorProto.FLOAT)
+        widen(model, (*HALF_TYPES, ir.DataType.DOUBLE), ir.DataType.FLOAT)
         ports = Signature.of(model).inputs
         inputs = {name: _held(each, ports[name].dtype, precision) for name, each in inputs.items()}
-    model.graph.initializer.extend(numpy_helper.from_array(inputs[name], name) for name in constants)
-    walk.replace(model.graph.input, walk.real_inputs(model.graph))
+    for name, value in walk.defined(model.graph).items():
+        if name in constants:
+            value.const_value = ir.tensor(inputs[name], name=name)
+            model.graph.register_initializer(value)
+    editing.drop_weight_inputs(model.graph)
     model.ir_version = max(model.ir_version, 4)
     return Case(
         test.name, model, [Sample("onnx", {name: each for name, each in inputs.items() if name not in constants})]
@@ -52,5 +57,5 @@ def as_case(test: NodeTest, precision: Precision, constants: Collection[str] = (
 def _held(values: np.ndarray, dtype: np.dtype, precision: Precision) -> np.ndarray:
     if dtype != np.float32:
         return values
-    within = weights.clamped(tensors.convert(values, dtype), precision.dtype)
+    within = clamp(tensors.convert(values, dtype), precision.dtype)
     return tensors.convert(within, precision.dtype).astype(dtype)

@@ -12,6 +12,7 @@ from trtconform.compare.tolerance import Tolerance, compare
 from trtconform.compare.verdict import Verdict
 from trtconform.errors import TrtconformError
 from trtconform.graph import walk
+from trtconform.graph.loading import load_graph
 from trtconform.graph.partition import is_random
 from trtconform.graph.retype import own_precision, retype
 from trtconform.graph.signature import Signature
@@ -30,7 +31,7 @@ def judge(test: NodeTest, precision: Precision, constants: tuple[str, ...], outp
 
     Retyped, it has only the budget.
     """
-    for name, port in Signature.of(retype(forms.as_case(test, precision).model, precision).model).outputs.items():
+    for name, port in Signature.of(retype(forms.as_case(test, precision).graph, precision).graph).outputs.items():
         if outputs[name].dtype != port.dtype:
             return Outcome(Status.UNSUPPORTED, f"TensorRT gives {name!r} as {outputs[name].dtype}, not {port.dtype}")
     if _draws_at_random(test):
@@ -50,8 +51,9 @@ def _draws_at_random(test: NodeTest) -> bool:
     """Dropout does so only in training, which its third input switches on, and with a ratio above 0."""
     inputs = test.data()[0]
     return any(
-        node.op_type != "Dropout" or (len(node.input) > 2 and all(inputs.get(name) for name in node.input[1:]))
-        for node in filter(is_random, walk.all_nodes(test.model().graph))
+        node.op_type != "Dropout"
+        or (len(node.inputs) > 2 and all(inputs.get(walk.name_of(value)) for value in node.inputs[1:]))
+        for node in filter(is_random, walk.all_nodes(load_graph(test.model()).graph))
     )
 
 
@@ -66,9 +68,9 @@ def _by_budget(test: NodeTest, precision: Precision, constants: tuple[str, ...],
     if doubt := _doubt_of_the_oracle(test):
         return Outcome(Status.NOT_JUDGED, doubt)
     case = forms.as_case(test, precision, constants)
-    if not forms.is_retyped(precision) and (own := own_precision(case.model)) != Precision.FP32:
+    if not forms.is_retyped(precision) and (own := own_precision(case.graph)) != Precision.FP32:
         precision = own
-    typed, inputs = retype(case.model, precision).model, case.samples[0].inputs
+    typed, inputs = retype(case.graph, precision).graph, case.samples[0].inputs
     try:
         open_engine(typed, precision).run(inputs)
     except TrtconformError as error:
@@ -117,7 +119,7 @@ def _without_baseline(
     case: Case, signature: Signature, precision: Precision, outputs: Tensors, why: TrtconformError
 ) -> Outcome:
     """ONNX Runtime lacks the operator. One rounding is too tight a budget, so only a clear failure is one."""
-    reference = _RoundedOnce(evaluate(case.model, case.samples[0].inputs), signature)
+    reference = _RoundedOnce(evaluate(case.graph, case.samples[0].inputs), signature)
     outcome = judge_outputs(replace(case, reference=reference), precision, [outputs])
     if outcome.failed and not outcome.is_clear(precision):
         return Outcome(Status.NOT_JUDGED, f"it is close, and there is no baseline to say how close it must be: {why}")

@@ -25,6 +25,7 @@ from trtconform.compare.verdict import Verdict
 from trtconform.errors import BuildError, InputError, NeedsGpu, PluginError, RunError, SetupError
 from trtconform.execution import workers
 from trtconform.execution.workers import Lost, Workers
+from trtconform.graph.loading import load_graph
 from trtconform.parallel.collectives import collectives
 from trtconform.parallel.unrolling import on_rank, unroll
 from trtconform.plugins import catalog
@@ -110,7 +111,7 @@ def open_workers(
     """With the cpu backend they only build, which takes a TensorRT that can."""
     for case in cases:
         case.register_plugins()
-    used = {catalog.find(node) for case in cases for node in catalog.candidates(case.model)}
+    used = {catalog.find(node) for case in cases for node in catalog.candidates(case.graph)}
     plugins = [each for each in used if each and not hasattr(each, "define")]
     count = min(most, len(os.sched_getaffinity(0)), _most_on_the_gpu() if backend == "tensorrt" else most)
     environment = {
@@ -146,7 +147,7 @@ def _prepare(backend: str, sources: Sequence[Library | str]) -> None:
 def compile_only(model: onnx.ModelProto, options: BuildOptions) -> Outcome:
     """In a worker: whether a graph builds that cannot be run here."""
     try:
-        _builder[0].compile(model, options)
+        _builder[0].compile(load_graph(model), options)
     except (NeedsGpu, BuildError, InputError) as error:
         return _outcome_of(error)
     return Outcome(Status.BUILT)
@@ -236,16 +237,16 @@ def attempt(
 
 
 def ranks_of(case: Case) -> int:
-    return max((each.ranks for each in collectives(case.model)), default=1)
+    return max((each.ranks for each in collectives(case.graph)), default=1)
 
 
 def on_all_ranks(case: Case) -> Case:
     """A case whose graph has collectives, as one ordinary graph with the outputs of every rank."""
-    if not collectives(case.model):
+    if not collectives(case.graph):
         return case
     ranks = ranks_of(case)
     kept = [on_rank(label, rank) for label in case.keep_fp32 for rank in range(ranks)]
-    return replace(case, source=unroll([case.model] * ranks), keep_fp32=kept)
+    return replace(case, source=unroll([case.graph] * ranks), keep_fp32=kept)
 
 
 def judge_outputs(case: Case, precision: Precision, ran: Outputs, tolerances: Tolerances | None = None) -> Outcome:
@@ -258,7 +259,7 @@ def judge_outputs(case: Case, precision: Precision, ran: Outputs, tolerances: To
         if expectation.unstable and not tolerances:
             return Outcome(Status.NOT_JUDGED, expectation.unstable, index)
         own = {name: each for name, each in (tolerances or {}).items() if name in expectation.outputs}
-        if not (verdict := assess(outputs, expectation, tolerances=own)):
+        if (verdict := assess(outputs, expectation, tolerances=own)).wrong:
             return Outcome.of(verdict, index, outputs, expectation)
         headroom = min(headroom, verdict.headroom)
     return Outcome(Status.PASSED, headroom=headroom)

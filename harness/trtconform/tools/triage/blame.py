@@ -18,6 +18,7 @@ from trtconform.compare.assess import Tolerances
 from trtconform.errors import TrtconformError
 from trtconform.execution.workers import Workers
 from trtconform.graph import walk
+from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import retype
 from trtconform.parallel.collectives import collectives
 from trtconform.parallel.unrolling import on_rank, unroll
@@ -106,7 +107,7 @@ class Triage:
         case = dataclasses.replace(self.case, samples=self.case.samples_on(self.ranks))
         try:
             graphs = self.case.sharding.shard(case.model, self.ranks)
-            whole = unroll([retype(each, self.precision, keep_fp32=case.keep_fp32).model for each in graphs])
+            whole = unroll([retype(each, self.precision, keep_fp32=case.keep_fp32).graph for each in graphs])
             engine = open_engine(whole, self.precision)
             runs = [engine.run(sample.inputs) for sample in case.samples]
         except TrtconformError as error:
@@ -114,7 +115,7 @@ class Triage:
         for rank in range(self.ranks):
             own = [{value.name: run[on_rank(value.name, rank)] for value in case.model.graph.output} for run in runs]
             if (outcome := judge_outputs(case, self.precision, own, self.tolerances)).failed:
-                inserted = ", ".join(each.operation for each in collectives(graphs[rank]))
+                inserted = ", ".join(each.operation for each in collectives(load_graph(graphs[rank])))
                 lines = [
                     f"the whole graph is right, and the sharded one is wrong with no TensorRT, on rank {rank}:",
                     outcome.text,
@@ -136,16 +137,16 @@ class Triage:
             pool.count,
             lambda step: progress.report(f"{case.name} in {precision}: {step}"),
         )
-        nodes = reduced.case.model.graph.node
+        nodes = list(reduced.case.graph.graph)
         plugins = sorted({node.op_type for node in nodes if catalog.find(node)})
         listed = ", ".join(f"{walk.label(node)} ({node.op_type})" for node in nodes[:12]) + ", ..." * (len(nodes) > 12)
         lines = [
             f"{reduced.outcome.result}: {reduced.outcome.text}",
-            f"{len(nodes)} of the {len(case.model.graph.node)} nodes show it"
+            f"{len(nodes)} of the {len(case.graph.graph)} nodes show it"
             + f"{'' if reduced.smallest else ', and fewer may'}: {listed}",
         ]
         kept = []
-        if precision.dtype.itemsize == 2 and len(nodes) < len(case.model.graph.node) and not plugins:
+        if precision.dtype.itemsize == 2 and len(nodes) < len(case.graph.graph) and not plugins:
             labels = [walk.label(node) for node in nodes]
             if not attempt(pool, keeping(case, labels), precision, tolerances=self.tolerances).failed:
                 kept = labels

@@ -20,7 +20,7 @@ from trtconform.compare.expected import Expectation
 from trtconform.compare.heat import largest_error
 from trtconform.compare.limits import CEILINGS
 from trtconform.errors import InputError, TrtconformError
-from trtconform.graph import weights
+from trtconform.graph import saving
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
 from trtconform.plugins import catalog
@@ -74,7 +74,7 @@ def _passing(control: Control, backend: str) -> Outcome:
     last = len(control.case.samples) - 1
     if backend != "tensorrt":
         return Outcome(Status.BUILT, sample=last)
-    exact = evaluate(on_all_ranks(control.case).model, control.case.samples[last].inputs).values
+    exact = evaluate(on_all_ranks(control.case).graph, control.case.samples[last].inputs).values
     return Outcome(
         Status.PASSED, sample=last, expectation=Expectation.of_values(control.precision, exact, "the oracle")
     )
@@ -82,7 +82,7 @@ def _passing(control: Control, backend: str) -> Outcome:
 
 def _honest(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
     try:
-        return open_engine(retype(case.model, precision, keep_fp32=case.keep_fp32).model, precision).run(inputs)
+        return open_engine(retype(case.graph, precision, keep_fp32=case.keep_fp32).graph, precision).run(inputs)
     except TrtconformError:  # a node test of an operator that ONNX Runtime lacks
         return None
 
@@ -97,8 +97,8 @@ def _generous(expected: np.ndarray, honest: np.ndarray, precision: Precision) ->
 
 def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str) -> dict[str, "_Errors"]:
     folder.mkdir()
-    typed = retype(case.model, precision, keep_fp32=case.keep_fp32).model
-    weights.save(typed, folder / "model.onnx")
+    typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
+    saving.save(typed, folder / "model.onnx")
     shutil.copy(SCRIPT, folder)
     inputs = Signature.of(typed).conform(case.samples[outcome.sample].inputs)
     _save(folder / "inputs.npz", inputs)
@@ -173,7 +173,7 @@ def _story(
         yield "expected.npz has the graph's outputs computed in float64, and actual.npz TensorRT's."
     if outcome.sample:
         yield "The same execution context first runs the inputs in earlier*.npz."
-    plugins = sorted({node.op_type for node in catalog.candidates(model)})
+    plugins = sorted({node.op_type for node in catalog.candidates(case.graph)})
     yield "This needs TensorRT, NumPy and, to run the engine, torch. It exits with 0 only if the fault is gone."
     if ranks > 1:
         yield "For its collectives it also needs mpi4py and nccl4py. Ranks share a GPU if there are too few."

@@ -10,7 +10,7 @@ from trtconform.case import Case
 from trtconform.compare.assess import Tolerances
 from trtconform.graph import walk
 from trtconform.graph.retype import retype
-from trtconform.graph.types import Types, numpy_type
+from trtconform.graph.types import element_types, numpy_type
 from trtconform.precision import Precision
 from trtconform.status import Status
 from trtconform.tensors import is_float
@@ -25,18 +25,18 @@ def keeping(case: Case, labels: Sequence[str]) -> Case:
 def honest_outcome(case: Case, precision: Precision, tolerances: Tolerances | None) -> Outcome:
     """How the cpu backend fares, which rounds as the graph says and does nothing else."""
     case.register_plugins()
-    engine = open_engine(retype(case.model, precision, keep_fp32=case.keep_fp32).model, precision)
+    engine = open_engine(retype(case.graph, precision, keep_fp32=case.keep_fp32).graph, precision)
     return judge_outputs(case, precision, [engine.run(each.inputs) for each in case.samples], tolerances)
 
 
 def nodes_to_keep(case: Case, precision: Precision, tolerances: Tolerances | None, deadline: float) -> list[str] | None:
     """With these in fp32 every sample passes on the cpu backend. None if it does not even with all."""
-    types = Types.infer(case.model).of
+    types = element_types(case.graph)
     labels = [
         walk.label(node)
-        for node in case.model.graph.node
+        for node in case.graph.graph
         if node.op_type != "Constant"
-        and any(name in types and is_float(numpy_type(types[name])) for name in (*walk.reads(node), *node.output))
+        and any(value in types and is_float(numpy_type(types[value])) for value in (*walk.reads(node), *node.outputs))
     ]
 
     def mends(chosen: Sequence[str], on: Case) -> bool:

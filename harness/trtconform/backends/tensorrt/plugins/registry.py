@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from trtconform._util.files import open_error
 from trtconform.backends.tensorrt import compat
@@ -58,7 +58,7 @@ def require(identity: Identity) -> Any:
     return found
 
 
-def plugin_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+def plugin_nodes(model: ir.Model) -> list[ir.Node]:
     """The nodes that are plugins, once their creators are registered. Others are for TensorRT's parser to judge."""
     nodes = []
     for node in catalog.candidates(model):
