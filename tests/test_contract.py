@@ -72,7 +72,7 @@ def test_the_broken_rule_is_named(name, rule, words):
 
 
 def test_a_hang_ends_and_leaves_the_other_rules_unchecked():
-    report = check("Hangs", timeout=12 if DEVICE == "cpu" else 40)
+    report = check("Hangs", timeout=3 if DEVICE == "cpu" else 30)
     assert "did not finish" in report.broken[Rule.LIFE_CYCLE] and not report.kept
 
 

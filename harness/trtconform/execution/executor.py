@@ -1,5 +1,6 @@
 """Running functions in supervised processes. A crash or a hang costs one job, and new processes take the next."""
 
+import base64
 import contextlib
 import os
 import pickle
@@ -7,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -33,10 +35,16 @@ class WorkerLost(TrtconformError):
     """The last stage that the job named."""
     cause: str = ""
     """The first line of the message."""
-    output: str = ""
-    """All that the lost ranks printed during the job."""
     stacks: str = ""
     """After a hang: where each rank was."""
+
+
+@dataclass
+class Transcript:
+    """What one job emitted and printed, rank after rank. It is filled however the job ends."""
+
+    events: list[Any] = field(default_factory=list)
+    output: str = ""
 
 
 class Executor:
@@ -75,7 +83,9 @@ class Executor:
         self._workers: set[_Worker] = set()
         self._closed = False
 
-    def call(self, function: Callable[..., R], *arguments: Any, timeout: float) -> list[R]:
+    def call(
+        self, function: Callable[..., R], *arguments: Any, timeout: float, transcript: Transcript | None = None
+    ) -> list[R]:
         """Every rank's result of ``function(*arguments)``, in rank order. Any thread may call this.
 
         Raises what the job raises, `WorkerLost` if it crashes or takes over `timeout` seconds, `SetupError` if no
@@ -86,7 +96,7 @@ class Executor:
             try:
                 if not worker.started:
                     worker.start(self._prepare)
-                return worker.call(function, arguments, timeout)
+                return worker.call(function, arguments, timeout, transcript)
             except (WorkerLost, SetupError):
                 if self._closed:
                     raise CancelledError("the executor is closed") from None
@@ -175,7 +185,11 @@ class _Worker:
             self.sound = False
             if isinstance(error, SetupError):
                 raise
-            raise SetupError(f"a worker process could not be started: {error}\nRun `trtconform doctor`.") from error
+            if self._python:
+                message = f"{self._python} did not answer: {error}\nInstall this release of trtconform for it."
+            else:
+                message = f"a worker process could not be started: {error}\nRun `trtconform doctor`."
+            raise SetupError(message) from error
         self._last_was_clean = False  # What `prepare` made may keep using its world.
         self.started = True
 
@@ -184,7 +198,13 @@ class _Worker:
         self.pool.events(0)
         return not self.pool.ended
 
-    def call(self, function: Callable[..., R], arguments: tuple[Any, ...], timeout: float) -> list[R]:
+    def call(
+        self,
+        function: Callable[..., R],
+        arguments: tuple[Any, ...],
+        timeout: float,
+        transcript: Transcript | None = None,
+    ) -> list[R]:
         path = self._folder / "job"
         self.sound = True
         try:
@@ -193,7 +213,10 @@ class _Worker:
             self.pool.send(
                 "job", job=path, path=self._search_path(), folder=Path.cwd(), last_was_clean=self._last_was_clean
             )
-            return self._results(await_round(self.pool, "done", Timeouts(timeout)), path)
+            outcome = await_round(self.pool, "done", Timeouts(timeout))
+            if transcript:
+                _transcribe(outcome, transcript)
+            return self._results(outcome, path)
         finally:
             for file in self._folder.iterdir():
                 file.unlink(missing_ok=True)
@@ -233,6 +256,12 @@ def _read(path: str) -> Any:
         return pickle.load(file)
 
 
+def _transcribe(outcome: Round, transcript: Transcript) -> None:
+    for rank in sorted(outcome.messages):
+        transcript.events += [pickle.loads(base64.b64decode(event["data"])) for event in outcome.of_kind(rank, "event")]
+        transcript.output += outcome.output(rank, "stdout") + outcome.output(rank, "stderr")
+
+
 def _loss(outcome: Round, size: int) -> WorkerLost:
     cause = str(outcome.fault).partition("\n")[0]
     if outcome.failure == Status.TIMED_OUT:
@@ -247,6 +276,5 @@ def _loss(outcome: Round, size: int) -> WorkerLost:
     error = WorkerLost(f"{cause}\n{tail}".strip(), failure=outcome.failure or Status.TIMED_OUT)
     error.stage = outcome.stage
     error.cause = cause
-    error.output = output
     error.stacks = outcome.stacks
     return error

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -51,6 +53,12 @@ def give_up(reason: str) -> None:
     """
     if _running:
         _running[-1].client.give_up(reason)
+
+
+def emit(event: object) -> None:
+    """Add `event`, which can be pickled, to the call's `Transcript`. Unlike a result, it outlasts a crash."""
+    if _running:
+        _running[-1].client.channel.send("event", data=base64.b64encode(pickle.dumps(event)).decode())
 
 
 def stage(name: str, timeout: float | None = None) -> None:

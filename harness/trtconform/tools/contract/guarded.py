@@ -16,7 +16,8 @@ from trtconform.tools.contract.job import Trial
 
 POISON = (0xFF, 0x3F)
 """As floats: NaN, and a number near 1 that does not swallow what is added to it."""
-_GUARD, _MOST_GUARD = 1 << 16, 1 << 28
+_GUARD = 1 << 16
+_MOST_GUARD = 1 << 28
 _CYCLES_PER_SECOND = 2e9
 
 
@@ -24,7 +25,9 @@ class Guarded:
     """Memory between two guard zones. The one behind has room for the same elements in a wider type."""
 
     def __init__(self, label: str, size: int, fill: int, device: str, content: np.ndarray | None = None) -> None:
-        self.label, self.size, self.fill = label, size, fill
+        self.label = label
+        self.size = size
+        self.fill = fill
         behind = min(_MOST_GUARD, max(_GUARD, 3 * size))
         self._whole = torch.full((_GUARD + size + behind,), fill, dtype=torch.uint8, device=device)
         self.memory = self._whole[_GUARD : _GUARD + size]
@@ -33,12 +36,16 @@ class Guarded:
         self.reset()
 
     def reset(self) -> None:
-        self.memory.fill_(self.fill) if self.content is None else self.memory.copy_(self.content)
+        if self.content is None:
+            self.memory.fill_(self.fill)
+        else:
+            self.memory.copy_(self.content)
 
     def out_of_bounds_write(self) -> str | None:
         for where, zone in (("before", self._whole[:_GUARD]), ("after", self._whole[_GUARD + self.size :])):
             if count := int((zone != self.fill).sum()):
-                return f"{count:,} byte{'s' * (count != 1)} changed {where} {self.label}, which has {self.size:,}"
+                unit = "byte" if count == 1 else "bytes"
+                return f"{count:,} {unit} changed {where} {self.label}, which has {self.size:,}"
         return None
 
     def from_start(self) -> torch.Tensor:
@@ -58,21 +65,22 @@ class Setup:
     def in_other_formats(self) -> list["Setup"]:
         """In each format: all tensors that can have it, only the inputs, and only the outputs."""
 
-        def change(slots: Sequence[PluginTensorDesc], name: str) -> list[PluginTensorDesc]:
+        def change(descs: Sequence[PluginTensorDesc], name: str) -> list[PluginTensorDesc]:
             return [
-                replace(each, format=name) if layouts.can_have(name, each.type, each.fixed) else each for each in slots
+                replace(desc, format=name) if layouts.can_have(name, desc.type, desc.fixed) else desc for desc in descs
             ]
 
         found = [self]
         for name in layouts.LAYOUTS:
-            inputs, outputs = change(self.inputs, name), change(self.outputs, name)
+            inputs = change(self.inputs, name)
+            outputs = change(self.outputs, name)
             for other in (
                 replace(self, inputs=inputs, outputs=outputs),
                 replace(self, inputs=inputs),
                 replace(self, outputs=outputs),
             ):
                 pairs = zip(other.aliased, other.outputs, strict=True)
-                if other not in found and all(at < 0 or other.inputs[at] == each for at, each in pairs):
+                if other not in found and all(at < 0 or other.inputs[at] == output for at, output in pairs):
                     found.append(other)
         return found[1:]
 
@@ -81,66 +89,68 @@ class GuardedBuffers:
     """The memory for one run. Outputs, workspace and guard zones are filled with the byte `fill`."""
 
     def __init__(self, setup: Setup, trial: Trial, fill: int, device: str) -> None:
-        self.setup, self.trial, self.device = setup, trial, device
-        self.shapes: list[Shape] = [each.shape for each in trial.expectation.outputs.values()]
-        packed = [layouts.pack(array, slot.format) for array, slot in zip(trial.inputs, setup.inputs, strict=True)]
-        self.inputs = [Guarded(f"input {at}", each.nbytes, fill, device, each) for at, each in enumerate(packed)]
+        self.setup = setup
+        self.trial = trial
+        self.device = device
+        self.shapes: list[Shape] = [output.shape for output in trial.expectation.outputs.values()]
+        packed = [layouts.pack(array, desc.format) for array, desc in zip(trial.inputs, setup.inputs, strict=True)]
+        self.inputs = [Guarded(f"input {at}", data.nbytes, fill, device, data) for at, data in enumerate(packed)]
         self._places = [
-            layouts.places(shape, slot.format) for shape, slot in zip(self.shapes, setup.outputs, strict=True)
+            layouts.places(shape, desc.format) for shape, desc in zip(self.shapes, setup.outputs, strict=True)
         ]
         self.outputs = [
             self.inputs[alias]
             if alias >= 0
-            else Guarded(f"output {at}", count * DTYPES[slot.type].itemsize, fill, device)
-            for at, (slot, alias, (count, _)) in enumerate(zip(setup.outputs, setup.aliased, self._places, strict=True))
+            else Guarded(f"output {at}", count * DTYPES[desc.type].itemsize, fill, device)
+            for at, (desc, alias, (count, _)) in enumerate(zip(setup.outputs, setup.aliased, self._places, strict=True))
         ]
         self.workspace = Guarded("the workspace", setup.workspace, fill, device)
         self.call = Call(
-            list(zip(setup.inputs, trial.shapes, (each.address for each in self.inputs), strict=True)),
-            list(zip(setup.outputs, self.shapes, (each.address for each in self.outputs), strict=True)),
+            list(zip(setup.inputs, trial.shapes, (buffer.address for buffer in self.inputs), strict=True)),
+            list(zip(setup.outputs, self.shapes, (buffer.address for buffer in self.outputs), strict=True)),
             self.workspace.address,
         )
         self._stream = torch.cuda.Stream() if device == "cuda" else None
         self.stream = self._stream.cuda_stream if self._stream else 0
-        self._seen = [each.from_start() for each in self.outputs]
+        self._seen = [buffer.from_start() for buffer in self.outputs]
         self.seconds = 0.0
         """How long the host spent in ``enqueue``."""
 
-    def record(self) -> None:
+    def synchronize(self) -> None:
         if self._stream:
             torch.cuda.synchronize()
 
     def run(self, plugin: Instance, meanwhile: Callable[[], object] = lambda: None) -> "GuardedBuffers":
         """The whole device is idle before and after, so the plugin's choice of stream makes no difference."""
-        self.record()
+        self.synchronize()
         plugin.set_tactic(self.setup.tactic)
         plugin.on_shape_change(self.call)
         meanwhile()
         start = time.perf_counter()
         plugin.enqueue(self.call, self.stream)
         self.seconds = time.perf_counter() - start
-        self.record()
+        self.synchronize()
         return self
 
     def run_late(self, plugin: Instance, delay: float) -> "GuardedBuffers":
         """The stream is held up, and only then gets the inputs. Work on another stream comes too early, or too late."""
         plugin.set_tactic(self.setup.tactic)
         plugin.on_shape_change(self.call)
-        for each, array in zip(self.inputs, self.trial.inputs, strict=True):
+        for buffer, array in zip(self.inputs, self.trial.inputs, strict=True):
             if tensors.is_float(array.dtype):  # an integer may be an index, which has to stay in range
-                each.memory.fill_(POISON[0])
-        self._seen = [torch.empty_like(each.memory) for each in self.outputs]
-        self.record()
+                buffer.memory.fill_(POISON[0])
+        self._seen = [torch.empty_like(buffer.memory) for buffer in self.outputs]
+        self.synchronize()
         with torch.cuda.stream(self._stream):
             torch.cuda._sleep(int(delay * _CYCLES_PER_SECOND))
-            for each in self._all():
-                each.reset()
+            for buffer in self._all():
+                buffer.reset()
         torch.cuda._sleep(int(2 * delay * _CYCLES_PER_SECOND))  # for a plugin that waits, then takes the default stream
         plugin.enqueue(self.call, self.stream)
         with torch.cuda.stream(self._stream):
-            for copy, each in zip(self._seen, self.outputs, strict=True):
-                copy.copy_(each.memory)
-        self.record()
+            for copy, buffer in zip(self._seen, self.outputs, strict=True):
+                copy.copy_(buffer.memory)
+        self.synchronize()
         return self
 
     def _all(self) -> list[Guarded]:
@@ -148,7 +158,8 @@ class GuardedBuffers:
 
     def read(self, index: int, dtype: np.dtype | None = None) -> np.ndarray:
         """An output, taken to be of its declared type or of `dtype`."""
-        dtype, (count, places) = dtype or DTYPES[self.setup.outputs[index].type], self._places[index]
+        dtype = dtype or DTYPES[self.setup.outputs[index].type]
+        count, places = self._places[index]
         raw = self._seen[index][: count * dtype.itemsize].cpu().numpy()
         raw = np.pad(raw, (0, count * dtype.itemsize - raw.size))
         return raw.view(dtype)[places].reshape(self.shapes[index])
@@ -160,10 +171,10 @@ class GuardedBuffers:
         return np.asarray((bits == filled) & (self.setup.aliased[index] < 0))
 
     def out_of_bounds_write(self) -> str | None:
-        return next(filter(None, (each.out_of_bounds_write() for each in self._all())), None)
+        return next(filter(None, (buffer.out_of_bounds_write() for buffer in self._all())), None)
 
     def changed_input(self) -> str | None:
-        for at, each in enumerate(self.inputs):
-            if at not in self.setup.aliased and (count := int((each.memory != each.content).sum())):
-                return f"{count:,} of the {each.size:,} bytes of input {at} changed"
+        for at, buffer in enumerate(self.inputs):
+            if at not in self.setup.aliased and (count := int((buffer.memory != buffer.content).sum())):
+                return f"{count:,} of the {buffer.size:,} bytes of input {at} changed"
         return None

@@ -1,8 +1,6 @@
-"""What the checking process is told, and the journal in which it answers."""
+"""What the checking process is told, and the events by which it answers."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from trtconform.compare.expected import Expectation
 from trtconform.compare.tolerance import Tolerance
 from trtconform.plugins.plugin import Identity, Library
+from trtconform.tools.contract.rules import Rule
 
 INSIDE = "TRTCONFORM_CONTRACT"
 """Set in the checking process."""
@@ -23,7 +22,7 @@ class Trial:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [each.shape for each in self.inputs]
+        return [array.shape for array in self.inputs]
 
     def __str__(self) -> str:
         return f"{self.name}, of shapes {', '.join(str(list(shape)) for shape in self.shapes)}"
@@ -40,15 +39,53 @@ class Job:
     device: str
 
 
-class Journal:
-    """Each entry is on disk at once, so that a crash loses nothing."""
+class Stop(Exception):
+    """The plugin broke a rule that the later checks depend on."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
 
-    def write(self, kind: str, rule: str = "", text: Any = "") -> None:
-        with self.path.open("a") as file:
-            file.write(json.dumps([kind, rule, text]) + "\n")
+@dataclass(frozen=True)
+class Begun:
+    """A crash or a hang from here on is put down to `rule`."""
 
-    def read(self) -> list[list[Any]]:
-        return [json.loads(line) for line in self.path.read_text().split("\n")[:-1]] if self.path.exists() else []
+    rule: Rule
+    doing: str
+
+
+@dataclass(frozen=True)
+class Kept:
+    rule: Rule
+
+
+@dataclass(frozen=True)
+class Broken:
+    rule: Rule
+    seen: str
+    see_output: bool = False
+    """Whether the cause may be in what the process printed, as an exception of a Python plugin is."""
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    rule: Rule
+    reason: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An error that no step expects has ended the check."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class Headroom:
+    share: float
+
+
+@dataclass(frozen=True)
+class Serialized:
+    state: bytes
+    """The fields and the setup, pickled apart, since loading them loads TensorRT."""
+
+
+Event = Begun | Kept | Broken | Unchecked | Raised | Headroom | Serialized

@@ -38,7 +38,7 @@ def pack(array: np.ndarray, name: str) -> np.ndarray:
         return array.reshape(-1)
     layout = LAYOUTS[name]
     axis = array.ndim - 1 - layout.spatial
-    padding = [(0, -size % layout.vector * (index == axis)) for index, size in enumerate(array.shape)]
+    padding = [(0, -size % layout.vector if index == axis else 0) for index, size in enumerate(array.shape)]
     array = np.pad(array, padding)
     if not layout.channels_last:
         array = array.reshape(*array.shape[:axis], -1, layout.vector, *array.shape[axis + 1 :])

@@ -43,14 +43,15 @@ def _in_use(on_gpu: bool) -> np.ndarray:
     return np.array([torch.cuda.memory_allocated(), total - free, host])
 
 
-def find_leak(plugin: Instance, benches: Sequence[GuardedBuffers]) -> str | None:
+def find_leak(plugin: Instance, buffers: Sequence[GuardedBuffers]) -> str | None:
     """A cache fills and stops; a leak grows in every window. Idle windows between them show other processes' doing."""
-    turns, on_gpu = itertools.cycle(benches), benches[0].device == "cuda"
+    turns = itertools.cycle(buffers)
+    on_gpu = buffers[0].device == "cuda"
 
     def change(count: int) -> float:
         start = time.perf_counter()
-        for bench in itertools.islice(turns, count):
-            bench.run(plugin)
+        for turn in itertools.islice(turns, count):
+            turn.run(plugin)
         return time.perf_counter() - start
 
     def growth(work: Callable[[], object]) -> np.ndarray:
@@ -58,10 +59,11 @@ def find_leak(plugin: Instance, benches: Sequence[GuardedBuffers]) -> str | None
         work()
         return _in_use(on_gpu) - before
 
-    a_round = change(len(benches))
-    changes = int(np.clip(_WINDOW_SECONDS / a_round * len(benches), *_CHANGES))
-    changes += -changes % len(benches)
-    pause = min(_WINDOW_SECONDS, change(changes)) * on_gpu
+    a_round = change(len(buffers))
+    changes = int(np.clip(_WINDOW_SECONDS / a_round * len(buffers), *_CHANGES))
+    changes += -changes % len(buffers)
+    window_seconds = change(changes)
+    pause = min(_WINDOW_SECONDS, window_seconds) if on_gpu else 0
     for _ in range(_ATTEMPTS):
         windows = [(growth(lambda: change(changes)), growth(lambda: time.sleep(pause))) for _ in range(_WINDOWS)]
         busy, idle = np.array(windows).swapaxes(0, 1)

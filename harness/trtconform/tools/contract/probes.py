@@ -8,46 +8,45 @@ from trtconform import tensors
 from trtconform.backends.tensorrt.plugins.instance import Instance
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import PluginError
+from trtconform.execution.job import emit
 from trtconform.plugins.fields import Field
 from trtconform.tools.contract import leaks, running
 from trtconform.tools.contract.guarded import POISON, Setup
-from trtconform.tools.contract.job import Journal
+from trtconform.tools.contract.job import Begun, Broken, Headroom, Kept, Stop, Unchecked
 from trtconform.tools.contract.rules import Rule
 from trtconform.tools.contract.under_test import PluginUnderTest, field_difference
 
 _LEAST_DELAY = 0.05
 
 
-class Stop(Exception):
-    """The plugin broke a rule that the later checks depend on."""
-
-
 class Probes:
-    def __init__(self, subject: PluginUnderTest, journal: Journal) -> None:
-        self.subject, self.journal, self.trials = subject, journal, subject.job.trials
+    def __init__(self, subject: PluginUnderTest) -> None:
+        self.subject = subject
+        self.trials = subject.job.trials
 
     @contextlib.contextmanager
     def step(self, rule: Rule, doing: str, *, needed: bool = False) -> Iterator[None]:
         """A failed call, or a crash, is put down to `rule`."""
-        self.journal.write("begin", rule, doing)
+        emit(Begun(rule, doing))
         try:
             yield
         except PluginError as error:
-            self.journal.write("broken", rule, f"while {doing}: {str(error).partition(': ')[2]}")
+            emit(Broken(rule, f"while {doing}: {str(error).partition(': ')[2]}", see_output=True))
             if needed:
                 raise Stop from None
         except RuntimeError as error:  # CUDA's, after which the process can do nothing more
             culprit = Rule.BOUNDS if "illegal memory access" in str(error) else rule
-            self.journal.write("broken", culprit, f"while {doing}: {str(error).splitlines()[0]}")
+            emit(Broken(culprit, f"while {doing}: {str(error).splitlines()[0]}"))
             raise Stop from None
 
     def record(self, rule: Rule, seen: str | None, *, needed: bool = False) -> None:
-        self.journal.write("broken" if seen else "kept", rule, seen)
+        emit(Broken(rule, seen) if seen else Kept(rule))
         if seen and needed:
             raise Stop
 
     def declarations(self) -> tuple[Instance, Setup]:
-        subject, inputs = self.subject, self.subject.inputs
+        subject = self.subject
+        inputs = subject.inputs
         with self.step(Rule.LIFE_CYCLE, "creating it and asking for its declarations", needed=True):
             plugin = subject.create()
             if (own := plugin.own_identity()) != subject.job.identity:
@@ -56,16 +55,16 @@ class Probes:
         with self.step(Rule.SHAPES, "asking for its output shapes", needed=True):
             shapes = [plugin.output_shapes(inputs, trial.shapes) for trial in self.trials]
         for trial, declared in zip(self.trials, shapes, strict=True):
-            if declared != (expected := [each.shape for each in trial.expectation.outputs.values()]):
+            if declared != (expected := [output.shape for output in trial.expectation.outputs.values()]):
                 self.record(
                     Rule.SHAPES, f"on {trial}: it declares {declared}, and the reference gives {expected}", needed=True
                 )
-        for at, (kind, each) in enumerate(zip(types, self.trials[0].expectation.outputs.values(), strict=True)):
-            if tensors.is_float(DTYPES[kind]) != tensors.is_float(each.dtype):
+        for at, (kind, wanted) in enumerate(zip(types, self.trials[0].expectation.outputs.values(), strict=True)):
+            if tensors.is_float(DTYPES[kind]) != tensors.is_float(wanted.dtype):
                 self.record(
-                    Rule.TYPES, f"output {at} is declared {kind}, and the reference gives {each.dtype}", needed=True
+                    Rule.TYPES, f"output {at} is declared {kind}, and the reference gives {wanted.dtype}", needed=True
                 )
-        outputs = subject.slots(types, shapes)
+        outputs = subject.describe(types, shapes)
         with self.step(Rule.ALIASING, "asking for its aliases", needed=True):
             aliased = plugin.aliased_inputs(len(inputs))
         for at, (output, alias) in enumerate(zip(outputs, aliased, strict=True)):
@@ -73,7 +72,7 @@ class Probes:
                 self.record(Rule.ALIASING, f"output {at} aliases input {alias}, of another type or shape", needed=True)
         with self.step(Rule.LIFE_CYCLE, "configuring it", needed=True):
             if not plugin.accepts(inputs, outputs):
-                kinds = [each.type for each in inputs]
+                kinds = [tensor.type for tensor in inputs]
                 self.record(
                     Rule.FORMATS, f"it refuses inputs of {kinds} with outputs of {types} as LINEAR", needed=True
                 )
@@ -82,11 +81,12 @@ class Probes:
     def runs(self, plugin: Instance, setup: Setup) -> Instance:
         """Returns the instance that has run."""
         with self.step(Rule.LIFE_CYCLE, "attaching it to a context", needed=True):
-            attached, tactics = self.subject.attach(plugin), plugin.tactics()
+            attached = self.subject.attach(plugin)
+            tactics = plugin.tactics()
         usable = True
         for tactic in tactics:
             for trial in (*self.trials, self.trials[0]):
-                where = f"{trial}{f', with tactic {tactic}' * (len(tactics) > 1)}"
+                where = f"{trial}, with tactic {tactic}" if len(tactics) > 1 else str(trial)
                 with self.step(Rule.LIFE_CYCLE, f"running {where}", needed=True):
                     own = dataclasses.replace(setup, tactic=tactic)
                     breaches, verdict = running.examine(self.subject, attached, own, trial)
@@ -95,7 +95,7 @@ class Probes:
                 for rule, seen in breaches:
                     self.record(rule, f"on {where}: {seen}")
                 usable &= verdict.passed
-                self.journal.write("headroom", text=max(-1.0, verdict.headroom))
+                emit(Headroom(max(-1.0, verdict.headroom)))
         for rule in (Rule.LIFE_CYCLE, Rule.SHAPES, *running.RULES) if usable else (Rule.BOUNDS, Rule.INPUTS):
             self.record(rule, None)
         if not usable:
@@ -104,33 +104,36 @@ class Probes:
 
     def formats(self, setup: Setup) -> None:
         with self.step(Rule.FORMATS, "trying the formats that it accepts"):
-            plugin, seen = self.subject.create(), None
+            plugin = self.subject.create()
+            seen = None
             for other in setup.in_other_formats():
                 accepted = plugin.accepts(other.inputs, other.outputs)
                 if accepted and (wrong := self.subject.first_wrong(*self.subject.ready(other))):
-                    inputs, outputs = ([each.format for each in side] for side in (other.inputs, other.outputs))
+                    inputs = [tensor.format for tensor in other.inputs]
+                    outputs = [tensor.format for tensor in other.outputs]
                     seen = f"it accepts inputs as {inputs} and outputs as {outputs}, but {wrong}"
                     break
             self.record(Rule.FORMATS, seen)
 
     def stream(self, plugin: Instance, setup: Setup) -> None:
         if self.subject.job.device != "cuda":
-            self.journal.write("unchecked", Rule.STREAM, "there are no streams without a GPU")
+            emit(Unchecked(Rule.STREAM, "there are no streams without a GPU"))
             return
         with self.step(Rule.STREAM, "running it on a busy stream"):
             seen = None
             for trial in self.trials:
-                idle = self.subject.bench(setup, trial, POISON[1]).run(plugin)
-                fill = (
-                    POISON[1] if self.subject.judge(idle) else 0
-                )  # dirt shows memory that is cleared on another stream
-                late = self.subject.bench(setup, trial, fill).run_late(plugin, max(_LEAST_DELAY, 3 * idle.seconds))
+                idle = self.subject.buffers(setup, trial, POISON[1]).run(plugin)
+                # Poison shows memory that is cleared on another stream.
+                fill = POISON[1] if self.subject.judge(idle) else 0
+                late = self.subject.buffers(setup, trial, fill).run_late(plugin, max(_LEAST_DELAY, 3 * idle.seconds))
                 if not (verdict := self.subject.judge(late)):
                     seen = f"on {trial}: right on an idle GPU, but when its stream is busy {verdict}"
             self.record(Rule.STREAM, seen)
 
     def clones(self, setup: Setup) -> None:
-        subject, (smallest, *_, largest) = self.subject, [*self.trials[:1], *self.trials]
+        subject = self.subject
+        smallest = self.trials[0]
+        largest = self.trials[-1]
         seen: str | None = "it could not be cloned"
         with self.step(Rule.EQUAL_CLONE, "cloning it"):
             original = subject.create()
@@ -145,7 +148,7 @@ class Probes:
         with self.step(Rule.INDEPENDENT_CLONE, "using a clone and its original in turns"):
             first = subject.attach(original)
             for own, other in ((smallest, largest), (largest, smallest)):
-                run = subject.bench(setup, own).run(first, lambda t=other: subject.bench(setup, t).run(second))  # type: ignore[misc]
+                run = subject.buffers(setup, own).run(first, lambda t=other: subject.buffers(setup, t).run(second))  # type: ignore[misc]
                 if not (verdict := subject.judge(run)):
                     self.record(Rule.INDEPENDENT_CLONE, f"after the clone ran {other.name}, in the original {verdict}")
                     return
@@ -159,7 +162,7 @@ class Probes:
         with self.step(rule, "making it again from its serialized fields"):
             plugin, attached = self.subject.restore(fields)
             seen = field_difference(fields, plugin.serialize()) or self.subject.first_wrong(attached, setup)
-            names = ", ".join(each.name for each in fields) or "none"
+            names = ", ".join(field.name for field in fields) or "none"
             self.record(rule, seen and f"made from its serialized fields ({names}), {seen}")
             return not seen
         return False
@@ -168,7 +171,7 @@ class Probes:
         with self.step(Rule.LEAKS, "changing its shape many times"):
             try:
                 self.record(
-                    Rule.LEAKS, leaks.find_leak(plugin, [self.subject.bench(setup, each) for each in self.trials])
+                    Rule.LEAKS, leaks.find_leak(plugin, [self.subject.buffers(setup, trial) for trial in self.trials])
                 )
             except leaks.Disturbed:
-                self.journal.write("unchecked", Rule.LEAKS, "another process kept changing the GPU's memory")
+                emit(Unchecked(Rule.LEAKS, "another process kept changing the GPU's memory"))

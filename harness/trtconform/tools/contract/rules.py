@@ -71,7 +71,8 @@ class ContractReport:
         for rule, seen in self.broken.items():
             lines += [f"breaks the rule '{rule}': {DEMANDS[rule]}.", *(f"  {line}" for line in seen.splitlines())]
         for why in dict.fromkeys(self.not_checked.values()):
-            lines.append(f"not checked: {', '.join(r for r, each in self.not_checked.items() if each == why)}: {why}")
+            rules = [rule for rule, reason in self.not_checked.items() if reason == why]
+            lines.append(f"not checked: {', '.join(rules)}: {why}")
         return "\n".join(lines)
 
     def require(self) -> None:

@@ -19,8 +19,8 @@ Breach = tuple[Rule, str]
 
 
 def examine(subject: PluginUnderTest, plugin: Instance, setup: Setup, trial: Trial) -> tuple[list[Breach], Verdict]:
-    """Run in zeroed memory and in two kinds of dirt. A wrong output is put down to the one rule that explains it."""
-    clean, *dirty = benches = [subject.bench(setup, trial, fill).run(plugin) for fill in (0, *POISON)]
+    """Run in zeroed memory and in two kinds of poison. A wrong output is put down to the one rule that explains it."""
+    clean, *dirty = runs = [subject.buffers(setup, trial, fill).run(plugin) for fill in (0, *POISON)]
     verdict = subject.judge(clean)
     if not verdict and (cause := _cause(subject, plugin, clean, verdict)):
         return [cause], verdict
@@ -30,12 +30,12 @@ def examine(subject: PluginUnderTest, plugin: Instance, setup: Setup, trial: Tri
             (Rule.BOUNDS, GuardedBuffers.out_of_bounds_write),
             (Rule.INPUTS, GuardedBuffers.changed_input),
         )
-        if (seen := next(filter(None, map(look, benches)), None))
+        if (seen := next(filter(None, map(look, runs)), None))
     ]
     unwritten = [dirty[0].untouched(at) & dirty[1].untouched(at) for at in range(len(setup.outputs))]
-    written = [subject.judge(each, _completed(each, unwritten)) for each in benches]
+    written = [subject.judge(run, _completed(run, unwritten)) for run in runs]
     if verdict and not all(written):
-        wrong = next(each for each in written if not each)
+        wrong = next(judged for judged in written if not judged)
         return [*breaches, (Rule.DIRTY_MEMORY, f"right in zeroed memory, but otherwise {wrong}")], verdict
     breaches += list(_unwritten(unwritten))[:1]
     if not written[0]:
@@ -43,12 +43,12 @@ def examine(subject: PluginUnderTest, plugin: Instance, setup: Setup, trial: Tri
     return breaches, verdict
 
 
-def _completed(bench: GuardedBuffers, unwritten: list[np.ndarray]) -> list[np.ndarray]:
+def _completed(buffers: GuardedBuffers, unwritten: list[np.ndarray]) -> list[np.ndarray]:
     """The outputs, with the right values where nothing was written."""
-    expected = bench.trial.expectation.outputs.values()
+    expected = buffers.trial.expectation.outputs.values()
     return [
-        np.where(mask, tensors.convert(each.values, (output := bench.read(at)).dtype), output)
-        for at, (mask, each) in enumerate(zip(unwritten, expected, strict=True))
+        np.where(mask, tensors.convert(wanted.values, (output := buffers.read(at)).dtype), output)
+        for at, (mask, wanted) in enumerate(zip(unwritten, expected, strict=True))
     ]
 
 
@@ -62,24 +62,25 @@ def _unwritten(masks: list[np.ndarray]) -> Iterator[Breach]:
             )
 
 
-def _other_type(subject: PluginUnderTest, bench: GuardedBuffers) -> str | None:
-    outputs = [bench.read(at) for at in range(len(bench.outputs))]
+def _other_type(subject: PluginUnderTest, buffers: GuardedBuffers) -> str | None:
+    outputs = [buffers.read(at) for at in range(len(buffers.outputs))]
     for at, output in enumerate(outputs):
         for kind in ("FLOAT", "HALF", "BF16") if tensors.is_float(output.dtype) else ("INT32", "INT64"):
-            if subject.judge(bench, [*outputs[:at], bench.read(at, DTYPES[kind]), *outputs[at + 1 :]]):
+            if subject.judge(buffers, [*outputs[:at], buffers.read(at, DTYPES[kind]), *outputs[at + 1 :]]):
                 return f"output {at} is declared {type_name(output.dtype)}, and is right only when read as {kind}"
     return None
 
 
 def _cause(subject: PluginUnderTest, plugin: Instance, wrong: GuardedBuffers, verdict: Verdict) -> Breach | None:
     """The rule whose breach explains a wrong output: without the demand that it makes, the output is right."""
-    setup, trial = wrong.setup, wrong.trial
+    setup = wrong.setup
+    trial = wrong.trial
     if seen := _other_type(subject, wrong):
         return Rule.TYPES, seen
     if max(setup.aliased) >= 0:
         apart = dataclasses.replace(setup, aliased=[-1] * len(setup.aliased))
-        if subject.judge(subject.bench(apart, trial).run(plugin)):
+        if subject.judge(subject.buffers(apart, trial).run(plugin)):
             return Rule.ALIASING, f"right with separate buffers, but in its input's memory {verdict}"
-    if subject.judge(subject.bench(setup, trial).run(subject.ready(setup)[0])):
+    if subject.judge(subject.buffers(setup, trial).run(subject.ready(setup)[0])):
         return Rule.SHAPES, f"right in a new instance, but after runs at other shapes {verdict}"
     return None

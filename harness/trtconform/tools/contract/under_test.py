@@ -28,13 +28,12 @@ class PluginUnderTest:
             registry.load(source)
         self.creator = Creator(registry.require(job.identity))
         self.fields = self.creator.fields_from(job.fields)
-        if unknown := job.fields.keys() - {each.name for each in self.fields}:
+        if unknown := job.fields.keys() - {field.name for field in self.fields}:
             raise InputError(f"the creator of {job.identity} names no field {min(unknown)!r}. Add it to field_names.")
-        self.inputs = self.slots(
-            [type_name(each.dtype) for each in job.trials[0].inputs], [t.shapes for t in job.trials]
-        )
+        types = [type_name(array.dtype) for array in job.trials[0].inputs]
+        self.inputs = self.describe(types, [trial.shapes for trial in job.trials])
 
-    def slots(self, types: Sequence[str], shapes: Sequence[Sequence[tuple[int, ...]]]) -> list[PluginTensorDesc]:
+    def describe(self, types: Sequence[str], shapes: Sequence[Sequence[tuple[int, ...]]]) -> list[PluginTensorDesc]:
         """`shapes` has those of each trial."""
         by_tensor = zip(*shapes, strict=True)
         return [
@@ -64,13 +63,13 @@ class PluginUnderTest:
             torch.cuda.synchronize()
         return memory
 
-    def bench(self, setup: Setup, trial: Trial, fill: int = 0) -> GuardedBuffers:
+    def buffers(self, setup: Setup, trial: Trial, fill: int = 0) -> GuardedBuffers:
         return GuardedBuffers(setup, trial, fill, self.job.device)
 
-    def judge(self, bench: GuardedBuffers, outputs: Sequence[np.ndarray] | None = None) -> Verdict:
+    def judge(self, buffers: GuardedBuffers, outputs: Sequence[np.ndarray] | None = None) -> Verdict:
         """The types are the plugin's to choose, so the values are judged in those of the reference."""
-        expectation = bench.trial.expectation
-        outputs = outputs or [bench.read(index) for index in range(len(bench.outputs))]
+        expectation = buffers.trial.expectation
+        outputs = outputs or [buffers.read(index) for index in range(len(buffers.outputs))]
         named = {
             name: tensors.convert(output, expected.dtype)
             for (name, expected), output in zip(expectation.outputs.items(), outputs, strict=True)
@@ -83,14 +82,15 @@ class PluginUnderTest:
     def first_wrong(self, plugin: Instance, setup: Setup) -> str | None:
         """Run the trials in turn, in zeroed memory."""
         for trial in self.job.trials:
-            if not (verdict := self.judge(self.bench(setup, trial).run(plugin))):
+            if not (verdict := self.judge(self.buffers(setup, trial).run(plugin))):
                 return f"on {trial}: {verdict}"
         return None
 
 
 def field_difference(first: Sequence[Field], second: Sequence[Field]) -> str | None:
     """Raw bytes are left out: a struct's padding may differ."""
-    old, new = ({each.name: each for each in fields if each.type != "UNKNOWN"} for fields in (first, second))
+    old = {field.name: field for field in first if field.type != "UNKNOWN"}
+    new = {field.name: field for field in second if field.type != "UNKNOWN"}
     for name in old | new:
         if old.get(name) != new.get(name):
             was, now = (f"{side[name].value!s:.60}" if name in side else "missing" for side in (old, new))

@@ -1,6 +1,5 @@
 """The sides of a duel: a model or a plan, in this process or in another Python environment."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from trtconform.backends.base import Engine, Plan
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
 from trtconform.errors import RunError
-from trtconform.execution.workers import Lost, Workers
+from trtconform.execution.executor import Executor, WorkerLost
 from trtconform.execution.world import World
 from trtconform.precision import Precision
 from trtconform.reporting.environment import describe
@@ -93,8 +92,10 @@ class Remote:
     """That environment needs the same release of trtconform."""
 
     def __init__(self, entry: Entry, python: str, timeout: float) -> None:
-        self._python, self._timeout = python, timeout
-        self._pool = Workers(1, os.getpid, {tf32.REQUEST: str(int(entry.precision == Precision.TF32))}, python=python)
+        self._python = python
+        self._timeout = timeout
+        environment = {tf32.REQUEST: str(int(entry.precision == Precision.TF32))}
+        self._executor = Executor(environment=environment, python=python)
         try:
             self._call("open", entry)
         except BaseException:
@@ -102,9 +103,10 @@ class Remote:
             raise
 
     def _call(self, *arguments: Any) -> Any:
-        if isinstance(answer := self._pool.call(_serve, *arguments, timeout=self._timeout), Lost):
-            raise RunError(f"{self._python} did not answer: {answer.text}\nInstall this release of trtconform for it.")
-        return answer
+        try:
+            return self._executor.call(_serve, *arguments, timeout=self._timeout)[0]
+        except WorkerLost as lost:
+            raise RunError(f"{self._python} did not answer: {lost}") from None
 
     def reload(self) -> None:
         self._call("reload")
@@ -119,4 +121,4 @@ class Remote:
         return self._call("environment")
 
     def close(self) -> None:
-        self._pool.close()
+        self._executor.close()
