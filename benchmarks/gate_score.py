@@ -33,7 +33,7 @@ def run(layers, size):
 
 
 def in_new_process(*arguments):
-    with multiprocessing.RankPool(1) as pool:
+    with multiprocessing.Pool(1) as pool:
         return pool.apply(run, arguments)
 
 

@@ -173,7 +173,7 @@ class Scripted:
     [(1, 0.01, "passed"), (0.5, 0.01, "passed"), (1.1, 0.01, "slower"), (1.05, 0.3, "inconclusive")],
 )
 def test_a_duel_decides_only_what_the_times_can(monkeypatch, ratio, spread, verdict):
-    monkeypatch.setattr("trtconform.tools.timing.ab._BOUT_SECONDS", 0)
+    monkeypatch.setattr("trtconform.tools.timing.ab._TRIAL_SECONDS", 0)
     result = duel(Scripted(1, 1, spread), Scripted(ratio, 2, spread), 0.05, 0 if spread > 0.1 else math.inf)
     assert result.verdict == verdict and result.interval[0] <= ratio <= result.interval[1]
 

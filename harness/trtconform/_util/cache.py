@@ -22,6 +22,7 @@ _MAGIC = b"trtconform cache 1\n"
 
 
 def cache_folder() -> Path:
+    """TRTCONFORM_CACHE, or trtconform's folder in the user's cache."""
     if chosen := os.environ.get("TRTCONFORM_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtconform"
@@ -29,12 +30,16 @@ def cache_folder() -> Path:
 
 @dataclass(frozen=True)
 class Entry:
+    """What the cache holds for one key."""
+
     data: memoryview
     origin: str
     """``cache``, ``built``, or ``rebuilt`` when a damaged entry was replaced."""
 
 
 class Cache:
+    """Keeps at most `limit` bytes in `folder`; the entry that was used longest ago goes first."""
+
     def __init__(self, folder: Path | None = None, limit: int | None = None) -> None:
         self.folder = folder or cache_folder()
         self.limit = limit if limit is not None else _limit_from_environment()
@@ -61,7 +66,8 @@ class Cache:
 
     def lock(self, subject: str) -> FileLock:
         """A lock for something outside the cache, so that no lock file lands among a user's files."""
-        return self._lock(f"other-{hashlib.sha256(subject.encode()).hexdigest()[:2]}")
+        digest = hashlib.sha256(subject.encode(errors="surrogateescape")).hexdigest()
+        return self._lock(f"other-{digest[:2]}")
 
     def _lock(self, stripe: str) -> FileLock:
         # A few hundred locks are shared by everything, so lock files never pile up and never have to be deleted.

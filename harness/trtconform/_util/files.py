@@ -32,6 +32,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """Write all of `data`, or leave `path` as it was."""
     with replacing(path) as file:
         file.write(data)
 
@@ -47,7 +48,16 @@ def file_name(text: str) -> str:
     plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._")[:100]
     if plain == text and text:
         return text
-    return f"{plain}-{hashlib.sha256(text.encode()).hexdigest()[:8]}".lstrip("-")
+    return f"{plain}-{hashlib.sha256(text.encode(errors='surrogateescape')).hexdigest()[:8]}".lstrip("-")
+
+
+def as_path(text: str) -> Path:
+    """The path that a text file names. Where the locale cannot spell it, the file system's names are taken as UTF-8."""
+    try:
+        name = os.fsencode(text)
+    except UnicodeEncodeError:
+        name = text.encode(errors="surrogateescape")
+    return Path(os.fsdecode(name)).expanduser()
 
 
 def open_error(path: Path) -> str | None:
@@ -67,10 +77,18 @@ def open_error(path: Path) -> str | None:
 
 
 def read_text(path: Path, most: int) -> str:
-    """A text file of at most so many bytes, in UTF-8 or UTF-16, with or without a byte order mark."""
+    """A text file of at most so many bytes: UTF-8 with or without a byte order mark, or UTF-16 with one."""
     if problem := open_error(path):
         raise InputError(problem)
     if path.stat().st_size > most:
         raise InputError(f"{path} is larger than the {most >> 20:,} MiB that such a text may have. Check the path.")
     data = path.read_bytes()
-    return data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig", errors="replace")
+    encoding = "utf-16" if data.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path} is not {error.encoding.upper()} text: line {line} has the byte 0x{error.object[error.start]:02X}. "
+            "Save the file as UTF-8."
+        ) from None

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import IO
 
 import ml_dtypes
 import numpy as np
@@ -18,12 +19,14 @@ def portable(array: tensors.Tensor) -> np.ndarray:
 
 
 def encode(array: np.ndarray) -> bytes:
+    """The content of a .npy file."""
     buffer = io.BytesIO()
     np.save(buffer, np.asarray(portable(array), order="C"), allow_pickle=False)
     return buffer.getvalue()
 
 
 def save(path: Path, array: tensors.Tensor) -> None:
+    """Write a .npy file atomically."""
     with replacing(path) as file:
         np.save(file, portable(array), allow_pickle=False)
 
@@ -35,18 +38,32 @@ def load(path: Path) -> np.ndarray:
     with path.open("rb") as file:
         if file.read(6) != b"\x93NUMPY":
             raise InputError(f"{path} is not a .npy file. Save one array with numpy.save.")
+        return read(file, path, mapped=True)
+
+
+def read(file: IO[bytes], path: Path, *, mapped: bool = False) -> np.ndarray:
+    """The array in an open .npy `file`, which is `path` or lies inside it."""
     try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        file.seek(0)
+        if np.lib.format.read_magic(file) == (1, 0):
+            *_, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            *_, dtype = np.lib.format.read_array_header_2_0(file)
+        if dtype.hasobject:
+            raise InputError(f"{path} holds pickled objects, which are never loaded. Save numeric arrays.")
+        file.seek(0)
+        array = np.load(path, mmap_mode="r") if mapped else np.lib.format.read_array(file)
+    except InputError:
+        raise
     except Exception as error:  # NumPy's header parser raises tokenizer and syntax errors too
-        if "Python objects" in str(error):
-            raise InputError(f"{path} holds pickled objects, which are never loaded. Save a numeric array.") from None
-        raise InputError(f"{path} is truncated or damaged ({error}). Save or copy it again.") from None
+        raise InputError(f"{path} is truncated or damaged ({error!s:.120}). Save or copy it again.") from None
     return numeric(array, path)
 
 
 def numeric(array: np.ndarray, path: object) -> np.ndarray:
+    """An array from the file `path`, in this machine's byte order. Anything but real numbers is refused."""
     if array.dtype == np.dtype("V2"):
         return array.view(ml_dtypes.bfloat16)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{path} holds {array.dtype} values. Save real numbers, integers or booleans.")
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

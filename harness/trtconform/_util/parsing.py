@@ -13,6 +13,8 @@ MOST_RANKS = 1024
 
 
 def for_argparse(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """`parse` as the ``type`` of an option."""
+
     def convert(text: str) -> T:
         try:
             return parse(text)
@@ -23,12 +25,15 @@ def for_argparse(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def list_of(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    """A parser for values with commas between them. It drops repeats."""
     return lambda text: tuple(dict.fromkeys(parse(part) for part in text.strip(", ").split(",")))
 
 
 def parse_count(text: str, most: float = math.inf, *, least: int = 1) -> int:
+    """A whole number from `least` to `most`."""
     if not (text.strip().isdecimal() and len(text) < 100 and least <= int(text) <= most):
-        raise InputError(f"{text!r} is not a whole number from {least}{f' to {most}' if most < math.inf else ' up'}.")
+        end = f"to {most}" if most < math.inf else "up"
+        raise InputError(f"{text!r} is not a whole number from {least} {end}.")
     return int(text)
 
 
@@ -36,6 +41,7 @@ parse_ranks = list_of(lambda text: parse_count(text, MOST_RANKS))
 
 
 def parse_time(text: str, unit: str = "seconds") -> float:
+    """A number that is 0 or more."""
     try:
         if float(text) >= 0:
             return float(text)

@@ -1,29 +1,39 @@
 """A GPU's clocks, and what holds them down, from NVML."""
 
-import ctypes
+import contextlib
 from typing import Any
+
+import pynvml
 
 from trtconform.backends import machine
 
-_REASONS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-_SM, _MEMORY = 1, 2
+_REASONS = {
+    pynvml.nvmlClocksThrottleReasonSwPowerCap: "power cap",
+    pynvml.nvmlClocksThrottleReasonHwSlowdown: "hardware slowdown",
+    pynvml.nvmlClocksThrottleReasonSwThermalSlowdown: "heat",
+    pynvml.nvmlClocksThrottleReasonHwThermalSlowdown: "heat",
+    pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown: "power brake",
+}
+
+
+def _throttled(device: Any) -> list[str]:
+    reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(device)
+    return sorted({name for bit, name in _REASONS.items() if reasons & bit})
+
+
+_FIGURES = {
+    "sm_mhz": lambda device: pynvml.nvmlDeviceGetClockInfo(device, pynvml.NVML_CLOCK_SM),
+    "memory_mhz": lambda device: pynvml.nvmlDeviceGetClockInfo(device, pynvml.NVML_CLOCK_MEM),
+    "celsius": lambda device: pynvml.nvmlDeviceGetTemperature(device, pynvml.NVML_TEMPERATURE_GPU),
+    "throttled": _throttled,
+}
 
 
 def read(uuid: str) -> dict[str, Any]:
-    """Without the figures that the driver does not give."""
-    nvml, device = machine.nvml(), ctypes.c_void_p()
-    if nvml is None or nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(device)):
-        return {}
-
-    def ask(function: str, *arguments: int) -> int | None:
-        value = ctypes.c_uint64()
-        return None if getattr(nvml, function)(device, *arguments, ctypes.byref(value)) else value.value
-
-    reasons = ask("nvmlDeviceGetCurrentClocksThrottleReasons")
-    state = {
-        "sm_mhz": ask("nvmlDeviceGetClockInfo", _SM),
-        "memory_mhz": ask("nvmlDeviceGetClockInfo", _MEMORY),
-        "celsius": ask("nvmlDeviceGetTemperature", 0),
-        "throttled": None if reasons is None else sorted({name for bit, name in _REASONS.items() if reasons & bit}),
-    }
-    return {name: value for name, value in state.items() if value is not None}
+    """The state of the GPU with this UUID, without the figures that the driver does not give."""
+    state = {}
+    if machine.driver_version():
+        for name, ask in _FIGURES.items():
+            with contextlib.suppress(pynvml.NVMLError):
+                state[name] = ask(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+    return state

@@ -11,6 +11,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import pynvml
+
 from trtconform.errors import RunError
 
 TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx")
@@ -19,6 +21,8 @@ _COMPUTE_CAPABILITY = (75, 76)  # CUdevice_attribute: major, minor
 
 @dataclass(frozen=True)
 class Gpu:
+    """Its name, and its compute capability, such as ``9.0``."""
+
     name: str
     capability: str
 
@@ -34,12 +38,15 @@ def _driver() -> ctypes.CDLL | None:
 
 @functools.cache
 def gpus() -> tuple[Gpu, ...]:
-    driver, count = _driver(), ctypes.c_int()
+    """The GPUs that CUDA shows this process. NVML would list those that CUDA_VISIBLE_DEVICES hides, too."""
+    driver = _driver()
+    count = ctypes.c_int()
     if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
         return ()
     found = []
     for index in range(count.value):
-        name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+        name = ctypes.create_string_buffer(256)
+        major, minor = ctypes.c_int(), ctypes.c_int()
         failed = driver.cuDeviceGetName(name, len(name), index)
         for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
             failed |= driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, index)
@@ -49,30 +56,26 @@ def gpus() -> tuple[Gpu, ...]:
 
 def gpu_memory() -> int:
     """The bytes of the first GPU; 0 without one."""
-    driver, size = _driver(), ctypes.c_size_t()
+    driver = _driver()
+    size = ctypes.c_size_t()
     return 0 if driver is None or driver.cuDeviceTotalMem_v2(ctypes.byref(size), 0) else size.value
 
 
 def copy_on_stream(target: int, source: int, size: int, stream: int) -> None:
     """Between device addresses. It is queued sooner than torch would."""
-    driver, wide = _driver(), ctypes.c_uint64
-    if driver is None or (code := driver.cuMemcpyDtoDAsync_v2(wide(target), wide(source), wide(size), wide(stream))):
+    driver = _driver()
+    if driver is None or (code := driver.cuMemcpyDtoDAsync_v2(*map(ctypes.c_uint64, (target, source, size, stream)))):
         raise RunError(f"CUDA could not copy {size:,} bytes (error {driver and code}). Check the GPU with nvidia-smi.")
 
 
 @functools.cache
-def nvml() -> ctypes.CDLL | None:
-    try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return None
-    return None if library.nvmlInit_v2() else library
-
-
-@functools.cache
 def driver_version() -> str | None:
-    library, text = nvml(), ctypes.create_string_buffer(96)
-    return None if library is None or library.nvmlSystemGetDriverVersion(text, len(text)) else text.value.decode()
+    """None without NVIDIA's driver. The first call starts NVML for this process."""
+    try:
+        pynvml.nvmlInit()
+        return pynvml.nvmlSystemGetDriverVersion()
+    except pynvml.NVMLError:
+        return None
 
 
 def processor() -> str:
@@ -85,6 +88,7 @@ def processor() -> str:
 
 
 def installed(module: str) -> bool:
+    """Whether `module` can be found. It is not imported."""
     return importlib.util.find_spec(module) is not None
 
 
@@ -105,6 +109,7 @@ def version(*distributions: str) -> str | None:
 
 
 def tensorrt_version() -> str | None:
+    """That of `tensorrt_module`."""
     module = tensorrt_module()
     if module is None:
         return None

@@ -26,6 +26,8 @@ _TRTEXEC_ERROR = 3e-6
 
 @dataclass
 class Arrays:
+    """The inputs or the outputs of one sample."""
+
     name: str
     values: dict[str, np.ndarray] = field(default_factory=dict)
     relative_error: float = 0.0
@@ -33,8 +35,13 @@ class Arrays:
 
 
 def read(spec: CaseSpec, sources: Sequence[str], names: Sequence[str], role: str) -> list[Arrays]:
-    """`role` is ``input`` or ``output``. The sources written as ``NAME=FILE``, or named after a tensor, are one set."""
-    sets, loose = [], Arrays("given")
+    """The sets of arrays in `sources`. `names` are the model's tensors, and `role` is ``input`` or ``output``.
+
+    The sources that are written as ``NAME=FILE``, or named after a tensor, come last. The first file of each name is in
+    one set, the second in the next, and so on.
+    """
+    sets: list[Arrays] = []
+    loose: dict[str, list[np.ndarray]] = {}
     for source in sources:
         name, path = spec.named(source)
         found = _read(path, names, role)
@@ -45,12 +52,16 @@ def read(spec: CaseSpec, sources: Sequence[str], names: Sequence[str], role: str
         elif len(names) == 1 and not name:
             sets.append(Arrays(path.stem, {names[0]: found[0].values[""]}))
         elif name or path.stem in names:
-            (loose.values[name or path.stem],) = found[0].values.values()
+            loose.setdefault(name or path.stem, []).extend(found[0].values.values())
         else:
             raise InputError(f"{path} is one array, and the model's {role}s are {list(names)}. Write NAME={source}.")
-    sets += [loose] * bool(loose.values)
-    for index, each in enumerate(sets):
-        each.name += f"-{index}" * any(each.name == other.name for other in sets[:index])
+    if len({len(arrays) for arrays in loose.values()}) > 1:
+        counts = ", ".join(f"{len(arrays)} for {name!r}" for name, arrays in loose.items())
+        raise InputError(f"the {role}s have unequal numbers of files: {counts}. Give one of each for every sample.")
+    sets += [Arrays("given", dict(zip(loose, arrays, strict=True))) for arrays in zip(*loose.values(), strict=True)]
+    for index, arrays in enumerate(sets):
+        while any(arrays.name == earlier.name for earlier in sets[:index]):
+            arrays.name += f"-{index}"
     return sets
 
 
@@ -77,22 +88,17 @@ def _read(path: Path, names: Sequence[str], role: str) -> list[Arrays]:
     except TrtconformError:
         raise
     except Exception as error:  # each format's parser has errors of its own
-        if "allow_pickle" in str(error):
-            raise InputError(f"{path} holds pickled objects, which are never loaded. Save numeric arrays.") from None
         raise InputError(f"{path} is truncated or damaged ({error!s:.120}). Save or copy it again.") from None
     raise InputError(f"{path} is not .npy, .npz, JSON or an ONNX tensor. Save the arrays with numpy.savez.")
 
 
 def _npz(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(path) as archive:
-        members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX")]
-        if not members or not all(each.filename.endswith(".npy") for each in members):
+        members = [member for member in archive.infolist() if not member.filename.startswith("__MACOSX")]
+        if not members or not all(member.filename.endswith(".npy") for member in members):
             raise InputError(f"{path} is no .npz file; pickles, such as torch's, are never loaded. Use numpy.savez.")
-        resources.require_memory(4 * sum(each.file_size for each in members), str(path), "Use smaller arrays.")
-        arrays = {
-            each.filename.removesuffix(".npy"): npy.numeric(np.lib.format.read_array(archive.open(each)), path)
-            for each in members
-        }
+        resources.require_memory(4 * sum(member.file_size for member in members), str(path), "Use smaller arrays.")
+        arrays = {member.filename.removesuffix(".npy"): npy.read(archive.open(member), path) for member in members}
     unnamed = list(arrays) == [f"arr_{index}" for index in range(len(names))]
     return dict(zip(names, arrays.values(), strict=True)) if unnamed else arrays
 
@@ -112,18 +118,18 @@ def _tensor_proto(path: Path) -> tuple[str, np.ndarray]:
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
-    matches = ((re.fullmatch(pattern, each.name, re.IGNORECASE), each) for each in folder.iterdir())
-    return [each for _, each in sorted((int(match[1]), each) for match, each in matches if match)]
+    matches = {path: re.fullmatch(pattern, path.name, re.IGNORECASE) for path in folder.iterdir()}
+    return [path for _, path in sorted((int(match[1]), path) for path, match in matches.items() if match)]
 
 
 def _test_data(folder: Path, names: Sequence[str], role: str) -> list[Arrays]:
     sets = []
-    for each in _numbered(folder, r"test_data_set_(\d+)") or [folder]:
-        if not (tensors := [_tensor_proto(file) for file in _numbered(each, rf"{role}_(\d+)\.pb")]):
-            raise InputError(f"{each} has no {role}_0.pb. Name a file, or a folder of ONNX test data.")
+    for data_set in _numbered(folder, r"test_data_set_(\d+)") or [folder]:
+        if not (tensors := [_tensor_proto(file) for file in _numbered(data_set, rf"{role}_(\d+)\.pb")]):
+            raise InputError(f"{data_set} has no {role}_0.pb. Name a file, or a folder of ONNX test data.")
         if {name for name, _ in tensors} != set(names) and len(tensors) == len(names):
             tensors = [(name, array) for name, (_, array) in zip(names, tensors, strict=True)]
-        sets.append(Arrays(each.absolute().name, dict(tensors)))
+        sets.append(Arrays(data_set.absolute().name, dict(tensors)))
     return sets
 
 
@@ -135,7 +141,7 @@ def parse_json(path: Path) -> Any:
         if kind == "Tensor":
             raise InputError(f"{path} holds pickled torch tensors, which are never loaded. Save NumPy arrays.")
         if kind == "ndarray":
-            return npy.numeric(np.lib.format.read_array(io.BytesIO(base64.b64decode(entry["array"]))), path)
+            return npy.read(io.BytesIO(base64.b64decode(entry["array"])), path)
         return entry["values"] if kind in ("LazyArray", "LazyNumpyArray") else entry
 
     try:
@@ -148,19 +154,19 @@ def _json(path: Path) -> list[Arrays]:
     content = parse_json(path)
     if isinstance(content, dict) and content.get("polygraphy_class") == "RunResults":
         if len(content["lst"]) != 1:
-            raise InputError(f"{path} has the runners {[each[0] for each in content['lst']]}. Save only one.")
-        content = [each["outputs"] for each in content["lst"][0][1]]
-    content = content if isinstance(content, list) else [content]
-    if not content or not all(isinstance(each, dict) for each in content):
+            raise InputError(f"{path} has the runners {[runner[0] for runner in content['lst']]}. Save only one.")
+        content = [iteration["outputs"] for iteration in content["lst"][0][1]]
+    entries = content if isinstance(content, list) else [content]
+    if not entries or not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f'{path} does not name its arrays. Write it as {{"NAME": [...]}}.')
-    if all({"name", "dimensions", "values"} <= each.keys() for each in content):
-        return [Arrays(path.stem, {each["name"]: _from_trtexec(each) for each in content}, _TRTEXEC_ERROR)]
+    if all({"name", "dimensions", "values"} <= entry.keys() for entry in entries):
+        return [Arrays(path.stem, {entry["name"]: _from_trtexec(entry) for entry in entries}, _TRTEXEC_ERROR)]
     return [
         Arrays(
-            f"{path.stem}{f'-{index}' * (len(content) > 1)}",
-            {name: npy.numeric(np.asarray(value), path) for name, value in each.items()},
+            f"{path.stem}-{index}" if len(entries) > 1 else path.stem,
+            {name: npy.numeric(np.asarray(value), path) for name, value in entry.items()},
         )
-        for index, each in enumerate(content)
+        for index, entry in enumerate(entries)
     ]
 
 

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trtconform._util.parsing import parse_bytes
-from trtconform._util.toml import Table, suggestion
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from trtconform._util import toml
+from trtconform._util.files import as_path
+from trtconform._util.parsing import MOST_RANKS, parse_bytes
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
@@ -19,6 +22,7 @@ from trtconform.sources.tokens import TokenBudget
 
 FORMAT = 1
 SWEEP = ("smallest", "optimal", "largest", "odd", "batch1", "equal-rows")
+_CORNERS = ("min", "opt", "max")
 Ranges = Mapping[str, list[Any]]
 """One profile: by axis name its min, opt and max, or by input name three such shapes."""
 
@@ -27,16 +31,23 @@ Ranges = Mapping[str, list[Any]]
 class Recipe:
     """How to generate one input. At most one field is set."""
 
-    between: tuple[float, ...] = ()
+    between: tuple[int | float, ...] = ()
     """The least and the greatest value."""
     value: Any = None
     """One number for all elements, or a list of them."""
     mask: bool = False
 
+    def __post_init__(self) -> None:
+        if sum([bool(self.between), self.value is not None, self.mask]) > 1:
+            raise InputError("give only one of between, value and mask.")
+        ends = self.between
+        if ends and not (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf):
+            raise InputError(f"between is {list(ends)}. Give [least, greatest].")
+
 
 @dataclass(frozen=True, kw_only=True)
 class CaseSpec:
-    """Its paths are relative to `folder`."""
+    """Each field but `folder` is a key of the file. Its paths are relative to `folder`."""
 
     folder: Path
     model: str
@@ -57,9 +68,10 @@ class CaseSpec:
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     builder: BuilderSettings = field(default_factory=BuilderSettings)
 
-    def path(self, given: str) -> Path:
-        plain = self.folder / Path(given).expanduser()
-        return plain if plain.exists() else self.folder / Path(given.replace("\\", "/")).expanduser()
+    def path(self, text: str) -> Path:
+        """The file that `text` names, with slashes or as Windows writes it."""
+        plain = self.folder / as_path(text)
+        return plain if plain.exists() else self.folder / as_path(text.replace("\\", "/"))
 
     def named(self, source: str) -> tuple[str, Path]:
         """The tensor and the file of ``NAME=FILE``. A plain ``FILE`` has the name ''."""
@@ -73,7 +85,10 @@ class CaseSpec:
             return str(path.absolute()) if absolute else os.path.relpath(path, folder)
 
         def sources(texts: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(f"{name}{'=' * bool(name)}{move(path)}" for name, path in map(self.named, texts))
+            return tuple(f"{name}={move(path)}" if name else move(path) for name, path in map(self.named, texts))
+
+        def plugin(source: str) -> str:
+            return move(self.path(source)) if re.search(r"\.(py|so)\b", source) else source
 
         return dataclasses.replace(
             self,
@@ -83,104 +98,40 @@ class CaseSpec:
             engine=self.engine and move(self.path(self.engine)),
             samples=sources(self.samples),
             outputs=sources(self.outputs),
-            plugins=tuple(move(self.path(each)) if re.search(r"\.(py|so)\b", each) else each for each in self.plugins),
+            plugins=tuple(map(plugin, self.plugins)),
         )
 
     @property
     def title(self) -> str:
+        """The case's name in reports and goldens."""
         return self.name or self.path(self.model.replace("{rank}", "")).stem.strip("_-.")
 
 
+def _corners(value: Any) -> list[Any]:
+    """A range is a list, one size, or a table of min, opt and max."""
+    if isinstance(value, dict):
+        corners = toml.plain_keys(value, _CORNERS)
+        return [corners.get(key) for key in _CORNERS]
+    return value if isinstance(value, list) else [value]
+
+
+_RULES = {
+    "precisions": PlainValidator(lambda name: Precision.parse(name)),
+    "ranks": toml.within(1, MOST_RANKS),
+    "skip": toml.one_of(SWEEP),
+    "profiles": BeforeValidator(_corners),
+    "workspace": PlainValidator(lambda size: parse_bytes(str(size))),
+    "optimization_level": toml.within(0, 5),
+    "max_aux_streams": toml.within(0, 1024),
+    **{count.name: Field(ge=1) for count in dataclasses.fields(TokenBudget) if count.type is not bool},
+}
+"""What the keys take, beyond their types."""
+
+
 def read(path: Path) -> CaseSpec:
-    table = Table.read(path, FORMAT)
-    try:
-        precisions = tuple(dict.fromkeys(map(Precision.parse, table.several("precisions", str))))
-    except InputError as error:
-        raise table.error(str(error).removeprefix(f"{path}: ")) from None
-    spec = CaseSpec(
-        folder=path.absolute().parent,
-        model=table.one("model", str, ""),
-        name=table.one("name", str, ""),
-        precisions=precisions or DEFAULT_PRECISIONS,
-        keep_fp32=table.several("keep_fp32", str),
-        ranks=table.several("ranks", int),
-        hints=table.one("hints", str),
-        plugins=table.several("plugins", str),
-        samples=table.several("samples", str),
-        outputs=table.several("outputs", str),
-        engine=table.one("engine", str),
-        goldens=table.one("goldens", bool, True),
-        skip=table.several("skip", str),
-        inputs={name: _recipe(each) for name, each in table.tables("inputs")},
-        profiles=tuple(_ranges(table, each) for each in table.several("profiles", dict)),
-        tokens=_tokens(table.table("tokens")),
-        tolerances={name: _tolerance(each) for name, each in table.tables("tolerances")},
-        builder=_builder(table.table("builder")),
-    )
-    table.finish()
-    if not spec.model:
-        raise table.error('it names no model. Add model = "model.onnx".')
-    table.require_ranks(spec.ranks)
+    """The case in a file. Anything wrong in it is an `InputError`."""
+    reader = toml.Reader(path, _RULES)
+    spec = reader.build(CaseSpec, toml.load(path, FORMAT), folder=path.absolute().parent)
     if spec.tokens and spec.profiles:
-        raise table.error("[tokens] makes the profiles, and [[profiles]] is there too. Remove one.")
-    for name in (each for each in spec.skip if each not in SWEEP):
-        raise table.error(f"skip names no sample {name!r}. {suggestion(name, SWEEP)}")
-    return spec
-
-
-def _recipe(table: Table) -> Recipe:
-    recipe = Recipe(
-        between=table.several("between", float), value=table.raw("value"), mask=table.one("mask", bool, False)
-    )
-    table.finish()
-    if bool(recipe.between) + (recipe.value is not None) + recipe.mask > 1:
-        raise table.error("give only one of between, value and mask.")
-    if (ends := recipe.between) and not (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf):
-        raise table.error(f"between is {list(ends)}. Give [least, greatest].")
-    return recipe
-
-
-def _ranges(table: Table, profile: dict[str, Any]) -> Ranges:
-    found = {}
-    for name, value in profile.items():
-        if isinstance(value, dict):
-            inner = Table(value, f"{table.where}, profile of {name!r}")
-            value = [inner.raw(key) for key in ("min", "opt", "max")]
-            inner.finish()
-        found[name] = value if isinstance(value, list) else [value]
-    return found
-
-
-def _tokens(table: Table) -> TokenBudget | None:
-    given = {
-        each.name: table.one(each.name, bool) if each.type is bool else table.count(each.name)
-        for each in dataclasses.fields(TokenBudget)
-    }
-    table.finish()
-    if table.content and None in (given["max_batch"], given["max_sequence"]):
-        raise table.error("give max_batch and max_sequence.")
-    return TokenBudget(**{name: value for name, value in given.items() if value is not None}) if table.content else None
-
-
-def _tolerance(table: Table) -> Tolerance:
-    rtol, atol = table.one("rtol", float, 0.0), table.one("atol", float, 0.0)
-    table.finish()
-    try:
-        return Tolerance(rtol=rtol, atol=atol)
-    except InputError as error:
-        raise table.error(str(error)) from None
-
-
-def _builder(table: Table) -> BuilderSettings:
-    try:
-        workspace = None if (size := table.raw("workspace")) is None else parse_bytes(str(size))
-    except InputError as error:
-        raise table.error(f"workspace: {error}") from None
-    settings = BuilderSettings(
-        workspace=workspace,
-        optimization_level=table.count("optimization_level", least=0, most=5),
-        max_aux_streams=table.count("max_aux_streams", least=0, most=1024),
-        flags=table.several("flags", str),
-    )
-    table.finish()
-    return settings
+        raise reader.error("[tokens] makes the profiles, and [[profiles]] is there too. Remove one.")
+    return dataclasses.replace(spec, precisions=tuple(dict.fromkeys(spec.precisions)) or DEFAULT_PRECISIONS)

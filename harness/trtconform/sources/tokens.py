@@ -10,6 +10,8 @@ Range = tuple[int, int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class TokenBudget:
+    """The ``[tokens]`` table of a case file."""
+
     max_batch: int
     max_sequence: int
     max_input: int | None = None
@@ -26,13 +28,17 @@ class TokenBudget:
     def limits(self) -> tuple[int | None, int | None, list[str]]:
         """The most tokens, the optimal number, and a warning for each correction."""
         if not self.packed:
-            given = self.max_tokens is not None or self.opt_tokens is not None
-            return None, None, ["max_tokens and opt_tokens are ignored, because the inputs are padded"] * given
-        whole, longest, warnings = self.max_batch * self.max_sequence, self.max_input or self.max_sequence, []
+            if self.max_tokens is None and self.opt_tokens is None:
+                return None, None, []
+            return None, None, ["max_tokens and opt_tokens are ignored, because the inputs are padded"]
+        whole = self.max_batch * self.max_sequence
+        longest = self.max_input or self.max_sequence
+        warnings = []
 
         def correct(name: str, old: int | None, new: int, reason: str) -> int:
             if old != new:
-                warnings.append(f"{name} is {'not given' if old is None else f'{old:,}'}; using {new:,}, {reason}")
+                was = "not given" if old is None else f"{old:,}"
+                warnings.append(f"{name} is {was}; using {new:,}, {reason}")
             return new
 
         most = correct("max_tokens", self.max_tokens, min(self.max_tokens or whole, whole), "max_batch × max_sequence")
@@ -53,13 +59,14 @@ class TokenBudget:
     def ranges(self) -> tuple[Range, list[Range]]:
         """That of the batch, and for each profile that of the tokens or, with padding, of the sequence."""
         most, best, _ = self.limits()
-        rows, longest = self.max_batch * self.beam_width, self.max_input or self.max_sequence
+        rows = self.max_batch * self.beam_width
+        longest = self.max_input or self.max_sequence
         batch = (1, (rows + 1) // 2, rows)
         if most is None:
             return batch, [(1, (longest + 1) // 2, longest)]
         if not self.several_profiles:
             return batch, [(1, best or most, most)]
-        borders = [1, *(each for each in _PROFILE_BORDERS if each < most), most]
+        borders = [1, *(border for border in _PROFILE_BORDERS if border < most), most]
         return batch, [
             (low, best if best and low <= best <= high else high, high) for low, high in itertools.pairwise(borders)
         ]

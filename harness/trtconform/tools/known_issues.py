@@ -2,14 +2,16 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import AfterValidator
 
-from trtconform._util.toml import Table, suggestion
+from trtconform._util import toml
+from trtconform._util.parsing import MOST_RANKS
 from trtconform.precision import Precision
 from trtconform.status import Status
 
@@ -17,7 +19,7 @@ FORMAT = 1
 FILE_NAME = "trtconform-known-issues.toml"
 OTHER = "other"
 """The kind of a failure that is no verdict on an engine, such as a test's own assertion."""
-KINDS = (*(str(each) for each in Status if each.failed), OTHER)
+KINDS = (*(str(status) for status in Status if status.failed), OTHER)
 NO_GPU = "none"
 _FLAVORS = ("TensorRT", "TensorRT-RTX")
 _WHILE_BUILDING = {Status.UNSUPPORTED, Status.BUILD_ERROR, Status.CRASHED, Status.TIMED_OUT, OTHER}
@@ -37,14 +39,15 @@ class Setting:
     @classmethod
     def of(cls, environment: dict[str, Any], backend: str) -> "Setting":
         """`backend` is the test's."""
-        gpus = tuple(each for gpu in environment["gpus"] for each in (gpu["name"], gpu["capability"]))
-        return cls(
-            environment["tensorrt"] if backend in ("tensorrt", "build only") else None, gpus, backend == "build only"
-        )
+        gpus = tuple(word for gpu in environment["gpus"] for word in (gpu["name"], gpu["capability"]))
+        tensorrt = environment["tensorrt"] if backend in ("tensorrt", "build only") else None
+        return cls(tensorrt, gpus, only_built=backend == "build only")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Issue:
+    """One expected failure. Each field but `name` and `file` is a key of its table."""
+
     name: str
     file: Path
     tests: tuple[str, ...]
@@ -59,22 +62,24 @@ class Issue:
     ranks: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.reason}{f' ({self.link})' * bool(self.link)}"
+        return f"{self.name}: {self.reason} ({self.link})" if self.link else f"{self.name}: {self.reason}"
 
     def holds_in(self, setting: Setting) -> bool:
+        """Whether the failure is expected with this TensorRT on these GPUs."""
         flavor, _, version = (setting.tensorrt or "").partition(" ")
         if (self.tensorrt or self.versions or self.gpus) and not setting.tensorrt:
             return False
         if setting.only_built and _WHILE_BUILDING.isdisjoint(self.failure):
             return False
-        gpus = [each.lower() for each in setting.gpus or [NO_GPU]]
+        gpus = [gpu.lower() for gpu in setting.gpus or [NO_GPU]]
         return (
             self.tensorrt in ("", flavor)
             and (not self.versions or (version[:1].isdigit() and SpecifierSet(self.versions).contains(version, True)))
-            and (not self.gpus or any(_has(wanted.lower(), each) for wanted in self.gpus for each in gpus))
+            and (not self.gpus or any(_has(wanted.lower(), gpu) for wanted in self.gpus for gpu in gpus))
         )
 
     def covers(self, precision: str | None, ranks: int) -> bool:
+        """Whether the failure is expected in this precision on so many ranks."""
         return precision in (self.precisions or [precision]) and ranks in (self.ranks or [ranks])
 
     def names(self, test: Collection[str]) -> list[str]:
@@ -86,6 +91,7 @@ class Issue:
         ]
 
     def explains(self, kind: str, text: str) -> bool:
+        """Whether a failure of this kind and with this text is the expected one."""
         return kind in self.failure and self.message in text
 
 
@@ -98,64 +104,54 @@ def _has(wanted: str, gpu: str) -> bool:
 def _compiled(pattern: str) -> re.Pattern[str]:
     """Only ``*`` is a wildcard: test ids are full of brackets. Each takes the least it can, so none is tried twice."""
     first, *rest = map(re.escape, pattern.split("*"))
-    return re.compile("".join([first, *(f"(?>.*?{each})" for each in rest[:-1]), *(f".*{each}" for each in rest[-1:])]))
+    middle = [f"(?>.*?{part})" for part in rest[:-1]]
+    last = f".*{rest[-1]}" if rest else ""
+    return re.compile("".join([first, *middle, last]))
 
 
 def spellings(nodeid: str) -> tuple[str, ...]:
     """An id with and without its file; with its parameters, without them, and without its precision and ranks."""
     head, _, parameters = nodeid.partition("[")
-    own = "-".join(each for each in parameters.removesuffix("]").split("-") if not _SCOPES.fullmatch(each))
-    heads = (head, head.rpartition("/")[2], head.rpartition("::")[2])
-    tails = ("", f"[{parameters}" * bool(parameters), f"[{own}]" * bool(own))
-    return tuple(dict.fromkeys(each + tail for each in heads for tail in tails))
+    own = "-".join(part for part in parameters.removesuffix("]").split("-") if not _SCOPES.fullmatch(part))
+    names = (head, head.rpartition("/")[2], head.rpartition("::")[2])
+    tails = [""]
+    if parameters:
+        tails.append(f"[{parameters}")
+    if own:
+        tails.append(f"[{own}]")
+    return tuple(dict.fromkeys(name + tail for name in names for tail in tails))
 
 
-def read(path: Path) -> list[Issue]:
-    top = Table.read(path, FORMAT)
-    issues = [_issue(name, table, path) for name, table in top.tables("issue")]
-    top.finish()
-    return issues
-
-
-def _one_of(table: Table, key: str, word: str, known: Iterable[str]) -> str:
-    plain = {re.sub(r"[\s_-]+", " ", each.lower()): each for each in known}
-    if (found := plain.get(re.sub(r"[\s_-]+", " ", word.strip().lower()))) is None:
-        raise table.error(f"{key} is {word!r}. {suggestion(word, plain.values())}")
-    return found
-
-
-def _issue(name: str, table: Table, path: Path) -> Issue:
-    flavor = table.one("tensorrt", str, "")
-    issue = Issue(
-        name=name,
-        file=path,
-        tests=tuple(each.strip() for each in table.several("tests", str)),
-        failure=tuple(_one_of(table, "failure", each, KINDS) for each in table.several("failure", str)),
-        reason=" ".join(table.one("reason", str, "").split()),
-        link=table.one("link", str, "").strip(),
-        message=table.one("message", str, ""),
-        tensorrt=flavor and _one_of(table, "tensorrt", flavor, _FLAVORS),
-        versions=_versions(table),
-        gpus=tuple(each.strip() for each in table.several("gpus", str)),
-        precisions=tuple(
-            Precision(_one_of(table, "precisions", each, Precision)) for each in table.several("precisions", str)
-        ),
-        ranks=table.several("ranks", int),
-    )
-    table.finish()
-    for key in ("tests", "failure", "reason"):
-        if not getattr(issue, key):
-            raise table.error(f"{key} is missing. Every issue needs its tests, its kind of failure and its reason.")
-    table.require_ranks(issue.ranks)
-    return issue
-
-
-def _versions(table: Table) -> str:
+def _versions(text: str) -> str:
     """A plain ``1.6`` stands for every 1.6."""
-    text = table.one("versions", str, "").strip()
-    text = f"=={text.removesuffix('.*')}.*" if re.fullmatch(r"\d+(\.\d+)*(\.\*)?", text) else text
+    text = text.strip()
+    if re.fullmatch(r"\d+(\.\d+)*(\.\*)?", text):
+        text = f"=={text.removesuffix('.*')}.*"
     try:
         SpecifierSet(text)
     except InvalidSpecifier:
-        raise table.error(f'versions is {text!r}. Write it like "1.6" or ">=10.8, <11".') from None
+        raise ValueError('Write it like "1.6" or ">=10.8, <11".') from None
     return text
+
+
+_RULES = {
+    "failure": toml.one_of(KINDS),
+    "reason": AfterValidator(lambda text: " ".join(text.split())),
+    "tensorrt": toml.one_of([*_FLAVORS, ""]),
+    "versions": AfterValidator(_versions),
+    "precisions": toml.one_of(Precision),
+    "ranks": toml.within(1, MOST_RANKS),
+    **dict.fromkeys(("tests", "link", "gpus"), AfterValidator(lambda text: text.strip())),
+}
+
+
+@dataclass(frozen=True)
+class _File:
+    issue: Mapping[str, dict] = field(default_factory=dict)
+
+
+def read(path: Path) -> list[Issue]:
+    """The issues in a file. Anything wrong in it is an `InputError`."""
+    reader = toml.Reader(path, _RULES)
+    tables = reader.build(_File, toml.load(path, FORMAT)).issue
+    return [reader.build(Issue, table, ("issue", name), name=name, file=path) for name, table in tables.items()]

@@ -9,11 +9,13 @@ from typing import Protocol
 from trtconform.tools.timing.statistics import median_interval
 
 CONFIDENCE = 0.99
-_BOUT_SECONDS = 0.015
+_TRIAL_SECONDS = 0.015
 _LEAST_PAIRS = 4
 
 
 class Candidate(Protocol):
+    """One of the two engines."""
+
     def reload(self) -> None:
         """Start anew, at other addresses: where memory happens to lie changes a time by more than a round's noise."""
 
@@ -23,15 +25,19 @@ class Candidate(Protocol):
 
 @dataclass(frozen=True)
 class ABResult:
+    """How B's time compares with A's."""
+
     ratio: float
     """B's time over A's."""
     interval: tuple[float, float] | None
     seconds: tuple[float, float]
     bouts: int
+    """The number of trials."""
     threshold: float
 
     @property
     def clear(self) -> bool:
+        """Whether the interval lies wholly on one side of the threshold."""
         return self.interval is not None and not self.interval[0] <= 1 + self.threshold <= self.interval[1]
 
     @property
@@ -44,26 +50,29 @@ class ABResult:
 
 
 def duel(a: Candidate, b: Candidate, threshold: float, patience: float) -> ABResult:
-    """Bouts follow each other until the answer is clear, or for `patience` seconds once there is an interval."""
-    start, bouts = time.monotonic(), list[tuple[float, float]]()
+    """Trials follow each other until the answer is clear, or for `patience` seconds once there is an interval."""
+    start = time.monotonic()
+    trials: list[tuple[float, float]] = []
     while True:
-        for side in (a, b) if len(bouts) % 2 else (b, a):
+        for side in (a, b) if len(trials) % 2 else (b, a):
             side.reload()
-        bouts.append(_bout(a, b))
-        ratios = [second / first for first, second in bouts]
-        first, second = map(statistics.median, zip(*bouts, strict=True))
-        result = ABResult(
-            statistics.median(ratios), median_interval(ratios, CONFIDENCE), (first, second), len(bouts), threshold
-        )
+        trials.append(_trial(a, b))
+        ratios = [of_b / of_a for of_a, of_b in trials]
+        of_a, of_b = map(statistics.median, zip(*trials, strict=True))
+        interval = median_interval(ratios, CONFIDENCE)
+        result = ABResult(statistics.median(ratios), interval, (of_a, of_b), len(trials), threshold)
         if result.clear or (result.interval and time.monotonic() - start > patience):
             return result
 
 
-def _bout(a: Candidate, b: Candidate) -> tuple[float, float]:
+def _trial(a: Candidate, b: Candidate) -> tuple[float, float]:
     """In the order A B B A, which cancels a drift. Each side's time is its lower quartile."""
-    start, times = time.perf_counter(), (list[float](), list[float]())
-    while len(times[0]) < _LEAST_PAIRS or time.perf_counter() - start < _BOUT_SECONDS:
-        for side in (0, 1, 1, 0):
-            times[side].append((a, b)[side].turn())
-    first, second = (sorted(each)[(len(each) - 1) // 4] for each in times)
-    return first, second
+    start = time.perf_counter()
+    of_a: list[float] = []
+    of_b: list[float] = []
+    while len(of_a) < _LEAST_PAIRS or time.perf_counter() - start < _TRIAL_SECONDS:
+        of_a.append(a.turn())
+        of_b += [b.turn(), b.turn()]
+        of_a.append(a.turn())
+    quartile = (len(of_a) - 1) // 4
+    return sorted(of_a)[quartile], sorted(of_b)[quartile]

@@ -8,16 +8,10 @@ import numpy as np
 
 def median_interval(values: Sequence[float], confidence: float) -> tuple[float, float] | None:
     """Between two of the values. None if there are too few for that confidence."""
-    count, ordered = len(values), sorted(values)
-    tail, outside = 0.0, -1
-    while True:  # the binomial chance that the median lies below the next value
-        taken = outside + 1
-        tail += math.exp(
-            math.lgamma(count + 1) - math.lgamma(taken + 1) - math.lgamma(count - taken + 1) - count * math.log(2)
-        )
-        if 2 * tail > 1 - confidence:
-            return None if outside < 0 else (ordered[outside], ordered[-1 - outside])
-        outside = taken
+    from scipy.stats import quantile_test  # slow to import, and most commands time nothing
+
+    low, high = quantile_test(values).confidence_interval(confidence)
+    return None if math.isnan(low) or math.isnan(high) else (float(low), float(high))
 
 
 def undisturbed(values: Sequence[float]) -> float:
