@@ -13,20 +13,20 @@ from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform import Precision
 from trtconform.backends import choice
 from trtconform.execution.launcher import find_launcher
+from trtconform.runner.run import Runner
 from trtconform.tools.operators import running
 from trtconform.tools.operators.node_tests import node_tests
 from trtconform.tools.triage import bug_report
-from trtconform.tools.triage.attempts import ranks_of
-from trtconform.tools.triage.pools import Pools
+from trtconform.tools.triage.symptoms import reason
 
 SECONDS = 45
 
 
-def in_the_harness(pools, subject, precision):
+def in_the_harness(runner, subject, precision):
     if isinstance(subject, str):
         (test,) = (each for each in node_tests() if each.name == subject)
-        return running.run(pools.of(precision), test, precision, SECONDS)
-    return subject, pools.attempt(subject, precision, SECONDS)
+        return running.run(runner, test, precision, SECONDS)
+    return subject, runner.run(subject, precision, timeout=SECONDS)
 
 
 def standalone(folder, ranks):
@@ -38,20 +38,20 @@ def standalone(folder, ranks):
     return done.returncode, " ".join((done.stdout or done.stderr[-200:]).split())[:200]
 
 
-def confirm(pools, folder, name, faulty, precision, control, its_precision):
+def confirm(runner, folder, name, faulty, precision, control, its_precision):
     precision, its_precision = Precision(precision), Precision(its_precision)
-    case, outcome = in_the_harness(pools, faulty, precision)
-    twin, its_outcome = in_the_harness(pools, control, its_precision)
+    case, result = in_the_harness(runner, faulty, precision)
+    twin, its_result = in_the_harness(runner, control, its_precision)
     description = f"{control if isinstance(control, str) else 'the same graph but for one thing'}, in {its_precision}"
     bug_report.write(
-        folder / name, case, precision, outcome, pools.backend, bug_report.Control(twin, its_precision, description)
+        folder / name, case, precision, result, runner.backend, bug_report.Control(twin, its_precision, description)
     )
-    (code, said), (its_code, it_said) = (standalone(folder / name / each, ranks_of(case)) for each in ("", "control"))
-    confirmed = outcome.failed and code != 0 and not its_outcome.failed and its_code == 0
+    (code, said), (its_code, it_said) = (standalone(folder / name / each, case.ranks) for each in ("", "control"))
+    confirmed = result.failed and code != 0 and not its_result.failed and its_code == 0
     print(
         f"{name}: {'confirmed' if confirmed else 'NOT CONFIRMED'}\n"
-        f"  graph:   {outcome.result}, {outcome.reason[:150]}\n           script: {code}, {said}\n"
-        f"  control: {its_outcome.result}; script: {its_code}, {it_said}",
+        f"  graph:   {result.status}, {reason(result.message)[:150]}\n           script: {code}, {said}\n"
+        f"  control: {its_result.status}; script: {its_code}, {it_said}",
         flush=True,
     )
     return confirmed
@@ -66,5 +66,5 @@ if __name__ == "__main__":
     jobs += [(name, *pair) for name, pair in BY_NODE_TESTS.items()]
     jobs = [job for job in jobs if job[0] in sys.argv[1:] or not sys.argv[1:]]
     node_tests()
-    with Pools(choice.resolve("auto"), 6) as pools, ThreadPoolExecutor(16) as threads:
-        print(f"{sum(threads.map(lambda job: confirm(pools, folder, *job), jobs))} of {len(jobs)} confirmed")
+    with Runner.for_search(choice.resolve("auto"), 6) as runner, ThreadPoolExecutor(16) as threads:
+        print(f"{sum(threads.map(lambda job: confirm(runner, folder, *job), jobs))} of {len(jobs)} confirmed")

@@ -4,7 +4,7 @@ import numpy as np
 
 from trtconform.reporting.environment import describe
 from trtconform.reporting.results import Results
-from trtconform.result import Record
+from trtconform.result import CaseResult
 from trtconform.tools.timing.latency import summarize
 
 ENVIRONMENT = describe("cpu") | {"backend": "tensorrt", "gpus": [{"name": "G", "capability": "9.0"}], "tensorrt": "1"}
@@ -22,7 +22,7 @@ def timing(seconds=1e-3, machine=1.0, spread=0.01, rounds=200, seed=0, **more):
 
 
 def entry(name="test_a[fp16-1rank]", outcome="passed", headroom=0.6, **more):
-    record = Record(workload="model", precision="fp16", backend="tensorrt", timing=timing())
+    record = CaseResult(workload="model", precision="fp16", backend="tensorrt", timing=timing())
     record.add_check("one", "y", "golden", True, headroom, {})
     message = None if outcome == "passed" else "why"
     return record.as_json() | {"id": f"suite.py::{name}", "outcome": outcome, "message": message, "seconds": 1.0} | more

@@ -9,8 +9,8 @@ from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenS
 from trtconform.execution.world import World
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import orphans, update
-from trtconform.result import Record
-from trtconform.runner.judge import Golden
+from trtconform.result import CaseResult
+from trtconform.runner.judge import Judge
 
 
 def make_case(weight=3.0, seed="x", rows=4):
@@ -28,7 +28,7 @@ def golden_of(folder, precision=Precision.BF16, **changes):
 def check(golden, factor=3.0, **options):
     x = golden.sample.inputs["x"]
     outputs = {"y/0": (x * factor).astype(golden.precision.dtype), "best": x.argmax(1, keepdims=True)}
-    return Golden(golden.folder, golden.precision, World(), Record(), **options).check(
+    return Judge(golden.folder, golden.precision, World(), CaseResult(), **options).check(
         golden.case, golden.sample, outputs
     )
 

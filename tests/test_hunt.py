@@ -19,20 +19,19 @@ from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import FINDINGS
 from trtconform import Precision
 from trtconform.backends import choice, machine
+from trtconform.case import Precomputed
 from trtconform.cli.main import main
 from trtconform.errors import InputError
-from trtconform.execution import workers
-from trtconform.execution.workers import Lost, Workers
 from trtconform.precision import DEFAULT_PRECISIONS
 from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.runner.run import Runner
+from trtconform.runner.worker import run_on_cpu
 from trtconform.status import Status
 from trtconform.tools.fuzz import search
 from trtconform.tools.fuzz.patterns import PATTERNS
 from trtconform.tools.fuzz.recipes import Recipe, Step, compose, generate, realize
 from trtconform.tools.fuzz.simplifying import neighbours, simplify
-from trtconform.tools.triage.attempts import judge_outputs, on_all_ranks
-from trtconform.tools.triage.fp32_fallback import honest_outcome
-from trtconform.tools.triage.pools import Pools
+from trtconform.tools.triage.symptoms import is_clear
 
 HUNT = [sys.executable, "-m", "trtconform", "hunt"]
 
@@ -46,8 +45,8 @@ def test_a_generated_graph_is_valid_and_an_honest_engine_passes(seed, trial):
     recipe = recipe_of(seed, trial)
     made, case = realize(recipe)
     assert made == recipe and case.digest == realize(recipe_of(seed, trial))[1].digest
-    onnx.checker.check_model(on_all_ranks(case).model, full_check=True)
-    assert not honest_outcome(on_all_ranks(case), recipe.precision, None).failed
+    onnx.checker.check_model(case.unrolled().model, full_check=True)
+    assert not run_on_cpu(case.unrolled(), recipe.precision).failed
 
 
 def test_the_graphs_vary_and_are_the_same_in_every_process():
@@ -62,7 +61,7 @@ def test_the_graphs_vary_and_are_the_same_in_every_process():
 
 def test_every_pattern_and_finding_can_be_judged():
     for name, (steps, shared) in COMPOSED.items():
-        assert honest_outcome(compose(name, *steps, **shared), Precision.FP16, None).result == Status.PASSED, name
+        assert run_on_cpu(compose(name, *steps, **shared), Precision.FP16).status == Status.PASSED, name
     for finding in FINDINGS:
         faulty, control = (finding.case(faulty=each) for each in (True, False))
         assert (faulty.digest, faulty.keep_fp32, faulty.samples[0].digest) != (
@@ -71,7 +70,7 @@ def test_every_pattern_and_finding_can_be_judged():
             control.samples[0].digest,
         )
         for case in (faulty, control):
-            assert honest_outcome(on_all_ranks(case), finding.precision, None).result == Status.PASSED, finding.name
+            assert run_on_cpu(case.unrolled(), finding.precision).passed, finding.name
     with pytest.raises(InputError, match="takes effect"):
         compose("typo", ("attention", {"mask": "casual"}))
 
@@ -96,38 +95,8 @@ def test_an_approximation_is_a_close_call_and_a_visible_error_is_a_fault(error, 
     case = compose("relu", ("pointwise", {}))
     ((name, values),) = evaluate(case.model, case.samples[0].inputs).values.items()
     values[0] += error
-    outcome = judge_outputs(case, Precision.FP32, [{name: values.astype(np.float32)}])
-    assert outcome.result == Status.WRONG_VALUES and outcome.is_clear(Precision.FP32) == clear
-
-
-def total_unless(trouble):
-    world = workers.world()
-    if trouble and world.rank == 1:
-        {"raises": lambda: 1 / 0, "crashes": os.abort, "hangs": lambda: time.sleep(100)}[trouble]()
-    return world.allgather(os.getpid())
-
-
-def test_a_worker_of_several_ranks_is_replaced_when_one_fails():
-    with Workers(1, os.getpid, ranks=2) as pool:
-        pids = pool.call(total_unless, None, timeout=60)
-        assert len(set(pids)) == 2 and pool.call(total_unless, None, timeout=60) == pids
-        with pytest.raises(ZeroDivisionError):
-            pool.call(total_unless, "raises", timeout=60)
-        assert not pool.call(total_unless, "crashes", timeout=60).timed_out
-        pids += pool.call(total_unless, None, timeout=60)
-        assert pool.call(total_unless, "hangs", timeout=0.5) == Lost(True, "did not finish in 0.5 s")
-    deadline = time.monotonic() + 30
-    while (left := [pid for pid in pids if running(pid)]) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert left == []
-
-
-def running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as status:  # noqa: PTH123
-            return status.read().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+    outcome = run_on_cpu(case.replace(outputs=[Precomputed({name: values.astype(np.float32)})]), Precision.FP32)
+    assert outcome.status == Status.WRONG_VALUES and is_clear(outcome, Precision.FP32) == clear
 
 
 def transposed_convolutions(count):
@@ -190,12 +159,12 @@ def test_a_hunt_that_cannot_check_anything_is_not_green(tmp_path, monkeypatch, c
 @pytest.mark.builder
 def test_a_graph_that_the_end_of_the_hunt_cuts_short_is_no_hang(monkeypatch):
     recipe, case = realize(Recipe((Step("attention"),)))
-    with Pools(choice.resolve("auto"), 1) as pools:
-        hunt = search.Search(pools, 0, [Precision.FP32], [1], timeout=0.0001)
-        assert hunt._attempt(recipe, case).result == Status.TIMED_OUT
+    with Runner.for_search(choice.resolve("auto"), 1) as runner:
+        hunt = search.Search(runner, 0, [Precision.FP32], [1], timeout=0.0001)
+        assert hunt._attempt(recipe, case).status == Status.TIMED_OUT
         monkeypatch.setattr(search.Search, "_deadline", property(lambda self: time.monotonic() + 0.001))
         hunt.timeout = 60
-        assert hunt._attempt(recipe, case).text == "the hunt ended first"
+        assert hunt._attempt(recipe, case).message == "the hunt ended first"
 
 
 OWN_CASES = """

@@ -24,8 +24,8 @@ from trtconform.parallel.collectives import OPERATIONS, REDUCING, ROOTED, Collec
 from trtconform.parallel.unrolling import on_rank, unroll
 from trtconform.reference.oracle.convolution import conv
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.result import Record
-from trtconform.runner.judge import Golden
+from trtconform.result import CaseResult
+from trtconform.runner.judge import Judge
 from trtconform.settings import BuilderSettings
 from trtconform.sources import arrays
 from trtconform.sources import spec as case_file
@@ -161,7 +161,7 @@ def test_sizes_that_the_model_cannot_run_are_avoided_and_said(tmp_path):
     op("Reshape", op.input("x", ["batch", "length"]), [0, -1, 2], name="y")
     subject = validate_model(spec_of(op.model({"y": None}), tmp_path))
     assert subject.ranges == [{"batch": (1, 2, 4), "length": (16, 32, 64)}] and subject.spec.skip == ("odd",)
-    assert "the sample 'odd' is left out" in subject.notes(Precision.FP32)[0]
+    assert "the sample 'odd' is left out" in subject.case(Precision.FP32).notes[0]
 
 
 def test_equal_rows_are_held_together_only_where_the_oracle_keeps_rows_apart(tmp_path):
@@ -169,17 +169,17 @@ def test_equal_rows_are_held_together_only_where_the_oracle_keeps_rows_apart(tmp
     x = op("MatMul", op.input("x", ["batch", 32]), zoo.weight("w", 32, 40_000), name="apart")
     op("CumSum", x, 0, name="mixed")
     subject = LoadedModel(spec_of(op.model({"apart": ["batch", 40_000], "mixed": ["batch", 40_000]}), tmp_path))
-    (step,), case = [each for each in subject.steps if each.rows], subject.case(Precision.FP32)
+    (step,), case = [each for each in subject.steps if each.equal_rows], subject.case(Precision.FP32)
     outputs = open_engine(case.model, Precision.FP32).run(step.sample.inputs)
     for updating in (False, True):  # with every value, and with a golden's sketch
-        golden = Golden(tmp_path, Precision.FP32, World(), record := Record(), updating)
-        golden.check_equal_rows(case, step.sample, outputs, step.rows)
+        golden = Judge(tmp_path, Precision.FP32, World(), record := CaseResult(), updating)
+        golden.check_equal_rows(case, step.sample, outputs, step.equal_rows)
         assert [each["output"] for each in record.checks] == ["apart"] and "need not give equal 'mixed'" in str(
             record.notes
         )
         with pytest.raises(Mismatch, match="equal batch rows"):
             golden.check_equal_rows(
-                case, step.sample, outputs | {"apart": outputs["apart"] * [[1], [1.001]]}, step.rows
+                case, step.sample, outputs | {"apart": outputs["apart"] * [[1], [1.001]]}, step.equal_rows
             )
 
 

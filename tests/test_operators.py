@@ -1,5 +1,7 @@
 """ONNX's node tests: their forms, how they are judged, and the suite that runs them."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -9,12 +11,14 @@ from onnx import helper
 from trtconform import Precision, retype, tensors
 from trtconform.backends import choice
 from trtconform.backends.cpu.backend import open_engine
+from trtconform.case import Precomputed
+from trtconform.runner.run import Runner
+from trtconform.runner.worker import run_here, search_judge
 from trtconform.status import Status
 from trtconform.tools.operators import forms, running
-from trtconform.tools.operators.judging import judge
+from trtconform.tools.operators.judging import NodeTestJudge
 from trtconform.tools.operators.node_tests import node_tests
-from trtconform.tools.triage import wording
-from trtconform.tools.triage.pools import Pools
+from trtconform.tools.triage import symptoms
 
 FP32, FP16, BF16 = Precision.FP32, Precision.FP16, Precision.BF16
 
@@ -22,6 +26,11 @@ FP32, FP16, BF16 = Precision.FP32, Precision.FP16, Precision.BF16
 @pytest.fixture(scope="module")
 def named():
     return {each.name: each for each in node_tests()}
+
+
+def judge(test, precision, constants, outputs):
+    case = forms.as_case(test, precision, constants).replace(outputs=[Precomputed(outputs)])
+    return run_here(case, precision, "cpu", search_judge(kind=partial(NodeTestJudge, test=test, constants=constants)))
 
 
 def honest(test, precision):
@@ -39,16 +48,16 @@ def test_what_onnx_expects_passes_and_anything_else_does_not(named):
     tried = 0
     for test in (each for each in named.values() if each.in_sample and each.data_bytes):
         expected = test.data()[1]
-        if (outcome := judge(test, FP32, (), expected)).result == Status.NOT_JUDGED:
-            assert "random" in outcome.text
+        if (outcome := judge(test, FP32, (), expected)).status == Status.NOT_JUDGED:
+            assert "random" in outcome.message
             continue
-        assert outcome.result == Status.PASSED, test.name
+        assert outcome.status == Status.PASSED, test.name
         name, values = next(iter(expected.items()))
-        assert judge(test, FP32, (), expected | {name: values[None]}).result == Status.WRONG_SHAPE, test.name
+        assert judge(test, FP32, (), expected | {name: values[None]}).status == Status.WRONG_SHAPE, test.name
         if values.size and values.dtype == np.float32 and np.isfinite(values).all():
             wrong = values.copy()
             wrong.flat[-1] += 1 + abs(wrong.flat[-1])
-            assert judge(test, FP32, (), expected | {name: wrong}).result == Status.WRONG_VALUES, test.name
+            assert judge(test, FP32, (), expected | {name: wrong}).status == Status.WRONG_VALUES, test.name
             tried += 1
     assert tried > 40
 
@@ -57,28 +66,28 @@ def test_what_onnx_expects_passes_and_anything_else_does_not(named):
 @pytest.mark.parametrize("name", ["floor", "matmul_3d", "cumsum_2d_axis_0", "softmax_axis_1", "max_float16"])
 def test_a_retyped_test_is_held_to_the_budget(named, name, precision):
     ((output, values),) = (outputs := honest(named[name], precision)).items()
-    assert values.dtype == precision.dtype and judge(named[name], precision, (), outputs).result == Status.PASSED
+    assert values.dtype == precision.dtype and judge(named[name], precision, (), outputs).status == Status.PASSED
     scaled = tensors.convert(tensors.wide(values) * 1.05, precision.dtype)
-    assert judge(named[name], precision, (), {output: scaled}).result == Status.WRONG_VALUES
+    assert judge(named[name], precision, (), {output: scaled}).status == Status.WRONG_VALUES
 
 
 def test_an_own_half_type_may_be_a_rounding_away_from_onnx(named):
     test = named["attention_4d_causal_bf16_expanded"]
     outputs = honest(test, FP32)
-    assert outputs["Y"].dtype == ml_dtypes.bfloat16 and judge(test, FP32, (), outputs).result == Status.PASSED
+    assert outputs["Y"].dtype == ml_dtypes.bfloat16 and judge(test, FP32, (), outputs).status == Status.PASSED
 
 
 def test_an_operator_that_onnx_runtime_lacks_is_still_judged(named):
     test, right = named["globallppool_3d"], np.full((1,) * 5, 10, np.float16)
-    results = [judge(test, FP16, (), {"y": each}).result for each in (right, right + np.float16(0.03), right / 5)]
+    results = [judge(test, FP16, (), {"y": each}).status for each in (right, right + np.float16(0.03), right / 5)]
     assert results == [Status.PASSED, Status.NOT_JUDGED, Status.WRONG_VALUES]
 
 
 def test_what_cannot_be_judged_never_passes(named):
-    assert judge(named["bernoulli"], FP32, (), named["bernoulli"].data()[1]).result == Status.NOT_JUDGED
+    assert judge(named["bernoulli"], FP32, (), named["bernoulli"].data()[1]).status == Status.NOT_JUDGED
     test = named["reduce_prod_default_axes_keepdims_example"]
-    assert "overflows" in judge(test, FP16, (), honest(test, FP16)).text
-    assert judge(named["abs"], FP16, (), named["abs"].data()[1]).result == Status.UNSUPPORTED
+    assert "overflows" in judge(test, FP16, (), honest(test, FP16)).message
+    assert judge(named["abs"], FP16, (), named["abs"].data()[1]).status == Status.UNSUPPORTED
 
 
 def test_a_window_takes_the_precision():
@@ -91,19 +100,19 @@ def test_a_window_takes_the_precision():
 
 @pytest.mark.builder
 def test_only_what_tensorrt_needs_becomes_a_constant(named):
-    with Pools(choice.resolve("auto"), 1) as pools:
+    with Runner.for_search(choice.resolve("auto"), 1) as runner:
         for name, constants in (("add", []), ("reshape_one_dim", []), ("reduce_sum_keepdims_example", ["axes"])):
-            case, outcome = running.run(pools.of(FP32), named[name], FP32, 60)
+            case, outcome = running.run(runner, named[name], FP32, 60)
             assert not outcome.failed and [each.name for each in case.model.graph.initializer] == constants
         for name, reason in (("det_2d", "the parser has no Det"), ("identity_sequence", "type")):
-            outcome = running.run(pools.of(FP32), named[name], FP32, 60)[1]
-            assert outcome.result == Status.UNSUPPORTED and reason in outcome.text
+            outcome = running.run(runner, named[name], FP32, 60)[1]
+            assert outcome.status == Status.UNSUPPORTED and reason in outcome.message
 
 
 def test_a_reason_is_one_line_without_the_preamble():
     log = "it failed.\nlog:\n  [warning] no\n  [error] IBuilder::build: Error Code 1: Myelin (a\nb 12)\n  [error] c"
-    assert (wording.reason(log), wording.gist(log)) == ("Myelin (a b 12)", "Myelin (a b")
-    assert wording.reason("refused:\n  node 'n' (Pad): Assertion failed: no mode") == "Pad: no mode"
+    assert (symptoms.reason(log), symptoms.gist(log)) == ("Myelin (a b 12)", "Myelin (a b")
+    assert symptoms.reason("refused:\n  node 'n' (Pad): Assertion failed: no mode") == "Pad: no mode"
 
 
 @pytest.mark.builder

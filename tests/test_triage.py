@@ -1,11 +1,8 @@
 """Cutting a failure down, and the processes in which that is tried."""
 
 import math
-import os
-import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import onnx
@@ -14,9 +11,8 @@ import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtconform import Case, GraphBuilder, Plugin, Precision, Sample, seeded
+from trtconform import Case, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
 from trtconform.backends import choice
-from trtconform.execution.workers import Lost, Workers
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.tools.triage.blame import RootCause, Triage
 from trtconform.tools.triage.shrinking import shrink
@@ -33,18 +29,6 @@ def test_shrinking_takes_care_when_either_of_two_would_do_and_stops_in_time():
     assert kept in ([2], [12]) and shrink(range(16), bool, -math.inf) == (list(range(16)), False)
 
 
-def test_a_crash_or_a_hang_costs_one_job():
-    with Workers(1, os.getpid) as pool:
-        first = pool.call(os.getpid, timeout=60)
-        with pytest.raises(ZeroDivisionError):
-            pool.call(divmod, 1, 0, timeout=60)
-        assert pool.call(os.getpid, timeout=60) == first
-        assert "killed by SIGSEGV" in pool.call(signal.raise_signal, signal.SIGSEGV, timeout=60).text
-        assert pool.call(time.sleep, 100, timeout=0.2) == Lost(True, "did not finish in 0.2 s")
-        last = pool.call(os.getpid, timeout=60)
-    assert last != first and not os.path.exists(f"/proc/{last}")  # noqa: PTH110
-
-
 def samples(*sizes):
     return [Sample(f"n{size}", {"x": seeded.normal("x", (size, 128))}) for size in sizes]
 
@@ -52,7 +36,7 @@ def samples(*sizes):
 @given(st.sets(st.integers(0, 23), min_size=1), st.booleans())
 def test_a_part_computes_what_the_whole_does_and_exposes_nothing_inside(positions, dynamic):
     case = Case("whole", zoo.buried_refusal(), samples(1, 3)[: 1 + dynamic])
-    part = Subgraphs(case, case.samples).case(positions)
+    part = Subgraphs(case, case.steps_on()).case(positions)
     graph, names = part.model.graph, [each.name for each in part.model.graph.output]
     assert len(graph.node) == len(positions) and not {name for node in graph.node for name in node.input} & set(names)
     whole = evaluate(case.model, case.samples[-1].inputs, also=names).values
@@ -71,7 +55,7 @@ def reproduce(folder):
 def test_a_refused_graph_is_cut_down_to_its_node_and_reported(tmp_path):
     case = Case("buried", zoo.buried_refusal(), samples(1, 3))
     finding = Triage(case, Precision.FP32, choice.resolve("auto"), tmp_path).run()
-    assert (finding.culprit, finding.nodes) == (RootCause.TENSORRT, 1) and "volumes (Det)" in str(finding)
+    assert (finding.root_cause, finding.nodes) == (RootCause.TENSORRT, 1) and "volumes (Det)" in str(finding)
     assert [node.op_type for node in onnx.load(finding.folder / "model.onnx").graph.node] == ["Det"]
     code, said = reproduce(finding.folder)
     assert code == 1 and "FAILED: the parser refused" in said
@@ -102,7 +86,7 @@ def test_a_plugins_fault_is_the_plugins(tmp_path, name, words):
         plugins=[plugin],
     )
     finding = Triage(case, Precision.FP16, choice.resolve("auto"), tmp_path).run()
-    assert (finding.culprit, finding.nodes) == (RootCause.PLUGIN, 1) and words in str(finding)
+    assert (finding.root_cause, finding.nodes) == (RootCause.PLUGIN, 1) and words in str(finding)
 
 
 @pytest.mark.gpu
@@ -126,4 +110,14 @@ def test_an_output_that_the_graph_also_reads_stays_an_output():
     op = GraphBuilder("two outputs")
     op("Neg", op("Tanh", op.input("x", [1, 128]), name="inner"), name="y")
     case = Case("whole", op.model({"inner": [1, 128], "y": [1, 128]}), samples(1))
-    assert [each.name for each in Subgraphs(case, case.samples).case([0, 1]).model.graph.output] == ["inner", "y"]
+    assert [each.name for each in Subgraphs(case, case.steps_on()).case([0, 1]).model.graph.output] == ["inner", "y"]
+
+
+def test_a_subgraph_keeps_the_steps_the_profiles_and_the_equal_rows():
+    small, usual, large, other = samples(1, 2, 4, 9)
+    steps = [Step(large), Step(small), Step(usual, equal_rows=2), Step(other, 1), Step(large, 1)]
+    profiles = [{"x": ShapeRange(*((rows, 128) for rows in span))} for span in ((1, 2, 4), (4, 9, 9))]
+    case = Case("whole", zoo.buried_refusal(), steps=steps, profiles=profiles)
+    part = Subgraphs(case, steps).case([2])
+    assert [(step.sample.name, *step[1:]) for step in part.steps] == [(step.sample.name, *step[1:]) for step in steps]
+    assert [list(profile.values()) for profile in part.profiles] == [[profile["x"]] for profile in profiles]

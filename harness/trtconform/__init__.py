@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from trtconform import _released
 
 if TYPE_CHECKING:
+    from trtconform.backends.base import Engine
     from trtconform.backends.plugin_loading import load_plugin
-    from trtconform.case import Case, Reference, Sample
+    from trtconform.case import Case, Reference, Sample, Step
     from trtconform.compare.tolerance import Tolerance
     from trtconform.compare.verdict import Verdict
     from trtconform.errors import Mismatch, TrtconformError
+    from trtconform.execution.world import World
     from trtconform.graph.builder import GraphBuilder
     from trtconform.graph.retype import retype
     from trtconform.graph.signature import ShapeRange
@@ -22,8 +24,16 @@ if TYPE_CHECKING:
     from trtconform.plugins.network import Network
     from trtconform.plugins.plugin import Library, Plugin
     from trtconform.precision import Precision
+    from trtconform.pytest_plugin.benchmarks import Latency
+    from trtconform.pytest_plugin.conformance import Conforms
+    from trtconform.pytest_plugin.contracts import CheckPlugin
     from trtconform.reference.expectation import judge
+    from trtconform.result import CaseResult
+    from trtconform.runner.builders import EngineBuilder, PlanBuilder
+    from trtconform.runner.judge import Judge
+    from trtconform.runner.run import run
     from trtconform.settings import BuilderSettings
+    from trtconform.status import Status
     from trtconform.summation import Summation
     from trtconform.tools.contract.check import check_plugin
     from trtconform.tools.contract.rules import ContractReport, Rule
@@ -31,55 +41,79 @@ if TYPE_CHECKING:
 _HOMES = {
     "BuilderSettings": "settings",
     "Case": "case",
+    "CaseResult": "result",
+    "CheckPlugin": "pytest_plugin.contracts",
+    "Conforms": "pytest_plugin.conformance",
     "ContextParallel": "parallel.shard",
     "ContractReport": "tools.contract.rules",
+    "Engine": "backends.base",
+    "EngineBuilder": "runner.builders",
     "Field": "plugins.fields",
     "GraphBuilder": "graph.builder",
+    "Judge": "runner.judge",
+    "Latency": "pytest_plugin.benchmarks",
     "Library": "plugins.plugin",
     "Mismatch": "errors",
     "Network": "plugins.network",
+    "PlanBuilder": "runner.builders",
     "Plugin": "plugins.plugin",
     "Precision": "precision",
     "Reference": "case",
     "Rule": "tools.contract.rules",
     "Sample": "case",
     "ShapeRange": "graph.signature",
+    "Status": "status",
+    "Step": "case",
     "Summation": "summation",
     "TensorParallel": "parallel.shard",
     "Tolerance": "compare.tolerance",
     "TrtconformError": "errors",
     "Verdict": "compare.verdict",
+    "World": "execution.world",
     "check_plugin": "tools.contract.check",
     "judge": "reference.expectation",
     "load_plugin": "backends.plugin_loading",
     "retype": "graph.retype",
+    "run": "runner.run",
 }
 
 __all__ = [
     "BuilderSettings",
     "Case",
+    "CaseResult",
+    "CheckPlugin",
+    "Conforms",
     "ContextParallel",
     "ContractReport",
+    "Engine",
+    "EngineBuilder",
     "Field",
     "GraphBuilder",
+    "Judge",
+    "Latency",
     "Library",
     "Mismatch",
     "Network",
+    "PlanBuilder",
     "Plugin",
     "Precision",
     "Reference",
     "Rule",
     "Sample",
     "ShapeRange",
+    "Status",
+    "Step",
     "Summation",
     "TensorParallel",
     "Tolerance",
     "TrtconformError",
     "Verdict",
+    "World",
     "check_plugin",
     "judge",
     "load_plugin",
     "retype",
+    "run",
 ]
 
 

@@ -32,6 +32,7 @@ _MOVED = {
     "oracle": "reference.oracle",
     "outcomes": "status",
     "pytest_layer": "pytest_plugin",
+    "pytest_layer.building": "runner.builders",
     "ranks": "execution",
     "reporting.record": "result",
     "timing": "tools.timing",
@@ -42,8 +43,12 @@ _MOVED = {
 """Modules and packages. What was inside a package has moved with it, unless it is listed itself."""
 
 _RENAMED = {
+    "BuildEngine": "EngineBuilder",
+    "BuildPlan": "PlanBuilder",
     "Canvas": "SampledGraph",
+    "Golden": "Judge",
     "Port": "TensorSpec",
+    "Record": "CaseResult",
     "Result": "Status",
 }
 

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import os
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from trtconform import tensors
+from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Profile, ShapeRange, Signature, ValueRange
+from trtconform.parallel.collectives import collectives, rank_count
 from trtconform.parallel.shard import Sharding
+from trtconform.parallel.unrolling import by_rank, unroll
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Plugin
@@ -27,13 +34,23 @@ from trtconform.settings import BuilderSettings
 from trtconform.summation import Summation
 
 _LONGEST_SHAPE_INPUT = 64
+GIVEN = "given"
 
 
 class Reference(Protocol):
-    """A case's own implementation, used in place of evaluating its graph."""
+    """A case's own implementation, used in place of evaluating its graph. Pass one as ``Case(reference=...)``.
+
+    Example:
+        >>> class Doubling:
+        ...     description = "2x in NumPy"
+        ...     def oracle(self, inputs): return {"y": 2 * inputs["x"].astype("float64")}
+        ...     def baseline(self, inputs, precision): return None
+        ...     def summation(self, inputs): return Summation()
+    """
 
     @property
-    def description(self) -> str: ...
+    def description(self) -> str:
+        """What the reports call it."""
 
     def oracle(self, inputs: tensors.Tensors) -> tensors.Tensors:
         """The outputs, computed in float64."""
@@ -41,109 +58,252 @@ class Reference(Protocol):
     def baseline(self, inputs: tensors.Tensors, precision: Precision) -> tensors.Tensors | None:
         """The outputs with every step rounded to `precision`, or None to have the cpu backend compute them."""
 
-    def summation(self, inputs: tensors.Tensors) -> Summation: ...
+    def summation(self, inputs: tensors.Tensors) -> Summation:
+        """How long its sums are."""
 
 
 class Sample:
-    """One named set of inputs. Given a function, it makes them when they are first needed."""
+    """One named set of inputs.
+
+    Args:
+        name: Its name in the reports, and its folder among the goldens.
+        inputs: An array for each input of the graph, or a function that makes them when they are first needed.
+        needs_golden: If false and there is no golden, the oracle is run on the spot.
+
+    Example:
+        >>> Sample("ones", {"x": np.ones((2, 32), np.float32)})
+        Sample('ones')
+    """
 
     def __init__(
         self, name: str, inputs: tensors.Tensors | Callable[[], tensors.Tensors], *, needs_golden: bool = True
     ) -> None:
         self.name = name
         self.needs_golden = needs_golden
-        """If false and there is no golden, the oracle is run on the spot."""
         self._source = inputs
 
     @cached_property
     def inputs(self) -> Mapping[str, np.ndarray]:
-        given = self._source() if callable(self._source) else self._source
-        return {name: tensors.to_host(value) for name, value in given.items()}
+        """As NumPy arrays."""
+        arrays = self._source() if callable(self._source) else self._source
+        return {name: tensors.to_host(value) for name, value in arrays.items()}
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the inputs."""
         return tensors.digest(self.inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"name": self.name, "needs_golden": self.needs_golden, "_source": self.inputs}
 
     def __repr__(self) -> str:
         return f"Sample({self.name!r})"
 
 
+class Step(NamedTuple):
+    """One run of an engine. All steps of a case go through one execution context, in order.
+
+    Args:
+        sample: Its inputs.
+        profile: The position of the optimization profile to run in, if that covers the inputs.
+        equal_rows: If not 0, the sample has so many equal batch rows, which must give equal outputs.
+        kind: ``given``, or its name in a sweep of shapes.
+
+    Example:
+        >>> Case("mlp", "mlp.onnx", steps=[Step(large), Step(small), Step(large)])
+    """
+
+    sample: Sample
+    profile: int = 0
+    equal_rows: int = 0
+    kind: str = GIVEN
+
+
+class Precomputed(NamedTuple):
+    """The outputs of one step, made elsewhere."""
+
+    values: tensors.Tensors
+    relative_error: float = 0.0
+    """What the format of their file has added."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
-    """A graph with its inputs. Hashes are computed once, so change neither after making the case."""
+    """A graph with its inputs: the whole input of a run. Hashes are computed once, so change neither afterwards.
+
+    Args:
+        name: Its name in the reports, and its folder among the goldens.
+        source: An fp32 ONNX model or its path, a list of them with one for each rank, or a `Network`.
+        samples: The inputs to try. By default, those of `steps`.
+        profiles: TensorRT's optimization profiles. By default, one that spans the samples.
+        keep_fp32: Names of nodes, or shell wildcards, that stay in fp32 in every precision.
+        sharding: How to split the graph over several ranks.
+        reference: What computes the expected values, in place of the graph in float64.
+        plugins: Those that the graph uses.
+        builder: Settings of TensorRT's builder.
+        steps: The order in which to run the samples. By default, each once.
+        tolerances: By output, a tolerance that takes the place of the error budget.
+        goldens: The folder of its goldens. Without one, `run` computes the expected values on the spot.
+        engine: The path of a plan that was built elsewhere, to run in place of building one.
+        outputs: For each step, outputs that were made elsewhere, to judge in place of running an engine.
+        notes: Lines for the reports.
+
+    Example:
+        >>> case = Case("mlp", "mlp.onnx", [Sample("ones", {"x": np.ones((2, 32), np.float32)})])
+        >>> trtconform.run(case, "fp16").passed
+        True
+    """
 
     name: str
-    source: ModelSource | Network
-    """An fp32 ONNX model, its path, or a graph written against TensorRT's network API."""
+    source: ModelSource | Network | Sequence[ModelSource]
     samples: Sequence[Sample] = ()
-    profiles: Sequence[Profile] = field(default=(), kw_only=True)
-    """By default, one that spans the samples."""
-    keep_fp32: Sequence[str] = field(default=(), kw_only=True)
-    sharding: Sharding | None = field(default=None, kw_only=True)
-    reference: Reference | None = field(default=None, kw_only=True)
-    plugins: Sequence[Plugin] = field(default=(), kw_only=True)
-    builder: BuilderSettings = field(default=BuilderSettings(), kw_only=True)
+    _: KW_ONLY
+    profiles: Sequence[Profile] = ()
+    keep_fp32: Sequence[str] = ()
+    sharding: Sharding | None = None
+    reference: Reference | None = None
+    plugins: Sequence[Plugin] = ()
+    builder: BuilderSettings = field(default_factory=BuilderSettings)
+    steps: Sequence[Step] = ()
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    goldens: str | os.PathLike[str] | None = None
+    engine: str | os.PathLike[str] | None = None
+    outputs: Sequence[Precomputed] = ()
+    notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        if self.steps and not self.samples:
+            object.__setattr__(self, "samples", list(dict.fromkeys(step.sample for step in self.steps)))
+        if isinstance(self.keep_fp32, str):
+            object.__setattr__(self, "keep_fp32", (self.keep_fp32,))
         names = [sample.name for sample in self.samples]
         if len(set(names)) != len(names):
             raise InputError(f"case {self.name!r} has samples with the same name: {names}. Give each its own.")
-        if isinstance(self.keep_fp32, str):
-            object.__setattr__(self, "keep_fp32", (self.keep_fp32,))
+        if any(step.sample not in self.samples for step in self.steps):
+            raise InputError(f"case {self.name!r} has a step whose sample is not among its samples. Add it there.")
+
+    @classmethod
+    def of(cls, source: Case | Network | ModelSource) -> Case:
+        """A case as it is, or one without samples that is named after its graph or file."""
+        if isinstance(source, Case):
+            return source
+        if isinstance(source, Network):
+            return cls(source.name, source)
+        return cls(Path(source).stem if isinstance(source, str | os.PathLike) else str(source.graph.name), source)
+
+    def replace(self, **changes: Any) -> Case:
+        """A case with other values of some fields. Unless `source` is among them, the graph is not read again."""
+        case = dataclasses.replace(self, **changes)
+        if "source" not in changes:
+            vars(case).update({name: vars(self)[name] for name in ("graphs", "model", "digest") if name in vars(self)})
+        return case
 
     @cached_property
+    def graphs(self) -> list[ir.Model]:
+        """The model in onnx-ir, or that of each rank. External weights stay in their file."""
+        if isinstance(self.source, Network):
+            return [load_graph(self.source.model)]
+        if isinstance(self.source, Sequence) and not isinstance(self.source, str):
+            return [load_graph(source) for source in self.source]
+        return [load_graph(self.source)]
+
+    @property
     def graph(self) -> ir.Model:
-        """The model in onnx-ir. External weights stay in their file."""
-        return load_graph(self.source.model if isinstance(self.source, Network) else self.source)
+        """The first of `graphs`."""
+        return self.graphs[0]
 
     @cached_property
     def model(self) -> onnx.ModelProto:
-        """The model as ONNX's message."""
+        """`graph` as ONNX's message."""
         return to_proto(self.graph)
-
-    def register_plugins(self) -> None:
-        catalog.register(*self.plugins, *([self.source] if isinstance(self.source, Network) else []))
 
     @cached_property
     def digest(self) -> str:
+        """A hash of what `graph` computes."""
         return fingerprint(self.graph)
+
+    @cached_property
+    def identity(self) -> uuid.UUID:
+        """The same for the copies of this case that other processes get."""
+        return uuid.uuid4()
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks its graphs are made for: 1, unless they came sharded."""
+        return max(len(self.graphs), rank_count(self.graph))
+
+    @cached_property
+    def _unrolled(self) -> Case:
+        graph = unroll(self.graphs * (self.ranks // len(self.graphs)))
+        on_other_ranks = [f"{pattern}@rank*" for pattern in self.keep_fp32 if self.ranks > 1]
+        tolerances = by_rank([self.tolerances] * self.ranks, graph)
+        return self.replace(source=graph, keep_fp32=(*self.keep_fp32, *on_other_ranks), tolerances=tolerances)
+
+    def unrolled(self) -> Case:
+        """For graphs that came sharded, one ordinary graph with the outputs of every rank. Otherwise this case."""
+        came_sharded = len(self.graphs) > 1 or collectives(self.graph)
+        return self._unrolled if came_sharded and not self.reference else self
+
+    def register_plugins(self) -> None:
+        """Tell this process of the case's plugins."""
+        catalog.register(*self.plugins)
+        if isinstance(self.source, Network):
+            catalog.register(self.source)
 
     def samples_on(self, ranks: int) -> list[Sample]:
         """The samples that can be split evenly over so many ranks. There is always at least one."""
         axes = self.sharding.split_axes if self.sharding else {}
-        lengths = [[sample.inputs[name].shape[axis] for name, axis in axes.items()] for sample in self.samples]
-        fitting = [sample for sample, own in zip(self.samples, lengths, strict=True) if not any(n % ranks for n in own)]
+        lengths = {sample: [sample.inputs[name].shape[axis] for name, axis in axes.items()] for sample in self.samples}
+        fitting = [sample for sample, own in lengths.items() if not any(length % ranks for length in own)]
         if not fitting:
             raise InputError(
                 f"no sample of case {self.name!r} can be split evenly over {ranks} ranks: their lengths are "
-                f"{sorted({n for own in lengths for n in own})}. Use a multiple of {ranks}."
+                f"{sorted({length for own in lengths.values() for length in own})}. Use a multiple of {ranks}."
             )
         return fitting
 
+    def steps_on(self, ranks: int = 1) -> list[Step]:
+        """The steps whose samples can be split evenly over so many ranks."""
+        if not self.samples:
+            raise InputError(f"case {self.name!r} has no samples, so there is nothing to judge. Give it some.")
+        fitting = self.samples_on(ranks)
+        return [step for step in self.steps or map(Step, self.samples) if step.sample in fitting]
+
     def shape_profiles(self) -> Sequence[Profile]:
-        dynamic = [name for name, port in Signature.of(self.graph).inputs.items() if port.dynamic]
+        """`profiles`, or else one that spans the samples."""
+        signature = Signature.of(self.graph)
+        dynamic = [name for name, spec in signature.inputs.items() if spec.dynamic]
         if self.profiles or not dynamic or not self.samples:
             return self.profiles
-        inputs = [Signature.of(self.graph).conform(sample.inputs) for sample in self.samples]
-        shapes = {name: np.array([each[name].shape for each in inputs]) for name in dynamic}
+        inputs = [signature.conform(sample.inputs) for sample in self.samples]
+        shapes = {name: np.array([arrays[name].shape for arrays in inputs]) for name in dynamic}
         return [{name: ShapeRange(seen.min(0), seen.max(0), seen.max(0)) for name, seen in shapes.items()}]
 
     def value_ranges(self) -> dict[str, ValueRange]:
         """For the small integer inputs, any of which TensorRT may take as a shape: the values that the samples span."""
-        ports = Signature.of(self.graph).inputs
-        small = [
-            name
-            for name, port in ports.items()
-            if port.dtype.kind == "i"
-            and not port.dynamic
-            and math.prod(filter(None, port.shape or ())) <= _LONGEST_SHAPE_INPUT
-        ]
-        seen = {name: [np.ravel(each.inputs[name]) for each in self.samples if name in each.inputs] for name in small}
-        return {
-            name: (np.min(own, 0).tolist(), own[-1].tolist(), np.max(own, 0).tolist())
-            for name, own in seen.items()
-            if len({each.shape for each in own}) == 1
-        }
+        ranges = {}
+        for name, spec in Signature.of(self.graph).inputs.items():
+            if (
+                spec.dtype.kind != "i"
+                or spec.dynamic
+                or math.prod(filter(None, spec.shape or ())) > _LONGEST_SHAPE_INPUT
+            ):
+                continue
+            seen = [np.ravel(sample.inputs[name]) for sample in self.samples if name in sample.inputs]
+            if len({values.shape for values in seen}) == 1:
+                ranges[name] = (np.min(seen, 0).tolist(), seen[-1].tolist(), np.max(seen, 0).tolist())
+        return ranges
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets a file by its path, and a graph as a message."""
+
+        def portable(source: Any) -> Any:
+            if isinstance(source, list | tuple):
+                return [portable(graph) for graph in source]
+            return to_proto(source) if isinstance(source, ir.Model) else source
+
+        state = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
+        return state | {"source": portable(self.source), "identity": self.identity}
 
     def __repr__(self) -> str:
         return f"Case({self.name!r})"

@@ -4,7 +4,15 @@ from trtconform.status import Status
 
 
 class TrtconformError(Exception):
-    """Base of every error that trtconform raises on purpose."""
+    """Base of every error that trtconform raises on purpose. Its message gives the cause, then the remedy.
+
+    Example:
+        >>> try:
+        ...     trtconform.run("missing.onnx")
+        ... except trtconform.TrtconformError as error:
+        ...     print(error)
+        cannot read missing.onnx: No such file or directory. Check the path.
+    """
 
     failure: Status | None = None
     """For an error that is a verdict on an engine: of which kind."""
@@ -24,6 +32,8 @@ class SetupError(TrtconformError):
 
 class NeedsGpu(SetupError):
     """TensorRT-RTX builds most plans without a GPU, and not this one."""
+
+    failure = Status.NOT_JUDGED
 
 
 class ShardingError(TrtconformError):
@@ -75,9 +85,20 @@ class GoldenDamaged(GoldenError):
 
 
 class Mismatch(TrtconformError, AssertionError):
-    """An output is wrong."""
+    """An output is wrong. The checks of the ``golden`` fixture raise it, and it is an ``AssertionError``.
+
+    Example:
+        >>> with pytest.raises(trtconform.Mismatch):
+        ...     golden.check(case, sample, {"y": outputs["y"] * 2})
+    """
 
     failure = Status.WRONG_VALUES
+
+
+class NotJudged(TrtconformError, AssertionError):
+    """There is nothing to hold an output against, so it neither passes nor is wrong."""
+
+    failure = Status.NOT_JUDGED
 
 
 class Nonconforming(TrtconformError, AssertionError):

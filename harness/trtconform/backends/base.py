@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -126,6 +127,12 @@ class Backend(Builder, Protocol):
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
         """`signature.ranks` is 1 for a graph without collectives, whatever the size of `world`."""
+
+    def open_plan(self, path: Path) -> tuple[Plan, Signature]:
+        """A plan that was built elsewhere, with the types and profiles that it was built for."""
+
+    def is_sound(self) -> bool:
+        """False once this process can run no more engines, as after some CUDA errors."""
 
     def connect(self, engine: Engine) -> None:
         """Give an engine what its collectives need. All its ranks call this, once all have loaded theirs."""

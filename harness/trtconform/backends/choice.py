@@ -8,6 +8,7 @@ from trtconform.backends import machine
 from trtconform.errors import InputError, SetupError
 
 if TYPE_CHECKING:
+    from trtconform._util.cache import Cache
     from trtconform.backends.base import Backend, Builder
 
 BACKENDS = ("auto", "tensorrt", "cpu")
@@ -33,14 +34,14 @@ def resolve(name: str) -> str:
     return "tensorrt"
 
 
-def open_backend(name: str) -> Backend:
+def open_backend(name: str, cache: Cache | None = None) -> Backend:
     if resolve(name) == "cpu":
         from trtconform.backends.cpu.backend import CpuBackend
 
         return CpuBackend()
     from trtconform.backends.tensorrt.backend import TensorRTBackend
 
-    return TensorRTBackend()
+    return TensorRTBackend(cache)
 
 
 def why_no_builder() -> str | None:
@@ -51,9 +52,9 @@ def why_no_builder() -> str | None:
     return "no TensorRT that can build here; install trtconform's [builder] extra"
 
 
-def open_builder() -> Builder:
+def open_builder(cache: Cache | None = None) -> Builder:
     if reason := why_no_builder():
         raise SetupError(reason)
     from trtconform.backends.tensorrt.builder import TensorRTBuilder
 
-    return TensorRTBuilder()
+    return TensorRTBuilder(cache)

@@ -1,23 +1,41 @@
 """Loading a user's plugins, with or without TensorRT."""
 
+import dataclasses
 import inspect
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import cloudpickle
+import onnx_ir as ir
 
 from trtconform.backends import machine
 from trtconform.errors import SetupError
 from trtconform.plugins import catalog, sources
+from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Library, Plugin
+
+_named: dict[tuple[str, Path], None] = {}
+"""The texts that were loaded, each with the folder that it is relative to."""
 
 
 def load_plugin(source: Any, folder: Path | None = None) -> None:
-    """Register a `Plugin`, a creator or its class, a `Library`, or a module's Plugins. Doing so again does nothing.
+    """Register plugins in this process. Doing so again does nothing.
 
-    A text names one of these, as ``module[:NAME]``, ``file.py[:NAME]`` or ``lib.so[:INIT[:NAMESPACE]]``.
+    Args:
+        source: A `Plugin`, a creator or its class, a `Library`, or a module with Plugins in it. A text names one of
+            these, as ``module[:NAME]``, ``file.py[:NAME]`` or ``lib.so[:INIT[:NAMESPACE]]``.
+        folder: What a path is relative to; by default the current folder.
+
+    Example:
+        >>> load_plugin("plugins/scatter.py:SCATTER_ADD")
     """
-    found = sources.resolve(str(source), folder) if isinstance(source, str | Path) else source
+    found = source
+    if isinstance(source, str | Path):
+        found = sources.resolve(str(source), folder)
+        _named[str(source), (folder or Path.cwd()).absolute()] = None
     if inspect.ismodule(found):
         catalog.register(*(each for each in vars(found).values() if isinstance(each, Plugin)))
     elif isinstance(found, Plugin):
@@ -45,3 +63,32 @@ def portable_sources(plugins: Iterable[Plugin]) -> list[Library | str]:
             creator = sources.locate(creator if isinstance(creator, type) else type(creator))
         found.append(creator)
     return found
+
+
+@dataclass(frozen=True)
+class PortablePlugins:
+    """What a worker has to load to have the plugins that some graphs use."""
+
+    named: tuple[tuple[str, Path], ...] = ()
+    creators: tuple[Library | str, ...] = ()
+    pickled: bytes = b""
+    """The Plugins. They can be unpickled only once their modules are loaded."""
+
+    @classmethod
+    def of(cls, graphs: Iterable[ir.Model], *, creators: bool) -> "PortablePlugins":
+        """Without `creators`, the worker gets only the reference functions."""
+        nodes = [node for graph in graphs for node in catalog.candidates(graph)]
+        if not nodes:
+            return cls()
+        used = [plugin for plugin in set(map(catalog.find, nodes)) if plugin and not isinstance(plugin, Network)]
+        bare = [dataclasses.replace(plugin, creator=None) for plugin in used]
+        return cls(tuple(_named), tuple(portable_sources(used) if creators else ()), cloudpickle.dumps(bare))
+
+    def load(self) -> None:
+        """In the worker."""
+        for text, folder in self.named:
+            load_plugin(text, folder)
+        for creator in self.creators:
+            load_plugin(creator)
+        if self.pickled:
+            catalog.register(*cloudpickle.loads(self.pickled))

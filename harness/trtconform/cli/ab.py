@@ -16,21 +16,19 @@ from trtconform._util.files import open_error
 from trtconform._util.parsing import parse_share
 from trtconform.backends import choice, tf32
 from trtconform.backends.plugin_loading import load_plugin
-from trtconform.case import Case, Sample
+from trtconform.case import Case, Precomputed, Sample
 from trtconform.cli.model_options import spec_from
-from trtconform.compare.assess import assess
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
-from trtconform.reference.expectation import expect
 from trtconform.reporting import digest
 from trtconform.reporting.environment import differences, headline
+from trtconform.runner.worker import run_here
 from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model
 from trtconform.tools.timing.ab import CONFIDENCE, ABResult, duel
 from trtconform.tools.timing.candidates import Entry, Local, Remote
-from trtconform.tools.triage.attempts import portable
 
 _EXIT_CODES = {"passed": 0, "slower": 1, "inconclusive": 3}
 _PLAN_SUFFIXES = (".plan", ".engine", ".trt")
@@ -118,14 +116,15 @@ def _takes(signature: Signature, inputs: dict[str, np.ndarray] | None) -> bool:
 def _model(
     spec: CaseSpec, given: argparse.Namespace, shared: dict[str, np.ndarray] | None
 ) -> tuple[Case, dict[str, np.ndarray], Precision]:
-    subject = validate_model(dataclasses.replace(spec, ranks=()))
-    if subject.sharded:
+    model = validate_model(dataclasses.replace(spec, ranks=()))
+    if model.sharded:
         raise InputError(f"{spec.model} is sharded, and ab runs on one rank. Time it with a case file and the gate.")
-    precision = spec.precisions[0] if given.precision or len(spec.precisions) == 1 else subject.own_precision
-    case, inputs = subject.case(precision), dict(subject.typical(1).sample.inputs)
-    if shared is not None and _takes(dataclasses.replace(subject.signature, profiles=case.shape_profiles()), shared):
+    precision = spec.precisions[0] if given.precision or len(spec.precisions) == 1 else model.own_precision
+    case, inputs = model.case(precision), dict(model.typical(1).sample.inputs)
+    if shared is not None and _takes(dataclasses.replace(model.signature, profiles=case.shape_profiles()), shared):
         inputs = shared
-    return dataclasses.replace(portable(case), samples=[Sample("timed", inputs)]), inputs, precision
+    timed = case.replace(samples=[Sample("timed", inputs)], steps=(), profiles=case.shape_profiles(), sharding=None)
+    return timed, inputs, precision
 
 
 def _plan(
@@ -163,5 +162,10 @@ def _plan(
 def _judge(entry: Entry, outputs: dict[str, np.ndarray]) -> tuple[bool, str]:
     if not isinstance(entry.source, Case):
         return True, "a plan's outputs are not judged"
-    verdict = assess(outputs, expect(entry.source, entry.inputs, entry.precision))
-    return verdict.passed, f"its outputs pass with {verdict.headroom:.0%} headroom" if verdict else f"WRONG: {verdict}"
+    result = run_here(entry.source.replace(outputs=[Precomputed(outputs)]), entry.precision, "cpu")
+    if not result.passed:
+        return False, f"{'WRONG' if result.failed else 'NOT JUDGED'}: {result.message}"
+    return (
+        True,
+        f"its outputs pass, with an error of {max(check.error or 0 for check in result.checks):.2g} of their RMS",
+    )

@@ -19,11 +19,12 @@ from trtconform.errors import InputError, SetupError
 from trtconform.execution.launcher import find_launcher
 from trtconform.reporting.digest import plural
 from trtconform.reporting.environment import describe, headline
+from trtconform.runner.run import Runner
 from trtconform.status import Status
 from trtconform.tools.fuzz.recipes import realize
 from trtconform.tools.fuzz.search import Fault, Search, Trial
 from trtconform.tools.triage import bug_report
-from trtconform.tools.triage.pools import Pools
+from trtconform.tools.triage.symptoms import reason as reason_in
 
 _USUAL_MINUTES = 5.0
 _MOST_NAMED = 12
@@ -51,8 +52,8 @@ def hunt(given: argparse.Namespace) -> int:
     numbers = iter(given.only) if given.only else itertools.islice(itertools.count(), given.trials)
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's time limit loses no report
     try:
-        with progress.shown(at_most_every=15), Pools(backend, given.workers) as pools:
-            search = Search(pools, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf, _tell)
+        with progress.shown(at_most_every=15), Runner.for_search(backend, given.workers) as runner:
+            search = Search(runner, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf, _tell)
             for trial in search.trials(numbers):
                 report.add(trial)
     finally:
@@ -96,7 +97,7 @@ class _Report:
         self.endings[trial.ending] += 1
         self._reached = trial.number + 1
         if self._given.only:
-            print(f"trial {trial.number}: {trial.recipe}: {trial.ending}\n{_indented(trial.outcome.text)}".strip())
+            print(f"trial {trial.number}: {trial.recipe}: {trial.ending}\n{_indented(trial.result.message)}".strip())
         if trial.ending in _ASIDES:
             self._aside.setdefault(trial.ending, []).append(trial.number)
         if trial.fault:
@@ -112,12 +113,12 @@ class _Report:
         )
         twin = fault.control
         control = bug_report.Control(realize(twin)[1], twin.precision, str(twin)) if twin else None
-        bug_report.write(folder, fault.case, fault.recipe.precision, fault.outcome, self._backend, control)
-        nodes = plural(len(fault.case.model.graph.node), "node") + ("" if fault.smallest else ", and fewer may do")
+        bug_report.write(folder, fault.case, fault.recipe.precision, fault.result, self._backend, control)
+        nodes = plural(len(fault.case.graph.graph), "node") + ("" if fault.smallest else ", and fewer may do")
         lines = [
             f"graph:   {fault.recipe} ({nodes})",
             f"control: {fault.control or 'none was found'}",
-            f"symptom: {fault.outcome.reason}",
+            f"symptom: {reason_in(fault.result.message)}",
             f"report:  {folder}",
             f"replay:  {self._command(f'--only={trial.number}')}",
         ]

@@ -18,25 +18,25 @@ from trtconform.sources.validation import validate_model
 from trtconform.sources.writing import as_toml
 
 
-def init(given: argparse.Namespace) -> int:
-    spec = dataclasses.replace(spec_from(given), goldens=True)
+def init(options: argparse.Namespace) -> int:
+    spec = dataclasses.replace(spec_from(options), goldens=True)
     path = spec.path(spec.model).absolute().with_name(f"{file_name(spec.title)}{CASE_FILE_SUFFIX}")
-    if path.exists() and not given.force:
+    if path.exists() and not options.force:
         raise InputError(f"{_short(path)} exists. Run `pytest --update-golden` to renew its goldens, or pass --force.")
-    unfit: dict[Precision, str] = {}
+    unstable: dict[Precision, str] = {}
     with progress.shown():
-        subject = validate_model(spec)
+        model = validate_model(spec)
         for precision in spec.precisions:
-            case = subject.case(precision)
+            case = model.case(precision).unrolled()
             for sample in case.samples:
                 progress.report(f"{case.name} in {precision}: writing the golden of the sample {sample.name}")
                 update(golden := GoldenFile(path.parent / "golden", case, sample, precision))
                 if problem := golden.load().unstable:
-                    unfit.setdefault(precision, problem)
-    spec = dataclasses.replace(subject.spec, ranks=subject.ranks if subject.sharded else spec.ranks)
+                    unstable.setdefault(precision, problem)
+    spec = dataclasses.replace(model.spec, ranks=model.ranks if model.sharded else spec.ranks)
     write_atomically(path, as_toml(spec.relocated(path.parent)).encode(errors="surrogateescape"))
-    print(f"{describe(subject)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
-    for precision, problem in unfit.items():
+    print(f"{describe(model)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
+    for precision, problem in unstable.items():
         print(f"warning: its {precision} tests will fail: {problem} `trtconform triage` finds the nodes.")
     print("Commit both, and run pytest.")
     return 0

@@ -11,35 +11,32 @@ from trtconform.errors import InputError
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
 from trtconform.sources import spec as case_file
+from trtconform.sources.opening import with_hints_beside
 from trtconform.sources.spec import CaseSpec
 
 
-def spec_from(given: argparse.Namespace) -> CaseSpec:
+def spec_from(options: argparse.Namespace) -> CaseSpec:
     """Of a model, or of a case file with the options on top."""
     typed = CaseSpec(
         folder=Path.cwd(),
-        model=given.model,
+        model=options.model,
         goldens=False,
-        precisions=DEFAULT_PRECISIONS if given.precision is None else list_of(Precision.parse)(given.precision),
-        ranks=() if given.ranks is None else _ranks(given.ranks),
-        keep_fp32=tuple(given.keep_fp32),
-        hints=given.hints,
-        plugins=tuple(given.plugin),
-        samples=tuple(given.inputs),
-        outputs=tuple(getattr(given, "outputs", ())),
-        engine=getattr(given, "engine", None),
-        profiles=(dict(map(_shape, given.shape)),) if given.shape else (),
-        builder=BuilderSettings(workspace=parse_bytes(given.workspace) if given.workspace else None),
+        precisions=DEFAULT_PRECISIONS if options.precision is None else list_of(Precision.parse)(options.precision),
+        ranks=() if options.ranks is None else _ranks(options.ranks),
+        keep_fp32=tuple(options.keep_fp32),
+        hints=options.hints,
+        plugins=tuple(options.plugin),
+        samples=tuple(options.inputs),
+        outputs=tuple(getattr(options, "outputs", ())),
+        engine=getattr(options, "engine", None),
+        profiles=(dict(map(_shape, options.shape)),) if options.shape else (),
+        builder=BuilderSettings(workspace=parse_bytes(options.workspace) if options.workspace else None),
     )
-    spec = _on_top(typed, given) if given.model.lower().endswith(".toml") else typed
-    model = spec.path(spec.model)
-    for beside in (f"{model.stem}.hints.json", "hints.json"):
-        if max(spec.ranks, default=1) > 1 and not spec.hints and (model.parent / beside).is_file():
-            spec = dataclasses.replace(spec, hints=str(model.parent / beside))
-    return spec
+    spec = _on_top(typed, options) if options.model.lower().endswith(".toml") else typed
+    return with_hints_beside(spec)
 
 
-def _on_top(typed: CaseSpec, given: argparse.Namespace) -> CaseSpec:
+def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
     """The file's goldens hold only for its own inputs, shapes and precisions."""
     base = case_file.read(typed.path(typed.model))
     typed = typed.relocated(base.folder)
@@ -47,12 +44,12 @@ def _on_top(typed: CaseSpec, given: argparse.Namespace) -> CaseSpec:
     return dataclasses.replace(
         base,
         **{name: value for name, value in replaced.items() if value},
-        precisions=typed.precisions if given.precision else base.precisions,
+        precisions=typed.precisions if options.precision else base.precisions,
         keep_fp32=(*base.keep_fp32, *typed.keep_fp32),
         plugins=(*base.plugins, *typed.plugins),
         builder=dataclasses.replace(base.builder, workspace=typed.builder.workspace or base.builder.workspace),
         tokens=None if typed.profiles else base.tokens,
-        goldens=base.goldens and not (typed.samples or typed.profiles or typed.keep_fp32 or given.precision),
+        goldens=base.goldens and not (typed.samples or typed.profiles or typed.keep_fp32 or options.precision),
     )
 
 

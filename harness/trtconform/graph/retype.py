@@ -41,17 +41,6 @@ class Retyped:
         """The graph as ONNX's message."""
         return to_proto(self.graph)
 
-    def notes(self) -> list[str]:
-        """A line for the constants that were clamped, and one for those that were flushed."""
-        fates = {"clamped to the type's range": self.clamped, "flushed to zero": self.flushed}
-        return [_note(fate, counts) for fate, counts in fates.items() if counts]
-
-
-def _note(fate: str, counts: dict[str, int]) -> str:
-    total = sum(counts.values())
-    subject = f"constant {next(iter(counts))!r}" if len(counts) == 1 else f"{len(counts):,} constants"
-    return f"{subject}: {total:,} {'value' if total == 1 else 'values'} {fate}"
-
 
 def own_precision(model: ir.Model) -> Precision:
     """That of most of its weights or, if it has next to none, of its inputs."""

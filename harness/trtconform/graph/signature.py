@@ -116,11 +116,16 @@ class Signature:
 
     def profile_for(self, inputs: Mapping[str, np.ndarray], preferred: int = 0) -> int:
         """The position of the profile that covers `inputs`: the `preferred` one, or else the first."""
-        for index, profile in sorted(enumerate(self.profiles or [{}]), key=lambda each: each[0] != preferred):
-            if all(span.covers(inputs[name].shape) for name, span in profile.items()):
-                return index
-        name, span = next(each for each in self.profiles[0].items() if not each[1].covers(inputs[each[0]].shape))
-        raise InputError(
-            f"input {name!r} has shape {inputs[name].shape}, outside the engine's profile, {span.min} to {span.max}. "
-            "Widen the profile, or use another shape."
-        )
+        return profile_for(self.profiles, inputs, preferred)
+
+
+def profile_for(profiles: Sequence[Profile], inputs: Mapping[str, np.ndarray], preferred: int = 0) -> int:
+    """The position of the profile that covers `inputs`: the `preferred` one, or else the first."""
+    for index, profile in sorted(enumerate(profiles or [{}]), key=lambda entry: entry[0] != preferred):
+        if all(span.covers(inputs[name].shape) for name, span in profile.items()):
+            return index
+    name, span = next((name, span) for name, span in profiles[0].items() if not span.covers(inputs[name].shape))
+    raise InputError(
+        f"input {name!r} has shape {inputs[name].shape}, outside the engine's profile, {span.min} to {span.max}. "
+        "Widen the profile, or use another shape."
+    )

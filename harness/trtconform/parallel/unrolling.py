@@ -1,6 +1,7 @@
 """The ranks' graphs as one ordinary graph, in which the collectives are spelled out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +11,20 @@ from trtconform.graph import editing, walk
 from trtconform.graph.editing import NewNodes
 from trtconform.parallel.collectives import OP_TYPE, REDUCING, Collective, collectives
 
+T = TypeVar("T")
 _OPERATORS = {"sum": "Add", "avg": "Add", "prod": "Mul", "max": "Max", "min": "Min"}
 
 
 def on_rank(name: str, rank: int) -> str:
     """What a tensor or node of one rank is called in the unrolled graph."""
     return f"{name}@rank{rank}" if rank and name else name
+
+
+def by_rank(ranks: Sequence[Mapping[str, T]], unrolled: ir.Model) -> dict[str, T]:
+    """What each rank has for its outputs, by the outputs of the `unrolled` graph."""
+    named = {on_rank(name, rank): item for rank, own in enumerate(ranks) for name, item in own.items()}
+    outputs = {value.name for value in unrolled.graph.outputs}
+    return {name: item for name, item in named.items() if name in outputs}
 
 
 def unroll(models: Sequence[ir.Model]) -> ir.Model:

@@ -10,7 +10,7 @@ from pytest_benchmark.stats import Metadata
 
 from trtconform.errors import InputError
 from trtconform.execution.world import World
-from trtconform.result import Json, Record
+from trtconform.result import CaseResult, Json
 
 if TYPE_CHECKING:
     from trtconform.backends.base import Engine
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Latency:
     benchmark: Any
     world: World
-    record: Record
+    record: CaseResult
     flush_l2: bool = False
 
     def __call__(

@@ -18,14 +18,14 @@ class CaseFile(pytest.Module):
         try:
             spec = case_file.read(self.path)
             # Only a model that came sharded says how many ranks it needs. Others are opened when a test runs.
-            subject = functools.cache(lambda: LoadedModel(spec))
-            ranks = spec.ranks or subject().ranks
+            model = functools.cache(lambda: LoadedModel(spec))
+            ranks = spec.ranks or model().ranks
         except TrtconformError as error:
             raise self.CollectError(str(error)) from None
 
-        @pytest.fixture(scope="module", name="subject")
-        def subject_fixture(_trtconform_plugins: None) -> LoadedModel:
-            return subject()
+        @pytest.fixture(scope="module", name="model")
+        def model_fixture(_trtconform_plugins: None) -> LoadedModel:
+            return model()
 
         @pytest.fixture
         def trtconform_golden_dir() -> Path:
@@ -38,7 +38,7 @@ class CaseFile(pytest.Module):
             {each.__name__: each for each in ([case_tests.test_given_outputs] if spec.outputs else tests)},
             __file__=str(self.path),
             pytestmark=[pytest.mark.ranks(*ranks), pytest.mark.precisions(*spec.precisions, by_default=True)],
-            subject=subject_fixture,
+            model=model_fixture,
             trtconform_golden_dir=trtconform_golden_dir,
         )
         return module

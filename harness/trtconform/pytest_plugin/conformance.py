@@ -1,5 +1,6 @@
 """The ``conforms`` fixture: cases and node tests, built and run in worker processes."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Iterable
@@ -11,128 +12,153 @@ import pytest
 
 from trtconform._util.files import file_name
 from trtconform.case import Case
-from trtconform.compare.heat import heat_map
 from trtconform.errors import InputError, Nonconforming
 from trtconform.precision import Precision
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import Settings
-from trtconform.result import Record
+from trtconform.result import CaseResult
+from trtconform.runner.run import Runner
 from trtconform.status import Status
 from trtconform.tools.operators import running
+from trtconform.tools.operators.judging import ONNX
 from trtconform.tools.operators.node_tests import NodeTest
-from trtconform.tools.triage import bug_report
-from trtconform.tools.triage.attempts import Outcome, ranks_of
-from trtconform.tools.triage.pools import Pools
+from trtconform.tools.triage import bug_report, symptoms
 from trtconform.tools.triage.reducing import reduce
 
-Subject = Case | NodeTest
-Ending = tuple[Case | None, Outcome]
+Testable = Case | NodeTest
+Tried = tuple[Case | None, CaseResult]
+"""The case as it was last tried, and how that ended."""
 _TRIAGE_SECONDS = 100
+_SHARDED_ON = (1, 2)
 
 
-def _takes(subject: Subject) -> bool:
-    return isinstance(subject, NodeTest) or (bool(subject.samples) and not subject.plugins)
+def _takes(subject: Testable) -> bool:
+    return isinstance(subject, NodeTest) or bool(subject.samples)
 
 
 class Lookahead:
-    """Keeps all workers busy with the subjects of the tests to come, while pytest takes one test at a time."""
+    """Keeps all workers busy with the cases of the tests to come, while pytest takes one test at a time."""
 
     def __init__(self, backend: str, settings: Settings) -> None:
-        self.backend, self._timeout = backend, settings.case_timeout
-        self._ranks = settings.ranks
-        self._pools = Pools(backend, settings.workers)
-        self._threads = ThreadPoolExecutor(self._pools.count)
-        self._started: dict[tuple[Subject, Precision], Future[Ending]] = {}
+        self.runner = Runner.for_search(backend, settings.workers)
+        self._settings = settings
+        self._threads = ThreadPoolExecutor(self.runner.workers)
+        self._started: dict[tuple[Testable, Precision], Future[Tried]] = {}
 
     def foresee(self, items: Iterable[pytest.Item]) -> None:
+        """Start on the cases that these tests have as parameters."""
         for item in items:
-            if "conforms" in getattr(item, "fixturenames", ()) and not item.get_closest_marker("skip"):
-                given = item.callspec.params.values() if hasattr(item, "callspec") else ()
-                for subject in (each for each in given if isinstance(each, Subject) and _takes(each)):
-                    if (precision := matrix.precision_of(item)) and self.wanted(subject):
-                        self._start(subject, Precision.parse(precision))
+            precision = matrix.precision_of(item)
+            if "conforms" not in getattr(item, "fixturenames", ()) or item.get_closest_marker("skip") or not precision:
+                continue
+            for subject in item.callspec.params.values():  # type: ignore[attr-defined]
+                if isinstance(subject, Testable) and _takes(subject) and self.rank_counts(subject):
+                    self._start(subject, Precision.parse(precision))
 
-    def wanted(self, subject: Subject) -> bool:
-        return not self._ranks or (ranks_of(subject) if isinstance(subject, Case) else 1) in self._ranks
+    def rank_counts(self, subject: Testable) -> tuple[int, ...]:
+        """Those to try it on. A case with a sharding takes any that --ranks names."""
+        asked = self._settings.ranks
+        if isinstance(subject, Case) and subject.sharding:
+            return asked or _SHARDED_ON
+        own = subject.ranks if isinstance(subject, Case) else 1
+        return (own,) if not asked or own in asked else ()
 
-    def _start(self, subject: Subject, precision: Precision) -> None:
+    def _start(self, subject: Testable, precision: Precision) -> None:
         if (subject, precision) not in self._started:
             self._started[subject, precision] = self._threads.submit(self._run, subject, precision)
 
-    def ending(self, subject: Subject, precision: Precision) -> Ending:
+    def result(self, subject: Testable, precision: Precision) -> Tried:
+        """Wait for it."""
         self._start(subject, precision)
         return self._started.pop((subject, precision)).result()
 
-    def _run(self, subject: Subject, precision: Precision) -> Ending:
+    def _run(self, subject: Testable, precision: Precision) -> Tried:
+        workspace = self._settings.workspace
         if isinstance(subject, NodeTest):
-            return running.run(self._pools.of(precision), subject, precision, self._timeout)
-        return subject, self.attempt(subject, precision)
+            return running.run(self.runner, subject, precision, self._settings.case_timeout, workspace)
+        case = subject
+        if workspace is not None:
+            case = case.replace(builder=dataclasses.replace(case.builder, workspace=workspace))
+        for ranks in sorted(self.rank_counts(case)):
+            result = self.attempt(case, precision, ranks)
+            if result.error:
+                break
+        return case, result
 
-    def attempt(self, case: Case, precision: Precision) -> Outcome:
-        return self._pools.attempt(case, precision, self._timeout)
+    def attempt(self, case: Case, precision: Precision, ranks: int = 1) -> CaseResult:
+        """Run a case now."""
+        return self.runner.run(case, precision, ranks=ranks, timeout=self._settings.case_timeout)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._pools.close()
+        self.runner.close()
         self._threads.shutdown()
 
 
 @dataclass(repr=False)
 class Conforms:
+    """The type of the ``conforms`` fixture: has TensorRT build and run a case in a worker process.
+
+    The test fails if TensorRT gets the case wrong, crashes or hangs, and skips if TensorRT refuses it.
+
+    Example:
+        >>> @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+        ... def test_graphs(case, conforms: Conforms):
+        ...     conforms(case)
+    """
+
     lookahead: Lookahead
     precision: Precision
-    record: Record
+    record: CaseResult
     reports: Path | None
     """Where bug reports go, if they are wanted."""
 
-    def __call__(self, subject: Subject, *, workload: str | None = None) -> None:
-        """Fails if TensorRT gets it wrong, and skips if TensorRT refuses it. `workload` is its row in the reports."""
+    def __call__(self, subject: Testable, *, workload: str | None = None) -> None:
+        """`subject` is a `Case` with samples, or one of ONNX's node tests. `workload` is its row in the reports."""
         if not _takes(subject):
-            raise InputError(
-                f"conforms takes a case with samples and without plugins. Use build_engine for {subject.name!r}."
-            )
-        if not self.lookahead.wanted(subject):
+            raise InputError(f"conforms takes a case with samples. Give {subject.name!r} some.")
+        if not self.lookahead.rank_counts(subject):
             pytest.skip("its rank count is left out by --ranks")
-        record, runs = self.record, self.lookahead.backend == "tensorrt"
-        record.backend = "tensorrt" if runs else "build only"
-        case, outcome = self.lookahead.ending(subject, self.precision)
-        record.conformance = {"result": outcome.result}
+        record = self.record
+        record.backend = self.lookahead.runner.backend
+        case, result = self.lookahead.result(subject, self.precision)
+        record.conformance = {"result": result.status}
         if isinstance(subject, NodeTest):
-            constants = [each.name for each in case.model.graph.initializer] if case else []
+            constants = list(case.graph.graph.initializers) if case else []
             record.conformance |= {"operator": subject.operator, "constants": constants}
         else:
-            record.workload, record.ranks = workload or subject.name, ranks_of(subject)
-        if case and outcome.headroom is not None:
-            self._add_checks(case, outcome)
-        if outcome.result in (Status.UNSUPPORTED, Status.NOT_JUDGED):
-            pytest.skip(f"{outcome.result}: {outcome.text if isinstance(subject, NodeTest) else outcome.reason}")
-        if outcome.failed:
-            report = self._report(case, outcome, self.reports) if case and self.reports else ""
-            sample = f" on {case.samples[outcome.sample].name}" if case and outcome.wrong and case.samples[1:] else ""
-            text = f"{subject.name} in {self.precision}, {outcome.result}{sample}: {outcome.text}{report}"
-            raise Nonconforming(text, failure=outcome.result)
+            record.workload = workload or subject.name
+            record.ranks = result.ranks
+        if result.status in (Status.UNSUPPORTED, Status.NOT_JUDGED):
+            reason = result.message if isinstance(subject, NodeTest) else symptoms.reason(result.message)
+            pytest.skip(f"{result.status}: {reason}")
+        self._add_checks(result)
+        if result.failed:
+            report = self._report(case, result, self.reports) if case and self.reports else ""
+            where = ""
+            if case and result.evidence and len(case.samples) > 1:
+                where = f" on {case.steps_on(result.ranks)[result.failed_step].sample.name}"
+            text = f"{subject.name} in {self.precision}, {result.status}{where}: {result.message}{report}"
+            raise Nonconforming(text, failure=result.status)
 
-    def _add_checks(self, case: Case, outcome: Outcome) -> None:
-        assert outcome.headroom is not None
-        if not outcome.failed:
-            self.record.add_check(None, "all", outcome.against, True, outcome.headroom, {})
-        for name in outcome.wrong:
-            expected = outcome.expectation.outputs.get(name) if outcome.expectation else None
-            heat = heat_map(outcome.outputs[name], expected, 0, 1) if expected and name in outcome.outputs else None
-            self.record.add_check(
-                case.samples[outcome.sample].name, name, outcome.against, False, outcome.headroom, {}, heat
-            )
+    def _add_checks(self, result: CaseResult) -> None:
+        """A pass is one check for all outputs, since there are thousands of these tests."""
+        against = ONNX if any(check.against == ONNX for check in result.checks) else "oracle"
+        if result.passed:
+            error = max(check.error or 0.0 for check in result.checks)
+            self.record.add_check(None, "all", against, True, result.headroom or 0.0, {}, error=error)
+        self.record.checks += [
+            dataclasses.replace(check, against=against) for check in result.checks if not check.passed
+        ]
 
-    def _report(self, case: Case, outcome: Outcome, reports: Path) -> str:
-        if len(case.model.graph.node) > 1 and ranks_of(case) == 1:
-            run = functools.partial(self.lookahead.attempt, precision=self.precision)
-            reduced = reduce(run, case, outcome, time.monotonic() + _TRIAGE_SECONDS)
-            case, outcome = reduced.case, reduced.outcome
-        bug_report.write(
-            folder := reports / file_name(f"{case.name}-{self.precision}"),
-            case,
-            self.precision,
-            outcome,
-            self.lookahead.backend,
-        )
+    def _report(self, case: Case, result: CaseResult, reports: Path) -> str:
+        if result.ranks > case.ranks:
+            return "\nIt fails only when it is sharded, so there is no graph to report."
+        if len(case.graph.graph) > 1 and result.ranks == 1:
+            attempt = functools.partial(self.lookahead.attempt, precision=self.precision)
+            reduced = reduce(attempt, case, result, time.monotonic() + _TRIAGE_SECONDS)
+            case = reduced.case
+            result = reduced.result
+        folder = reports / file_name(f"{case.name}-{self.precision}")
+        bug_report.write(folder, case, self.precision, result, self.lookahead.runner.backend)
         return f"\nbug report: {folder}"

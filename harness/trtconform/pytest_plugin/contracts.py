@@ -10,7 +10,7 @@ import pytest
 from trtconform.case import Sample
 from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
-from trtconform.result import Record
+from trtconform.result import CaseResult
 from trtconform.tools.contract.check import check_plugin
 from trtconform.tools.contract.rules import ContractReport, Rule
 
@@ -19,7 +19,7 @@ from trtconform.tools.contract.rules import ContractReport, Rule
 class CheckPlugin:
     precision: Precision
     backend: str
-    record: Record
+    record: CaseResult
 
     def __call__(
         self,

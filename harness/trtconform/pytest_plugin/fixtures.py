@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from trtconform._util.files import file_name
+from trtconform.errors import NeedsGpu
 from trtconform.precision import Precision
 from trtconform.pytest_plugin.options import Settings, settings_of
 from trtconform.pytest_plugin.reporter import backend_name, report_folder
 from trtconform.pytest_plugin.state import LOOKAHEAD, RECORD, WORLD
-from trtconform.result import Record
+from trtconform.result import CaseResult
 
 if TYPE_CHECKING:
     from trtconform.backends.base import Backend
     from trtconform.execution.world import World
     from trtconform.pytest_plugin.benchmarks import Latency
-    from trtconform.pytest_plugin.building import BuildEngine, BuildPlan
     from trtconform.pytest_plugin.conformance import Conforms, Lookahead
     from trtconform.pytest_plugin.contracts import CheckPlugin
-    from trtconform.runner.judge import Golden
+    from trtconform.runner.builders import EngineBuilder, PlanBuilder
+    from trtconform.runner.judge import Judge
+
+
+_JUDGE: pytest.StashKey[Judge] = pytest.StashKey()
 
 
 def _triage(request: pytest.FixtureRequest, precision: Precision, world: World) -> Callable[..., str] | None:
@@ -31,6 +35,23 @@ def _triage(request: pytest.FixtureRequest, precision: Precision, world: World) 
     from trtconform.pytest_plugin.triaging import TriageHook
 
     return TriageHook(backend_name(request.config), precision, world, report_folder(request.config) / "triage")
+
+
+def _build_options(request: pytest.FixtureRequest, precision: Precision, world: World) -> dict[str, Any]:
+    settings = settings_of(request.config)
+    triage = _triage(request, precision, world)
+    return {"workspace": settings.workspace, "save_plans": settings.save_plans, "triage": triage}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    """Some things are known only once a test has made all its checks."""
+    try:
+        yield
+    except NeedsGpu as error:
+        pytest.skip(str(error))
+    if _JUDGE in item.stash:
+        item.stash[_JUDGE].finish()
 
 
 @pytest.fixture(scope="session")
@@ -56,26 +77,26 @@ def trtconform_golden_dir(pytestconfig: pytest.Config) -> Path:
 
 
 @pytest.fixture
-def trtconform_record(request: pytest.FixtureRequest) -> Record:
+def trtconform_record(request: pytest.FixtureRequest) -> CaseResult:
     """What this test adds to results.json."""
     given = request.config.stash.get(WORLD, None)
-    return request.node.stash.setdefault(RECORD, Record(given.rank, given.size) if given else Record())
+    return request.node.stash.setdefault(RECORD, CaseResult(given.rank, given.size) if given else CaseResult())
 
 
 @pytest.fixture
-def _trtconform_precision(trtconform_record: Record) -> Record:
+def _trtconform_precision(trtconform_record: CaseResult) -> CaseResult:
     return trtconform_record
 
 
 @pytest.fixture
-def precision(request: pytest.FixtureRequest, _trtconform_precision: Record) -> Precision:
+def precision(request: pytest.FixtureRequest, _trtconform_precision: CaseResult) -> Precision:
     """Each precision of --precision in turn. It equals its name, and has a NumPy ``dtype``."""
     _trtconform_precision.precision = chosen = Precision.parse(request.param)
     return chosen
 
 
 @pytest.fixture
-def world(request: pytest.FixtureRequest, trtconform_record: Record) -> Iterator[World]:
+def world(request: pytest.FixtureRequest, trtconform_record: CaseResult) -> Iterator[World]:
     """This test's ranks: ``rank``, ``size``, and ``comm``, an mpi4py communicator of its own."""
     from trtconform.execution.world import World
 
@@ -102,7 +123,7 @@ def _trtconform_plugins(trtconform_settings: Settings) -> None:
 
 
 @pytest.fixture
-def load_plugin(trtconform_record: Record) -> Callable[[Any], None]:
+def load_plugin(trtconform_record: CaseResult) -> Callable[[Any], None]:
     """Registers a Plugin, a creator or a Library, once in a process. The test gets a process of its own."""
     from trtconform.backends import plugin_loading
 
@@ -111,7 +132,7 @@ def load_plugin(trtconform_record: Record) -> Callable[[Any], None]:
 
 @pytest.fixture
 def check_plugin(
-    request: pytest.FixtureRequest, precision: str, trtconform_record: Record, _trtconform_plugins: None
+    request: pytest.FixtureRequest, precision: str, trtconform_record: CaseResult, _trtconform_plugins: None
 ) -> CheckPlugin:
     """Fails unless a plugin keeps TensorRT's contract: ``check_plugin(plugin, samples, fields)``."""
     from trtconform.pytest_plugin.contracts import CheckPlugin
@@ -125,15 +146,16 @@ def build_engine(
     trtconform_backend: Backend,
     precision: str,
     world: World,
-    trtconform_record: Record,
-    trtconform_settings: Settings,
+    trtconform_record: CaseResult,
     _trtconform_plugins: None,
-) -> Iterator[BuildEngine]:
+) -> Iterator[EngineBuilder]:
     """Builds an engine from a Case, an ONNX model or its path, in this test's precision and on its ranks."""
-    from trtconform.pytest_plugin.building import BuildEngine
+    from trtconform.runner.builders import EngineBuilder
 
-    build = BuildEngine(trtconform_backend, Precision.parse(precision), world, trtconform_record, trtconform_settings)
-    build.triage = _triage(request, build.precision, world)
+    chosen = Precision.parse(precision)
+    build = EngineBuilder(
+        trtconform_backend, chosen, world, trtconform_record, **_build_options(request, chosen, world)
+    )
     yield build
     build.close()
 
@@ -143,19 +165,17 @@ def build_plan(
     request: pytest.FixtureRequest,
     precision: str,
     world: World,
-    trtconform_record: Record,
-    trtconform_settings: Settings,
+    trtconform_record: CaseResult,
     _trtconform_plugins: None,
-) -> BuildPlan:
+) -> PlanBuilder:
     """Like build_engine, but has TensorRT build the plan without running it. TensorRT-RTX does that with no GPU."""
     from trtconform.backends.choice import open_builder, why_no_builder
-    from trtconform.pytest_plugin.building import BuildPlan
+    from trtconform.runner.builders import PlanBuilder
 
     if reason := why_no_builder():
         pytest.skip(reason)
-    build = BuildPlan(open_builder(), Precision.parse(precision), world, trtconform_record, trtconform_settings)
-    build.triage = _triage(request, build.precision, world)
-    return build
+    chosen = Precision.parse(precision)
+    return PlanBuilder(open_builder(), chosen, world, trtconform_record, **_build_options(request, chosen, world))
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +201,7 @@ def _trtconform_lookahead(request: pytest.FixtureRequest, trtconform_settings: S
 
 @pytest.fixture
 def conforms(
-    request: pytest.FixtureRequest, precision: str, trtconform_record: Record, _trtconform_lookahead: Lookahead
+    request: pytest.FixtureRequest, precision: str, trtconform_record: CaseResult, _trtconform_lookahead: Lookahead
 ) -> Conforms:
     """Has TensorRT build and run a case in a worker process, where a crash or a hang costs only this test."""
     from trtconform.pytest_plugin.conformance import Conforms
@@ -195,13 +215,13 @@ def golden(
     request: pytest.FixtureRequest,
     precision: str,
     world: World,
-    trtconform_record: Record,
+    trtconform_record: CaseResult,
     trtconform_settings: Settings,
     trtconform_golden_dir: Path,
     _trtconform_plugins: None,
-) -> Golden:
+) -> Judge:
     """Holds outputs against their goldens: ``golden.check(case, sample, outputs)``."""
-    from trtconform.runner.judge import Golden
+    from trtconform.runner.judge import Judge
 
     settings = trtconform_settings
     folder = settings.golden_dir or trtconform_golden_dir
@@ -210,13 +230,15 @@ def golden(
     own = Path(*map(file_name, Path(module).with_suffix("").parts), file_name(test.replace("[", "-").replace("]", "")))
     save_to = settings.save_outputs and settings.save_outputs / own
     chosen = Precision.parse(precision)
-    return Golden(
+    request.addfinalizer(lambda: request.node.stash.__delitem__(_JUDGE))  # it holds the expected values
+    request.node.stash[_JUDGE] = judge = Judge(
         folder, chosen, world, trtconform_record, settings.update_golden, save_to, _triage(request, chosen, world)
     )
+    return judge
 
 
 @pytest.fixture
-def latency(benchmark: Any, world: World, trtconform_record: Record, trtconform_settings: Settings) -> Latency:
+def latency(benchmark: Any, world: World, trtconform_record: CaseResult, trtconform_settings: Settings) -> Latency:
     """Times an engine for pytest-benchmark and returns its outputs: ``latency(engine, inputs)``."""
     from trtconform.pytest_plugin.benchmarks import Latency
 

@@ -10,6 +10,7 @@ from trtconform.execution.launched import detect
 from trtconform.pytest_plugin import matrix, options
 from trtconform.pytest_plugin.reporter import Reporter
 from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX, IS_RANK, RECORD, RECORD_ATTRIBUTE, UNMATCHED
+from trtconform.result import Error
 
 pytest_plugins = ["trtconform.pytest_plugin.fixtures"]
 _PACKAGE = Path(__file__).parents[1]
@@ -88,11 +89,7 @@ def pytest_runtest_makereport(
     report = yield
     error = call.excinfo and call.excinfo.value
     if isinstance(error, TrtconformError) and not isinstance(error, PeerStopped) and RECORD in item.stash:
-        item.stash[RECORD].error = item.stash[RECORD].error or {
-            "kind": type(error).__name__,
-            "failure": error.failure,
-            "text": str(error),
-        }
+        item.stash[RECORD].error = item.stash[RECORD].error or Error.of(error)
     if RECORD in item.stash:
         setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].as_json())
     return report

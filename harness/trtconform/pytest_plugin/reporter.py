@@ -12,7 +12,7 @@ from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE, UNMATCHED
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry, read
-from trtconform.result import Record
+from trtconform.result import CaseResult
 
 
 def backend_name(config: pytest.Config) -> str:
@@ -64,7 +64,7 @@ class Reporter:
         for item in session.items:
             self._entry(item.nodeid)
             if matrix.uses_trtconform(item):
-                self.records[item.nodeid] = Record(
+                self.records[item.nodeid] = CaseResult(
                     ranks=matrix.ranks_of(item) or 1, precision=matrix.precision_of(item)
                 ).as_json()
         try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from trtconform.result import Record
+from trtconform.result import CaseResult
 
 if TYPE_CHECKING:
     from trtconform.execution.pool import RankPool
@@ -29,7 +29,7 @@ LOOKAHEAD: pytest.StashKey[Lookahead] = pytest.StashKey()
 NOT_CHECKED = pytest.StashKey[list[str]]()
 UNMATCHED = pytest.StashKey[list[str]]()
 """On the config: the known issues that name no test."""
-RECORD = pytest.StashKey[Record]()
+RECORD = pytest.StashKey[CaseResult]()
 """On an item."""
 
 RECORD_ATTRIBUTE = "trtconform"

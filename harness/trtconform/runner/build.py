@@ -20,32 +20,18 @@ from trtconform.graph.retype import retype
 from trtconform.graph.signature import Profile, ShapeRange, Signature
 from trtconform.parallel.collectives import collectives, require_rank_count
 from trtconform.precision import Precision
+from trtconform.result import Build
 
 _sharded: WeakKeyDictionary[Case, dict[int, Sequence[onnx.ModelProto]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class BuildRecord:
-    """How one rank came by its engine."""
-
-    case: str
-    origin: str
-    built_by_rank: int
-    build_seconds: float
-    """Building the plan, or reading it from the cache."""
-    plan_bytes: int
-    notes: list[str]
-    plan: str = ""
-    plugins: dict[str, str] = dataclasses.field(default_factory=dict)
-    """By name, how each plugin runs."""
-    load_seconds: float | None = None
-
-
-@dataclass(frozen=True)
 class Built:
+    """A plan, with what it takes and how it was made."""
+
     plan: Plan
     signature: Signature
-    record: BuildRecord
+    record: Build
 
 
 def build_plan(
@@ -61,10 +47,16 @@ def build_plan(
     if workspace is not None and (not isinstance(workspace, int) or workspace < 0):
         raise InputError(f"workspace is {workspace!r}. Give a number of bytes.")
     case.register_plugins()
-    model, digest, split_axes = case.graph, case.digest, {}
-    if sharded and case.sharding and world.size > 1:
-        model, split_axes = _shard(case, world), dict(case.sharding.split_axes)
-        digest = fingerprint(model)
+    model = case.graph
+    split_axes = {}
+    if len(case.graphs) > 1:
+        if len(case.graphs) != world.size:
+            raise InputError(f"case {case.name!r} has {len(case.graphs)} graphs. Run it on as many ranks.")
+        model = case.graphs[world.rank]
+    elif sharded and case.sharding and world.size > 1:
+        model = _shard(case, world)
+        split_axes = dict(case.sharding.split_axes)
+    digest = case.digest if model is case.graph else fingerprint(model)
     require_rank_count(model, world.size)
     profiles = [_divisible(profile, split_axes, world.size) for profile in case.shape_profiles()]
     workspace = case.builder.workspace if workspace is None else workspace
@@ -76,7 +68,7 @@ def build_plan(
     owners = [keys.index(key) for key in keys]
     held: dict[int, memoryview] = {}
 
-    def build_if_owner() -> tuple[Signature, BuildRecord] | None:
+    def build_if_owner() -> tuple[Signature, Build] | None:
         if owners[world.rank] != world.rank:
             return None
         progress.report(f"{case.name} in {precision}: building")
@@ -89,9 +81,19 @@ def build_plan(
         start = time.perf_counter()
         plan = builder.compile(typed.graph, options)
         held[world.rank] = plan.data
-        seconds = time.perf_counter() - start
-        facts = (case.name, plan.origin, world.rank, seconds, plan.data.nbytes, typed.notes())
-        return signature, BuildRecord(*facts, plan=options.name, plugins=dict(plan.plugins))
+        return signature, Build(
+            rank=world.rank,
+            case=case.name,
+            origin=plan.origin,
+            built_by_rank=world.rank,
+            build_seconds=time.perf_counter() - start,
+            plan_bytes=plan.data.nbytes,
+            plan=options.name,
+            plugins=dict(plan.plugins),
+            clamped=typed.clamped,
+            flushed=typed.flushed,
+            copy=sharded and world.size > ranks,
+        )
 
     described = world.each(build_if_owner)[owners[world.rank]]
     assert described is not None
@@ -100,7 +102,8 @@ def build_plan(
     return Built(Plan(data, record.origin, record.plugins), signature, record)
 
 
-def load_engine(backend: Backend, built: Built, precision: Precision, world: World) -> tuple[Engine, BuildRecord]:
+def load_engine(backend: Backend, built: Built, precision: Precision, world: World) -> tuple[Engine, Build]:
+    """This rank's engine. All ranks call this."""
     start = time.perf_counter()
     loaded: list[Engine] = []
     world.each(lambda: loaded.append(backend.load(built.plan, built.signature, precision, world)))

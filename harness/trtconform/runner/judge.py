@@ -1,8 +1,8 @@
-"""The checks behind the ``golden`` fixture."""
+"""The checks that hold outputs against what is expected, and record each verdict."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,34 +12,53 @@ from trtconform._util import npy, progress
 from trtconform._util.files import file_name
 from trtconform.case import Case, Sample
 from trtconform.compare.assess import Tolerances, assess
-from trtconform.compare.expected import Expectation
+from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.heat import heat_map
 from trtconform.compare.rows import equal_axes
-from trtconform.compare.verdict import Verdict
-from trtconform.errors import GoldenMissing, InputError, Mismatch
+from trtconform.compare.verdict import OutputVerdict, Verdict
+from trtconform.errors import BuildError, GoldenMissing, InputError, Mismatch, NotJudged, RunError
 from trtconform.execution.naming import name_ranks
 from trtconform.execution.world import World
 from trtconform.precision import Precision
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
-from trtconform.result import Record
+from trtconform.result import CaseResult, Json
+from trtconform.runner.evidence import evidence_of
 from trtconform.tensors import Tensors
 
 
 @dataclass(repr=False)
-class Golden:
-    """On several ranks every rank makes the same calls, each with its own outputs; only rank 0 touches the goldens."""
+class Judge:
+    """The type of the ``golden`` fixture: holds outputs against their goldens, or against the oracle on the spot.
 
-    folder: Path
+    A check that fails raises `Mismatch`. On several ranks every rank makes the same calls, each with its own outputs;
+    only rank 0 touches the goldens.
+
+    Example:
+        >>> def test_model(build_engine: EngineBuilder, golden: Judge):
+        ...     engine = build_engine(case)
+        ...     for sample in case.samples:
+        ...         golden.check(case, sample, engine.run(sample.inputs))
+    """
+
+    folder: Path | None
+    """Of the goldens, for a case that names none. Without either, the oracle is run on the spot."""
     precision: Precision
     world: World
-    record: Record
+    record: CaseResult
     updating: bool = False
     save_to: Path | None = None
     triage: Callable[[Case, Sample, Tolerances | None], str] | None = None
-    """Explains a failure. All ranks call it."""
+    """Explains a case's first failure. All ranks call it."""
+    _: KW_ONLY
+    searching: bool = False
+    """For a search for faults of TensorRT: keep a failure's tensors, and leave a graph that is unsound not judged."""
+    timeout: float | None = None
+    """In a worker: the seconds allowed for judging one step, if not those of the job."""
     _loaded: dict[tuple[Case, str], Expectation] = field(default_factory=dict)
+    _seen: dict[tuple[str, str], list[OutputVerdict]] = field(default_factory=dict)
+    _triaged: set[Case] = field(default_factory=set)
 
     def check(
         self,
@@ -50,17 +69,36 @@ class Golden:
         tolerances: Tolerances | None = None,
         adapt: Callable[[Expectation], Expectation] | None = None,
     ) -> Verdict:
-        """Fail unless `outputs` are within the error budget, or within the tolerances given for them."""
-        self._save(sample, outputs)
+        """Fail unless `outputs` are within the error budget, or within the tolerances given here or by the case."""
         expectation = self.expectation(case, sample)
-        if any(each.sketch for name, each in expectation.outputs.items() if name in (tolerances or ())):
+        self._save(sample, outputs)
+        tolerances = case.tolerances if tolerances is None else tolerances
+        if self.searching and expectation.unstable and not tolerances:
+            raise NotJudged(expectation.unstable)
+        if any(expected.sketch for name, expected in expectation.outputs.items() if name in tolerances):
             self.record.note(f"{case.name}: a tolerance needs every value, so the oracle was run on the spot")
             expectation = self.world.once(lambda: expect(case, sample.inputs, self.precision))
-        expectation = adapt(expectation) if adapt else expectation
+        if adapt:
+            expectation = adapt(expectation)
         verdict = assess(outputs, expectation, tolerances=tolerances, ranks=self.world.size)
-        failed = self.triage and not all(self.world.allgather(not verdict.wrong))
-        finding = self.triage(case, sample, tolerances) if self.triage and failed else ""
-        return self._settle(case, sample, "golden", verdict, outputs, expectation, finding=finding)
+        for output in verdict.outputs:
+            self._seen.setdefault((case.name, output.name), []).append(output)
+        finding = ""
+        if self.triage and case not in self._triaged and any(self.world.allgather(verdict.wrong)):
+            self._triaged.add(case)
+            finding = self.triage(case, sample, tolerances)
+        return self._conclude(case, sample, "golden", verdict, outputs, expectation, finding=finding)
+
+    def finish(self) -> None:
+        """Call after the last check. Raises `NotJudged` for an output that was empty or all NaN in every sample."""
+        for (case, name), verdicts in self._seen.items():
+            if all(verdict.vacuous and not verdict.wrong for verdict in verdicts):
+                raise NotJudged(
+                    f"{case} in {self.precision}: even in float64, output {name!r} is {verdicts[0].vacuous} in every "
+                    "sample, so nothing was judged. Give inputs for which it has values."
+                )
+            if all(verdict.all_zero or verdict.vacuous for verdict in verdicts):
+                self.record.note(f"{case}: the expected {name!r} is all zero in every sample, so few faults can show")
 
     def check_equal_rows(self, case: Case, sample: Sample, outputs: Tensors, rows: int) -> None:
         """For a sample with so many equal batch rows: fail unless they give equal outputs, where the oracle's do.
@@ -76,7 +114,7 @@ class Golden:
         chosen = {name: replace(expectation.outputs[name], also_as=own[name].dtype) for name in axes}
         if axes:
             verdict = assess(own, replace(expectation, outputs=chosen), against=first, slack=1.0)
-            self._settle(case, sample, "first of its equal batch rows", verdict, own, expectation, first)
+            self._conclude(case, sample, "first of its equal batch rows", verdict, own, expectation, first)
         if any(own[name].tobytes() != first[name].tobytes() for name in axes):
             self.record.note(f"{case.name} in {self.precision}: equal batch rows differ in their last bits")
 
@@ -84,7 +122,7 @@ class Golden:
         """Fail unless `outputs` are as close to another engine's as two honest results are to each other."""
         expectation = self.expectation(case, sample)
         verdict = assess(outputs, expectation, ranks=self.world.size, against=others)
-        return self._settle(case, sample, named, verdict, outputs, expectation, others)
+        return self._conclude(case, sample, named, verdict, outputs, expectation, others)
 
     def check_ranks_agree(self, outputs: Tensors) -> None:
         """Fail unless every rank has the same bits."""
@@ -102,30 +140,39 @@ class Golden:
             raise Mismatch(f"the engine is not deterministic: {_differing(first, second)} differs between two runs")
 
     def expectation(self, case: Case, sample: Sample) -> Expectation:
+        """The expected values and error budgets of a sample."""
         if not isinstance(case, Case) or not isinstance(sample, Sample):
             raise InputError(f"expected a Case and a Sample, got {type(case).__name__} and {type(sample).__name__}.")
         if (case, sample.name) not in self._loaded:
             self.record.workload = case.name
-            self.record.samples.setdefault(case.name, []).extend({sample.name, *(each.name for each in case.samples)})
+            if not case.goldens:
+                self.record.samples.setdefault(case.name, []).extend({sample.name, *(own.name for own in case.samples)})
             self._loaded[case, sample.name] = self.world.once(lambda: self._load(case, sample))
             self.record.oracle = self._loaded[case, sample.name].oracle
         return self._loaded[case, sample.name]
 
     def _load(self, case: Case, sample: Sample) -> Expectation:
         progress.report(f"{case.name} in {self.precision}: judging the sample {sample.name}")
-        golden = GoldenFile(self.folder, case, sample, self.precision)
-        if self.updating and (reason := update(golden)):
-            self.record.golden_changes.append(f"{golden.path}: {reason}")
+        if folder := case.goldens or self.folder:
+            golden = GoldenFile(Path(folder), case, sample, self.precision)
+            if self.updating and (reason := update(golden)):
+                self.record.golden_changes.append(f"{golden.path}: {reason}")
+            try:
+                return golden.load()
+            except GoldenMissing:
+                if sample.needs_golden:
+                    raise
+            self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
         try:
-            return golden.load()
-        except GoldenMissing:
-            if sample.needs_golden:
+            expectation = expect(case, sample.inputs, self.precision, explain=not self.searching)
+        except (BuildError, RunError, InputError) as error:
+            if isinstance(error, InputError) and not self.searching:
                 raise
-        self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
-        expectation = expect(case, sample.inputs, self.precision)
-        return expectation.compact() if case.reference or self.world.size > 1 else expectation
+            raise NotJudged(str(error)) from None  # the reference failed, which says nothing of the engine
+        large = case.reference or self.world.size > 1
+        return expectation.compact() if large and not self.searching else expectation
 
-    def _settle(
+    def _conclude(
         self,
         case: Case,
         sample: Sample,
@@ -137,27 +184,43 @@ class Golden:
         *,
         finding: str = "",
     ) -> Verdict:
-        gathered = getattr(case.sharding, "outputs", {})
+        """CaseResult a verdict, and raise it if an output is wrong. `others` took the place of the expected values."""
+        expected = dict(expectation.outputs)
+        for name in expected.keys() & (others or {}).keys():
+            expected[name] = replace(expected[name], values=(others or {})[name], sketch=None)
         for output in verdict.outputs:
-            name, heat = output.name, None
-            if output.wrong and name in outputs and (expected := expectation.outputs.get(name)):
-                expected = (
-                    replace(expected, values=others[name], sketch=None) if others and name in others else expected
-                )
-                shards = self.world.size if name in gathered else 1
-                heat = heat_map(
-                    outputs[name] if tensors.is_torch(outputs[name]) else np.asarray(outputs[name]),
-                    expected,
-                    gathered.get(name, 0),
-                    shards,
-                )
-            self.record.add_check(sample.name, name, against, not output.wrong, output.headroom, output.usage, heat)
-        if verdict.wrong:
-            raise Mismatch(
-                f"{case.name} {sample.name} in {self.precision}, against the {against}: {verdict}{finding}",
-                failure=verdict.result,
+            name = output.name
+            failure: Json = {}
+            if output.wrong:
+                failure = {"failure": output.status, "message": str(output)}
+            if output.wrong and name in outputs and name in expected:
+                failure["heat"] = self._heat_map(case, name, outputs[name], expected[name])
+            self.record.add_check(
+                sample.name,
+                name,
+                against,
+                not output.wrong,
+                output.headroom,
+                output.usage,
+                error=output.error,
+                tolerance=output.tolerance and asdict(output.tolerance),
+                judged=output.wrong or not output.vacuous,
+                **failure,
             )
-        return verdict
+        if not verdict.wrong:
+            return verdict
+        if self.searching:
+            self.record.evidence = self.record.evidence or evidence_of(verdict, outputs, expected)
+            raise Mismatch(str(verdict), failure=verdict.result)
+        subject = f"{case.name} {sample.name} in {self.precision}, against the {against}"
+        raise Mismatch(f"{subject}: {verdict}{finding}", failure=verdict.result)
+
+    def _heat_map(self, case: Case, name: str, actual: tensors.Tensor, expected: ExpectedOutput) -> Json | None:
+        gathered = getattr(case.sharding, "outputs", {})
+        shards = self.world.size if name in gathered else 1
+        return heat_map(
+            actual if tensors.is_torch(actual) else np.asarray(actual), expected, gathered.get(name, 0), shards
+        )
 
     def _note_equality(self, against: str, checksums: list[dict[str, str]]) -> None:
         for name, first in checksums[0].items():

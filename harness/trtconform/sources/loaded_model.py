@@ -3,24 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from trtconform._util import resources
 from trtconform._util.toml import suggestion
 from trtconform.backends.plugin_loading import load_plugin
-from trtconform.case import Case, Sample
+from trtconform.case import GIVEN, Case, Precomputed, Sample, Step
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions
 from trtconform.graph.footprint import least_bytes
-from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.widen import upcast
-from trtconform.parallel.collectives import rank_count
-from trtconform.parallel.unrolling import unroll
 from trtconform.precision import Precision
 from trtconform.sources import arrays
 from trtconform.sources.axes import Axes
@@ -29,35 +25,25 @@ from trtconform.sources.hints import Hints
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.tokens import Range
 
-GIVEN = "given"
-
-
-class Step(NamedTuple):
-    sample: Sample
-    profile: int = 0
-    rows: int = 0
-    """If not 0, the sample has so many equal batch rows."""
-    kind: str = GIVEN
-    """Or its name in the sweep."""
-
 
 class LoadedModel:
-    """Making one checks all that can be checked without running the model."""
+    """A case file with its model read. Making one checks all that can be checked without running the model."""
 
-    def __init__(self, spec: CaseSpec, graphs: list[ir.Model] | None = None) -> None:
+    def __init__(self, spec: CaseSpec, files: Case | None = None) -> None:
         self.spec = spec
         for source in spec.plugins:
             load_plugin(source, spec.folder)
-        self.graphs = graphs or _graphs(spec)
-        """One for each rank if they are sharded already."""
-        model = self.graphs[0]
-        self.signature, self.sharded = Signature.of(model), len(self.graphs) > 1
+        self.files = files or _files(spec)
+        """A case of just the graphs."""
+        model = self.files.graph
+        self.signature = Signature.of(model)
+        self.sharded = self.files.ranks > 1
         fp32_regions.marked_nodes(model.graph, spec.keep_fp32)
         for name in spec.tolerances.keys() - self.signature.outputs.keys():
             raise InputError(
                 f"[tolerances.{name}]: there is no such output. {suggestion(name, self.signature.outputs)}"
             )
-        self.ranks = (len(self.graphs),) if self.sharded else spec.ranks or (1,)
+        self.ranks = (self.files.ranks,) if self.sharded else spec.ranks or (1,)
         self.hints = Hints(spec.path(spec.hints), model) if spec.hints and not self.sharded else None
         if max(self.ranks) > 1 and not (self.hints or self.sharded):
             raise InputError(
@@ -70,15 +56,15 @@ class LoadedModel:
         self.steps = [*self._given(), *self._sweep()]
         if not self.steps:
             raise InputError("skip leaves no sample to check. Remove some of it.")
-        self._cases: dict[tuple[bool, int | None], Case] = {}
+        self._cases: dict[tuple[bool, bool], Case] = {}
 
     @functools.cached_property
     def axes(self) -> Axes:
-        return Axes(self.graphs[0])
+        return Axes(self.files.graph)
 
-    def notes(self, precision: Precision) -> list[str]:
+    def _notes(self, *, widened: bool) -> list[str]:
         notes = self.spec.tokens.limits()[2] if self.spec.tokens else []
-        if self.own_precision not in (Precision.FP32, precision):
+        if widened:
             notes.append(
                 f"{self.spec.title} is in {self.own_precision}; for other precisions it is widened and retyped"
             )
@@ -97,7 +83,9 @@ class LoadedModel:
 
     def _require_memory(self, shapes: Mapping[str, Shape]) -> None:
         subject = f"judging {self.spec.title} at the shapes {', '.join(str(list(each)) for each in shapes.values())}"
-        resources.require_memory(len(self.graphs) * least_bytes(self.graphs[0], shapes), subject, "Use smaller shapes.")
+        resources.require_memory(
+            self.files.ranks * least_bytes(self.files.graph, shapes), subject, "Use smaller shapes."
+        )
 
     def _given(self) -> Iterator[Step]:
         signature = dataclasses.replace(self.signature, profiles=self._profiles())
@@ -138,27 +126,50 @@ class LoadedModel:
     def _profiles(self) -> list[Profile]:
         return [profile for ranges in self.ranges if (profile := self.axes.profile(ranges))]
 
-    def case(self, precision: Precision, rank: int | None = None) -> Case:
-        """The case to judge by or, given a `rank`, the one to build there."""
-        key = (self.own_precision not in (Precision.FP32, precision), rank if self.sharded else None)
-        if key not in self._cases:
-            graphs, keep = [*map(upcast, self.graphs)] if key[0] else self.graphs, self.spec.keep_fp32
-            whole = self.sharded and rank is None
-            self._cases[key] = Case(
-                self.spec.title,
-                unroll(graphs) if whole else graphs[key[1] or 0],
-                list(dict.fromkeys(step.sample for step in self.steps)),
+    @functools.cached_property
+    def outputs(self) -> list[Precomputed]:
+        """Those that were made elsewhere, a set for each step; none if the spec names none."""
+        spec = self.spec
+        if not spec.outputs:
+            return []
+        if not spec.samples or self.ranges or spec.engine or self.ranks != (1,):
+            raise InputError("outputs made elsewhere need the inputs that made them, and no shapes, ranks or engine.")
+        names = list(self.signature.outputs)
+        sets = arrays.read(spec, spec.outputs, names, "output")
+        if len(sets) != len(self.steps):
+            raise InputError(f"there are {len(self.steps)} sets of inputs and {len(sets)} of outputs. Give as many.")
+        for found in sets:
+            if found.values.keys() != set(names):
+                raise InputError(
+                    f"{found.name}: the outputs given are {sorted(found.values)}, and the model's {sorted(names)}."
+                )
+        return [Precomputed(found.values, found.relative_error) for found in sets]
+
+    def case(self, precision: Precision, *, own_goldens: bool = False) -> Case:
+        """The case to run in a precision. With `own_goldens` it names those beside its file, if it has any."""
+        spec = self.spec
+        widened = self.own_precision not in (Precision.FP32, precision)
+        if (widened, own_goldens) not in self._cases:
+            case = self.files.replace(
+                steps=self.steps,
                 profiles=self._profiles(),
-                keep_fp32=(*keep, *(f"{pattern}@rank*" for pattern in keep if whole)),
+                keep_fp32=spec.keep_fp32,
                 sharding=self.hints,
-                builder=self.spec.builder,
+                builder=spec.builder,
+                tolerances=spec.tolerances,
+                goldens=spec.folder / "golden" if own_goldens and spec.goldens else None,
+                engine=spec.engine and spec.path(spec.engine),
+                outputs=self.outputs,
+                notes=self._notes(widened=widened),
             )
-        return self._cases[key]
+            if widened:
+                case = case.replace(source=[upcast(graph) for graph in case.graphs])
+            self._cases[widened, own_goldens] = case
+        return self._cases[widened, own_goldens]
 
     def steps_on(self, ranks: int) -> list[Step]:
         """Those that can be split evenly over so many ranks."""
-        fitting = self.case(self.own_precision, 0).samples_on(ranks)
-        return [step for step in self.steps if step.sample in fitting]
+        return self.case(self.own_precision).steps_on(ranks)
 
     def typical(self, ranks: int) -> Step:
         """The one to time: at the optimal shape, or else the first."""
@@ -166,13 +177,14 @@ class LoadedModel:
         return next((each for each in steps if each.kind == "optimal"), steps[0])
 
 
-def _graphs(spec: CaseSpec) -> list[ir.Model]:
-    first = load_graph(spec.path(spec.model.replace("{rank}", "0")))
-    count = rank_count(first)
-    if count > 1 and spec.ranks not in ((), (count,)):
-        raise InputError(
-            f"{spec.model} is sharded for {count} ranks, not {', '.join(map(str, spec.ranks))}. Use {count}."
-        )
-    if "{rank}" not in spec.model:
-        return [first] * count
-    return [first, *(load_graph(spec.path(spec.model.replace("{rank}", str(rank)))) for rank in range(1, count))]
+def _files(spec: CaseSpec) -> Case:
+    def path(rank: int) -> Path:
+        return spec.path(spec.model.replace("{rank}", str(rank)))
+
+    first = Case(spec.title, path(0))
+    if first.ranks > 1 and spec.ranks not in ((), (first.ranks,)):
+        asked = ", ".join(map(str, spec.ranks))
+        raise InputError(f"{spec.model} is sharded for {first.ranks} ranks, not {asked}. Use {first.ranks}.")
+    if "{rank}" not in spec.model or first.ranks == 1:
+        return first
+    return Case(spec.title, [path(rank) for rank in range(first.ranks)])

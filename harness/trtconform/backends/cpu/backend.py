@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from trtconform._util import resources
 from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch
 from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
-from trtconform.errors import InputError
+from trtconform.errors import InputError, SetupError
 from trtconform.execution.world import World
 from trtconform.graph import quantized, walk
 from trtconform.graph.loading import ModelSource, load_graph
@@ -44,6 +45,12 @@ class CpuBackend:
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
         return CpuEngine(load_graph(onnx.ModelProto.FromString(bytes(plan.data))), signature, world)
+
+    def open_plan(self, path: Path) -> tuple[Plan, Signature]:
+        raise SetupError(f"{path.name} is a plan, which runs only on the tensorrt backend, with a GPU.")
+
+    def is_sound(self) -> bool:
+        return True
 
     def connect(self, engine: Engine) -> None:
         """The engine's world is all that it needs."""

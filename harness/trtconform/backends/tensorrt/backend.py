@@ -1,12 +1,14 @@
 """The tensorrt backend."""
 
+from pathlib import Path
 from weakref import WeakSet
 
 import torch
 
+from trtconform._util.cache import Cache
 from trtconform.backends import machine, tf32
 from trtconform.backends.base import Engine, Plan
-from trtconform.backends.tensorrt import nccl
+from trtconform.backends.tensorrt import nccl, prebuilt
 from trtconform.backends.tensorrt.builder import TensorRTBuilder
 from trtconform.backends.tensorrt.engine import TensorRTEngine
 from trtconform.errors import SetupError
@@ -18,12 +20,12 @@ from trtconform.precision import Precision
 class TensorRTBackend(TensorRTBuilder):
     name = "tensorrt"
 
-    def __init__(self) -> None:
+    def __init__(self, cache: Cache | None = None) -> None:
         if not torch.cuda.is_available():
             raise SetupError(
                 f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that fits the driver."
             )
-        super().__init__()
+        super().__init__(cache)
         self.communicators = nccl.Communicators()
         self._engines: WeakSet[Engine] = WeakSet()
 
@@ -42,6 +44,9 @@ class TensorRTBackend(TensorRTBuilder):
         engine = TensorRTEngine(plan, signature, world, self.device)
         self._engines.add(engine)
         return engine
+
+    def open_plan(self, path: Path) -> tuple[Plan, Signature]:
+        return prebuilt.open_plan(path)
 
     def connect(self, engine: Engine) -> None:
         if isinstance(engine, TensorRTEngine) and engine.signature.ranks > 1:

@@ -6,22 +6,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trtconform.case import Case
 from trtconform.graph import walk
 from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
+from trtconform.result import CaseResult
+from trtconform.runner.run import Runner
 from trtconform.status import Status
 from trtconform.tools.fuzz.recipes import Recipe, generate, realize
 from trtconform.tools.fuzz.simplifying import neighbours, simplify
-from trtconform.tools.triage.attempts import Outcome
-from trtconform.tools.triage.pools import Pools
 from trtconform.tools.triage.reducing import reduce
+from trtconform.tools.triage.symptoms import is_clear, symptom
 
 GRACE_SECONDS = 30.0
 """How long after the end the graphs that were begun may still be run and cut down."""
-_OUT_OF_TIME = Outcome(Status.NOT_JUDGED, "the hunt ended first")
+_OUT_OF_TIME = CaseResult.ended(Status.NOT_JUDGED, "the hunt ended first")
 _AHEAD = 4096
 
 
@@ -29,7 +30,7 @@ _AHEAD = 4096
 class Fault:
     recipe: Recipe
     case: Case
-    outcome: Outcome
+    result: CaseResult
     control: Recipe | None
     """A recipe that differs in one thing, and passes."""
     smallest: bool
@@ -40,36 +41,42 @@ class Fault:
 
     @property
     def title(self) -> str:
-        return f"{self.outcome.result} in {', '.join(self.operators)}"
+        return f"{self.result.status} in {', '.join(self.operators)}"
 
     @property
     def key(self) -> tuple[object, ...]:
         """Faults with the same key are taken for one."""
         dynamic = any(port.dynamic for port in Signature.of(self.case.graph).inputs.values())
-        return self.outcome.symptom, self.operators, dynamic
+        return symptom(self.result), self.operators, dynamic
 
 
 @dataclass(frozen=True)
 class Trial:
     number: int
     recipe: Recipe
-    outcome: Outcome
+    result: CaseResult
     fault: Fault | None = None
 
     @property
     def ending(self) -> str:
-        if self.fault or not self.outcome.failed or self.outcome.result == Status.UNSUPPORTED:
-            return str(self.outcome.result)
-        return "did not repeat" if is_fault(self.outcome, self.recipe.precision) else "close call"
+        if self.fault or not self.result.failed or self.result.status == Status.UNSUPPORTED:
+            return str(self.result.status)
+        return "did not repeat" if is_fault(self.result, self.recipe.precision) else "close call"
 
 
-def is_fault(outcome: Outcome, precision: Precision) -> bool:
-    return outcome.is_clear(precision) and outcome.result != Status.UNSUPPORTED
+def _without_tensors(result: CaseResult) -> CaseResult:
+    """A hunt keeps thousands of results."""
+    evidence = result.evidence and replace(result.evidence, outputs={}, expected={})
+    return replace(result, evidence=evidence, checks=result.checks[:1])
+
+
+def is_fault(result: CaseResult, precision: Precision) -> bool:
+    return is_clear(result, precision) and result.status != Status.UNSUPPORTED
 
 
 @dataclass
 class Search:
-    pools: Pools
+    runner: Runner
     seed: int
     precisions: Sequence[Precision]
     ranks: Sequence[int]
@@ -80,12 +87,12 @@ class Search:
     """Called from any thread as soon as a new kind of fault is cut down, with the seconds since the start."""
     _first: dict[object, int] = field(default_factory=dict)
     _start: float = field(default_factory=time.monotonic)
-    _known: dict[Recipe, Outcome] = field(default_factory=dict)
+    _known: dict[Recipe, CaseResult] = field(default_factory=dict)
     _faults: dict[Recipe, Fault] = field(default_factory=dict)
 
     def trials(self, numbers: Iterator[int]) -> Iterator[Trial]:
         """In order, whichever is done first. A trial depends on nothing but the seed and its number."""
-        threads = ThreadPoolExecutor(self.pools.count + 2 * len(self.ranks))
+        threads = ThreadPoolExecutor(self.runner.workers + 2 * len(self.ranks))
         pending = deque[Future[Trial | None]]()
         try:
             while True:
@@ -108,50 +115,50 @@ class Search:
     def _deadline(self) -> float:
         return self._start + self.seconds + GRACE_SECONDS
 
-    def _attempt(self, recipe: Recipe, case: Case) -> Outcome:
+    def _attempt(self, recipe: Recipe, case: Case) -> CaseResult:
         if (timeout := min(self.timeout, self._deadline - time.monotonic())) <= 0:
             return _OUT_OF_TIME
-        outcome = self.pools.attempt(case, recipe.precision, timeout)
-        return _OUT_OF_TIME if outcome.result == Status.TIMED_OUT and timeout < self.timeout else outcome
+        result = self.runner.run(case, recipe.precision, timeout=timeout)
+        return _OUT_OF_TIME if result.status == Status.TIMED_OUT and timeout < self.timeout else result
 
-    def _outcome(self, recipe: Recipe) -> Outcome:
+    def _result(self, recipe: Recipe) -> CaseResult:
         """Failures with one cause come to the same recipes as they are simplified, so those are tried once."""
         if recipe not in self._known:
-            self._known[recipe] = self._attempt(recipe, realize(recipe)[1]).without_tensors()
+            self._known[recipe] = _without_tensors(self._attempt(recipe, realize(recipe)[1]))
         return self._known[recipe]
 
     def _trial(self, number: int) -> Trial | None:
         if self._elapsed() > self.seconds:
             return None
         recipe = generate(self.seed, number, self.precisions, self.ranks)
-        outcome = self._attempt(recipe, realize(recipe)[1])
-        fault = self._cut_down(recipe, outcome) if is_fault(outcome, recipe.precision) else None
+        result = self._attempt(recipe, realize(recipe)[1])
+        fault = self._cut_down(recipe, result) if is_fault(result, recipe.precision) else None
         if fault and self._first.setdefault(fault.key, number) == number:
             self.on_find(fault, self._elapsed())
-        return Trial(number, recipe, outcome.without_tensors(), fault)
+        return Trial(number, recipe, _without_tensors(result), fault)
 
-    def _cut_down(self, recipe: Recipe, failure: Outcome) -> Fault | None:
+    def _cut_down(self, recipe: Recipe, failure: CaseResult) -> Fault | None:
         """None if the failure does not come again."""
         deadline = self._deadline
 
-        def alike(outcome: Outcome) -> bool:
-            return is_fault(outcome, recipe.precision) and outcome.symptom == failure.symptom
+        def alike(result: CaseResult) -> bool:
+            return is_fault(result, recipe.precision) and symptom(result) == symptom(failure)
 
-        plain = simplify(recipe, lambda each: alike(self._outcome(each)), deadline)
+        plain = simplify(recipe, lambda each: alike(self._result(each)), deadline)
         if plain in self._faults:
             return self._faults[plain]
-        outcome = self._attempt(plain, case := realize(plain)[1])
-        if outcome is _OUT_OF_TIME and plain != recipe:  # it has come again, but only the first has its tensors kept
+        result = self._attempt(plain, case := realize(plain)[1])
+        if result is _OUT_OF_TIME and plain != recipe:  # it has come again, but only the first has its tensors kept
             return Fault(recipe, realize(recipe)[1], failure, None, False)
-        if not alike(outcome):
+        if not alike(result):
             return None
 
-        def run(part: Case) -> Outcome:
-            return found if alike(found := self._attempt(plain, part)) else Outcome(Status.PASSED)
+        def run(part: Case) -> CaseResult:
+            return found if alike(found := self._attempt(plain, part)) else CaseResult()
 
         if plain.ranks == 1:
-            reduced = reduce(run, case, outcome, deadline)
-            case, outcome = reduced.case, reduced.outcome
+            reduced = reduce(run, case, result, deadline)
+            case, result = reduced.case, reduced.result
         near = itertools.takewhile(lambda _: time.monotonic() < deadline, neighbours(plain))
-        control = next((each for each in near if self._outcome(each).result in (Status.PASSED, Status.BUILT)), None)
-        return self._faults.setdefault(plain, Fault(plain, case, outcome, control, time.monotonic() < deadline))
+        control = next((each for each in near if self._result(each).status in (Status.PASSED, Status.BUILT)), None)
+        return self._faults.setdefault(plain, Fault(plain, case, result, control, time.monotonic() < deadline))

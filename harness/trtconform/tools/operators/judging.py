@@ -1,50 +1,89 @@
 """Whether the outputs of a node test are right."""
 
+import contextlib
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trtconform import tensors
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import Case
+from trtconform.case import Case, Sample
+from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation
 from trtconform.compare.tolerance import Tolerance, compare
 from trtconform.compare.verdict import Verdict
-from trtconform.errors import TrtconformError
+from trtconform.errors import NotJudged, TrtconformError
 from trtconform.graph import walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.partition import is_random
 from trtconform.graph.retype import own_precision, retype
 from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
+from trtconform.reference.expectation import expect
 from trtconform.reference.oracle.evaluate import Evaluation, evaluate
+from trtconform.runner.evidence import evidence_of
+from trtconform.runner.judge import Judge
 from trtconform.status import Status
 from trtconform.summation import Summation
 from trtconform.tensors import Tensors
 from trtconform.tools.operators import forms
 from trtconform.tools.operators.node_tests import NodeTest
-from trtconform.tools.triage.attempts import Outcome, judge_outputs
+from trtconform.tools.triage.symptoms import is_far_off
+
+ONNX = "ONNX"
+"""What a check is against when ONNX's own expected outputs decide it."""
 
 
-def judge(test: NodeTest, precision: Precision, constants: tuple[str, ...], outputs: Tensors) -> Outcome:
+class WrongType(TrtconformError):
+    """TensorRT computes an output in another type than the test's."""
+
+    failure = Status.UNSUPPORTED
+
+
+class _Found(NamedTuple):
+    verdict: Verdict
+    expectation: Expectation
+    against: str = "oracle"
+
+
+@dataclass(repr=False, kw_only=True)
+class NodeTestJudge(Judge):
     """In its own types a test passes by ONNX's tolerance or, as that ignores cancellation, by the error budget.
 
     Retyped, it has only the budget.
     """
-    for name, port in Signature.of(retype(forms.as_case(test, precision).graph, precision).graph).outputs.items():
-        if outputs[name].dtype != port.dtype:
-            return Outcome(Status.UNSUPPORTED, f"TensorRT gives {name!r} as {outputs[name].dtype}, not {port.dtype}")
-    if _draws_at_random(test):
-        return Outcome(Status.NOT_JUDGED, "its outputs are random")
-    by_onnx = None if forms.is_retyped(precision) else _by_onnx(test, precision, outputs)
-    if by_onnx and not by_onnx.failed:
-        return by_onnx
-    outcome = _by_budget(test, precision, constants, outputs)
-    # An engine may compute an operator in the steps by which ONNX defines it, and round after each.
-    if outcome.result == Status.WRONG_VALUES and (body := test.spelled_out()):
-        stepwise = _by_budget(body, precision, constants, outputs)
-        outcome = stepwise if stepwise.result == Status.PASSED else outcome
-    return by_onnx if by_onnx and outcome.result == Status.NOT_JUDGED else outcome
+
+    test: NodeTest
+    constants: tuple[str, ...]
+
+    def check(self, case: Case, sample: Sample, outputs: Tensors, **_: Any) -> Verdict:
+        for name, declared in Signature.of(retype(case.graph, self.precision).graph).outputs.items():
+            if outputs[name].dtype != declared.dtype:
+                raise WrongType(f"TensorRT gives {name!r} as {outputs[name].dtype}, not {declared.dtype}")
+        if _draws_at_random(self.test):
+            raise NotJudged("its outputs are random")
+        found = self._assess(outputs)
+        # Where an operator's result is empty or NaN, that is what its test is about.
+        verdict = Verdict(tuple(replace(output, vacuous=None) for output in found.verdict.outputs))
+        return self._conclude(case, sample, found.against, verdict, outputs, found.expectation)
+
+    def _assess(self, outputs: Tensors) -> _Found:
+        by_onnx = None if forms.is_retyped(self.precision) else _by_onnx(self.test, self.precision, outputs)
+        if by_onnx and not by_onnx.verdict.wrong:
+            return by_onnx
+        try:
+            found = _by_budget(self.test, self.precision, self.constants, outputs)
+        except NotJudged:
+            if by_onnx:
+                return by_onnx
+            raise
+        # An engine may compute an operator in the steps by which ONNX defines it, and round after each.
+        if found.verdict.result == Status.WRONG_VALUES and (body := self.test.spelled_out()):
+            with contextlib.suppress(NotJudged):
+                stepwise = _by_budget(body, self.precision, self.constants, outputs)
+                return found if stepwise.verdict.wrong else stepwise
+        return found
 
 
 def _draws_at_random(test: NodeTest) -> bool:
@@ -57,25 +96,35 @@ def _draws_at_random(test: NodeTest) -> bool:
     )
 
 
-def _by_onnx(test: NodeTest, precision: Precision, outputs: Tensors) -> Outcome:
-    tolerance, expected = Tolerance(rtol=test.rtol, atol=test.atol), test.data()[1]
-    if verdict := Verdict(tuple(compare(name, outputs[name], each, tolerance) for name, each in expected.items())):
-        return Outcome(Status.PASSED, headroom=verdict.headroom, against="ONNX")
-    return replace(Outcome.of(verdict, 0, outputs, Expectation.of_values(precision, expected, "ONNX")), against="ONNX")
+def _by_onnx(test: NodeTest, precision: Precision, outputs: Tensors) -> _Found:
+    tolerance = Tolerance(rtol=test.rtol, atol=test.atol)
+    expected = test.data()[1]
+    verdict = Verdict(tuple(compare(name, outputs[name], values, tolerance) for name, values in expected.items()))
+    return _Found(verdict, Expectation.of_values(precision, expected, ONNX), ONNX)
 
 
-def _by_budget(test: NodeTest, precision: Precision, constants: tuple[str, ...], outputs: Tensors) -> Outcome:
+def _by_budget(test: NodeTest, precision: Precision, constants: tuple[str, ...], outputs: Tensors) -> _Found:
     if doubt := _doubt_of_the_oracle(test):
-        return Outcome(Status.NOT_JUDGED, doubt)
+        raise NotJudged(doubt)
     case = forms.as_case(test, precision, constants)
     if not forms.is_retyped(precision) and (own := own_precision(case.graph)) != Precision.FP32:
         precision = own
-    typed, inputs = retype(case.graph, precision).graph, case.samples[0].inputs
+    typed = retype(case.graph, precision).graph
     try:
-        open_engine(typed, precision).run(inputs)
+        open_engine(typed, precision).run(case.samples[0].inputs)
     except TrtconformError as error:
         return _without_baseline(case, Signature.of(typed), precision, outputs, error)
-    return judge_outputs(case, precision, [outputs])
+    return _against_the_oracle(case, precision, outputs)
+
+
+def _against_the_oracle(case: Case, precision: Precision, outputs: Tensors) -> _Found:
+    try:
+        expectation = expect(case, case.samples[0].inputs, precision, explain=False)
+    except TrtconformError as error:
+        raise NotJudged(str(error)) from None
+    if expectation.unstable:
+        raise NotJudged(expectation.unstable)
+    return _Found(assess(outputs, expectation), expectation)
 
 
 def _doubt_of_the_oracle(test: NodeTest) -> str:
@@ -117,10 +166,12 @@ class _RoundedOnce:
 
 def _without_baseline(
     case: Case, signature: Signature, precision: Precision, outputs: Tensors, why: TrtconformError
-) -> Outcome:
+) -> _Found:
     """ONNX Runtime lacks the operator. One rounding is too tight a budget, so only a clear failure is one."""
     reference = _RoundedOnce(evaluate(case.graph, case.samples[0].inputs), signature)
-    outcome = judge_outputs(replace(case, reference=reference), precision, [outputs])
-    if outcome.failed and not outcome.is_clear(precision):
-        return Outcome(Status.NOT_JUDGED, f"it is close, and there is no baseline to say how close it must be: {why}")
-    return outcome
+    found = _against_the_oracle(case.replace(reference=reference), precision, outputs)
+    if found.verdict.result == Status.WRONG_VALUES:
+        evidence = evidence_of(found.verdict, outputs, found.expectation.outputs)
+        if not is_far_off(evidence, precision):
+            raise NotJudged(f"it is close, and there is no baseline to say how close it must be: {why}")
+    return found

@@ -1,32 +1,54 @@
 """Running one node test."""
 
+import functools
+
 from trtconform.backends.base import BuildOptions
 from trtconform.case import Case
-from trtconform.execution.workers import Workers
+from trtconform.errors import BuildError, InputError, NeedsGpu
+from trtconform.execution.executor import WorkerLost
+from trtconform.graph.loading import load_graph
 from trtconform.precision import Precision
+from trtconform.result import CaseResult, Error
+from trtconform.runner import worker
+from trtconform.runner.run import Runner
+from trtconform.settings import BuilderSettings
 from trtconform.status import Status
 from trtconform.tools.operators import forms
-from trtconform.tools.operators.judging import judge
+from trtconform.tools.operators.judging import NodeTestJudge, WrongType
 from trtconform.tools.operators.node_tests import NodeTest
-from trtconform.tools.triage.attempts import Outcome, compile_only, execute, in_worker, judged_apart
+from trtconform.tools.triage.symptoms import reason
 
 _REFUSALS = (Status.UNSUPPORTED, Status.BUILD_ERROR)
 
 
-def run(pool: Workers, test: NodeTest, precision: Precision, timeout: float) -> tuple[Case | None, Outcome]:
-    """The case as it was last tried, and how that ended."""
+def run(
+    runner: Runner, test: NodeTest, precision: Precision, timeout: float, workspace: int | None = None
+) -> tuple[Case | None, CaseResult]:
+    """The case as it was last tried, and how that ended. Inputs become constants until TensorRT takes it."""
     if not test.data_bytes:
-        outcome = in_worker(pool, compile_only, test.model(), BuildOptions(precision), timeout=timeout)
-        if outcome.result == Status.BUILT:
-            return None, Outcome(Status.NOT_JUDGED, "it builds, but its inputs or outputs are not numeric tensors")
-        return None, Outcome(Status.UNSUPPORTED, outcome.reason) if outcome.result in _REFUSALS else outcome
+        return None, _without_data(runner, test, precision, timeout)
     refusals: dict[str, str] = {}
     for constants in forms.constant_choices(test.data()[0]):
-        ran = execute(pool, case := forms.as_case(test, precision, constants), precision, timeout)
-        if not isinstance(ran, Outcome):
-            return case, judged_apart(pool, judge, test, precision, constants, ran[0])
-        if ran.result not in _REFUSALS:
-            return case, ran
-        condition = f"with {', '.join(constants)} constant: " * bool(constants)
-        refusals.setdefault(ran.reason, f"{condition}{ran.reason}")
-    return case, Outcome(Status.UNSUPPORTED, "; ".join(refusals.values()))
+        case = forms.as_case(test, precision, constants).replace(builder=BuilderSettings(workspace=workspace))
+        judge = functools.partial(NodeTestJudge, test=test, constants=constants)
+        result = runner.run(case, precision, timeout=timeout, judge=judge)
+        if result.status not in _REFUSALS or (result.error and result.error.kind == WrongType.__name__):
+            return case, result
+        condition = f"with {', '.join(constants)} constant: " if constants else ""
+        refusals.setdefault(reason(result.message), f"{condition}{reason(result.message)}")
+    return case, CaseResult.ended(Status.UNSUPPORTED, "; ".join(refusals.values()))
+
+
+def _without_data(runner: Runner, test: NodeTest, precision: Precision, timeout: float) -> CaseResult:
+    """A test of sequences, optionals or strings is no `Case`. It shows only whether TensorRT builds it."""
+    try:
+        runner.executor(precision).call(_compile, runner.backend, test, precision, timeout=timeout)
+    except BuildError as error:
+        return CaseResult.ended(Status.UNSUPPORTED, reason(str(error)))
+    except (WorkerLost, NeedsGpu, InputError) as error:
+        return CaseResult(error=Error.of(error))
+    return CaseResult.ended(Status.NOT_JUDGED, "it builds, but its inputs or outputs are not numeric tensors")
+
+
+def _compile(backend: str, test: NodeTest, precision: Precision) -> None:
+    worker.opened(backend, cache_plans=False).compile(load_graph(test.model()), BuildOptions(precision))

@@ -1,8 +1,6 @@
 """Whose fault a failure is: the model's in this precision, the sharding's, a plugin's or TensorRT's."""
 
-import dataclasses
 import functools
-import glob
 import json
 import time
 from dataclasses import dataclass, field
@@ -13,10 +11,8 @@ from trtconform._util import progress
 from trtconform._util.files import file_name
 from trtconform.backends import choice
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import Case
-from trtconform.compare.assess import Tolerances
+from trtconform.case import Case, Precomputed
 from trtconform.errors import TrtconformError
-from trtconform.execution.workers import Workers
 from trtconform.graph import walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import retype
@@ -25,14 +21,20 @@ from trtconform.parallel.unrolling import on_rank, unroll
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
-from trtconform.status import Status
+from trtconform.result import CaseResult
+from trtconform.runner.run import Runner
+from trtconform.runner.worker import run_on_cpu
 from trtconform.tools.triage import bug_report
-from trtconform.tools.triage.attempts import Outcome, attempt, judge_outputs, open_workers
-from trtconform.tools.triage.fp32_fallback import honest_outcome, keeping, nodes_to_keep
+from trtconform.tools.triage.fp32_fallback import keeping, nodes_to_keep
 from trtconform.tools.triage.reducing import reduce
+
+_WORKERS = 4
+_SECONDS_FOR_ONE_STEP = 120.0
 
 
 class RootCause(StrEnum):
+    """Whose fault a failure is."""
+
     PRECISION = "the model in this precision"
     SHARDING = "the sharding"
     PLUGIN = "a plugin"
@@ -41,116 +43,142 @@ class RootCause(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    culprit: RootCause
+    """What triage found."""
+
+    root_cause: RootCause
     lines: list[str]
     keep_fp32: list[str] = field(default_factory=list)
-    """Nodes that were seen to mend it."""
+    """Nodes with which in fp32 it was seen to pass."""
     nodes: int | None = None
     """In the smallest failing graph."""
     folder: Path | None = None
 
     def __str__(self) -> str:
         report = [f"bug report: {self.folder}"] if self.folder else []
-        return "\n  ".join([f"the fault is in {self.culprit}", *"\n".join([*self.lines, *report]).splitlines()])
+        return "\n  ".join([f"the fault is in {self.root_cause}", *"\n".join([*self.lines, *report]).splitlines()])
 
 
 @dataclass(frozen=True)
 class Triage:
+    """Replays a case as it was run, with its profiles and steps, and narrows a failure down."""
+
     case: Case
     precision: Precision
     backend: str
     folder: Path
     """Bug reports go into folders inside it."""
     ranks: int = 1
-    tolerances: Tolerances | None = None
     seconds: float = 100.0
     """After this, the search returns what it has."""
 
-    def run(self) -> Finding | None:
-        """None if nothing fails on one rank and the sharding is sound."""
-        deadline, case = time.monotonic() + self.seconds, self.case
+    def run(self, *, fails_on_ranks: bool = False) -> Finding | None:
+        """None if nothing fails. With `fails_on_ranks` that is known, and no ranks are started."""
+        deadline = time.monotonic() + self.seconds
+        as_given = self.case.replace(goldens=None, engine=None, outputs=())
+        case = as_given.unrolled()
         can_build = (self.backend == "tensorrt" or not choice.why_no_builder()) and not isinstance(case.source, Network)
-        with open_workers(self.backend, self.precision, [case] * can_build) as pool:
+        with Runner.for_search(self.backend, _WORKERS) as runner:
             if can_build:
-                pool.warm_up()
-            progress.report(f"{case.name} in {self.precision}: judging the model itself")
-            honest = honest_outcome(case, self.precision, self.tolerances)
-            if honest.result != Status.PASSED:
-                return self._precision(pool if can_build else None, honest, deadline)
-            if self.ranks > 1 and case.sharding and (finding := self._sharding()):
+                runner.executor(self.precision).warm_up()
+            self._report("judging the model itself")
+            on_cpu = run_on_cpu(case, self.precision)
+            if not on_cpu.passed:
+                return self._precision(runner if can_build else None, case, on_cpu, deadline)
+            if self.ranks > 1 and case.sharding and (finding := self._sharding(case)):
                 return finding
-            progress.report(f"{case.name} in {self.precision}: running it in TensorRT")
-            if can_build and (outcome := attempt(pool, case, self.precision, tolerances=self.tolerances)).failed:
-                return self._engine(pool, outcome, deadline)
-        return None
+            self._report("running it in TensorRT")
+            if can_build and (result := self._attempt(runner, case)).failed:
+                return self._engine(runner, case, result, deadline)
+        return None if self.ranks == 1 else self._on_ranks(as_given, known_to_fail=fails_on_ranks)
 
-    def _precision(self, pool: Workers | None, honest: Outcome, deadline: float) -> Finding:
-        case, precision = self.case, self.precision
-        lines = [f"on the sample {case.samples[honest.sample].name}, with no TensorRT: {honest.text}"]
-        kept = nodes_to_keep(case, precision, self.tolerances, deadline) if precision.dtype.itemsize == 2 else None
+    def explain(self) -> str:
+        """For a case that has just failed: the finding, or why there is none."""
+        try:
+            finding = self.run(fails_on_ranks=True)
+        except TrtconformError as error:
+            return f"it could not be done: {error}"
+        return str(finding or "the failure does not come back in a new engine; look at what else the test does")
+
+    def _report(self, doing: str) -> None:
+        progress.report(f"{self.case.name} in {self.precision}: {doing}")
+
+    def _attempt(self, runner: Runner, case: Case, timeout: float = _SECONDS_FOR_ONE_STEP) -> CaseResult:
+        return runner.run(case, self.precision, timeout=timeout)
+
+    def _precision(self, runner: Runner | None, case: Case, on_cpu: CaseResult, deadline: float) -> Finding:
+        lines = [f"on the sample {case.steps_on()[on_cpu.failed_step].sample.name}, with no TensorRT: {on_cpu.message}"]
+        kept = nodes_to_keep(case, self.precision, deadline) if self.precision.dtype.itemsize == 2 else None
         if kept is None:
-            return Finding(
-                RootCause.PRECISION, [*lines, "No nodes in fp32 mend it. Look at the inputs and any tolerance."]
-            )
-        lines += [f"keep_fp32 = {json.dumps([*case.keep_fp32, *map(glob.escape, kept)], ensure_ascii=False)}"]
-        outcome = attempt(pool, keeping(case, kept), precision, tolerances=self.tolerances) if pool else None
-        if outcome and outcome.failed:
-            lines += [f"This mends it on the cpu backend, but TensorRT then fails: {outcome.text}"]
+            lines.append("It fails with every node in fp32 too. Look at the inputs and any tolerance.")
+            return Finding(RootCause.PRECISION, lines)
+        case = keeping(case, kept)
+        lines.append(f"keep_fp32 = {json.dumps(case.keep_fp32, ensure_ascii=False)}")
+        result = self._attempt(runner, case) if runner else CaseResult()
+        if result.failed:
+            lines.append(f"With this it passes on the cpu backend, but TensorRT fails: {result.message}")
         else:
-            where = "in TensorRT" if outcome and outcome.result == Status.PASSED else "on the cpu backend"
-            lines += [f"Verified {where}: with this, every sample passes."]
+            where = "in TensorRT" if result.passed else "on the cpu backend"
+            lines.append(f"Verified {where}: with this, every sample passes.")
         return Finding(RootCause.PRECISION, lines, kept)
 
-    def _sharding(self) -> Finding | None:
+    def _sharding(self, case: Case) -> Finding | None:
         """All ranks' graphs are run in one process, with no TensorRT and no NCCL."""
-        assert self.case.sharding is not None
-        case = dataclasses.replace(self.case, samples=self.case.samples_on(self.ranks))
+        case = case.replace(samples=(), steps=case.steps_on(self.ranks))
+        assert case.sharding is not None
         try:
-            graphs = self.case.sharding.shard(case.model, self.ranks)
-            whole = unroll([retype(each, self.precision, keep_fp32=case.keep_fp32).graph for each in graphs])
+            graphs = [load_graph(graph) for graph in case.sharding.shard(case.model, self.ranks)]
+            whole = unroll([retype(graph, self.precision, keep_fp32=case.keep_fp32).graph for graph in graphs])
             engine = open_engine(whole, self.precision)
-            runs = [engine.run(sample.inputs) for sample in case.samples]
+            runs = [engine.run(step.sample.inputs) for step in case.steps]
         except TrtconformError as error:
             return Finding(RootCause.SHARDING, [f"the graph sharded over {self.ranks} ranks cannot run: {error}"])
+        names = [walk.name_of(value) for value in case.graph.graph.outputs]
         for rank in range(self.ranks):
-            own = [{value.name: run[on_rank(value.name, rank)] for value in case.model.graph.output} for run in runs]
-            if (outcome := judge_outputs(case, self.precision, own, self.tolerances)).failed:
-                inserted = ", ".join(each.operation for each in collectives(load_graph(graphs[rank])))
+            own = [Precomputed({name: outputs[on_rank(name, rank)] for name in names}) for outputs in runs]
+            if (result := run_on_cpu(case.replace(outputs=own), self.precision)).failed:
+                inserted = ", ".join(collective.operation for collective in collectives(graphs[rank]))
                 lines = [
                     f"the whole graph is right, and the sharded one is wrong with no TensorRT, on rank {rank}:",
-                    outcome.text,
+                    result.message,
                     f"Its collectives are: {inserted}. Correct the hints.",
                 ]
                 return Finding(RootCause.SHARDING, lines)
         return None
 
-    def _engine(self, pool: Workers, failure: Outcome, deadline: float) -> Finding:
-        case, precision = self.case, self.precision
-        timeout = max(30.0, min(120.0, 3 * failure.seconds))
-        run = functools.partial(attempt, pool, precision=precision, timeout=timeout, tolerances=self.tolerances)
-        reduced = reduce(
-            run,
-            case,
-            failure,
-            deadline,
-            pool.map,
-            pool.count,
-            lambda step: progress.report(f"{case.name} in {precision}: {step}"),
-        )
+    def _on_ranks(self, case: Case, *, known_to_fail: bool) -> Finding | None:
+        """One engine is right, and so is the sharded graph without TensorRT."""
+        sound = "it is right on one rank, and sharded without TensorRT"
+        if known_to_fail:
+            lines = [f"{sound}: look at its collectives and NCCL"]
+            return Finding(RootCause.TENSORRT, lines) if self.backend == "tensorrt" else None
+        with Runner(self.backend) as runner:
+            result = runner.run(case, self.precision, ranks=self.ranks, timeout=_SECONDS_FOR_ONE_STEP)
+        if result.passed:
+            return None
+        cause = RootCause.TENSORRT if self.backend == "tensorrt" else RootCause.SHARDING
+        return Finding(cause, [f"{sound}, but on {self.ranks} ranks: {result.message}"])
+
+    def _engine(self, runner: Runner, case: Case, failure: CaseResult, deadline: float) -> Finding:
+        timeout = max(30.0, min(_SECONDS_FOR_ONE_STEP, 3 * failure.seconds))
+        attempt = functools.partial(self._attempt, runner, timeout=timeout)
+        in_parallel = runner.executor(self.precision).map
+        reduced = reduce(attempt, case, failure, deadline, in_parallel, runner.workers, self._report)
         nodes = list(reduced.case.graph.graph)
-        plugins = sorted({node.op_type for node in nodes if catalog.find(node)})
-        listed = ", ".join(f"{walk.label(node)} ({node.op_type})" for node in nodes[:12]) + ", ..." * (len(nodes) > 12)
+        has_plugins = any(catalog.find(node) for node in nodes)
+        listed = [f"{walk.label(node)} ({node.op_type})" for node in nodes[:12]]
+        if len(nodes) > len(listed):
+            listed.append("...")
+        doubt = "" if reduced.smallest else ", and fewer may"
         lines = [
-            f"{reduced.outcome.result}: {reduced.outcome.text}",
-            f"{len(nodes)} of the {len(case.graph.graph)} nodes show it"
-            + f"{'' if reduced.smallest else ', and fewer may'}: {listed}",
+            f"{reduced.result.status}: {reduced.result.message}",
+            f"{len(nodes)} of the {len(case.graph.graph)} nodes show it{doubt}: {', '.join(listed)}",
         ]
         kept = []
-        if precision.dtype.itemsize == 2 and len(nodes) < len(case.graph.graph) and not plugins:
+        if self.precision.dtype.itemsize == 2 and len(nodes) < len(case.graph.graph) and not has_plugins:
             labels = [walk.label(node) for node in nodes]
-            if not attempt(pool, keeping(case, labels), precision, tolerances=self.tolerances).failed:
+            if not self._attempt(runner, keeping(case, labels)).failed:
                 kept = labels
                 lines.append(f"The whole model passes with keep_fp32 = {json.dumps([*case.keep_fp32, *kept])}")
-        folder = self.folder / file_name(f"{case.name}-{precision}")
-        bug_report.write(folder, reduced.case, precision, reduced.outcome, self.backend)
-        return Finding(RootCause.PLUGIN if plugins else RootCause.TENSORRT, lines, kept, len(nodes), folder)
+        folder = self.folder / file_name(f"{case.name}-{self.precision}")
+        bug_report.write(folder, reduced.case, self.precision, reduced.result, self.backend)
+        return Finding(RootCause.PLUGIN if has_plugins else RootCause.TENSORRT, lines, kept, len(nodes), folder)

@@ -16,20 +16,18 @@ from trtconform._util import npy
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
-from trtconform.compare.expected import Expectation
 from trtconform.compare.heat import largest_error
 from trtconform.compare.limits import CEILINGS
 from trtconform.errors import InputError, TrtconformError
 from trtconform.graph import saving
 from trtconform.graph.retype import retype
-from trtconform.graph.signature import Signature
+from trtconform.graph.signature import Signature, profile_for
 from trtconform.plugins import catalog
 from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
-from trtconform.status import Status
-from trtconform.tools.triage.attempts import Outcome, on_all_ranks, ranks_of
+from trtconform.result import CaseResult, Evidence
 
 SCRIPT = Path(__file__).with_name("reproduce.py")
 
@@ -43,18 +41,18 @@ class Control(NamedTuple):
 
 
 def write(
-    folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str, control: Control | None = None
+    folder: Path, case: Case, precision: Precision, result: CaseResult, backend: str, control: Control | None = None
 ) -> None:
     """The folder is replaced whole, once the new one is complete."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as name:
             draft = Path(name, "new")
-            errors = _fill(draft, case, precision, outcome, backend)
+            errors = _fill(draft, case, precision, result, backend)
             if control:
                 _fill(draft / "control", control.case, control.precision, _passing(control, backend), backend)
             (draft / "versions.json").write_text(json.dumps(environment := describe(backend), indent=1))
-            story = _story(case, precision, outcome, errors, environment, control)
+            story = _story(case, precision, result, errors, environment, control)
             (draft / "README.md").write_text("\n\n".join(story) + "\n", encoding="utf-8")
             if folder.exists():
                 folder.rename(Path(name, "old"))
@@ -70,60 +68,62 @@ def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     np.savez(path, *map(npy.portable, arrays.values()))
 
 
-def _passing(control: Control, backend: str) -> Outcome:
-    last = len(control.case.samples) - 1
-    if backend != "tensorrt":
-        return Outcome(Status.BUILT, sample=last)
-    exact = evaluate(on_all_ranks(control.case).graph, control.case.samples[last].inputs).values
-    return Outcome(
-        Status.PASSED, sample=last, expectation=Expectation.of_values(control.precision, exact, "the oracle")
-    )
+def _passing(control: Control, backend: str) -> CaseResult:
+    steps = control.case.steps_on()
+    result = CaseResult(failed_step=len(steps) - 1)
+    if backend == "tensorrt":
+        exact = evaluate(control.case.unrolled().graph, steps[-1].sample.inputs).values
+        result.evidence = Evidence({}, exact, wrong=(), headroom=1.0, deviation=0.0)
+    return result
 
 
-def _honest(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
+def _baseline(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
     try:
         return open_engine(retype(case.graph, precision, keep_fp32=case.keep_fp32).graph, precision).run(inputs)
     except TrtconformError:  # a node test of an operator that ONNX Runtime lacks
         return None
 
 
-def _generous(expected: np.ndarray, honest: np.ndarray, precision: Precision) -> float:
+def _generous(expected: np.ndarray, baseline: np.ndarray, precision: Precision) -> float:
     """For a control, which the error budget has passed, and the script cannot hold to that."""
     if not tensors.is_float(expected.dtype):
         return 0.5
     largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return min(100 * largest_error(honest, expected) or math.inf, CEILINGS[precision] * largest)
+    return min(100 * largest_error(baseline, expected) or math.inf, CEILINGS[precision] * largest)
 
 
-def _fill(folder: Path, case: Case, precision: Precision, outcome: Outcome, backend: str) -> dict[str, "_Errors"]:
+def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, backend: str) -> dict[str, "_Errors"]:
     folder.mkdir()
     typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
     saving.save(typed, folder / "model.onnx")
     shutil.copy(SCRIPT, folder)
-    inputs = Signature.of(typed).conform(case.samples[outcome.sample].inputs)
+    steps = case.steps_on()[: result.failed_step + 1]  # the fault may need the context's history
+    *earlier, inputs = (Signature.of(typed).conform(step.sample.inputs) for step in steps)
     _save(folder / "inputs.npz", inputs)
-    for index, sample in enumerate(case.samples[: outcome.sample]):  # the fault may need the context's history
-        _save(folder / f"earlier{index}.npz", Signature.of(typed).conform(sample.inputs))
-    errors, limits = {}, dict[str, float | None]()
-    if outcome.expectation:
-        expected = {name: tensors.to_host(each.values) for name, each in outcome.expectation.outputs.items()}
-        honest = _honest(on_all_ranks(case), precision, inputs) or expected
+    for index, arrays in enumerate(earlier):
+        _save(folder / f"earlier{index}.npz", arrays)
+    errors = {}
+    limits: dict[str, float | None] = {}
+    if evidence := result.evidence:
+        expected = evidence.expected
+        baseline = _baseline(case.unrolled(), precision, inputs) or expected
         _save(folder / "expected.npz", expected)
-        if outcome.failed:
-            _save(folder / "actual.npz", {name: outcome.outputs[name] for name in expected})
+        if result.failed:
+            _save(folder / "actual.npz", {name: evidence.outputs[name] for name in expected})
             errors = {
-                name: _Errors(largest_error(outcome.outputs[name], wanted), largest_error(honest[name], wanted))
+                name: _Errors(largest_error(evidence.outputs[name], wanted), largest_error(baseline[name], wanted))
                 for name, wanted in expected.items()
             }
-            limits = {name: each.limit if name in outcome.wrong else None for name, each in errors.items()}
+            limits = {name: error.limit if name in evidence.wrong else None for name, error in errors.items()}
         else:
-            limits = {name: _generous(wanted, honest[name], precision) for name, wanted in expected.items()}
+            limits = {name: _generous(wanted, baseline[name], precision) for name, wanted in expected.items()}
     settings = {
         "module": machine.tensorrt_module(),
         "inputs": list(inputs),
-        "earlier": outcome.sample,
+        "earlier": len(earlier),
+        "profile_of_each_run": [profile_for(case.shape_profiles(), step.sample.inputs, step.profile) for step in steps],
         "limits": limits,
-        "ranks": ranks_of(case),
+        "ranks": case.ranks,
         "profiles": [
             {name: dataclasses.astuple(span) for name, span in each.items()} for each in case.shape_profiles()
         ],
@@ -140,44 +140,48 @@ class _Errors(NamedTuple):
     """An output's largest."""
 
     engine: float
-    honest: float
+    baseline: float
 
     @property
     def limit(self) -> float:
         """Between the two."""
         return (
-            min(math.sqrt(self.honest * self.engine), 100 * self.honest) if self.honest else min(self.engine / 2, 0.5)
+            min(math.sqrt(self.baseline * self.engine), 100 * self.baseline)
+            if self.baseline
+            else min(self.engine / 2, 0.5)
         )
 
 
 def _story(
     case: Case,
     precision: Precision,
-    outcome: Outcome,
+    result: CaseResult,
     errors: Mapping[str, _Errors],
     environment: Mapping[str, Any],
     control: Control | None,
 ) -> Iterator[str]:
-    model, ranks = case.model, ranks_of(case)
+    model = case.model
+    ranks = case.ranks
     gpus = ", ".join(each["name"] for each in environment["gpus"])
     where = f"On {gpus}, driver {environment['driver']}" if gpus else "With no GPU"
-    yield f"# {environment['tensorrt']}: {outcome.result} in {precision}"
+    yield f"# {environment['tensorrt']}: {result.status} in {precision}"
     yield f"{where}, in a strongly typed network. versions.json has the other versions."
     yield block("\n".join(f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in model.graph.node[:40]))
-    yield block(outcome.text)
+    yield block(result.message)
     if errors:
-        rows = [f"| {plain(name)} | {each.engine:.3g} | {each.honest:.3g} |" for name, each in errors.items()]
+        rows = [f"| {plain(name)} | {each.engine:.3g} | {each.baseline:.3g} |" for name, each in errors.items()]
         yield "\n".join(
             ["| Output | TensorRT's largest error | That of rounding each node's result |", "|---|---|---|", *rows]
         )
         yield "expected.npz has the graph's outputs computed in float64, and actual.npz TensorRT's."
-    if outcome.sample:
+    if result.failed_step:
         yield "The same execution context first runs the inputs in earlier*.npz."
     plugins = sorted({node.op_type for node in catalog.candidates(case.graph)})
     yield "This needs TensorRT, NumPy and, to run the engine, torch. It exits with 0 only if the fault is gone."
     if ranks > 1:
         yield "For its collectives it also needs mpi4py and nccl4py. Ranks share a GPU if there are too few."
-    yield block(f"mpiexec -n {ranks} " * (ranks > 1) + "python reproduce.py" + " PLUGIN.py|PLUGIN.so" * bool(plugins))
+    launcher = f"mpiexec -n {ranks} " if ranks > 1 else ""
+    yield block(f"{launcher}python reproduce.py{' PLUGIN.py|PLUGIN.so' if plugins else ''}")
     if plugins:
         yield f"The file that it is given must register the creators of {', '.join(map(plain, plugins))}."
     if control:

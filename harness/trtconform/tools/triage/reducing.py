@@ -5,48 +5,53 @@ from dataclasses import dataclass
 
 from trtconform.case import Case
 from trtconform.errors import TrtconformError
-from trtconform.tools.triage.attempts import Outcome
+from trtconform.result import CaseResult
 from trtconform.tools.triage.shrinking import Map, shrink
 from trtconform.tools.triage.subgraphs import Subgraphs
+from trtconform.tools.triage.symptoms import symptom
 
 
 @dataclass(frozen=True)
 class Reduced:
+    """A smaller case that fails in the same way."""
+
     case: Case
-    outcome: Outcome
+    result: CaseResult
     smallest: bool
     """Whether it is known that no node can go."""
 
 
 def reduce(
-    run: Callable[[Case], Outcome],
+    run: Callable[[Case], CaseResult],
     case: Case,
-    failure: Outcome,
+    failure: CaseResult,
     deadline: float,
     in_parallel: Map = map,
     width: int = 1,
     report: Callable[[str], object] = lambda step: None,
 ) -> Reduced:
-    """First with the failing sample's shapes fixed. If the fault needs dynamic ones, with all the samples."""
-    found: dict[tuple[int, ...], tuple[Case, Outcome]] = {}
-    for samples in ([case.samples[failure.sample]], *[case.samples] * (len(case.samples) > 1)):
+    """First with the failing step's shapes fixed. If the fault needs dynamic ones or earlier steps, with all steps."""
+    found: dict[tuple[int, ...], tuple[Case, CaseResult]] = {}
+    steps = case.steps_on()
+    choices = [[steps[failure.failed_step]]]
+    if len(steps) > 1:
+        choices.append(steps)
+    for chosen in choices:
         try:
-            parts = Subgraphs(case, samples)
+            subgraphs = Subgraphs(case, chosen)
         except TrtconformError:
             break
 
-        def fails(nodes: Sequence[int], parts: Subgraphs = parts) -> bool:
+        def fails(nodes: Sequence[int], subgraphs: Subgraphs = subgraphs) -> bool:
             report(f"cutting down, at {min(map(len, found), default=len(nodes))} nodes")
             try:
-                part = parts.case(nodes)
-                outcome = part and run(part)
-            except TrtconformError:  # a part that is no valid case
+                if (smaller := subgraphs.case(nodes)) and symptom(result := run(smaller)) == symptom(failure):
+                    found[tuple(nodes)] = smaller, result
+            except TrtconformError:  # a subgraph that is no valid case
                 return False
-            if part and outcome and outcome.symptom == failure.symptom:
-                found[tuple(nodes)] = part, outcome
             return tuple(nodes) in found
 
-        if fails(parts.nodes):
-            nodes, finished = shrink(parts.nodes, fails, deadline, in_parallel, width)
+        if fails(subgraphs.nodes):
+            nodes, finished = shrink(subgraphs.nodes, fails, deadline, in_parallel, width)
             return Reduced(*found[tuple(nodes)], finished)
     return Reduced(case, failure, False)

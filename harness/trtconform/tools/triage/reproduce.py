@@ -83,13 +83,15 @@ def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str,
         pointer = capsule(("PyCapsule_New", ctypes.pythonapi))(communicator.ptr, CAPSULE, None)
         context.set_communicator(pointer) or sys.exit("FAILED: the communicator is refused")
     for index in range(settings["earlier"]):
-        infer(trt, engine, context, HERE / f"earlier{index}.npz", settings)
-    outputs = infer(trt, engine, context, HERE / "inputs.npz", settings)
+        infer(trt, engine, context, HERE / f"earlier{index}.npz", settings, settings["profile_of_each_run"][index])
+    outputs = infer(trt, engine, context, HERE / "inputs.npz", settings, settings["profile_of_each_run"][-1])
     everyone = enumerate(world.allgather(outputs) if world else [outputs])
-    return {name + f"@rank{rank}" * bool(rank): each for rank, own in everyone for name, each in own.items()}
+    return {f"{name}@rank{rank}" if rank else name: array for rank, own in everyone for name, array in own.items()}
 
 
-def infer(trt: Any, engine: Any, context: Any, path: Path, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+def infer(
+    trt: Any, engine: Any, context: Any, path: Path, settings: dict[str, Any], profile: int
+) -> dict[str, np.ndarray]:
     import torch
 
     stream = torch.cuda.Stream()
@@ -102,10 +104,8 @@ def infer(trt: Any, engine: Any, context: Any, path: Path, settings: dict[str, A
         return tensor
 
     arrays = dict(zip(settings["inputs"], np.load(path).values(), strict=True))
-    for index, ranges in enumerate(settings["profiles"]):
-        if all(np.less_equal([r[0], arrays[n].shape], [arrays[n].shape, r[2]]).all() for n, r in ranges.items()):
-            context.set_optimization_profile_async(index, stream.cuda_stream)
-            break
+    if settings["profiles"]:
+        context.set_optimization_profile_async(profile, stream.cuda_stream)
     tensors = {}
     for name, array in arrays.items():
         context.set_input_shape(name, array.shape)

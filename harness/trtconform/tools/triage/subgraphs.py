@@ -1,18 +1,18 @@
 """Some of a graph's nodes as a case of their own."""
 
-import dataclasses
 import glob
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
-from trtconform.case import Case, Sample
+from trtconform.case import Case, Sample, Step
 from trtconform.graph import editing, fp32_regions, walk
 from trtconform.graph.builder import spanning
 from trtconform.graph.extract import extract, inputs_of
 from trtconform.graph.partition import repeatable
+from trtconform.graph.signature import Profile, ShapeRange, profile_for
 from trtconform.graph.types import element_types, numpy_type, onnx_type
 from trtconform.reference.oracle.evaluate import evaluate
 
@@ -23,10 +23,11 @@ class Subgraphs:
     No tensor inside it is an output unless the whole graph returns it too, so TensorRT fuses it as it did there.
     """
 
-    def __init__(self, case: Case, samples: Sequence[Sample]) -> None:
+    def __init__(self, case: Case, steps: Sequence[Step]) -> None:
         graph = case.graph.graph
         self._case = case
-        self._samples = samples
+        self._steps = steps
+        self._samples = list(dict.fromkeys(step.sample for step in steps))
         self._all = list(graph)
         self._from_shapes = repeatable(graph)
         self._read = {value for node in graph for value in walk.reads(node)} | set(graph.outputs)
@@ -34,7 +35,7 @@ class Subgraphs:
         self._kept_fp32 = fp32_regions.marked_nodes(graph, case.keep_fp32)
         inner = [walk.name_of(value) for value in self._read if value.producer()]
         self._values = [
-            {**sample.inputs, **evaluate(case.graph, sample.inputs, also=inner).values} for sample in samples
+            {**sample.inputs, **evaluate(case.graph, sample.inputs, also=inner).values} for sample in self._samples
         ]
         self.nodes = [index for index, node in enumerate(graph) if not self._is_constant(node.outputs[0])]
         """The positions of the nodes that are worth removing."""
@@ -91,11 +92,45 @@ class Subgraphs:
                 fed[walk.name_of(copy)] = arrays
         editing.drop_weight_inputs(graph)
 
-        samples = [
-            Sample(sample.name, {name: arrays[index] for name, arrays in fed.items()})
+        samples = {
+            sample: Sample(sample.name, {name: arrays[index] for name, arrays in fed.items()})
             for index, sample in enumerate(self._samples)
-        ]
+        }
         kept = [glob.escape(label) for label in map(walk.label, walk.all_nodes(graph)) if label in self._kept_fp32]
-        return dataclasses.replace(
-            self._case, source=model, samples=samples, profiles=(), keep_fp32=kept, sharding=None, reference=None
+        returned = {value.name for value in graph.outputs}
+        profiles = self._profiles(samples)
+        return self._case.replace(
+            source=model,
+            samples=list(samples.values()),
+            steps=[
+                step._replace(sample=samples[step.sample], profile=step.profile if profiles else 0)
+                for step in self._steps
+            ],
+            profiles=profiles,
+            keep_fp32=kept,
+            tolerances={name: tolerance for name, tolerance in self._case.tolerances.items() if name in returned},
+            sharding=None,
+            reference=None,
         )
+
+    def _profiles(self, samples: Mapping[Sample, Sample]) -> list[Profile]:
+        """For each profile of the whole case, one that spans its steps and is optimal at the same step."""
+        shapes = {old: {name: array.shape for name, array in new.inputs.items()} for old, new in samples.items()}
+        first = shapes[self._samples[0]]
+        dynamic = [name for name in first if any(own[name] != first[name] for own in shapes.values())]
+        profiles: list[Profile] = []
+        for index, whole in enumerate(self._case.profiles if dynamic else ()):
+            own = [
+                step.sample
+                for step in self._steps
+                if profile_for(self._case.profiles, step.sample.inputs, step.profile) == index
+            ] or self._samples
+            optimal = [sample for sample in own if all(sample.inputs[name].shape == whole[name].opt for name in whole)]
+            ranges = {}
+            for name in dynamic:
+                seen = np.array([shapes[sample][name] for sample in own])
+                ranges[name] = ShapeRange(
+                    seen.min(0), shapes[optimal[0]][name] if optimal else seen.max(0), seen.max(0)
+                )
+            profiles.append(ranges)
+        return profiles

@@ -1,0 +1,26 @@
+"""Outputs that come from a service, a file or a plan that was built elsewhere."""
+
+import dataclasses
+
+from trtconform import tensors
+from trtconform.compare.expected import Expectation, ExpectedOutput
+
+
+def as_received(expectation: Expectation, outputs: tensors.Tensors, relative_error: float = 0.0) -> Expectation:
+    """Allow for the types that the outputs come in: a service may widen them, and a text file rounds them."""
+
+    def adapt(name: str, expected: ExpectedOutput) -> ExpectedOutput:
+        dtype = tensors.dtype_of(outputs[name]) if name in outputs else expected.dtype
+        if tensors.is_float(dtype) and not tensors.is_float(expected.dtype):
+            return expected
+        if budget := expected.budget:
+            noise = dataclasses.replace(budget.noise, relative=max(budget.noise.relative, relative_error))
+            proportional = budget.proportional and max(budget.proportional, relative_error)
+            expected = dataclasses.replace(
+                expected, budget=dataclasses.replace(budget, noise=noise, proportional=proportional)
+            )
+        return dataclasses.replace(expected, also_as=dtype)
+
+    return dataclasses.replace(
+        expectation, outputs={name: adapt(name, each) for name, each in expectation.outputs.items()}
+    )

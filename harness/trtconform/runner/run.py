@@ -1,0 +1,162 @@
+"""Running cases in supervised processes, where a crash or a hang of TensorRT is a result."""
+
+import functools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+from trtconform._util import resources
+from trtconform.backends import choice, machine, tf32
+from trtconform.backends.plugin_loading import PortablePlugins
+from trtconform.case import Case
+from trtconform.errors import InputError
+from trtconform.execution.executor import Executor, WorkerLost
+from trtconform.precision import Precision
+from trtconform.result import BUILD_ONLY, CaseResult, Error, merge
+from trtconform.runner import worker
+from trtconform.runner.judge import Judge
+from trtconform.runner.steps import JUDGING
+from trtconform.sources.opening import open_case
+from trtconform.status import Status
+
+MOST_WORKERS = 16
+USUAL_TIMEOUT = 3600.0
+_LEAST_JUDGING_SECONDS = 300.0
+
+
+def run(
+    case: Case | str | os.PathLike[str],
+    precision: Precision | str = "fp16",
+    *,
+    ranks: int = 1,
+    backend: str = "auto",
+    timeout: float = USUAL_TIMEOUT,
+) -> CaseResult:
+    """Build a case's engine, run its steps and judge every output, in processes of their own.
+
+    Args:
+        case: A `Case`, or the path of an ONNX model or a case file. For a model, the inputs are generated.
+        precision: ``"fp32"``, ``"tf32"``, ``"fp16"`` or ``"bf16"``.
+        ranks: How many MPI ranks to start. A graph that came sharded runs on as many as it is made for.
+        backend: ``"tensorrt"``, ``"cpu"``, or ``"auto"``, which is TensorRT where there is a GPU.
+        timeout: The seconds after which the build, or one step, counts as hung.
+
+    Returns:
+        The result. A refused graph, a wrong output, a crash and a hang are all results.
+
+    Raises:
+        TrtconformError: The case, an argument or this machine cannot be used.
+
+    Example:
+        >>> result = trtconform.run("model.onnx", "bf16")
+        >>> assert result.passed, str(result)
+    """
+    precision = Precision.parse(precision)
+    backend = choice.resolve(backend)
+    if type(ranks) is not int or ranks < 1:
+        raise InputError(f"ranks is {ranks!r}. Give a whole number from 1 up.")
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise InputError(f"timeout is {timeout!r}. Give a number of seconds above 0, or math.inf.")
+    if isinstance(case, str | os.PathLike):
+        case = open_case(case, precision, ranks)
+    elif not isinstance(case, Case):
+        raise InputError(f"case is a {type(case).__name__}. Give a Case, or the path of a model or a case file.")
+    with Runner(backend) as runner:
+        return runner.run(case, precision, ranks=ranks, timeout=timeout)
+
+
+class Runner:
+    """`run` for many cases: it keeps its processes, and any thread may use it.
+
+    Args:
+        backend: ``tensorrt``, ``cpu``, or `BUILD_ONLY`.
+        workers: The most cases to run at once.
+        searching: For a search for faults: cache no plans, and keep the tensors of a failure.
+    """
+
+    def __init__(self, backend: str, *, workers: int = 1, searching: bool = False) -> None:
+        self.backend = backend
+        self.workers = max(1, min(workers, resources.cores(), _most_on_the_gpu() if backend == "tensorrt" else workers))
+        self._searching = searching
+        self._executors: dict[tuple[bool, int], Executor] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    @classmethod
+    def for_search(cls, backend: str, workers: int | None = None) -> "Runner":
+        """One that tries TensorRT itself. Beside the cpu backend, TensorRT only builds."""
+        return cls(backend if backend == "tensorrt" else BUILD_ONLY, workers=workers or MOST_WORKERS, searching=True)
+
+    def executor(self, precision: Precision, ranks: int = 1) -> Executor:
+        """tf32 needs processes of its own. Ranks get few, as they keep a GPU busy while they wait for each other."""
+        with_tf32 = precision == Precision.TF32
+        with self._lock:
+            if (with_tf32, ranks) not in self._executors:
+                self._executors[with_tf32, ranks] = Executor(
+                    ranks=ranks,
+                    processes=self.workers if ranks == 1 else max(1, self.workers // (4 * ranks)),
+                    prepare=functools.partial(_prepare, self.backend, cache_plans=not self._searching),
+                    environment={tf32.REQUEST: str(int(with_tf32))},
+                )
+            if self._closed:
+                self._executors[with_tf32, ranks].close()
+            return self._executors[with_tf32, ranks]
+
+    def run(
+        self,
+        case: Case,
+        precision: Precision,
+        *,
+        ranks: int = 1,
+        timeout: float = math.inf,
+        judge: Callable[..., Judge] = Judge,
+    ) -> CaseResult:
+        """As the function `run`. `judge` is for a case that has rules of its own."""
+        start = time.monotonic()
+        if case.ranks > 1 and ranks not in (1, case.ranks):
+            raise InputError(f"case {case.name!r} is sharded for {case.ranks} ranks, not {ranks}. Use {case.ranks}.")
+        ranks = max(ranks, case.ranks)
+        if self.backend != BUILD_ONLY:
+            case.steps_on(ranks)  # refuses a case that has none
+        case.register_plugins()
+        plugins = PortablePlugins.of(case.graphs, creators=self.backend != "cpu")
+        if self._searching:
+            judge = worker.search_judge(max(timeout, _LEAST_JUDGING_SECONDS), judge)
+        sent = case.replace(plugins=()) if case.plugins else case
+        arguments = (sent, precision, self.backend, plugins, judge, not self._searching)
+        try:
+            results = self.executor(precision, ranks).call(worker.run_job, *arguments, timeout=timeout)
+        except WorkerLost as lost:
+            error = Error.of(lost)
+            if lost.stage == JUDGING:
+                error = Error(error.kind, Status.NOT_JUDGED, f"the oracle failed: {lost}")
+            return CaseResult(
+                0, ranks, case.name, precision, self.backend, error=error, seconds=time.monotonic() - start
+            )
+        return CaseResult(**merge([vars(result) for result in results]))
+
+    def close(self) -> None:
+        """End the processes, and whatever they are running."""
+        with self._lock:
+            self._closed = True
+            executors = list(self._executors.values())
+        for executor in executors:
+            executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _prepare(backend: str, *, cache_plans: bool) -> None:
+    worker.opened(backend, cache_plans=cache_plans)
+
+
+def _most_on_the_gpu() -> int:
+    """Each process is allowed 2 GiB of the GPU's memory, and 3 GiB of the host's."""
+    return min(machine.gpu_memory() >> 31, resources.memory() // (3 << 30))

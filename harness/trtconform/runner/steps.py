@@ -1,0 +1,109 @@
+"""The one loop: build a case's engine, run its steps in order, and judge each."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from trtconform._util import progress
+from trtconform.backends.base import Engine
+from trtconform.case import Case, Precomputed, Step
+from trtconform.errors import InputError, Mismatch, NotJudged
+from trtconform.execution import job
+from trtconform.parallel.unrolling import by_rank
+from trtconform.result import ELSEWHERE
+from trtconform.runner.builders import EngineBuilder
+from trtconform.runner.judge import Judge
+from trtconform.runner.received import as_received
+from trtconform.tensors import Tensors
+
+JUDGING = "judging"
+"""The stage of a job in which a crash is the reference's, and not the engine's."""
+
+
+def _run_once(engine: Engine, step: Step) -> Tensors:
+    return engine.run(step.sample.inputs, profile=step.profile)
+
+
+def run_steps(
+    case: Case,
+    build_engine: EngineBuilder | None,
+    judge: Judge,
+    *,
+    steps: Sequence[Step] = (),
+    execute: Callable[[Engine, Step], Tensors] = _run_once,
+) -> None:
+    """Take a case through one execution context. All ranks call this; the verdicts go into ``judge.record``.
+
+    A wrong step does not end the loop, so that it cannot hide what is wrong with a later one.
+
+    Args:
+        case: What to run.
+        build_engine: None for a case whose outputs were made elsewhere.
+        judge: Holds the outputs against what is expected.
+        steps: By default, all of the case's that fit the ranks.
+        execute: Runs one step, for a caller that also times it.
+
+    Raises:
+        Mismatch: An output is wrong.
+        NotJudged: No output is wrong, but one could not be judged.
+    """
+    result = judge.record
+    steps = steps or case.steps_on(judge.world.size)
+    for note in case.notes:
+        result.note(note)
+    engine = None
+    if case.outputs or not build_engine:
+        if len(case.outputs) != len(steps):
+            raise InputError(f"there are {len(steps)} sets of inputs and {len(case.outputs)} of outputs. Give as many.")
+        result.backend = ELSEWHERE
+    else:
+        engine = build_engine(case)
+
+    problems: dict[int, Mismatch | NotJudged] = {}
+    for index, step in enumerate(steps):
+        result.failed_step = index
+        if engine:
+            job.stage("running")
+            progress.report(f"{case.name} in {judge.precision}: running the sample {step.sample.name}")
+        outputs = Precomputed(execute(engine, step)) if engine else case.outputs[index]
+        job.stage(JUDGING, judge.timeout)
+        try:
+            _judge_step(case, step, outputs, judge)
+        except (Mismatch, NotJudged) as problem:
+            problems[index] = problem
+    job.stage("ending")
+
+    if problems:
+        wrong = [index for index, problem in problems.items() if isinstance(problem, Mismatch)]
+        result.failed_step = min(wrong or problems)
+        first = problems[result.failed_step]
+        raise type(first)(f"{first}{_later_failures(judge, steps, wrong)}", failure=first.failure)
+    result.failed_step = 0
+    judge.finish()
+
+
+def _judge_step(case: Case, step: Step, received: Precomputed, judge: Judge) -> None:
+    outputs = received.values
+    adapt = None
+    if case.outputs or case.engine:
+        adapt = functools.partial(as_received, outputs=outputs, relative_error=received.relative_error)
+    whole = case.unrolled()
+    if whole is not case:
+        outputs = by_rank(judge.world.allgather(outputs), whole.graph)
+    judge.check(whole, step.sample, outputs, adapt=adapt)
+    if step.equal_rows and not whole.tolerances:
+        judge.check_equal_rows(whole, step.sample, outputs, step.equal_rows)
+
+
+def _later_failures(judge: Judge, steps: Sequence[Step], wrong: Sequence[int]) -> str:
+    """The other samples that fail, and in full each output that the first one had right."""
+    names = list(dict.fromkeys(steps[index].sample.name for index in wrong))
+    if len(names) < 2 or judge.searching:
+        return ""
+    lines = [f"These samples fail too: {', '.join(names[1:])}."]
+    shown = set()
+    for check in judge.record.checks:
+        if not check.passed and check.output not in shown and check.sample != names[0]:
+            lines.append(f"on {check.sample}: {check.message}")
+        if not check.passed:
+            shown.add(check.output)
+    return "\n" + "\n".join(lines)

@@ -1,0 +1,89 @@
+"""From what a user names to a model that is ready to run."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from trtconform._util.files import open_error
+from trtconform.backends import choice
+from trtconform.case import Case
+from trtconform.errors import InputError, SetupError
+from trtconform.precision import Precision
+from trtconform.sources import spec as case_file
+from trtconform.sources.loaded_model import LoadedModel
+from trtconform.sources.spec import CaseSpec
+from trtconform.sources.validation import validate_model
+
+
+def open_case(path: str | os.PathLike[str], precision: Precision, ranks: int) -> Case:
+    """The case of a case file, or of an ONNX model with generated inputs."""
+    if os.fspath(path).lower().endswith(".toml"):
+        spec = case_file.read(Path(path))
+    else:
+        spec = CaseSpec(folder=Path.cwd(), model=os.fspath(path), goldens=False)
+    spec = dataclasses.replace(spec, precisions=(precision,), ranks=(ranks,) if ranks > 1 else ())
+    model = open_model(with_hints_beside(spec), choice.resolve("auto") if spec.engine else "cpu", precision_given=True)
+    return model.case(precision, own_goldens=True)
+
+
+def with_hints_beside(spec: CaseSpec) -> CaseSpec:
+    """For several ranks and no hints: with the hints file that lies beside the model, if there is one."""
+    model = spec.path(spec.model)
+    for name in (f"{model.stem}.hints.json", "hints.json"):
+        if max(spec.ranks, default=1) > 1 and not spec.hints and (model.parent / name).is_file():
+            return dataclasses.replace(spec, hints=str(model.parent / name))
+    return spec
+
+
+def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> LoadedModel:
+    """Refuse all that is wrong with the request. Outputs and plans that come from elsewhere have one precision."""
+    shown = None
+    if spec.engine:
+        spec, shown = _fit_to_engine(spec, backend)
+    model = validate_model(spec)
+    if model.outputs:
+        shown = _precision_of({name: array.dtype for name, array in model.outputs[0].values.items()})
+    if spec.engine or spec.outputs:
+        if precision_given and len(spec.precisions) > 1:
+            raise InputError("what was made elsewhere has one precision. Name it, as in --precision fp16.")
+        precisions = spec.precisions if precision_given else (shown or model.own_precision,)
+        model = LoadedModel(dataclasses.replace(model.spec, precisions=precisions), model.files)
+    for ranks in model.ranks:
+        model.steps_on(ranks)
+    return model
+
+
+def _precision_of(types: Mapping[str, np.dtype]) -> Precision | None:
+    """The half precision that such tensors show, if any."""
+    return next((half for half in (Precision.FP16, Precision.BF16) if half.dtype in types.values()), None)
+
+
+def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | None]:
+    """Take the profiles from the plan."""
+    assert spec.engine is not None
+    if problem := open_error(spec.path(spec.engine)):
+        raise InputError(problem)
+    if backend != "tensorrt" or max(spec.ranks, default=1) > 1:
+        raise SetupError(
+            "a plan runs only on the tensorrt backend, with a GPU, on one rank. Without one, drop --engine."
+        )
+    from trtconform.backends.tensorrt.prebuilt import open_plan
+
+    own = LoadedModel(spec).signature  # loads the plugins too
+    _, signature = open_plan(spec.path(spec.engine))
+    for role, ours, theirs in (("inputs", own.inputs, signature.inputs), ("outputs", own.outputs, signature.outputs)):
+        if ours.keys() != theirs.keys():
+            raise InputError(f"the plan's {role} are {list(theirs)}, and the model's {list(ours)}. Give its own model.")
+    fixed = {name: [list(tensor.shape or ())] for name, tensor in signature.inputs.items() if not tensor.dynamic}
+    profiles = tuple(
+        fixed | {name: [list(shape) for shape in dataclasses.astuple(span)] for name, span in profile.items()}
+        for profile in signature.profiles or [{}]
+    )
+    if not spec.profiles:
+        spec = dataclasses.replace(spec, profiles=profiles)
+    return spec, _precision_of(
+        {name: tensor.dtype for name, tensor in {**signature.inputs, **signature.outputs}.items()}
+    )
