@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 
 class Precision(StrEnum):
-    """Equal to its name, so ``precision == "fp16"`` works."""
+    """A precision that a graph can be tested in: ``fp32``, ``tf32``, ``fp16`` or ``bf16``. It equals its name.
+
+    Example:
+        >>> Precision.parse("FP16") == "fp16", Precision.FP16.dtype
+        (True, dtype('float16'))
+    """
 
     FP32 = "fp32"
     TF32 = "tf32"
@@ -21,6 +26,7 @@ class Precision(StrEnum):
 
     @classmethod
     def parse(cls, name: str) -> Precision:
+        """From its name, in any letter case."""
         try:
             return cls(str(name).strip().lower())
         except ValueError:

@@ -4,6 +4,12 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
+    """How building and running a graph ended. It equals its text, such as ``"wrong values"``.
+
+    Example:
+        >>> trtconform.run("model.onnx").status == Status.UNSUPPORTED
+    """
+
     PASSED = "passed"
     BUILT = "built"
     UNSUPPORTED = "unsupported"
@@ -17,4 +23,5 @@ class Status(StrEnum):
 
     @property
     def failed(self) -> bool:
+        """False for a pass, and for a graph that was only built or not judged."""
         return self not in (Status.PASSED, Status.BUILT, Status.NOT_JUDGED)

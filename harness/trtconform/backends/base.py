@@ -83,7 +83,11 @@ class Bindings(Protocol):
 
 
 class Engine(ABC):
-    """A loaded plan. If its graph has collectives, all ranks must run it together."""
+    """A loaded plan, as ``build_engine`` returns it. If its graph has collectives, all ranks must run it together.
+
+    Example:
+        >>> outputs = build_engine(case).run({"x": np.ones((2, 32), np.float32)})
+    """
 
     clock: str
     """What `Bindings.run` measures with."""
@@ -95,12 +99,12 @@ class Engine(ABC):
 
     def run(self, inputs: tensors.Tensors, *, on_device: bool = False, profile: int = 0) -> dict[str, tensors.Tensor]:
         """The outputs as new NumPy arrays or, with `on_device` on a GPU, as torch tensors that stay there."""
-        launch = self.prepare(inputs, profile=profile)
-        launch.run()
-        return launch.outputs(on_device)
+        bindings = self.prepare(inputs, profile=profile)
+        bindings.run()
+        return bindings.outputs(on_device)
 
     def prepare(self, inputs: tensors.Tensors, *, profile: int = 0) -> Bindings:
-        """Put the inputs in place, in `profile` if it fits them. The launch is valid until the next one is prepared."""
+        """Put the inputs in place, in `profile` if it fits them. The result is valid until the next call."""
         if self._closed:
             raise RunError("this engine is closed: it ends with the test that built it. Build it again.")
         conformed = self.signature.conform(inputs)
@@ -110,6 +114,7 @@ class Engine(ABC):
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings: ...
 
     def close(self) -> None:
+        """Free its memory."""
         self._closed = True
 
     def __enter__(self) -> Self:

@@ -35,6 +35,7 @@ def resolve(name: str) -> str:
 
 
 def open_backend(name: str, cache: Cache | None = None) -> Backend:
+    """The backend of this name. `cache` keeps TensorRT's plans."""
     if resolve(name) == "cpu":
         from trtconform.backends.cpu.backend import CpuBackend
 
@@ -53,6 +54,7 @@ def why_no_builder() -> str | None:
 
 
 def open_builder(cache: Cache | None = None) -> Builder:
+    """TensorRT's builder, also where nothing can run its plans."""
     if reason := why_no_builder():
         raise SetupError(reason)
     from trtconform.backends.tensorrt.builder import TensorRTBuilder

@@ -14,6 +14,7 @@ REQUEST = "TRTCONFORM_TF32"
 
 
 def enabled() -> bool:
+    """Whether this process was started for tf32."""
     return os.environ.get(REQUEST) == "1"
 
 
@@ -26,6 +27,7 @@ def configure() -> None:
 
 
 def require(precision: Precision) -> None:
+    """Refuse fp32 in a process that has TF32 on, and tf32 in one that has it off."""
     if precision in (Precision.FP32, Precision.TF32) and enabled() != (precision == Precision.TF32):
         raise SetupError(
             f"this process has TF32 switched {'on' if enabled() else 'off'}, so it cannot run {precision}. Mark the "

@@ -36,7 +36,9 @@ _REMOTE_SECONDS = 3600.0
 
 
 def ab(given: argparse.Namespace) -> int:
-    threshold, backend = parse_share(given.threshold), choice.resolve(given.backend)
+    """0 if B is not slower, 1 if it is or if an output is wrong, and 3 if the times do not say."""
+    threshold = parse_share(given.threshold)
+    backend = choice.resolve(given.backend)
     pythons = [_python(each) for each in (given.python_a, given.python_b)]
     if given.b is None and not any(pythons):
         raise InputError("there is nothing to compare with. Name a second model or plan, or pass --python-b.")
@@ -120,7 +122,8 @@ def _model(
     if model.sharded:
         raise InputError(f"{spec.model} is sharded, and ab runs on one rank. Time it with a case file and the gate.")
     precision = spec.precisions[0] if given.precision or len(spec.precisions) == 1 else model.own_precision
-    case, inputs = model.case(precision), dict(model.typical(1).sample.inputs)
+    case = model.case(precision)
+    inputs = dict(model.typical(1).sample.inputs)
     if shared is not None and _takes(dataclasses.replace(model.signature, profiles=case.shape_profiles()), shared):
         inputs = shared
     timed = case.replace(samples=[Sample("timed", inputs)], steps=(), profiles=case.shape_profiles(), sharding=None)

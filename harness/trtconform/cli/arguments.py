@@ -14,6 +14,7 @@ _seconds = for_argparse(parse_time)
 
 
 def parser() -> argparse.ArgumentParser:
+    """That of all commands."""
     top = argparse.ArgumentParser(prog="trtconform", description="Are my TensorRT engines still right and fast?")
     top.add_argument("--version", action="version", version=f"trtconform {machine.version('trtconform')}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")

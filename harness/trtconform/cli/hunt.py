@@ -34,26 +34,29 @@ _ASIDES = {
 }
 
 
-def hunt(given: argparse.Namespace) -> int:
+def hunt(options: argparse.Namespace) -> int:
     """1 if there is a fault, and 3 if nothing was checked."""
-    backend = choice.resolve(given.backend)
+    backend = choice.resolve(options.backend)
     if backend == "cpu" and (reason := choice.why_no_builder()):
         raise SetupError(f"there is nothing to hunt in: {reason}.")
-    if given.only and given.seed is None:
+    if options.only and options.seed is None:
         raise InputError("--only replays trials of a seed. Give its --seed too.")
-    given.seed = secrets.randbelow(10**6) if given.seed is None else given.seed
-    given.ranks = given.ranks or _usual_ranks()
-    report, environment = _Report(given, backend), describe(backend)
+    options.seed = secrets.randbelow(10**6) if options.seed is None else options.seed
+    options.ranks = options.ranks or _usual_ranks()
+    report = _Report(options, backend)
+    environment = describe(backend)
     only_builds = f"no GPU is used: {environment['tensorrt']} only builds each graph, which says nothing of its numbers"
-    print(f"{headline(environment) if backend == 'tensorrt' else only_builds}\nseed {given.seed}", flush=True)
+    print(f"{headline(environment) if backend == 'tensorrt' else only_builds}\nseed {options.seed}", flush=True)
 
-    counted = given.trials or given.only
-    seconds = 60 * (given.minutes if given.minutes is not None else math.inf if counted else _USUAL_MINUTES)
-    numbers = iter(given.only) if given.only else itertools.islice(itertools.count(), given.trials)
+    counted = options.trials or options.only
+    seconds = 60 * (options.minutes if options.minutes is not None else math.inf if counted else _USUAL_MINUTES)
+    numbers = iter(options.only) if options.only else itertools.islice(itertools.count(), options.trials)
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's time limit loses no report
     try:
-        with progress.shown(at_most_every=15), Runner.for_search(backend, given.workers) as runner:
-            search = Search(runner, given.seed, given.precision, given.ranks, seconds, given.timeout or math.inf, _tell)
+        with progress.shown(at_most_every=15), Runner.for_search(backend, options.workers) as runner:
+            search = Search(
+                runner, options.seed, options.precision, options.ranks, seconds, options.timeout or math.inf, _tell
+            )
             for trial in search.trials(numbers):
                 report.add(trial)
     finally:
@@ -77,9 +80,10 @@ def _usual_ranks() -> tuple[int, ...]:
 
 
 class _Report:
-    def __init__(self, given: argparse.Namespace, backend: str) -> None:
-        self._given, self._backend = given, backend
-        self._folder = Path(given.report_dir) / "hunt" / f"seed{given.seed}"
+    def __init__(self, options: argparse.Namespace, backend: str) -> None:
+        self._options = options
+        self._backend = backend
+        self._folder = Path(options.report_dir) / "hunt" / f"seed{options.seed}"
         require_writable(self._folder.parent)
         self._aside: dict[str, list[int]] = {}
         self._reached = 0
@@ -88,15 +92,15 @@ class _Report:
         """By key: its title, and the trials that showed it."""
 
     def _command(self, *more: str) -> str:
-        given = self._given
-        lists = (f"--{name}={','.join(map(str, getattr(given, name)))}" for name in ("precision", "ranks"))
-        backend = [f"--backend={given.backend}"] * (given.backend != "auto")
-        return shlex.join(["trtconform", "hunt", f"--seed={given.seed}", *lists, *backend, *more])
+        options = self._options
+        lists = (f"--{name}={','.join(map(str, getattr(options, name)))}" for name in ("precision", "ranks"))
+        backend = [] if options.backend == "auto" else [f"--backend={options.backend}"]
+        return shlex.join(["trtconform", "hunt", f"--seed={options.seed}", *lists, *backend, *more])
 
     def add(self, trial: Trial) -> None:
         self.endings[trial.ending] += 1
         self._reached = trial.number + 1
-        if self._given.only:
+        if self._options.only:
             print(f"trial {trial.number}: {trial.recipe}: {trial.ending}\n{_indented(trial.result.message)}".strip())
         if trial.ending in _ASIDES:
             self._aside.setdefault(trial.ending, []).append(trial.number)
@@ -139,7 +143,7 @@ class _Report:
         yield plural(len(self.faults), "distinct fault") + (f", in {self._folder}:" if self.faults else "")
         for number, (title, numbers) in enumerate(self.faults.values(), 1):
             yield f"  {number}. {title}: {_trials(numbers)}"
-        if total and not self._given.only:
+        if total and not self._options.only:
             yield f"to try the same graphs again: {self._command(f'--trials={self._reached}')}"
 
 
@@ -148,5 +152,7 @@ def _indented(text: str) -> str:
 
 
 def _trials(numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - _MOST_NAMED:,} more" * (len(numbers) > _MOST_NAMED)
-    return f"trial{'s' * (len(numbers) > 1)} {','.join(map(str, numbers[:_MOST_NAMED]))}{more}"
+    listed = ",".join(map(str, numbers[:_MOST_NAMED]))
+    if len(numbers) > _MOST_NAMED:
+        listed += f" and {len(numbers) - _MOST_NAMED:,} more"
+    return f"trial {listed}" if len(numbers) == 1 else f"trials {listed}"

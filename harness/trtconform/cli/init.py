@@ -19,6 +19,7 @@ from trtconform.sources.writing import as_toml
 
 
 def init(options: argparse.Namespace) -> int:
+    """Write the case file and its goldens."""
     spec = dataclasses.replace(spec_from(options), goldens=True)
     path = spec.path(spec.model).absolute().with_name(f"{file_name(spec.title)}{CASE_FILE_SUFFIX}")
     if path.exists() and not options.force:

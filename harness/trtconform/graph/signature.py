@@ -16,7 +16,16 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class ShapeRange:
-    """The smallest, optimal and largest shape of an input."""
+    """The range of one input in an optimization profile.
+
+    Args:
+        min: Its smallest shape.
+        opt: The shape that TensorRT tunes for.
+        max: Its largest shape.
+
+    Example:
+        >>> Case("mlp", "mlp.onnx", samples, profiles=[{"x": ShapeRange((1, 32), (8, 32), (64, 32))}])
+    """
 
     min: Shape
     opt: Shape
@@ -42,6 +51,8 @@ ValueRange = tuple[list[int], list[int], list[int]]
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The type and shape of an input or output."""
+
     dtype: np.dtype
     shape: tuple[int | None, ...] | None
     """None for a dynamic axis, or when even the rank is unknown."""
@@ -68,6 +79,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
+    """An engine's inputs and outputs, and the shapes that it takes."""
+
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     profiles: Sequence[Profile] = ()

@@ -31,6 +31,8 @@ _EXACTING = {
 
 @dataclass(frozen=True)
 class Use:
+    """What a graph does with one input."""
+
     tables: tuple[tuple[str, int], ...]
     """The tensors that its values index, each with the axis."""
     exacting: str | None

@@ -50,7 +50,8 @@ class Collective:
         )
 
     def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        operation, size = self.operation, len(self.group) or self.ranks
+        operation = self.operation
+        size = len(self.group) or self.ranks
         if operation in ("all_reduce", "reduce", "broadcast"):
             return shape
         if not shape:
@@ -78,6 +79,7 @@ class Collective:
 
 
 def collectives(model: ir.Model) -> list[Collective]:
+    """All that a graph has, in order."""
     return [Collective.of(node) for node in walk.all_nodes(model.graph) if node.op_type == OP_TYPE]
 
 
@@ -87,6 +89,7 @@ def rank_count(model: ir.Model) -> int:
 
 
 def require_rank_count(model: ir.Model, ranks: int) -> None:
+    """Refuse a graph whose collectives are made for another number of ranks."""
     for collective in collectives(model):
         if collective.ranks != ranks:
             raise RankError(

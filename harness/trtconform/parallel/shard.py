@@ -21,6 +21,8 @@ _MOST_BYTES = 900 << 20
 
 
 class Sharding(Protocol):
+    """A way to split a graph over ranks."""
+
     def shard(self, model: onnx.ModelProto, ranks: int) -> Sequence[onnx.ModelProto]:
         """One graph for each rank, with the inputs and outputs of `model`."""
 
@@ -31,20 +33,26 @@ class Sharding(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class ContextParallel:
-    """Each rank takes a part of the sequence, and gathers all keys and values for its attention."""
+    """A sharding in which each rank takes a part of the sequence, and gathers all keys and values for its attention.
+
+    Args:
+        inputs: The inputs to scatter, each with its sequence axis.
+        outputs: The outputs to gather, each with its sequence axis.
+        queries: For each attention, the first input of its Q·K product.
+        key_axis: The sequence axis of the second input of that product.
+        value_axis: The sequence axis of the values.
+        kv_dims: How many axes keys and values have.
+
+    Example:
+        >>> ContextParallel(inputs={"x": 0}, outputs={"y": 0}, queries=["q"], key_axis=3, value_axis=2)
+    """
 
     inputs: Mapping[str, int]
-    """The inputs to scatter, each with its sequence axis."""
     outputs: Mapping[str, int]
-    """The outputs to gather, each with its sequence axis."""
     queries: Sequence[str]
-    """For each attention, the first input of its Q·K product."""
     key_axis: int
-    """The sequence axis of the second input of that product."""
     value_axis: int
-    """The sequence axis of the values."""
     kv_dims: int = 4
-    """How many axes keys and values have."""
 
     @property
     def split_axes(self) -> Mapping[str, int]:
@@ -82,10 +90,16 @@ class ContextParallel:
 
 @dataclass(frozen=True)
 class TensorParallel:
-    """Each rank takes a slice of the weights of every SwiGLU MLP, and the ranks add up their results."""
+    """A sharding in which each rank takes a slice of every SwiGLU MLP's weights, and the ranks add their results.
+
+    Args:
+        mlps: How many such MLPs the graph has.
+
+    Example:
+        >>> trtconform.run(Case("mlp", "mlp.onnx", samples, sharding=TensorParallel()), ranks=2)
+    """
 
     mlps: int = 1
-    """How many such MLPs the graph has."""
 
     @property
     def split_axes(self) -> Mapping[str, int]:

@@ -20,14 +20,17 @@ def register(*plugins: Plugin) -> None:
 
 
 def may_be_plugin(node: ir.Node) -> bool:
+    """Whether it is neither an ONNX operator nor a collective."""
     return not is_standard(node) and node.op_type != OP_TYPE
 
 
 def candidates(model: ir.Model) -> list[ir.Node]:
+    """The nodes that may be plugins."""
     return [node for node in walk.all_nodes(model.graph) if may_be_plugin(node)]
 
 
 def find(node: ir.Node) -> Plugin | None:
+    """The node's plugin, if this process has been told of it."""
     return _known.get(Identity.of(node)) if may_be_plugin(node) else None
 
 
@@ -37,6 +40,7 @@ def needs_reference(node: ir.Node) -> bool:
 
 
 def with_reference(node: ir.Node) -> Plugin:
+    """The node's plugin, which must have a reference function."""
     plugin = find(node)
     if plugin is None or plugin.reference is None:
         listed = ", ".join(str(each.identity) for each in _known.values() if each.reference) or "none"

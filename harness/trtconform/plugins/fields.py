@@ -31,11 +31,24 @@ _TWO_PER_BYTE = ("INT4", "FP4")
 
 
 def byte_count(kind: str, length: int) -> int:
+    """The bytes that so many values of a field type take."""
     return (length + 1) // 2 if kind in _TWO_PER_BYTE else length * TYPES[kind].itemsize
 
 
 @dataclass(frozen=True)
 class Field:
+    """A plugin field as TensorRT passes it. Make one with `of` where a Python value does not show its type.
+
+    Args:
+        name: The field's name.
+        type: That of ``trt.PluginFieldType``, such as ``FLOAT32``.
+        length: The number of values.
+        data: Their bytes.
+
+    Example:
+        >>> check_plugin(plugin, samples, {"scale": Field.of("scale", 0.5, "FLOAT16")})
+    """
+
     name: str
     type: str
     length: int
@@ -99,5 +112,6 @@ def _dims(name: str, value: Any) -> np.ndarray:
     for entry, shape in zip(array, shapes, strict=True):
         if len(shape) > MOST_DIMS:
             raise InputError(f"field {name!r} has a shape of {len(shape)} axes. TensorRT takes at most {MOST_DIMS}.")
-        entry["rank"], entry["sizes"][: len(shape)] = len(shape), shape
+        entry["rank"] = len(shape)
+        entry["sizes"][: len(shape)] = shape
     return array

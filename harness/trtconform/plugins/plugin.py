@@ -31,7 +31,8 @@ class Identity(NamedTuple):
         return cls(node.op_type, str(given.get("plugin_version", "1")), str(given.get("plugin_namespace", "")))
 
     def __str__(self) -> str:
-        return f"{self.namespace}{'::' * bool(self.namespace)}{self.name} version {self.version}"
+        prefix = f"{self.namespace}::" if self.namespace else ""
+        return f"{prefix}{self.name} version {self.version}"
 
 
 def field_values(node: ir.Node) -> dict[str, Any]:
@@ -41,27 +42,45 @@ def field_values(node: ir.Node) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Library:
-    """A shared library of compiled plugins."""
+    """A shared library of compiled plugins.
+
+    Args:
+        path: The .so file.
+        init: A function ``bool init(void *logger, const char *namespace)`` that registers them, if it needs one.
+        namespace: What `init` is given.
+
+    Example:
+        >>> Plugin("Scatter", creator=Library("libscatter.so", "initScatter"), reference=scatter)
+    """
 
     path: str | os.PathLike[str]
     init: str | None = None
-    """A function ``bool init(void *logger, const char *namespace)`` that registers them."""
     namespace: str = ""
-    """What `init` is given."""
 
 
 @dataclass(frozen=True, eq=False)
 class Plugin:
+    """A TensorRT plugin, with the function that says what it should compute.
+
+    Args:
+        name: With `version` and `namespace`, what TensorRT finds its creator by.
+        creator: A creator or its class, ``"module:name"``, a `Library`, or None if something else registers it.
+        reference: Takes the inputs as NumPy arrays, and by name any fields that it wants. Returns an output or a
+            tuple of them.
+        terms: Called like `reference`: how many terms the plugin adds up for one result.
+
+    Example:
+        >>> scale = Plugin("Scale", creator="my_plugins:ScaleCreator", reference=lambda x, factor: x * factor)
+        >>> Case("scaled", "model.onnx", samples, plugins=[scale])
+    """
+
     name: str
     version: str = "1"
     namespace: str = ""
     _: KW_ONLY
     creator: Any = None
-    """A creator or its class, ``"module:name"``, a `Library`, or None if something else registers it."""
     reference: Callable[..., Any] | None = None
-    """Takes the inputs as NumPy arrays, and by name any fields that it wants. Returns an output or a tuple of them."""
     terms: Callable[..., int] | None = None
-    """Called like `reference`: how many terms the plugin adds up for one result."""
 
     @property
     def identity(self) -> Identity:

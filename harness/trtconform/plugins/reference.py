@@ -36,6 +36,7 @@ def compute(
 
 
 def terms(plugin: Plugin, inputs: Sequence[Any], fields: Mapping[str, Any]) -> int:
+    """How many terms the plugin adds up for one result."""
     return max(1, int(_call(plugin, plugin.terms, inputs, fields))) if plugin.terms else 1
 
 

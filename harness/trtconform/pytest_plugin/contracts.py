@@ -17,6 +17,15 @@ from trtconform.tools.contract.rules import ContractReport, Rule
 
 @dataclass(repr=False)
 class CheckPlugin:
+    """The type of the ``check_plugin`` fixture: `trtconform.check_plugin` in the test's precision.
+
+    It takes the same arguments, records each rule, and fails the test if one is broken.
+
+    Example:
+        >>> def test_contract(check_plugin: CheckPlugin):
+        ...     check_plugin(SCALE, [[np.ones((1, 8))], [np.ones((7, 8))]], {"factor": 2.0})
+    """
+
     precision: Precision
     backend: str
     record: CaseResult

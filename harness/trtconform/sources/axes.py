@@ -71,11 +71,14 @@ class Axes:
     def _spans(self, key: str, value: list[Any]) -> list[tuple[int | str, Any]]:
         shapes = bool(value) and isinstance(value[0], list)
         if key in self.names and not shapes:
-            corners, axes = [[each] for each in value], list[int | str]([key])
+            corners = [[each] for each in value]
+            axes = list[int | str]([key])
         elif key in self.of and len(self.of[key]) == 1 and not shapes:
-            corners, axes = [[each] for each in value], self.of[key]
+            corners = [[each] for each in value]
+            axes = self.of[key]
         elif key in self.of:
-            corners, axes = value if shapes else [value], self.of[key]
+            corners = value if shapes else [value]
+            axes = self.of[key]
         else:
             raise InputError(
                 f"the model has no dynamic axis or input {key!r}. {suggestion(key, [*self.names, *self.of])}"

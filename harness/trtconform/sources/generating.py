@@ -20,8 +20,12 @@ _STEPS = 1 << 24
 
 
 class Generator:
+    """Makes seeded inputs, by the user's recipes or by what the graph does with each."""
+
     def __init__(self, model: ir.Model, recipes: Mapping[str, Recipe]) -> None:
-        self._model, self._recipes, self._ports = model, recipes, Signature.of(model).inputs
+        self._model = model
+        self._recipes = recipes
+        self._ports = Signature.of(model).inputs
         for name in recipes.keys() - self._ports.keys():
             raise InputError(f"[inputs.{name}]: the model has no such input. {suggestion(name, self._ports)}")
 
@@ -50,7 +54,8 @@ class Generator:
         return Recipe(between=(0.25, 4.0)) if use.operators & _NEED_POSITIVE else Recipe()
 
     def _make(self, name: str, shape: Shape, recipe: Recipe) -> np.ndarray:
-        dtype, seed = self._ports[name].dtype, f"input/{name}/{shape}"
+        dtype = self._ports[name].dtype
+        seed = f"input/{name}/{shape}"
         dtype = np.dtype(np.float32) if tensors.is_float(dtype) and dtype.itemsize == 2 else dtype
         if recipe.mask:  # a row is ones and then padding, and never all padding
             length = shape[-1] if shape else 1

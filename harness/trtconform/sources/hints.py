@@ -19,7 +19,8 @@ class Hints:
     """The file's own rank count gives way to the one that is asked for."""
 
     def __init__(self, path: Path, model: ir.Model) -> None:
-        self._path, self._content = path, parse_json(path)
+        self._path = path
+        self._content = parse_json(path)
         try:
             self._content["dist_collectives"]["nb_rank"]
             self._axes = {each["name"]: int(each["seq_len_idx"]) for each in self._content["inputs"]}

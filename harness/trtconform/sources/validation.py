@@ -71,7 +71,8 @@ def _candidates(loaded: LoadedModel) -> Iterator[LoadedModel]:
 
 def _try(engine: Engine, step: Step, filled: set[str]) -> str | None:
     """What is wrong with a step, if anything. The outputs that it gives values are added to `filled`."""
-    inputs, given = step.sample.inputs, step.kind == GIVEN
+    inputs = step.sample.inputs
+    given = step.kind == GIVEN
     what = f"the {'inputs' if given else 'generated inputs'} {step.sample.name!r}, of shapes " + ", ".join(
         f"{name} {list(array.shape)}" for name, array in inputs.items()
     )

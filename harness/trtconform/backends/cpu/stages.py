@@ -23,6 +23,8 @@ _MOST_THREAD_POOLS = 3
 
 
 class Stage(Protocol):
+    """Takes the tensors made so far, and returns its own."""
+
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]: ...
 
 
@@ -47,6 +49,8 @@ class Computation:
 
 @dataclass(frozen=True)
 class Exchange:
+    """A collective."""
+
     collective: Collective
     source: str
     result: str

@@ -37,6 +37,8 @@ def _control() -> float:
 
 
 class HostStopwatch:
+    """Times by the host's clock, without the time spent waiting for a core."""
+
     def __init__(self, run: Callable[[], float]) -> None:
         self._run = run
 

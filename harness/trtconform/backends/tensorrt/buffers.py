@@ -23,10 +23,13 @@ def allocate(size: int, dtype: np.dtype, device: torch.device) -> torch.Tensor:
 
 
 class Buffer:
+    """A tensor's memory, with its type and shape."""
+
     def __init__(
         self, dtype: np.dtype, shape: Sequence[int], device: torch.device, memory: torch.Tensor | None = None
     ) -> None:
-        self.dtype, self.shape = dtype, tuple(shape)
+        self.dtype = dtype
+        self.shape = tuple(shape)
         count = math.prod(self.shape)
         self.size = (count + 1) // 2 if dtype in _TWO_PER_BYTE else count * dtype.itemsize
         self.memory = allocate(self.size, dtype, device) if memory is None else memory

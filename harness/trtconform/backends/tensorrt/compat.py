@@ -44,16 +44,19 @@ def enable_aliasing(config: Any) -> None:
 
 
 def create_network(builder: Any) -> Any:
+    """A strongly typed network."""
     flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     return builder.create_network(0 if flag is None else 1 << int(flag))
 
 
 def register_standard_plugins(logger: Any) -> None:
+    """Those that come with TensorRT. TensorRT-RTX has none."""
     if not IS_RTX and not trt.init_libnvinfer_plugins(logger, ""):
         raise SetupError("TensorRT could not register its own plugins. Reinstall it.")
 
 
 def enable_collectives(config: Any) -> None:
+    """Switch on the preview feature, where collectives are one."""
     if not hasattr(trt.IExecutionContext, "set_communicator"):
         raise SetupError(f"{NAME} {VERSION} has no collectives. Install TensorRT 10.16 or TensorRT-RTX 1.6, or later.")
     for name, feature in trt.PreviewFeature.__members__.items():
@@ -83,6 +86,7 @@ def kernels_of(settings: Any) -> bytes:
 
 
 def load_hint(capability: str) -> str:
+    """The remedy for a plan that does not load on a GPU of this compute capability."""
     if IS_RTX and _RELEASE >= (1, 7) and capability == "9.0":
         return "TensorRT-RTX 1.7 does not load plans on Hopper GPUs. Install tensorrt-rtx==1.6.1.120, or TensorRT."
     return f"Check that {NAME} {VERSION} supports this GPU."

@@ -28,12 +28,14 @@ class Definition:
     trt = trt
 
     def __init__(self, native: Any, precision: Precision) -> None:
-        self.native, self._precision = native, precision
+        self.native = native
+        self._precision = precision
         self._weights: list[np.ndarray] = []  # TensorRT reads them only when it builds
 
     @contextlib.contextmanager
     def precision(self, name: str) -> Iterator[None]:
-        outer, self._precision = self._precision, Precision.parse(name)
+        outer = self._precision
+        self._precision = Precision.parse(name)
         try:
             yield
         finally:
@@ -75,7 +77,8 @@ class Definition:
 
 def define(network: Network, model: ir.Model, native: Any, precision: Precision) -> Definition:
     """Add the layers. `model` is the network's one node, retyped. Keep the result until the plan is built."""
-    signature, definition = Signature.of(model), Definition(native, precision)
+    signature = Signature.of(model)
+    definition = Definition(native, precision)
     inputs = [
         native.add_input(
             name,

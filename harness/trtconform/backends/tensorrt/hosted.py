@@ -19,7 +19,8 @@ class HostedPlugin:
     """It is made from its serialized fields and attached to a context, as when TensorRT loads a plan."""
 
     def __init__(self, piece: PluginPartition, stream: torch.cuda.Stream) -> None:
-        self._piece, self._stream = piece, stream
+        self._piece = piece
+        self._stream = stream
         creator = Creator(registry.require(piece.identity))
         self._loaded = creator.create(piece.layer, piece.fields, "RUNTIME")
         self._sizer = creator.create(piece.layer, piece.given, "BUILD")  # only this phase has to know its shapes
@@ -35,8 +36,10 @@ class HostedPlugin:
 
     def bind(self, buffers: Mapping[str, Buffer], profile: int) -> dict[str, Buffer]:
         piece = self._piece
-        inputs, slots = [buffers[name] for name in piece.inputs], piece.slots[profile]
-        input_slots, output_slots = slots[: len(inputs)], slots[len(inputs) :]
+        inputs = [buffers[name] for name in piece.inputs]
+        slots = piece.slots[profile]
+        input_slots = slots[: len(inputs)]
+        output_slots = slots[len(inputs) :]
         shapes = self._sizer.output_shapes(input_slots, [each.shape for each in inputs])
         outputs = [
             Buffer(DTYPES[slot.type], shape, self._stream.device)

@@ -17,6 +17,8 @@ _python_log.addHandler(logging.NullHandler())
 
 
 class Log(trt.ILogger):  # type: ignore[misc]
+    """TensorRT's logger. It keeps the messages, so that an error can quote them."""
+
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
         self.recent: deque[tuple[int, str]] = deque(maxlen=30)

@@ -48,6 +48,8 @@ def configure(world: World, *, shared_gpu: bool) -> None:
 
 
 class Communicator:
+    """An NCCL communicator over the ranks of a world."""
+
     def __init__(self, native: Any, members: Sequence[int]) -> None:
         self._native = native
         self.members = tuple(members)
@@ -89,6 +91,8 @@ class Communicator:
 
 
 class Communicators:
+    """The communicators of this process, which outlive the engines that use them."""
+
     def __init__(self) -> None:
         self._made: dict[tuple[int, ...], Communicator] = {}
 

@@ -19,12 +19,16 @@ from trtconform.plugins.plugin import Identity
 
 @dataclass(frozen=True)
 class EnginePartition:
+    """One of TensorRT's plans."""
+
     plan: memoryview
     has_collectives: bool
 
 
 @dataclass(frozen=True)
 class PluginPartition:
+    """A plugin between engines, as its build phase left it."""
+
     identity: Identity
     layer: str
     inputs: list[str]
@@ -42,6 +46,8 @@ class PluginPartition:
 
 @dataclass(frozen=True)
 class PartitionedPlan:
+    """The partitions in order, and the weights that are used outside any engine."""
+
     steps: list[EnginePartition | PluginPartition]
     weights: dict[str, np.ndarray]
 

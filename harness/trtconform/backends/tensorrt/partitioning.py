@@ -24,6 +24,7 @@ from trtconform.plugins.plugin import BETWEEN_ENGINES, Identity, field_values
 def build_partitioned(
     model: ir.Model, options: BuildOptions, compile: Callable[[ir.Model, BuildOptions], Plan]
 ) -> Plan:
+    """A `PartitionedPlan`, whose engines `compile` builds."""
     nodes = registry.plugin_nodes(model)
     parts = partition(model, lambda node: node in nodes)
     known = _Tensors(Signature.of(model), parts, options.profiles or [{}])
@@ -46,7 +47,8 @@ class _Tensors:
     """The types of the tensors between the partitions, and their shapes at each profile's min, opt and max."""
 
     def __init__(self, signature: Signature, parts: Partitions, profiles: Sequence[Profile]) -> None:
-        self.profiles, self.corners = len(profiles), 3 * len(profiles)
+        self.profiles = len(profiles)
+        self.corners = 3 * len(profiles)
         self.types = {name: type_name(port.dtype) for name, port in signature.inputs.items()}
         self.types |= {name: type_name(array.dtype) for name, array in parts.weights.items()}
         self.declared = {value.name: dtype for value, dtype in parts.types.items()}
@@ -104,7 +106,8 @@ def _declare_shapes(subgraph: ir.Model, known: _Tensors, options: BuildOptions) 
 
 def _plugin_partition(node: ir.Node, known: _Tensors) -> PluginPartition:
     """Take the plugin through the steps that TensorRT's builder would."""
-    layer, values = walk.label(node), field_values(node)
+    layer = walk.label(node)
+    values = field_values(node)
     if "tensorrt_plugin_shape_input_indices" in values:
         raise BuildError(f"plugin {layer!r} has shape inputs, so it can run only in a TensorRT that builds plugins.")
     creator = Creator(registry.require(Identity.of(node)))
@@ -118,7 +121,8 @@ def _plugin_partition(node: ir.Node, known: _Tensors) -> PluginPartition:
         raise BuildError(f"plugin {layer!r} has {len(types)} outputs, and its node {len(outputs)}. Correct one.")
     corners = [plugin.output_shapes(first, [known.shapes[name][at] for name in names]) for at in range(known.corners)]
     for index, name in enumerate(outputs):
-        known.types[name], known.shapes[name] = types[index], [shapes[index] for shapes in corners]
+        known.types[name] = types[index]
+        known.shapes[name] = [shapes[index] for shapes in corners]
 
     slots = [[known.slot(name, index) for name in (*names, *outputs)] for index in range(known.profiles)]
     sides = [(each[: len(names)], each[len(names) :]) for each in slots]
@@ -128,7 +132,8 @@ def _plugin_partition(node: ir.Node, known: _Tensors) -> PluginPartition:
             "LINEAR format. Keep its node in fp32, or use a precision that it supports."
         )
     workspace = max(plugin.configure(*each) for each in sides)
-    aliased, tactic = plugin.aliased_inputs(len(names)), plugin.tactics()[0]
+    aliased = plugin.aliased_inputs(len(names))
+    tactic = plugin.tactics()[0]
     fields = plugin.serialize()
     plugin.destroy()
     return PluginPartition(creator.identity, layer, names, outputs, slots, given, fields, aliased, workspace, tactic)

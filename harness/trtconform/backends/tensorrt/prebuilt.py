@@ -18,7 +18,8 @@ def open_plan(path: Path) -> tuple[Plan, Signature]:
         raise InputError(problem)
     LOG.clear()
     compat.prepare_for_plugins()
-    data, runtime = path.read_bytes(), trt.Runtime(LOG)
+    data = path.read_bytes()
+    runtime = trt.Runtime(LOG)
     if (engine := runtime.deserialize_cuda_engine(data)) is None:
         problem = f"{compat.NAME} {compat.VERSION} cannot load {path}. Give a plan that it built for this GPU."
         raise InputError(LOG.explain(problem))

@@ -17,7 +17,8 @@ from trtconform.errors import TrtconformError
 _SHORT_BELOW = 1e-3
 """Seconds. A shorter engine runs as a CUDA graph, in which its kernels follow each other more closely."""
 _CYCLES_PER_SECOND = 2e9
-_LEAST_HOLD, _LONGEST_HOLD = 3e-4, 0.02
+_LEAST_HOLD = 3e-4
+_LONGEST_HOLD = 0.02
 _CONTROL_SIDE = 2048
 _MANY = 64
 _overheads: dict[tuple[str, bool], float] = {}
@@ -26,6 +27,8 @@ Work = Callable[[], object]
 
 
 class Timed(Protocol):
+    """What a stopwatch needs of an engine with its inputs in place."""
+
     stream: torch.cuda.Stream
 
     def timed(self, work: Work, before: Work) -> float: ...
@@ -40,12 +43,16 @@ class GpuStopwatch:
         self, engine: Timed, *, flush_l2: bool, capturable: bool, memory: int, agree: Callable[[float], float]
     ) -> None:
         """`agree` gives the largest of all ranks' values."""
-        self._engine, self._memory, self._agree, device = engine, memory, agree, engine.stream.device
+        self._engine = engine
+        self._memory = memory
+        self._agree = agree
+        device = engine.stream.device
         properties = torch.cuda.get_device_properties(device)
         self._uuid = f"GPU-{properties.uuid}"
         self._flood = torch.empty(2 * properties.L2_cache_size, dtype=torch.uint8, device=device) if flush_l2 else None
         self._replay: Work | None = None
-        self._hold, self._overhead = 0.0, 0.0
+        self._hold = 0.0
+        self._overhead = 0.0
         first = [self.iterate() for _ in range(3)]
         self._enqueue = min(each.enqueue for each in first)
         if capturable and min(each.seconds for each in first) - self._enqueue < _SHORT_BELOW:

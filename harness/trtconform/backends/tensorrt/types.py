@@ -23,6 +23,7 @@ DTYPES = {
 
 
 def type_name(dtype: np.dtype) -> str:
+    """The name of a NumPy type in ``trt.DataType``."""
     if name := next((name for name, each in DTYPES.items() if each == dtype), None):
         return name
     raise InputError(f"TensorRT has no {dtype} tensors. Use one of {', '.join(map(str, DTYPES.values()))}.")

@@ -29,6 +29,8 @@ _MOST_FUSED = ("attention",) * 8 + ("convolution", "products") * 2
 
 @dataclass(frozen=True)
 class Step:
+    """One pattern of a recipe, with its choices."""
+
     piece: str
     choices: Choices = ()
 
@@ -38,16 +40,21 @@ class Step:
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that is needed to make a generated graph again."""
+
     steps: tuple[Step, ...]
     shared: Choices = ()
     precision: Precision = Precision.FP32
     ranks: int = 1
 
     def __str__(self) -> str:
-        where = f"{self.precision}{f' on {self.ranks} ranks' * (self.ranks > 1)}"
-        return (
-            f"{', then '.join(map(str, self.steps))}{f' with {_listed(self.shared)}' * bool(self.shared)}, in {where}"
-        )
+        text = ", then ".join(map(str, self.steps))
+        if self.shared:
+            text += f" with {_listed(self.shared)}"
+        text += f", in {self.precision}"
+        if self.ranks > 1:
+            text += f" on {self.ranks} ranks"
+        return text
 
 
 def _listed(choices: Choices) -> str:
@@ -59,7 +66,9 @@ class _Picker:
 
     def __init__(self, given: Choices, seed: str | None, plain: int = 0) -> None:
         """In `plain` of ten draws, a feature is left at its plainest."""
-        self._given, self._seed, self._plain = dict(given), seed, plain
+        self._given = dict(given)
+        self._seed = seed
+        self._plain = plain
         self._made: dict[str, Any] = {}
 
     def __call__(self, name: str, *options: Any) -> Any:
@@ -82,13 +91,15 @@ def _draw(seed: str, below: int) -> int:
 def realize(recipe: Recipe, name: str = "hunt", *, seed: str | None = None) -> tuple[Recipe, Case]:
     """The recipe with just the choices that took effect, and its case. With `seed`, the open ones are drawn."""
     plain = _PLAINNESS[_draw(f"{seed}/plainness", len(_PLAINNESS))]
-    g, shared = SampledGraph(), _Picker(recipe.shared, seed and f"{seed}/shared", plain)
+    g = SampledGraph()
+    shared = _Picker(recipe.shared, seed and f"{seed}/shared", plain)
     x: Value | None = None
     if recipe.ranks > 1:  # every rank is given the whole input, and takes rows of its own
         c = Context(g, shared, shared, recipe.ranks)
         x = g.input(product(c.batch(), recipe.ranks), c.length(), c.width())
         x = g.exchange(x, Collective("reduce_scatter", recipe.ranks, "max"))
-    steps, results = [], []
+    steps = []
+    results = []
     for at, step in enumerate(recipe.steps):
         pick = _Picker(step.choices, seed and f"{seed}/{at}", plain)
         results.append(x := PATTERNS[step.piece](Context(g, pick, shared, recipe.ranks), x))

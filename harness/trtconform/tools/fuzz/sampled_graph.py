@@ -30,6 +30,7 @@ class InvalidGraph(InputError):
 
 
 def dim_of(sizes: Sequence[int]) -> Dim:
+    """The axis that has these sizes in turn."""
     return int(sizes[0]) if len(set(sizes)) == 1 else tuple(map(int, sizes))
 
 
@@ -39,10 +40,12 @@ def _dims_of(shapes: Iterable[Sequence[int]]) -> list[Dim]:
 
 
 def product(*dims: Dim) -> Dim:
+    """The axis that these merge into."""
     return dim_of(np.atleast_1d(math.prod(map(np.array, dims))).tolist())
 
 
 def fixed(dim: Dim) -> int:
+    """The size of an axis that must not be dynamic."""
     if not isinstance(dim, int):
         raise InvalidGraph("an axis that has to be fixed is dynamic")
     return dim
@@ -50,6 +53,8 @@ def fixed(dim: Dim) -> int:
 
 @dataclass(frozen=True)
 class Value:
+    """A tensor of a `SampledGraph`."""
+
     name: str
     dims: tuple[Dim, ...]
     dtype: np.dtype = _FLOAT
@@ -73,7 +78,8 @@ class SampledGraph:
         self._inputs: dict[Value, Callable[[int], Any]] = {}
         """What makes each one's values for a sample."""
         self._kept: list[str] = []
-        self._count, self._samples = 0, 1
+        self._count = 0
+        self._samples = 1
 
     def _name(self, kind: str) -> str:
         self._count += 1
@@ -134,7 +140,8 @@ class SampledGraph:
                 raise InvalidGraph(f"the shape of {operator} is not known")
             own = _dims_of(shapes) if dims is None else dims
             results.append(self._value(operator, own, numpy_type(types[0].elem_type)))
-        node.output[:], node.name = [each.name for each in results], results[0].name
+        node.output[:] = [each.name for each in results]
+        node.name = results[0].name
         self._graph.nodes.append(node)
         return results
 
@@ -180,9 +187,11 @@ class SampledGraph:
         return result
 
     def _subgraph(self, body: Callable[..., Sequence[Value]], *inputs: Value) -> tuple[onnx.GraphProto, list[Value]]:
-        outer, self._graph.nodes = self._graph.nodes, []
+        outer = self._graph.nodes
+        self._graph.nodes = []
         results = [self("Identity", each) for each in body(*inputs)]
-        nodes, self._graph.nodes = self._graph.nodes, outer
+        nodes = self._graph.nodes
+        self._graph.nodes = outer
         ports = (
             [declaration(value.name, value.declared_shape, value.dtype) for value in side] for side in (inputs, results)
         )

@@ -28,6 +28,8 @@ _AHEAD = 4096
 
 @dataclass(frozen=True)
 class Fault:
+    """A failure that came again, cut down."""
+
     recipe: Recipe
     case: Case
     result: CaseResult
@@ -52,6 +54,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Trial:
+    """One generated graph, and how it fared."""
+
     number: int
     recipe: Recipe
     result: CaseResult
@@ -71,11 +75,14 @@ def _without_tensors(result: CaseResult) -> CaseResult:
 
 
 def is_fault(result: CaseResult, precision: Precision) -> bool:
+    """Whether it failed clearly, and not by a refusal."""
     return is_clear(result, precision) and result.status != Status.UNSUPPORTED
 
 
 @dataclass
 class Search:
+    """A hunt through the graphs of one seed."""
+
     runner: Runner
     seed: int
     precisions: Sequence[Precision]
@@ -158,7 +165,8 @@ class Search:
 
         if plain.ranks == 1:
             reduced = reduce(run, case, result, deadline)
-            case, result = reduced.case, reduced.result
+            case = reduced.case
+            result = reduced.result
         near = itertools.takewhile(lambda _: time.monotonic() < deadline, neighbours(plain))
         control = next((each for each in near if self._result(each).status in (Status.PASSED, Status.BUILT)), None)
         return self._faults.setdefault(plain, Fault(plain, case, result, control, time.monotonic() < deadline))

@@ -18,6 +18,7 @@ from trtconform.tools.operators.node_tests import NodeTest
 
 
 def is_retyped(precision: Precision) -> bool:
+    """Whether a node test runs in this precision, and not in its own types."""
     return precision.dtype != np.float32
 
 

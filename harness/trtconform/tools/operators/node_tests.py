@@ -81,10 +81,12 @@ def _generate() -> memoryview:
     np.random.set_state(state)
     operators = {case.name: case.model.graph.node[0].op_type for case in cases}
     bodies = {case.name.rpartition("_expanded")[0]: case.model for case in reversed(cases)}
-    buffer, index = io.BytesIO(), []
+    buffer = io.BytesIO()
+    index = []
     with zipfile.ZipFile(buffer, "w") as archive:
         for at, case in enumerate(cases):
-            graph, (plain, expanded, _) = case.model.graph, case.name.rpartition("_expanded")
+            graph = case.model.graph
+            (plain, expanded, _) = case.name.rpartition("_expanded")
             spelled_out = expanded and plain in operators
             data = _data(graph, [each for side in case.data_sets[0] for each in side])
             types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}

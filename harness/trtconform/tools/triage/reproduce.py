@@ -20,10 +20,13 @@ TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "floa
 
 
 def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
+    """The plan of model.onnx."""
     builder = trt.Builder(logger)
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
-    config, parser, wanted = builder.create_builder_config(), trt.OnnxParser(network, logger), settings["builder"]
+    config = builder.create_builder_config()
+    parser = trt.OnnxParser(network, logger)
+    wanted = settings["builder"]
     if sys.argv[1:]:
         config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
     for name, feature in trt.PreviewFeature.__members__.items():
@@ -40,7 +43,7 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
     if wanted["workspace"] is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, wanted["workspace"])
     shapes = [each.name for each in map(network.get_input, range(network.num_inputs)) if each.is_shape_tensor]
-    for ranges in settings["profiles"] or [{}] * bool(shapes):
+    for ranges in settings["profiles"] or ([{}] if shapes else []):
         profile = builder.create_optimization_profile()
         for name, corners in ranges.items():
             profile.set_shape(name, *corners)
@@ -68,6 +71,7 @@ def join(ranks: int) -> tuple[Any, Any]:
 
 
 def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Every rank's outputs for inputs.npz, after the earlier inputs."""
     world, communicator = join(settings["ranks"]) if settings["ranks"] > 1 else (None, None)
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan) or sys.exit("FAILED: the plan does not load")
@@ -92,6 +96,7 @@ def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str,
 def infer(
     trt: Any, engine: Any, context: Any, path: Path, settings: dict[str, Any], profile: int
 ) -> dict[str, np.ndarray]:
+    """The outputs for the inputs in one file."""
     import torch
 
     stream = torch.cuda.Stream()
@@ -122,6 +127,7 @@ def infer(
 
 
 def main() -> int:
+    """0 if the fault is gone."""
     settings = json.loads((HERE / "settings.json").read_text())
     if not settings["tf32"]:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
@@ -131,7 +137,8 @@ def main() -> int:
         trt.init_libnvinfer_plugins(logger, "")
     _plugins = [runpy.run_path(each) if each.endswith(".py") else ctypes.CDLL(each) for each in sys.argv[1:]]
     plan = build(trt, logger, settings)
-    outputs, wrong = run(trt, logger, plan, settings) if settings["runs"] else {}, False
+    outputs = run(trt, logger, plan, settings) if settings["runs"] else {}
+    wrong = False
     expected = np.load(HERE / "expected.npz").values() if settings["limits"] else ()
     for (name, limit), wanted in zip(settings["limits"].items(), expected, strict=True):
         if limit is None:  # this output was right

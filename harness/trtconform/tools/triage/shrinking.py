@@ -12,7 +12,8 @@ def shrink(
     items: Sequence[T], holds: Callable[[list[T]], bool], deadline: float, in_parallel: Map = map, width: int = 1
 ) -> tuple[list[T], bool]:
     """Also says whether it got to the end before `deadline`. It tries `width` removals at a time."""
-    kept, tried = list(range(len(items))), dict[tuple[int, ...], bool]()
+    kept = list(range(len(items)))
+    tried = dict[tuple[int, ...], bool]()
 
     def still(indices: list[int]) -> bool:
         if tuple(indices) not in tried:

@@ -17,7 +17,8 @@ _PREAMBLE = re.compile(r"^.*?Error Code \d+: |^Assertion failed: ")
 
 def reason(text: str) -> str:
     """The parser's, or else the first error in the log, or else the first line."""
-    logged, node = _LOGGED.findall(text), _NODE.search(text)
+    logged = _LOGGED.findall(text)
+    node = _NODE.search(text)
     said = logged[0] if logged else text.partition("\n")[0]
     if node and node[2] == "false":
         said = f"the parser has no {node[1]}"

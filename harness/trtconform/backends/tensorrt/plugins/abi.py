@@ -18,6 +18,8 @@ DELETE = 3
 
 
 class Dims(Structure):
+    """``nvinfer1::Dims``."""
+
     _fields_ = (("rank", c_int32), ("sizes", c_int64 * MOST_DIMS))
 
     @classmethod
@@ -28,22 +30,32 @@ class Dims(Structure):
 
 
 class DimsExprs(Structure):
+    """``nvinfer1::DimsExprs``."""
+
     _fields_ = (("rank", c_int32), ("sizes", c_void_p * MOST_DIMS))
 
 
 class TensorDesc(Structure):
+    """``nvinfer1::PluginTensorDesc``."""
+
     _fields_ = (("dims", Dims), ("type", c_int32), ("format", c_int32), ("scale", c_float))
 
 
 class DynamicTensorDesc(Structure):
+    """``nvinfer1::DynamicPluginTensorDesc``."""
+
     _fields_ = (("desc", TensorDesc), ("min", Dims), ("max", Dims), ("opt", Dims))
 
 
 class RawField(Structure):
+    """``nvinfer1::PluginField``."""
+
     _fields_ = (("name", c_char_p), ("data", c_void_p), ("type", c_int32), ("length", c_int32))
 
 
 class RawFields(Structure):
+    """``nvinfer1::PluginFieldCollection``."""
+
     _fields_ = (("count", c_int32), ("fields", POINTER(RawField)))
 
 
@@ -52,6 +64,7 @@ class _InterfaceInfo(Structure):
 
 
 def array(kind: Any, items: Sequence[Any]) -> Any:
+    """A C array."""
     return (kind * len(items))(*items)
 
 

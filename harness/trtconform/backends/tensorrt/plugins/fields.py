@@ -57,7 +57,8 @@ def from_raw(fetch: Callable[[], int | None], *, with_data: bool = True) -> list
 
 
 def _copy(raw: abi.RawField, with_data: bool = True) -> Field:
-    kind, length = _KINDS[raw.type], raw.length if raw.data and with_data else 0
+    kind = _KINDS[raw.type]
+    length = raw.length if raw.data and with_data else 0
     data = ctypes.string_at(raw.data, byte_count(kind, length)) if length > 0 else b""
     return Field((raw.name or b"").decode(errors="replace"), kind, max(0, length), data)
 
@@ -68,7 +69,8 @@ def _keeping_bytes() -> Iterator[None]:
 
     TensorRT copies them before Python can use that memory again. This host is Python, so it has to hold on to them.
     """
-    original, kept = trt.PluginField.__init__, list[object]()
+    original = trt.PluginField.__init__
+    kept = list[object]()
 
     def keeping(*arguments: Any, **named: Any) -> None:
         kept.extend(each for each in (*arguments, *named.values()) if isinstance(each, bytes | bytearray))

@@ -33,7 +33,8 @@ class PluginTensorDesc:
         return cls(kind, ShapeRange(low, usual, high), tuple(map(int.__eq__, low, high)))
 
     def at(self, shape: Sequence[int]) -> abi.TensorDesc:
-        kind, layout = getattr(trt.DataType, self.type), getattr(trt.TensorFormat, self.format)
+        kind = getattr(trt.DataType, self.type)
+        layout = getattr(trt.TensorFormat, self.format)
         return abi.TensorDesc(abi.Dims.of(shape), int(kind), int(layout), 1.0)
 
     def dynamic(self) -> abi.DynamicTensorDesc:
@@ -42,6 +43,8 @@ class PluginTensorDesc:
 
 
 class Creator:
+    """A plugin creator, called as TensorRT calls it."""
+
     def __init__(self, native: Any) -> None:
         self.native = native
         self.identity = Identity(native.name, native.plugin_version, native.plugin_namespace)
@@ -67,8 +70,11 @@ class Creator:
 
 
 class Instance:
+    """A plugin, called as TensorRT calls it."""
+
     def __init__(self, address: int | None, identity: Identity, made_by: str, resources: object = None) -> None:
-        self.identity, self._resources = identity, resources
+        self.identity = identity
+        self._resources = resources
         self._require(address, f"{made_by} returned no plugin")
         self.address = address or 0
         self._capabilities: dict[str, int] = {}
@@ -107,7 +113,8 @@ class Instance:
 
     def destroy(self) -> None:
         if self.address:
-            address, self.address = self.address, 0
+            address = self.address
+            self.address = 0
             abi.call(address, abi.DELETE, None)
 
     def output_count(self) -> int:

@@ -21,11 +21,13 @@ libraries: list[Library] = []
 
 
 def creators() -> dict[Identity, Any]:
+    """All that are registered."""
     found = trt.get_plugin_registry().all_creators
     return {Identity(each.name, each.plugin_version, each.plugin_namespace): each for each in found}
 
 
 def listing() -> str:
+    """A sentence that names them, for an error."""
     return f"Registered: {', '.join(sorted(map(str, creators()))) or 'nothing'}."
 
 
@@ -52,6 +54,7 @@ def find(identity: Identity) -> Any:
 
 
 def require(identity: Identity) -> Any:
+    """The creator, which must be registered and usable."""
     if (found := find(identity)) is None:
         raise InputError(f"there is no creator for {identity}. Load its module or library. {listing()}")
     _refuse_v2(found, identity)

@@ -66,7 +66,8 @@ class Sizes:
         return self._made[handle][:2]
 
     def _operation(self, this: int, operation: int, first: int, second: int) -> int:
-        (left, left_fixed), (right, right_fixed) = self._known(first), self._known(second)
+        (left, left_fixed) = self._known(first)
+        (right, right_fixed) = self._known(second)
         try:
             return self.size(int(_OPERATIONS[operation](left, right)), left_fixed and right_fixed)
         except (ZeroDivisionError, IndexError):

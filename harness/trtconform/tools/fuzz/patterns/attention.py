@@ -15,8 +15,11 @@ _BATCHES = ("own", "own", "none", "none", "none", "with the heads")
 
 
 def attention(c: Context, x: Value | None) -> Value:
-    g, pick = c.g, c.pick
-    heads, size = pick("heads", 4, 1, 2, 8), pick("size", 32, 8, 16, 40, 64, 128)
+    """Attention in one of the ways that exporters write it."""
+    g = c.g
+    pick = c.pick
+    heads = pick("heads", 4, 1, 2, 8)
+    size = pick("size", 32, 8, 16, 40, 64, 128)
     shared = {"all": heads, "grouped": max(1, heads // 2), "one": 1}[pick("kv_heads", "all", "all", "grouped", "one")]
     fused = pick("form", *["spelled out"] * 3, "Attention") == "Attention"
     batched = fused or pick("batch_axis", *_BATCHES) != "none"
@@ -52,7 +55,8 @@ def _input(c: Context, name: str, sizes: Mapping[str, Dim], wanted: str) -> Valu
 
 
 def _projected(c: Context, x: Value, counts: tuple[int, ...], size: int) -> list[Value]:
-    g, width = c.g, fixed(x.dims[-1])
+    g = c.g
+    width = fixed(x.dims[-1])
     if c.pick("projection", "separate", "packed") == "packed":
         packed = g("MatMul", x, g.weights(width, sum(counts) * size, terms=width))
         parts = g.several(3, "Split", packed, [count * size for count in counts], axis=-1)
@@ -86,7 +90,8 @@ def _visible(c: Context, *dims: Dim) -> Value:
 
 
 def _spelled_out(c: Context, q: Value, k: Value, v: Value) -> Value:
-    g, root = c.g, fixed(q.dims[-1]) ** 0.5
+    g = c.g
+    root = fixed(q.dims[-1]) ** 0.5
     if c.pick("batch_axis", *_BATCHES) == "with the heads" and q.dims[:2] == k.dims[:2]:
         flat = [g.reshape(each, product(*each.dims[:2]), *each.dims[2:]) for each in (q, k, v)]
     else:
@@ -103,7 +108,8 @@ def _spelled_out(c: Context, q: Value, k: Value, v: Value) -> Value:
 
 
 def _masked(c: Context, scores: Value) -> Value:
-    g, sizes = c.g, scores.dims[-2:]
+    g = c.g
+    sizes = scores.dims[-2:]
     mask = c.pick("mask", *["none"] * 4, "added", "by head", "padding", "boolean", "causal", "capped")
     if mask in ("added", "by head"):
         return g("Add", scores, g.input(*scores.dims[-2 if mask == "added" else -3 :]))
@@ -120,7 +126,8 @@ def _masked(c: Context, scores: Value) -> Value:
 
 def rotary(c: Context, x: Value | None) -> Value:
     """A rotary position embedding."""
-    g, x = c.g, c.tokens(x)
+    g = c.g
+    x = c.tokens(x)
     if (width := fixed(x.dims[2])) % 2:
         raise InvalidGraph("the width is odd")
     cos, sin = (g.input(x.dims[1], width // 2) for _ in range(2))

@@ -8,12 +8,16 @@ from trtconform.tools.fuzz.sampled_graph import Dim, InvalidGraph, SampledGraph,
 
 
 class Pick(Protocol):
+    """Makes one named choice among options, of which the first is the plainest."""
+
     def __call__(self, name: str, *options: Any) -> Any:
         """One of the options, of which the first is the plainest."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """What a pattern is built with: the graph, and the choices of the pattern and of the whole graph."""
+
     g: SampledGraph
     pick: Pick
     """The piece's own choices."""
@@ -71,7 +75,8 @@ class Context:
         order = list(range(len(x.dims)))
         for axis in (place, *reversed(order)):
             if isinstance(x.dims[axis], int):
-                order[place], order[axis] = axis, place
+                order[place] = axis
+                order[axis] = place
                 return self.g.transpose(x, *order)
         raise InvalidGraph("every axis is dynamic")
 

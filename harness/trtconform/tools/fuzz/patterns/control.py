@@ -8,9 +8,12 @@ from trtconform.tools.fuzz.sampled_graph import Value, fixed
 
 
 def control(c: Context, x: Value | None) -> Value:
-    g, pick = c.g, c.pick
+    """An If, a Loop or a Scan."""
+    g = c.g
+    pick = c.pick
     start = c.any_form(x)
-    kind, inside = pick("kind", "If", "Loop", "Scan"), pick("inside", "Add", "product", "transposes", "flip")
+    kind = pick("kind", "If", "Loop", "Scan")
+    inside = pick("inside", "Add", "product", "transposes", "flip")
 
     def swapped(y: Value) -> Value:
         return g.transpose(y, *range(len(y.dims) - 2), len(y.dims) - 1, len(y.dims) - 2)
@@ -39,7 +42,8 @@ def control(c: Context, x: Value | None) -> Value:
 
 def collective(c: Context, x: Value | None) -> Value:
     """On one rank it is nothing."""
-    g, x = c.g, c.any_form(x)
+    g = c.g
+    x = c.any_form(x)
     if c.ranks == 1:
         return x
     operation = c.pick("operation", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")

@@ -7,7 +7,9 @@ from trtconform.tools.fuzz.sampled_graph import InvalidGraph, Value, fixed
 
 
 def convolution(c: Context, x: Value | None) -> Value:
-    g, pick = c.g, c.pick
+    """A convolution with what is usually fused into it."""
+    g = c.g
+    pick = c.pick
     x = whole = c.image(x)
     joined = pick("joined", "no", "no", "residual", "concatenated", "split, residual and concatenated")
     if joined.startswith("split") and fixed(x.dims[1]) % 2 == 0:
@@ -25,33 +27,43 @@ def convolution(c: Context, x: Value | None) -> Value:
 
 
 def _convolved(c: Context, x: Value) -> Value:
-    g, pick, channels = c.g, c.pick, fixed(x.dims[1])
+    g = c.g
+    pick = c.pick
+    channels = fixed(x.dims[1])
     kernel = [int(each) for each in pick("kernel", "3x3", "1x1", "2x2", "5x5", "1x7").split("x")]
-    stride, dilation = pick("stride", 1, 2, 3), pick("dilation", 1, 1, 2)
+    stride = pick("stride", 1, 2, 3)
+    dilation = pick("dilation", 1, 1, 2)
     groups = {"one": 1, "two": 2 - channels % 2, "depthwise": channels}[pick("groups", "one", "two", "depthwise")]
     made = {"same": channels, "twice": 2 * channels, "few": 3 * groups}[pick("channels", "same", "twice", "few")]
     reach = [dilation * (size - 1) for size in kernel]
     padding = pick("padding", "same", "at the end", "none")
     before = [each // 2 if padding == "same" else 0 for each in reach]
     pads = before + [0 if padding == "none" else each - first for each, first in zip(reach, before, strict=True)]
-    terms, bias = channels // groups * kernel[0] * kernel[1], [g.weights(made)] if pick("bias", False, True) else []
+    terms = channels // groups * kernel[0] * kernel[1]
+    bias = [g.weights(made)] if pick("bias", False, True) else []
     if pick("operator", "Conv", "Conv", "ConvTranspose") == "Conv":
         if padding == "none" and any(smallest(size) <= each for size, each in zip(x.dims[2:], reach, strict=True)):
             raise InvalidGraph("the kernel is larger than the image")
-        operator, weights = "Conv", g.weights(made, channels // groups, *kernel, terms=terms)
+        operator = "Conv"
+        weights = g.weights(made, channels // groups, *kernel, terms=terms)
     else:
-        operator, weights = "ConvTranspose", g.weights(channels, made // groups, *kernel, terms=terms)
+        operator = "ConvTranspose"
+        weights = g.weights(channels, made // groups, *kernel, terms=terms)
     return g(operator, x, weights, *bias, strides=[stride] * 2, dilations=[dilation] * 2, group=groups, pads=pads)
 
 
 def pooling(c: Context, x: Value | None) -> Value:
-    g, pick, x = c.g, c.pick, c.image(x)
+    """A pooling of an image."""
+    g = c.g
+    pick = c.pick
+    x = c.image(x)
     kind = pick("kind", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "squeeze and excite")
     if kind == "squeeze and excite":
         return g("Mul", x, g("Sigmoid", g("GlobalAveragePool", x)))
     if kind.startswith("Global"):
         return g(kind, x)
-    kernel, stride = pick("kernel", 3, 2), pick("stride", 1, 2)
+    kernel = pick("kernel", 3, 2)
+    stride = pick("stride", 1, 2)
     pads = {"around": [1] * 4, "at the end": [0, 0, 1, 1], "none": [0] * 4}[
         pick("padding", "around", "at the end", "none")
     ]
@@ -65,7 +77,10 @@ def pooling(c: Context, x: Value | None) -> Value:
 
 
 def resize(c: Context, x: Value | None) -> Value:
-    g, pick, x = c.g, c.pick, c.image(x)
+    """A resizing of an image."""
+    g = c.g
+    pick = c.pick
+    x = c.image(x)
     mode = pick("mode", "nearest", "linear", "cubic", "DCR", "CRD", "to depth")
     if mode in ("DCR", "CRD", "to depth"):
         if any(

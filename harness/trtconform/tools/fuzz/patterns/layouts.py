@@ -10,7 +10,10 @@ _END = 2**62
 
 
 def layout(c: Context, x: Value | None) -> Value:
-    g, pick, x = c.g, c.pick, c.any_form(x)
+    """A rearrangement of the values."""
+    g = c.g
+    pick = c.pick
+    x = c.any_form(x)
     kind = pick("kind", "transpose", "slice", "pad", "concatenate", "merge", "shuffle", "roll", "tile", "expand")
     axis = c.axis(x) % len(x.dims)
     if kind == "transpose":
@@ -22,10 +25,8 @@ def layout(c: Context, x: Value | None) -> Value:
         start = min(pick("start", 1, 0), smallest(x.dims[axis]) - 1)
         return g("Slice", x, [start if step > 0 else -1 - start], [_END if step > 0 else -_END], [axis], [step])
     if kind == "pad":
-        mode, pads = (
-            pick("mode", "constant", "edge", "reflect", "wrap"),
-            [pick("before", 1, 0, 2), pick("after", 1, 0, 3)],
-        )
+        mode = pick("mode", "constant", "edge", "reflect", "wrap")
+        pads = [pick("before", 1, 0, 2), pick("after", 1, 0, 3)]
         if mode in ("reflect", "wrap") and max(pads) >= smallest(x.dims[axis]):
             raise InvalidGraph("the padding is longer than the axis")
         return g("Pad", x, pads, pick("value", 0.0, 1.5) if mode == "constant" else None, [axis], mode=mode)
@@ -51,7 +52,10 @@ def layout(c: Context, x: Value | None) -> Value:
 
 
 def indexing(c: Context, x: Value | None) -> Value:
-    g, pick, x = c.g, c.pick, c.any_form(x)
+    """A gather or a scatter."""
+    g = c.g
+    pick = c.pick
+    x = c.any_form(x)
     kind = pick("kind", "Gather", "one item", "GatherElements", "ScatterElements", "ScatterND", "TopK", "Trilu")
     if kind == "Trilu":
         return g("Trilu", x, pick("diagonal", 0, 1, -2), upper=pick("upper", 0, 1, None))
@@ -81,7 +85,9 @@ def indexing(c: Context, x: Value | None) -> Value:
 
 def empty(c: Context, x: Value | None) -> Value:
     """A tensor without elements, such as a cache before the first step, meets one that has some."""
-    g, pick, x = c.g, c.pick, c.tokens(x)
+    g = c.g
+    pick = c.pick
+    x = c.tokens(x)
     batch, _, width = x.dims
     origin = pick("origin", "input", "slice", "input that grows")
     if origin == "slice":

@@ -5,7 +5,9 @@ from trtconform.tools.fuzz.sampled_graph import Value, fixed
 
 
 def normalization(c: Context, x: Value | None) -> Value:
-    g, pick = c.g, c.pick
+    """A normalization, as an operator or spelled out."""
+    g = c.g
+    pick = c.pick
     kind = pick("kind", "layer", "rms", "group", "instance", "batch", "unit length")
     x = c.tokens(x) if kind in ("layer", "rms", "unit length") else c.image(x)
     if pick("residual", False, True):
@@ -16,7 +18,8 @@ def normalization(c: Context, x: Value | None) -> Value:
     if kind == "unit length":
         return g("LpNormalization", x, axis=-1, p=pick("p", 2, 1))
     channels = fixed(x.dims[2 if len(x.dims) == 3 else 1])
-    scale, bias = g.weights(channels, terms=16, offset=1), g.weights(channels, terms=4)
+    scale = g.weights(channels, terms=16, offset=1)
+    bias = g.weights(channels, terms=4)
     groups = pick("groups", *(n for n in (2, 1, 8) if channels % n == 0)) if kind == "group" else channels
     if kind == "batch":
         return g("BatchNormalization", x, scale, bias, g.weights(channels), g.weights(channels, terms=64, offset=1))
@@ -25,7 +28,8 @@ def normalization(c: Context, x: Value | None) -> Value:
         if kind == "group":
             return c.activation(g("GroupNormalization", x, scale, bias, num_groups=groups))
         operator = {"layer": "LayerNormalization", "rms": "RMSNormalization", "instance": "InstanceNormalization"}[kind]
-        return c.activation(g(operator, x, scale, *[bias] * (kind != "rms")))
+        weights = [scale] if kind == "rms" else [scale, bias]
+        return c.activation(g(operator, x, *weights))
     with g.in_fp32(form.endswith("fp32")):
         y = _standardized(c, x, kind, groups)
     if len(x.dims) == 4:
@@ -34,10 +38,12 @@ def normalization(c: Context, x: Value | None) -> Value:
 
 
 def _standardized(c: Context, x: Value, kind: str, groups: int) -> Value:
-    g, axes = c.g, [-1] if len(x.dims) == 3 else [2, 3]
+    g = c.g
+    axes = [-1] if len(x.dims) == 3 else [2, 3]
     y = x
     if kind == "group":
-        y, axes = g("Reshape", x, [0, groups, -1]), [2]
+        y = g("Reshape", x, [0, groups, -1])
+        axes = [2]
     if kind != "rms":
         y = g("Sub", y, g("ReduceMean", y, axes))
     square = g("Pow", y, 2.0) if c.pick("square", "Pow", "Mul") == "Pow" else g("Mul", y, y)
@@ -51,8 +57,11 @@ def _standardized(c: Context, x: Value, kind: str, groups: int) -> Value:
 
 
 def softmax(c: Context, x: Value | None) -> Value:
-    g, x = c.g, c.any_form(x)
-    axis, kind = c.axis(x), c.pick("kind", "Softmax", "LogSoftmax", "spelled out")
+    """A softmax or one of its relatives."""
+    g = c.g
+    x = c.any_form(x)
+    axis = c.axis(x)
+    kind = c.pick("kind", "Softmax", "LogSoftmax", "spelled out")
     if c.pick("sharp", False, True):
         x = g("Mul", x, 6.0)
     if kind != "spelled out":
@@ -62,7 +71,9 @@ def softmax(c: Context, x: Value | None) -> Value:
 
 
 def reduction(c: Context, x: Value | None) -> Value:
-    g, pick = c.g, c.pick
+    """A reduction over some axes."""
+    g = c.g
+    pick = c.pick
     terms = pick("terms", "few", 4099, 70000) if x is None else "few"
     x = (
         c.any_form(x)

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from trtconform.tools.fuzz.patterns.base import Context
-from trtconform.tools.fuzz.sampled_graph import SampledGraph, Value, fixed, product
+from trtconform.tools.fuzz.sampled_graph import Dim, SampledGraph, Value, fixed, product
 
 
 def products(c: Context, x: Value | None) -> Value:
-    g, pick = c.g, c.pick
+    """Matrix products with what is usually fused into them."""
+    g = c.g
+    pick = c.pick
     x = start = c.tokens(x)
     operator = pick("operator", "MatMul", "Gemm", "Einsum", "from the left", "batched", "with itself")
     if operator == "Gemm":
@@ -22,10 +24,14 @@ def products(c: Context, x: Value | None) -> Value:
 
 
 def _product(c: Context, x: Value, operator: str) -> Value:
-    g, pick, terms = c.g, c.pick, fixed(x.dims[-1])
+    g = c.g
+    pick = c.pick
+    terms = fixed(x.dims[-1])
     width = terms if (chosen := pick("width", "same", 1, 5, 48, 256)) == "same" else chosen
     flipped = pick("transposed", False, True) or operator == "from the left"
-    shape = (*x.dims[:1] * (operator == "batched"), *((width, terms) if flipped else (terms, width)))
+    shape: tuple[Dim, ...] = (width, terms) if flipped else (terms, width)
+    if operator == "batched":
+        shape = (*x.dims[:1], *shape)
     fed = operator == "batched" or pick("weights", "constant", "input") == "input"
     weights = g.input(*shape, scale=terms**-0.5) if fed else g.weights(*shape, terms=terms)
     bias = [g.weights(width)] if pick("bias", False, True) else []
@@ -42,7 +48,10 @@ def _product(c: Context, x: Value, operator: str) -> Value:
 
 
 def pointwise(c: Context, x: Value | None) -> Value:
-    g, pick, x = c.g, c.pick, c.any_form(x)
+    """Operators that work element by element."""
+    g = c.g
+    pick = c.pick
+    x = c.any_form(x)
     kind = pick("kind", "one operand", "two operands", "two operands", "selected")
     if kind == "one operand":
         functions = (
@@ -60,7 +69,8 @@ def pointwise(c: Context, x: Value | None) -> Value:
             "Atan",
         )
         return g(pick("function", *functions), x)
-    spread, axis = pick("broadcast", "none", "along one axis", "along all but one", "scalar"), c.axis(x) % len(x.dims)
+    spread = pick("broadcast", "none", "along one axis", "along all but one", "scalar")
+    axis = c.axis(x) % len(x.dims)
     ones = {"none": [], "along one axis": [axis], "along all but one": set(range(len(x.dims))) - {axis}}.get(spread)
     dims = [1 if at in ones else each for at, each in enumerate(x.dims)] if ones is not None else []
     other = g.input(*dims) if pick("other", "input", "constant") == "input" else g.weights(*dims)
@@ -98,5 +108,6 @@ _ALIKE: dict[str, Callable[[SampledGraph, Value, bool], Any]] = {
 
 def siblings(c: Context, x: Value | None) -> Value:
     """Two nodes on one tensor that differ in a single setting, which an optimizer may take for the same."""
-    x, make = c.any_form(x), _ALIKE[c.pick("differing", *_ALIKE)]
+    x = c.any_form(x)
+    make = _ALIKE[c.pick("differing", *_ALIKE)]
     return c.g("Concat", make(c.g, x, False), make(c.g, x, True), axis=-1)
