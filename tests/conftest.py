@@ -12,12 +12,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-rank-faults",
+        action="store_true",
+        help="try every fault of a rank with both MPI libraries, under mpirun and self-started (default: in one way)",
+    )
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "usually(*setups): the only setups that run without --all-rank-faults")
     config.addinivalue_line("markers", "gpu: needs a GPU and TensorRT")
     config.addinivalue_line("markers", "builder: needs a TensorRT that can build")
 
 
-def pytest_collection_modifyitems(items):
+def is_usual(item):
+    marker = item.get_closest_marker("usually")
+    return marker is None or item.callspec.params["setup"] in marker.args
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-rank-faults", False):
+        config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+        items[:] = filter(is_usual, items)
     for item in items:
         if item.get_closest_marker("gpu") and not machine.gpus():
             item.add_marker(pytest.mark.skip(reason="no GPU"))

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest"]
+EXIT_SECONDS = 5
+"""How long the processes that a run started may outlive it."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Mpi:
 
 def find_mpi(name):
     if name == "mpich":
-        launcher, library = Path(sys.prefix, "bin/mpiexec.hydra"), Path(sys.prefix, "lib/libmpi.so.12")
+        launcher = Path(sys.prefix, "bin/mpiexec.hydra")
+        library = Path(sys.prefix, "lib/libmpi.so.12")
         if not (launcher.exists() and library.exists()):
             pytest.skip("the mpich wheel is not installed")
         return Mpi([str(launcher)], {"MPI4PY_LIBMPI": str(library)})
@@ -93,31 +97,43 @@ class Project:
 
     def start(self, command, environment=None):
         quick = {"PYTEST_ADDOPTS": "-p no:hypothesispytest --color=no", "COLUMNS": "200", "TEST_PROJECT": self.mark}
-        return subprocess.Popen(
+        output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (a pipe would wait for leaked processes)
+        process = subprocess.Popen(
             command,
             cwd=self.folder,
             env={name: value for name, value in os.environ.items() if "XDIST" not in name}
             | quick
             | (environment or {}),
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
+            stdout=output,
             stderr=subprocess.STDOUT,
-            text=True,
             start_new_session=True,
         )
+        process.output = output
+        return process
+
+    def await_files(self, pattern, count=1):
+        deadline = time.monotonic() + 120
+        while len(list(self.folder.glob(pattern))) < count:
+            assert time.monotonic() < deadline, f"{pattern} did not appear"
+            time.sleep(0.02)
 
     def finish(self, process):
         start = time.monotonic()
         try:
-            output = process.communicate(timeout=240)[0]
-            print(output)
-            while self.processes() and time.monotonic() < start + 250:
+            process.wait(240)
+            deadline = time.monotonic() + EXIT_SECONDS
+            while self.processes() and time.monotonic() < deadline:
                 time.sleep(0.05)
-            assert self.processes() == []
+            assert self.processes() == [], "the run left processes behind"
         finally:
             for pid in self.processes():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+            with process.output:
+                process.output.seek(0)
+                output = process.output.read()
+            print(output)
         return Run(self.folder, process.returncode, output, time.monotonic() - start)
 
     def run(self, command, environment=None):

@@ -31,7 +31,7 @@ def test_a_project_that_does_not_use_it_notices_nothing(project, launch):
     project.write("conftest.py", "def pytest_addoption(parser):\n    parser.addoption('--backend')\n")
     project.write("test_it.py", STRANGER)
     project.write("deep/conftest.py", "def pytest_addoption(parser):\n    parser.addoption('--size')\n")
-    project.write("deep/test_deep.py", "")
+    project.write("deep/test_deep.py", "def build_engine(): 'no trtconform, and no mark.ranks'")
     run = project.pytest("--backend", "postgres", launch=launch)
     assert run.code == 0 and run.output.count("2 passed") == max(1, launch)
     assert "trtconform" not in run.output.replace("trtconform-", "")
@@ -56,11 +56,12 @@ def test_ids_name_precision_and_ranks(project):
         ("--ranks 0", 0, "not a whole number from 1 to 1024"),
         ("--rank-timeout soon", 0, "not a number of seconds"),
         ("--backend tensorrt", 0, "needs an NVIDIA GPU"),
-        ("--backend tensorrt", 2, "needs an NVIDIA GPU"),
         ("--size full", 0, "--size full needs the tensorrt backend"),
         ("--report-dir test_it.py/reports", 0, "cannot write"),
         ("", 3, "the launcher started 3 ranks, but these tests run on 2"),
         ("--ranks 2,4", 2, "--ranks asks for 4 ranks"),
+        ("--pdb", 0, "--pdb and --trace cannot reach the tests that run on 2 ranks"),
+        ("-n 2", 2, "pytest-xdist cannot use a launcher's ranks"),
         ("--precision fp32,tf32", 2, "tf32 needs processes of its own"),
     ],
 )
@@ -93,7 +94,9 @@ def test_x_k_and_lf_work_and_ranks_are_reused(project, launch):
         assert len(set(pids)) == 1
         return code, "".join(names)
 
-    assert [ran(), ran("--lf"), ran("-x"), ran("-k", "not b")] == [(1, "abc"), (1, "b"), (1, "ab"), (0, "ac")]
+    assert ran("-x") == (1, "ab")
+    assert ran("--lf") == (1, "b")
+    assert ran("-k", "not b") == (0, "ac")
 
 
 def test_pytests_own_features_pass_through_the_ranks(project):
@@ -152,13 +155,6 @@ def test_precision_can_be_parametrized_by_hand(project):
     body = "def test_it(precision, build_engine): assert build_engine.precision == precision\n"
     project.write("test_it.py", f"import pytest\n@pytest.mark.parametrize('precision', ['bf16'])\n{body}")
     assert project.pytest().outcomes == {"test_it[bf16]": "passed"}
-
-
-def test_tests_that_hide_their_use_of_it_under_mpirun_are_told_what_to_add(project):
-    project.write("test_it.py", "import pytest\n@getattr(pytest.mark, 'ranks')(2)\ndef test_it(world): pass\n")
-    run = project.pytest(launch=2)
-    assert run.code != 0 and "Add --trtconform-ranks=2" in run.output
-    assert project.pytest("--trtconform-ranks=2", launch=2).outcomes == {"test_it[2ranks]": "passed"}
 
 
 def test_a_crash_in_a_one_rank_test_costs_only_that_test(project):

@@ -1,7 +1,6 @@
-"""Each fault strikes rank 1 alone, under mpirun and self-started, with MPICH and with Open MPI."""
+"""Each fault strikes rank 1 alone. With --all-rank-faults: under mpirun and self-started, with MPICH and Open MPI."""
 
 import signal
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -23,28 +22,35 @@ def test_after(world):
     assert world.comm.allreduce(10 * world.rank + 10) == 30
 """
 BEFORE, FAULT, AFTER = "test_before[2ranks]", "test_fault[2ranks]", "test_after[2ranks]"
+SETUPS = ("mpich-mpirun", "mpich-self-started", "openmpi-mpirun", "openmpi-self-started")
+MPICH_MPIRUN, MPICH_SELF, OPEN_MPI_MPIRUN, OPEN_MPI_SELF = SETUPS
+usually = pytest.mark.usually
 
 
-@pytest.fixture(params=["mpich", "openmpi"])
-def mpi(request):
-    return find_mpi(request.param)
+@pytest.fixture(params=SETUPS)
+def setup(request):
+    return request.param
 
 
-@pytest.fixture(params=["mpirun", "self-started"])
-def ranks(request, project, mpi):
-    launched = request.param == "mpirun"
+@pytest.fixture
+def ranks(project, setup):
+    library = setup.partition("-")[0]
+    mpi = find_mpi(library)
+    launched = setup.endswith("mpirun")
 
     def run(body, *arguments):
         project.write("test_it.py", HEAD + body + TAIL)
-        result = project.pytest(*arguments, mpi=mpi, launch=2 * launched)
+        result = project.pytest(*arguments, mpi=mpi, launch=2 if launched else 0)
         assert result.code != 0
         assert result.results["exit_code"] == 1
         assert result.output.count("test session starts") == 1
         return result
 
-    return SimpleNamespace(run=run, after_a_loss="not run" if launched else "passed")
+    after_a_loss = "not run" if launched else "passed"
+    return SimpleNamespace(run=run, after_a_loss=after_a_loss, library=library, mpi=mpi, launched=launched)
 
 
+@usually(MPICH_MPIRUN, OPEN_MPI_SELF)
 def test_failures_that_the_processes_survive(ranks):
     run = ranks.run("""
 @pytest.fixture
@@ -103,12 +109,21 @@ def test_nothing_stale(world):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("if ON_RANK_1:\n    def test_extra(world): pass\n", "rank 1 collected other tests than rank 0"),
-        (
+        pytest.param(
+            "if ON_RANK_1:\n    def test_extra(world): pass\n",
+            "rank 1 collected other tests than rank 0",
+            marks=usually(MPICH_MPIRUN),
+        ),
+        pytest.param(
             "@pytest.mark.parametrize('n', [2, 1] if ON_RANK_1 else [1, 2])\ndef test_n(world, n): pass\n",
             "rank 1 collected the same tests in another order",
+            marks=usually(MPICH_SELF),
         ),
-        ("if ON_RANK_1:\n    import not_installed_here\n", "rank 1 could not collect test_it.py"),
+        pytest.param(
+            "if ON_RANK_1:\n    import not_installed_here\n",
+            "rank 1 could not collect test_it.py",
+            marks=usually(MPICH_SELF),
+        ),
     ],
     ids=["set", "order", "import"],
 )
@@ -121,11 +136,12 @@ def test_different_collections(ranks, body, cause):
 @pytest.mark.parametrize(
     ("action", "cause"),
     [
-        ("ctypes.string_at(0)", "rank 1 was killed by SIGSEGV"),
-        ("os.abort()", "rank 1 was killed by SIGABRT"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 was killed by SIGKILL"),
+        pytest.param("ctypes.string_at(0)", "rank 1 was killed by SIGSEGV", marks=usually(OPEN_MPI_MPIRUN)),
+        pytest.param("os.abort()", "rank 1 was killed by SIGABRT", marks=usually(MPICH_SELF)),
+        pytest.param("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 was killed by SIGKILL", marks=usually()),
+        pytest.param("os._exit(0)", "rank 1 exited with code 0", marks=usually(MPICH_MPIRUN)),
     ],
-    ids=["segfault", "abort", "kill"],
+    ids=["segfault", "abort", "kill", "exit"],
 )
 def test_crashes(ranks, action, cause):
     run = ranks.run(f"""
@@ -141,7 +157,14 @@ def test_fault(world):
     assert ("skipped" in run.junit[AFTER]) == (not run.results["finished"]) == (ranks.after_a_loss == "not run")
 
 
-@pytest.mark.parametrize("action", ["time.sleep(999)", "MPI.COMM_WORLD.recv(source=0)"], ids=["python", "mpi"])
+@pytest.mark.parametrize(
+    "action",
+    [
+        pytest.param("time.sleep(999)", marks=usually()),
+        pytest.param("MPI.COMM_WORLD.recv(source=0)", marks=usually(MPICH_SELF)),
+    ],
+    ids=["python", "mpi"],
+)
 def test_hangs(ranks, action):
     body = f"""
 def stuck():
@@ -160,9 +183,15 @@ def test_fault(world):
 
 
 @pytest.mark.parametrize(
-    ("action", "cause"), [("os.abort", "rank 1 was killed by SIGABRT"), ("signal.pause", "rank 1 timed out")]
+    ("when", "action", "cause"),
+    [
+        pytest.param("request.addfinalizer", "os.abort", "rank 1 was killed by SIGABRT", marks=usually(MPICH_MPIRUN)),
+        pytest.param("request.addfinalizer", "signal.pause", "rank 1 timed out", marks=usually()),
+        pytest.param("atexit.register", "os.abort", "rank 1 was killed by SIGABRT", marks=usually()),
+        pytest.param("atexit.register", "signal.pause", "rank 1 timed out", marks=usually(MPICH_MPIRUN)),
+    ],
+    ids=["teardown-abort", "teardown-hang", "exit-abort", "exit-hang"],
 )
-@pytest.mark.parametrize("when", ["request.addfinalizer", "atexit.register"], ids=["teardown", "exit"])
 def test_faults_at_the_end(ranks, when, action, cause):
     body = f"""
 def test_fault(world, request):
@@ -179,6 +208,7 @@ def test_fault(world, request):
     assert run.outcomes[blamed] == "error"
 
 
+@usually(MPICH_SELF)
 def test_an_engine_for_another_rank_count(ranks):
     body = """
 import onnx
@@ -195,12 +225,18 @@ def test_fault(world, build_engine):
     assert run.outcomes[AFTER] == "passed"
 
 
-@pytest.mark.parametrize("launched", [True, False], ids=["mpirun", "self-started"])
-@pytest.mark.parametrize(("launcher", "library"), [("mpich", "openmpi"), ("openmpi", "mpich")])
-def test_a_launcher_of_another_mpi(project, launcher, library, launched):
-    command, environment = find_mpi(launcher).launcher, find_mpi(library).environment
+@usually(MPICH_MPIRUN)
+def test_ranks_that_skip_the_end_of_mpi_hide_no_failure(ranks):
+    run = ranks.run("def test_fault(world):\n    atexit.register(os._exit, 0)\n    assert False\n")
+    assert run.outcomes[FAULT] == "failed"
+
+
+@usually(MPICH_MPIRUN, MPICH_SELF)
+def test_a_launcher_of_another_mpi(project, ranks):
+    command = ranks.mpi.launcher
+    environment = find_mpi("openmpi" if ranks.library == "mpich" else "mpich").environment
     project.write("test_it.py", HEAD + TAIL)
-    if launched:
+    if ranks.launched:
         run = project.run([*command, "-n", "2", *PYTEST, "--junitxml=junit.xml"], environment)
     else:
         run = project.pytest(environment=environment | {"TRTCONFORM_MPIEXEC": command[0]})
@@ -212,21 +248,20 @@ def test_a_launcher_of_another_mpi(project, launcher, library, launched):
 def test_a_known_failure_does_not_wait_for_the_timeout(project):
     body = "def test_fault(world):\n    assert world.rank == 0\n    MPI.COMM_WORLD.Barrier()\n"
     project.write("test_it.py", HEAD + body + TAIL)
+    project.write("conftest.py", "from trtconform.execution import rounds\nrounds.GRACE_SECONDS = 0.5\n")
     run = project.pytest("--rank-timeout", "0")
     message = run.test(FAULT)["message"]
     assert message.startswith("rank 1: assert 1 == 0") and "rank 0 had not stopped" in message
     assert run.outcomes[AFTER] == "passed"
 
 
-@pytest.mark.parametrize("launched", [True, False], ids=["mpirun", "self-started"])
-def test_ctrl_c(project, mpi, launched):
+@usually(MPICH_SELF, OPEN_MPI_MPIRUN)
+def test_ctrl_c(project, ranks):
     body = "def test_fault(world):\n    open(f'running{world.rank}', 'w').close()\n    time.sleep(999)\n"
     project.write("test_it.py", HEAD + body + TAIL)
-    launcher = [*mpi.launcher, "-n", "2"] if launched else []
-    process = project.start([*launcher, *PYTEST, "--junitxml=junit.xml"], mpi.environment)
-    deadline = time.monotonic() + 120
-    while len(list(project.folder.glob("running*"))) < 2 and time.monotonic() < deadline:
-        time.sleep(0.05)
+    launcher = [*ranks.mpi.launcher, "-n", "2"] if ranks.launched else []
+    process = project.start([*launcher, *PYTEST, "--junitxml=junit.xml"], ranks.mpi.environment)
+    project.await_files("running*", 2)
     process.send_signal(signal.SIGINT)
     run = project.finish(process)
     assert run.code != 0

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from filelock import FileLock
 
 from trtconform._util.files import replacing
 from trtconform._util.parsing import parse_bytes
+from trtconform._util.scratch import scratch_folder
 from trtconform.errors import InputError
 
 DEFAULT_LIMIT = 8 << 30
@@ -60,9 +60,8 @@ class Cache:
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
         """A folder for large temporary files."""
-        self._make_folders()
-        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self.folder) as name:
-            yield Path(name)
+        with scratch_folder(self.folder, self._lock("scratch")) as folder:
+            yield folder
 
     def lock(self, subject: str) -> FileLock:
         """A lock for something outside the cache, so that no lock file lands among a user's files."""

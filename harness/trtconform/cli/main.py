@@ -1,11 +1,13 @@
-"""Exit codes: 0 passed, 1 failed, 2 bad input or usage, 3 inconclusive."""
+"""Exit codes: 0 passed, 1 failed, 2 bad input or usage, 3 inconclusive, 128 + N ended by signal N."""
 
 import importlib
 import sys
 from collections.abc import Sequence
 
 from trtconform.cli.arguments import parser
+from trtconform.cli.termination import run_until_terminated
 from trtconform.errors import TrtconformError
+from trtconform.execution.launched import refuse_torchrun
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
@@ -22,13 +24,14 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the ``trtconform`` command, and return its exit code."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        refuse_torchrun("`trtconform` by itself, with --ranks N for several ranks")
+        return run_until_terminated(lambda: _dispatch(words))
     except TrtconformError as error:
         print(f"trtconform: {error}", file=sys.stderr)
         return 2
     except MemoryError:
         print("trtconform: there is not enough memory. Use smaller shapes.", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130

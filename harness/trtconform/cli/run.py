@@ -21,18 +21,21 @@ def suites_root() -> Path:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run pytest on the shipped suites with these arguments, and return the command's exit code."""
     # The install may be read-only, or shared: write no bytecode into it, here or in the ranks.
-    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
+    sys.dont_write_bytecode = True
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     import pytest
 
     from trtconform.pytest_plugin.options import mentioned, values_among
     from trtconform.pytest_plugin.rerun import COMMAND
 
-    root, here = suites_root(), Path.cwd()
+    root = suites_root()
+    here = Path.cwd()
     if mentioned(arguments, "--update-golden") and not mentioned(arguments, "--golden-dir"):
         raise InputError("--update-golden would write into the installed package. Add --golden-dir DIR.")
-    chosen = [each for each in arguments if _is_suite(root, each) and each not in values_among(arguments)]
-    passed_on = [str(root / each) if each in chosen else each for each in arguments]
+    chosen = [word for word in arguments if _is_suite(root, word) and word not in values_among(arguments)]
+    passed_on = [str(root / word) if word in chosen else word for word in arguments]
     ours = [
         *("-c", str(root / "pytest.ini"), f"--rootdir={root}", f"--confcutdir={root}"),
         *("-o", f"cache_dir={here / '.pytest_cache'}", f"--trtconform-report-dir={here / 'reports'}"),

@@ -52,7 +52,10 @@ class Agent:
         self.rank = launch.rank if launch and orders["size"] > 1 else 0
         self.controller: Channel | None = None
         self.deadline = math.inf
-        self.stdout, self.stderr, self.stacks = _Log(), _Log(), _Log()
+        self.said_goodbye = False
+        self.stdout = _Log()
+        self.stderr = _Log()
+        self.stacks = _Log()
         ours, theirs = socket.socketpair()
         briefing = orders | {"channel": theirs.fileno(), "stacks": self.stacks.file.fileno(), "agent": os.getpid()}
         self.child = subprocess.Popen(
@@ -88,7 +91,9 @@ class Agent:
 
     def _relay_from_worker(self) -> None:
         for message in self.worker.pending():
-            if message["kind"] != "address":
+            if message["kind"] == "goodbye":
+                self.said_goodbye = True
+            elif message["kind"] != "address":
                 self._tell(**message)
             elif not self.controller:
                 self._connect(message["address"])
@@ -109,9 +114,10 @@ class Agent:
             os.killpg(self.child.pid, signal.SIGKILL)
 
     def serve(self) -> int:
-        start, ended = time.monotonic(), False
+        start = time.monotonic()
+        ended = False
         while self.controller is None or self.controller.open:
-            channels = [each for each in (self.worker, self.controller) if each and each.open]
+            channels = [channel for channel in (self.worker, self.controller) if channel and channel.open]
             ready(channels, 0.2 if self.worker.open or ended else 0.005)
             self._relay_from_worker()
             for message in self.controller.pending() if self.controller else ():
@@ -127,7 +133,11 @@ class Agent:
             if time.monotonic() > self.deadline:
                 break
         # MPICH's launcher may report only the exit code of the first rank that leaves without finalizing MPI.
-        return 0 if self.child.poll() == 0 else 1
+        return 0 if self._left_in_order() else 1
+
+    def _left_in_order(self) -> bool:
+        """Not so a child that called ``os._exit(0)``."""
+        return self.child.poll() == 0 and self.said_goodbye
 
     def terminate(self) -> None:
         """Open MPI kills every process once one has obeyed its SIGTERM, so let the controller write its reports."""
@@ -135,7 +145,7 @@ class Agent:
 
     def _give_up(self) -> int:
         """This rank never learnt where rank 0 is."""
-        if self.child.returncode == 0:  # its world has the wrong size; so has rank 0's, which reports it
+        if self._left_in_order():  # its world has the wrong size; so has rank 0's, which reports it
             return 0
         print(f"trtconform: rank {self.rank} could not join the others.\n{self.stderr.news()}", file=sys.stderr)
         time.sleep(10)  # exiting makes the launcher kill rank 0, which may be about to report the same

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
 import json
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from trtconform.execution.agent import BRIEFING, STACK_SIGNAL
 from trtconform.execution.channel import Channel, Message
-from trtconform.execution.launched import detect, without_launcher
+from trtconform.execution.launched import detect, remove_launcher_variables
 from trtconform.execution.launcher import mismatch
 from trtconform.execution.lifetime import end_with_parent
 from trtconform.execution.waiting import watched_by
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class RankClient:
+    """Made once, first thing in a process that an agent has started. On several ranks, that starts MPI."""
+
     def __init__(self) -> None:
         briefing = json.loads(os.environ.pop(BRIEFING))
         end_with_parent()
@@ -33,7 +36,11 @@ class RankClient:
         faulthandler.register(STACK_SIGNAL, briefing["stacks"])
         os.set_inheritable(briefing["channel"], False)
         self.channel = Channel(socket.socket(fileno=briefing["channel"]))
-        self.rank, self.size, self._place = 0, briefing["size"], Place()
+        atexit.register(self.channel.send, "goodbye")  # runs last, just before MPI is finalized
+        self.rank = 0
+        self.size: int = briefing["size"]
+        self.launcher_variables: dict[str, str] = {}
+        self._place = Place()
         self._everyone: MPI.Intracomm | None = None
         self._last: World | None = None
         self._trouble: str | None = None
@@ -49,13 +56,14 @@ class RankClient:
             launcher = launch.launcher if launch else "an unknown launcher"
             self.channel.send("fatal", text=mismatch(launcher, MPI.Get_library_version()))
             sys.exit(0)
-        self._everyone = everyone = MPI.COMM_WORLD.Dup()
+        everyone = MPI.COMM_WORLD.Dup()
+        self._everyone = everyone
         self.channel.send("address", address=everyone.bcast(address))
         here = everyone.Split_type(MPI.COMM_TYPE_SHARED)
-        self.rank, self._place = everyone.Get_rank(), Place(here.Get_rank(), here.Get_size())
+        self.rank = everyone.Get_rank()
+        self._place = Place(here.Get_rank(), here.Get_size())
         here.Free()
-        for name in os.environ.keys() - without_launcher(os.environ).keys():
-            del os.environ[name]  # or a program that a test starts would take itself for this rank
+        self.launcher_variables = remove_launcher_variables()
 
     def next_order(self) -> Message | None:
         """None when it is time to stop."""
@@ -69,7 +77,8 @@ class RankClient:
         # MPI reuses the identity of a freed communicator, and a failed test may have left messages on its own.
         if self._last and last_was_clean:
             self._last.close()
-        self._trouble, self._finished = None, set()
+        self._trouble = None
+        self._finished = set()
         comm = None
         if self._everyone:
             from trtconform.execution.comm import duplicate
@@ -90,5 +99,6 @@ class RankClient:
                 self._trouble = self._trouble or message["text"]
             elif message["kind"] == "finished":
                 self._finished.update(message["ranks"])
-        gone = sorted(self._finished.intersection(peers))
-        return self._trouble or (f"rank {gone[0]} finished the test without it" if gone else None)
+        if not self._trouble and (gone := self._finished.intersection(peers)):
+            return f"rank {min(gone)} finished the test without it"
+        return self._trouble

@@ -30,7 +30,8 @@ class GuardedComm(MPI.Intracomm):
     @functools.cached_property
     def members(self) -> tuple[int, ...]:
         """The ranks of this communicator, as the whole run numbers them."""
-        group, everyone = self.Get_group(), MPI.COMM_WORLD.Get_group()
+        group = self.Get_group()
+        everyone = MPI.COMM_WORLD.Get_group()
         try:
             return tuple(group.Translate_ranks(None, everyone))
         finally:

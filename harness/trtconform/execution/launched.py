@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trtconform.errors import InputError
+
 _LAUNCHERS = (
     # name, rank, size, ranks on this machine
     ("Open MPI's launcher", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -50,6 +52,17 @@ def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     if detect(environment) is None:
         return dict(environment)
     return {name: value for name, value in environment.items() if not _is_the_launchers(name)}
+
+
+def remove_launcher_variables() -> dict[str, str]:
+    """Take them out of this process, or a program that it starts would take itself for this rank. Returns them."""
+    return {name: os.environ.pop(name) for name in os.environ.keys() - without_launcher(os.environ).keys()}
+
+
+def refuse_torchrun(instead: str) -> None:
+    """torchrun's processes are no MPI ranks: each would do the whole run, and write the same reports."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(f"trtconform cannot run under torchrun, whose processes are not MPI ranks. Run {instead}.")
 
 
 def _is_the_launchers(name: str) -> bool:

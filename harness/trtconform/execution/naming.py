@@ -5,11 +5,19 @@ from collections.abc import Iterable
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """As in ``rank 1`` or ``ranks 0, 2``."""
     numbers = sorted(ranks)
-    return f"rank{'s' * (len(numbers) != 1)} {', '.join(map(str, numbers))}"
+    noun = "rank" if len(numbers) == 1 else "ranks"
+    return f"{noun} {', '.join(map(str, numbers))}"
+
+
+def count_ranks(count: int) -> str:
+    """As in ``1 rank`` or ``4 ranks``."""
+    return "1 rank" if count == 1 else f"{count} ranks"
 
 
 def name_exit(code: int) -> str:
+    """How a process ended, by the code that `subprocess` gives."""
     if code >= 0:
         return f"exited with code {code}"
     try:

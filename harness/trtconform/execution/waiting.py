@@ -26,7 +26,8 @@ def watched_by(lookout: Lookout) -> Iterator[None]:
 
 def wait_until(done: Callable[[], object], what: str, peers: Collection[int]) -> None:
     start = time.monotonic()
-    reason, deadline = None, 0.0
+    reason = None
+    deadline = 0.0
     while not done():
         now = time.monotonic()
         if now - start < _SPIN_SECONDS:
@@ -35,6 +36,7 @@ def wait_until(done: Callable[[], object], what: str, peers: Collection[int]) ->
         time.sleep(min(0.002, (now - start) / 20))
         if reason is None:
             # What a peer sent just before it stopped may still be on its way.
-            reason, deadline = _lookouts[-1](peers) if _lookouts else None, now + _LAST_CHANCE_SECONDS
+            reason = _lookouts[-1](peers) if _lookouts else None
+            deadline = now + _LAST_CHANCE_SECONDS
         elif now > deadline:
             raise PeerStopped(f"was waiting in {what}, but {reason}. Every rank must make the same collective calls.")

@@ -5,7 +5,7 @@ import itertools
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +13,13 @@ import pytest
 
 from trtconform._util.files import write_atomically
 from trtconform.errors import TrtconformError
-from trtconform.execution.launched import detect
+from trtconform.execution.launched import detect, refuse_torchrun
 from trtconform.execution.naming import name_ranks
+from trtconform.execution.pool import RankPool
 from trtconform.execution.rounds import Round, Timeouts
 from trtconform.pytest_plugin import benchmarks, matrix, merging
 from trtconform.pytest_plugin.options import settings_of
-from trtconform.pytest_plugin.ranks import PytestRanks
+from trtconform.pytest_plugin.ranks import PLAIN_TEST_REMEDY, PytestRanks
 from trtconform.pytest_plugin.reporter import backend_name
 from trtconform.pytest_plugin.state import LAUNCHED_POOL
 
@@ -38,8 +39,11 @@ class Kind(NamedTuple):
 
 def check_request(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
     """Refuse at once what cannot be done."""
-    settings, pool, launch = settings_of(config), config.stash.get(LAUNCHED_POOL, None), detect()
+    settings = settings_of(config)
+    pool = config.stash.get(LAUNCHED_POOL, None)
+    launch = detect()
     try:
+        refuse_torchrun("plain pytest, which starts the ranks itself, or `mpirun -np N pytest`")
         backend = backend_name(config)
     except TrtconformError as error:
         raise pytest.UsageError(str(error)) from None
@@ -49,35 +53,62 @@ def check_request(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
         )
     if launch and launch.size > 1:
         raise pytest.UsageError(
-            f"these tests use trtconform, which {launch.launcher} hid until it was too late to take over the ranks. "
-            f"Add --trtconform-ranks={launch.size} to the command."
+            f"these tests use trtconform, but that did not show when they were collected apart from {launch.launcher}, "
+            f"and now it is too late to take over its ranks. Add --trtconform-ranks={launch.size} to the command."
         )
     if pool and (impossible := set(settings.ranks or ()) - {1, pool.size}):
         raise pytest.UsageError(
             f"--ranks asks for {min(impossible)} ranks, but the launcher started {pool.size}. Drop --ranks, or run "
             "plain pytest, which starts the ranks itself."
         )
-    if pool and len({_kind(item) for item in items if matrix.ranks_of(item) == pool.size} - {None}) > 1:
+    kinds = set(_kinds(config, items).values())
+    if pool and len({kind for kind in kinds if kind.ranks == pool.size}) > 1:
         raise pytest.UsageError(
             "tf32 needs processes of its own, and the launcher starts only one set. Run --precision tf32 by itself, "
             "or run plain pytest."
         )
+    if kinds and _debugging(config) and not config.option.collectonly:
+        raise pytest.UsageError(
+            f"--pdb and --trace cannot reach the tests that run on {min(kinds).ranks} ranks. Run plain pytest with "
+            "--ranks 1, or drop the option: -l, -s and --rank-stacks SECONDS show what the ranks do."
+        )
 
 
-def _kind(item: pytest.Item) -> Kind | None:
-    """None for a test that needs no ranks. With --pdb, one rank is this process, where the debugger can reach it."""
-    ranks = matrix.ranks_of(item)
-    option = item.config.option
-    if ranks is None or item.get_closest_marker("skip") or option.setuponly or option.setupplan:
-        return None
-    return None if ranks == 1 and (option.usepdb or option.trace) else Kind(ranks, matrix.precision_of(item) == "tf32")
+def _debugging(config: pytest.Config) -> bool:
+    return getattr(config.option, "usepdb", False) or getattr(config.option, "trace", False)
+
+
+def _runs_tests(config: pytest.Config) -> bool:
+    return not (config.option.setuponly or config.option.setupplan)
+
+
+def _kinds(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[pytest.Item, Kind]:
+    """The tests that do not run in this process. Under a launcher, plain tests run on all its ranks."""
+    if not _runs_tests(config):
+        return {}
+    kinds = {}
+    for item in items:
+        ranks = matrix.ranks_of(item)
+        for_the_debugger = ranks == 1 and _debugging(config)
+        if ranks and not for_the_debugger and not item.get_closest_marker("skip"):
+            kinds[item] = Kind(ranks, matrix.precision_of(item) == "tf32")
+    if pool := config.stash.get(LAUNCHED_POOL, None):
+        launched = next((kind for kind in kinds.values() if kind.ranks == pool.size), Kind(pool.size, tf32=False))
+        kinds |= {item: launched for item in items if not matrix.uses_trtconform(item)}
+    return kinds
 
 
 class Controller:
+    """The plugin that hands tests to ranks. It is there only in a run that needs it."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         settings = settings_of(config)
         self.timeouts = Timeouts(settings.rank_timeout, settings.rank_stacks, self._show)
+        self.launched = config.stash.get(LAUNCHED_POOL, None)
+        self.kinds: dict[pytest.Item, Kind] = {}
+        self.queues: dict[Kind, list[pytest.Item]] = defaultdict(list)
+        self.following: dict[pytest.Item, pytest.Item] = {}
         self.pools: dict[Kind, PytestRanks] = {}
         self.cannot_start: dict[Kind, str] = {}
         self.complaints: set[str] = set()
@@ -89,18 +120,35 @@ class Controller:
             terminal.write_line(text)
             terminal.flush()
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> None:
-        self.queues: dict[Kind | None, list[pytest.Item]] = defaultdict(list)
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        self.kinds = _kinds(self.config, session.items)
         for item in session.items:
-            self.queues[_kind(item)].append(item)
+            if item in self.kinds:
+                self.queues[self.kinds[item]].append(item)
         self.following = {item: after for queue in self.queues.values() for item, after in itertools.pairwise(queue)}
-        if LAUNCHED_POOL in self.config.stash and (path := getattr(self.config.option, "xmlpath", None)):
+        if self.launched and (path := getattr(self.config.option, "xmlpath", None)):
             write_atomically(Path(os.path.expandvars(path)).expanduser(), _UNFINISHED)
+        result = yield
+        if (
+            self.launched
+            and not self.launched.ended
+            and _runs_tests(self.config)
+            and not self.config.option.collectonly
+        ):
+            self._collect_on_idle_ranks(Kind(self.launched.size, tf32=False))
+        return result
+
+    def _collect_on_idle_ranks(self, kind: Kind) -> None:
+        """They may find tests that this process did not."""
+        try:
+            self._start(kind)
+        except TrtconformError as error:
+            self._complain(f"collection on {kind.ranks} ranks", str(error))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        if (kind := _kind(item)) is None:
+        if (kind := self.kinds.get(item)) is None:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         self.busy = kind
@@ -117,26 +165,30 @@ class Controller:
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
+    def _launched_pool(self, kind: Kind) -> RankPool | None:
+        return self.launched if self.launched and self.launched.size == kind.ranks else None
+
+    def _start(self, kind: Kind) -> None:
+        self.pools[kind] = PytestRanks(self.config, kind.ranks, self.timeouts, self._launched_pool(kind))
+        if disagreement := self.pools[kind].start(self.queues[kind], with_tf32=kind.tf32):
+            self._complain(f"collection on {kind.ranks} ranks", disagreement)
+
     def _run(self, item: pytest.Item, kind: Kind) -> list[pytest.TestReport]:
-        launched = self.config.stash.get(LAUNCHED_POOL, None)
-        pool = launched if launched and launched.size == kind.ranks else None
-        if pool and pool.ended:
+        if (pool := self._launched_pool(kind)) and pool.ended:
             return merging.not_run(item, "the launcher's ranks were lost earlier; plain pytest would start new ones")
         if kind in self.cannot_start:
             return merging.not_run(item, self.cannot_start[kind])
         if kind not in self.pools:
             try:
-                self.pools[kind] = PytestRanks(self.config, kind.ranks, self.timeouts, pool)
-                disagreement = self.pools[kind].start(self.queues[kind], with_tf32=kind.tf32)
+                self._start(kind)
             except TrtconformError as error:
                 self._dismiss(kind)
                 self.cannot_start[kind] = f"{kind.ranks} ranks could not be started"
                 return merging.refused(item, str(error))
-            if disagreement:
-                self._complain(f"collection on {kind.ranks} ranks", disagreement)
         ranks = self.pools[kind]
         if lacking := ranks.lacking(item):
-            return merging.refused(item, f"{name_ranks(lacking)} did not collect this test")
+            cause = f"{name_ranks(lacking)} did not collect this test"
+            return merging.refused(item, cause if matrix.uses_trtconform(item) else f"{cause}. {PLAIN_TEST_REMEDY}")
         result = ranks.run(item, self.following.get(item))
         if result.fault:
             self._dismiss(kind)
@@ -149,7 +201,7 @@ class Controller:
             for done in result.of_kind(0, "done"):
                 for measurement in done["benchmarks"]:
                     benchmarks.adopt(item, measurement)
-        said = [each for rank in sorted(result.messages) for each in result.of_kind(rank, "warning")]
+        said = [warning for rank in sorted(result.messages) for warning in result.of_kind(rank, "warning")]
         for name, text, file, line in dict.fromkeys((w["category"], w["text"], w["file"], w["line"]) for w in said):
             category = getattr(builtins, name, None) or type(name, (Warning,), {})
             message = warnings.WarningMessage(category(text), category, file, line)
@@ -160,7 +212,7 @@ class Controller:
                 if not title.startswith("Captured log"):
                     self._show(content.rstrip())
             for report in reports:
-                report.sections = [each for each in report.sections if each[0].startswith("Captured log")]
+                report.sections = [section for section in report.sections if section[0].startswith("Captured log")]
 
     def _complain(self, subject: str, text: str) -> None:
         """Report an error that belongs to no test."""
@@ -186,4 +238,5 @@ class Controller:
 
 
 def _fail(report: pytest.TestReport, text: str) -> None:
-    report.outcome, report.longrepr = "failed", f"{report.longrepr}\n\n{text}" if report.failed else text
+    report.longrepr = f"{report.longrepr}\n\n{text}" if report.failed else text
+    report.outcome = "failed"

@@ -6,6 +6,7 @@ import pytest
 
 from trtconform._util.parsing import MOST_RANKS
 from trtconform.errors import InputError
+from trtconform.execution.naming import count_ranks
 from trtconform.precision import Precision
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.state import IS_RANK, LAUNCHED_POOL, NOT_CHECKED
@@ -26,7 +27,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         requested = _requested(metafunc.config) or ()
         counts = sorted({*usual, *(count for count in on_request if count in requested)})
         metafunc.fixturenames.append(_RANKS)
-        metafunc.parametrize(_RANKS, counts, ids=[f"{count}rank{'s' * (count != 1)}" for count in counts])
+        metafunc.parametrize(_RANKS, counts, ids=[count_ranks(count).replace(" ", "") for count in counts])
 
 
 def _parametrized_by_hand(metafunc: pytest.Metafunc) -> bool:
@@ -49,7 +50,7 @@ def _precisions(metafunc: pytest.Metafunc) -> list[object]:
     if marker.kwargs.get("by_default") and getattr(metafunc.config.option, "trtconform_precision", None) is None:
         return list(allowed)
     skip = pytest.mark.skip(reason=f"needs --precision {' or '.join(allowed)}")
-    return [each for each in asked if each in allowed] or [pytest.param(each, marks=skip) for each in allowed[:1]]
+    return [name for name in asked if name in allowed] or [pytest.param(name, marks=skip) for name in allowed[:1]]
 
 
 def _counts(marker: pytest.Mark) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -88,15 +89,15 @@ def ranks_of(item: pytest.Item) -> int | None:
 
 
 def precision_of(item: pytest.Item) -> str | None:
-    given = item.callspec.params.get("precision") if hasattr(item, "callspec") else None
-    return str(given) if isinstance(given, str) else None
+    value = item.callspec.params.get("precision") if hasattr(item, "callspec") else None
+    return str(value) if isinstance(value, str) else None
 
 
 def exists(item: pytest.Item) -> bool:
     """One parameter of a test can be marked for some precisions only."""
     marks = item.callspec.marks if hasattr(item, "callspec") and uses_trtconform(item) and precision_of(item) else ()
     return all(
-        precision_of(item) in [str(each).lower() for each in mark.args] for mark in marks if mark.name == "precisions"
+        precision_of(item) in [str(name).lower() for name in mark.args] for mark in marks if mark.name == "precisions"
     )
 
 
@@ -110,7 +111,8 @@ def select(config: pytest.Config, items: list[pytest.Item]) -> None:
     items[:] = [item for item in items if wanted[item]]
     config.hook.pytest_deselected(items=dropped)
 
-    pool, present = config.stash.get(LAUNCHED_POOL, None), {ranks_of(item) or 1 for item in items}
+    pool = config.stash.get(LAUNCHED_POOL, None)
+    present = {ranks_of(item) or 1 for item in items}
     others = Counter(ranks_of(item) or 1 for item in dropped)
     if pool and pool.size not in present and max(others, default=1) > 1:
         raise pytest.UsageError(
@@ -121,7 +123,7 @@ def select(config: pytest.Config, items: list[pytest.Item]) -> None:
     config.stash[NOT_CHECKED] = [
         *config.stash.get(NOT_CHECKED, []),
         *(
-            f"{tests} test{'s' * (tests != 1)} on {count} rank{'s' * (count != 1)}: {why}"
+            f"{tests} {'test' if tests == 1 else 'tests'} on {count_ranks(count)}: {why}"
             for count, tests in sorted(others.items())
         ),
         *(

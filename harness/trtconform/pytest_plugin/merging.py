@@ -9,6 +9,7 @@ import pytest
 from trtconform.execution.channel import Message
 from trtconform.execution.naming import name_ranks
 from trtconform.execution.rounds import Round, without_noise
+from trtconform.pytest_plugin.matrix import uses_trtconform
 from trtconform.pytest_plugin.state import FAILURE_ATTRIBUTE, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
 from trtconform.result import merge as merge_records
 
@@ -39,26 +40,37 @@ def merge(item: pytest.Item, result: Round, size: int) -> list[pytest.TestReport
     endings = [(rank, message) for rank, message in body if message["when"] == "call" or message["outcome"] != "passed"]
     teardowns = [(rank, message) for rank, message in said if message["when"] == "teardown"]
     in_teardown = len({rank for rank, _ in endings}) == size
+    ranks = set(range(size))
+    if not uses_trtconform(item):  # A plain MPI test may skip on some of its ranks.
+        endings = [(rank, message) for rank, message in endings if not _is_skip(message)] or endings
+        ranks = {rank for rank, _ in endings}
 
-    when, verdict = _body_verdict(endings, size, None if in_teardown else result.fault)
+    when, verdict = _body_verdict(endings, ranks, None if in_teardown else result.fault)
     broken = [(rank, message) for rank, message in teardowns if message["outcome"] == "failed"]
-    broken = _primary(broken) or ([] if verdict["outcome"] != "passed" else broken)
+    if _primary(broken) or verdict["outcome"] != "passed":
+        broken = _primary(broken)
     late = _describe(broken, result.fault if in_teardown else None)
 
     reports = [] if when == "setup" else [report(item, "setup")]
     reports += [report(item, when, **verdict), report(item, "teardown", "failed" if late else "passed", late)]
     last = dict(said)
     records = [message["record"] for message in last.values() if message["record"]]
-    for each in reports:
-        each.duration = max((message["duration"] for _, message in said if message["when"] == each.when), default=0.0)
-        each.user_properties = [tuple(pair) for pair in last[min(last)]["properties"]] if last else []
-        if each.when != "setup" or not each.passed:
-            each.sections = sections(result, size, "call" if when == "call" else "setup")
+    for merged in reports:
+        merged.duration = max(
+            (message["duration"] for _, message in said if message["when"] == merged.when), default=0.0
+        )
+        merged.user_properties = [tuple(pair) for pair in last[min(last)]["properties"]] if last else []
+        if merged.when != "setup" or not merged.passed:
+            merged.sections = sections(result, size, "call" if when == "call" else "setup")
         if result.failure:
-            setattr(each, FAILURE_ATTRIBUTE, str(result.failure))
+            setattr(merged, FAILURE_ATTRIBUTE, str(result.failure))
         if records:
-            setattr(each, RECORD_ATTRIBUTE, merge_records(records))
+            setattr(merged, RECORD_ATTRIBUTE, merge_records(records))
     return reports
+
+
+def _is_skip(message: Message) -> bool:
+    return bool(message["skip"]) and message["wasxfail"] is None
 
 
 def _primary(failures: Said) -> Said:
@@ -66,33 +78,38 @@ def _primary(failures: Said) -> Said:
     return [(rank, message) for rank, message in failures if not message["stopped"]]
 
 
-def _body_verdict(endings: Said, size: int, fault: str | None) -> tuple[When, dict[str, Any]]:
+def _body_verdict(endings: Said, ranks: set[int], fault: str | None) -> tuple[When, dict[str, Any]]:
     expected = [
         message for _, message in endings if message["outcome"] == "skipped" and message["wasxfail"] is not None
     ]
-    skips = [(rank, message) for rank, message in endings if message["skip"] and message["wasxfail"] is None]
+    skips = [(rank, message) for rank, message in endings if _is_skip(message)]
     failures = [(rank, message) for rank, message in endings if message["outcome"] == "failed"]
     if expected:  # an expected failure need not come on every rank
-        failures = [each for each in _primary(failures) if not each[1]["text"].startswith("[XPASS(strict)]")]
+        failures = [
+            (rank, message) for rank, message in _primary(failures) if not message["text"].startswith("[XPASS(strict)]")
+        ]
 
     if causes := _primary(failures):
         in_setup = all(message["when"] == "setup" for _, message in causes)
         return "setup" if in_setup else "call", {"outcome": "failed", "longrepr": _describe(causes, fault)}
-    if skips and len(skips) < size:
+    if skips and len(skips) < len(ranks):
         skipped = [rank for rank, _ in skips]
         text = (
             f"{name_ranks(skipped)} skipped ({skips[0][1]['skip'][2].removeprefix('Skipped: ')}) while "
-            f"{name_ranks(set(range(size)) - set(skipped))} went on. A test must skip on all its ranks or on none."
+            f"{name_ranks(ranks - set(skipped))} went on. A test must skip on all its ranks or on none."
         )
         return "call", {"outcome": "failed", "longrepr": "\n\n".join(filter(None, [text, fault]))}
     if fault or failures:
         return "call", {"outcome": "failed", "longrepr": fault or _describe(failures, None)}
-    first: Message = expected[0] if expected else endings[0][1] if endings else {"when": "setup", "outcome": "passed"}
+    candidates = [*expected, *(message for _, message in endings), {"when": "setup", "outcome": "passed"}]
+    first = candidates[0]
     verdict = {
         "outcome": first["outcome"],
         "longrepr": tuple(first["skip"]) if first.get("skip") else first.get("text") or None,
     }
-    return first["when"], verdict | ({} if first.get("wasxfail") is None else {"wasxfail": first["wasxfail"]})
+    if first.get("wasxfail") is not None:
+        verdict["wasxfail"] = first["wasxfail"]
+    return first["when"], verdict
 
 
 def _describe(failures: Said, fault: str | None) -> str | None:
@@ -101,9 +118,11 @@ def _describe(failures: Said, fault: str | None) -> str | None:
     for rank, message in failures:
         # Tracebacks show arguments, such as the world, that differ by rank even where the failure is the same.
         groups[message["cause"] + message["text"].rpartition("\n")[2]].append((rank, message))
-    causes, tracebacks = [], []
+    causes = []
+    tracebacks = []
     for group in groups.values():
-        who, (rank, message) = name_ranks(rank for rank, _ in group), group[0]
+        who = name_ranks(rank for rank, _ in group)
+        rank, message = group[0]
         cause = message["cause"].strip().partition("\n")[0].removeprefix("trtconform.errors.")
         causes.append(f"{who}: {cause}")
         tracebacks.append(f"[{who}{f', as on rank {rank}' if len(group) > 1 else ''}]\n{message['text']}")

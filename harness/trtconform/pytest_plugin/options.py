@@ -111,6 +111,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "case-timeout": _option("SECONDS", _seconds, "for one node test or pattern (default 60; 0: never)"),
 }
 
+PATH_FLAGS = {
+    f"--{prefix}{name}"
+    for name, spec in OPTIONS.items()
+    if spec.get("metavar") in ("DIR", "FILE", "PATH", "SOURCE", "DATA")
+    for prefix in ("", "trtconform-")
+}
+
 
 def mentioned(args: Sequence[str], flag: str) -> bool:
     return any(str(arg).partition("=")[0] == flag for arg in args)
@@ -122,14 +129,17 @@ def values_among(args: Sequence[str]) -> list[str]:
     return [value for flag, value in itertools.pairwise(args) if flag in flags]
 
 
-def add_options(parser: pytest.Parser, args: Sequence[str]) -> None:
+def add_options(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
+    """Returns the short names that the project has taken for itself."""
+    taken = [f"--{name}" for name in OPTIONS if _taken(parser, f"--{name}")]
     helping = mentioned(args, "-h") or mentioned(args, "--help")
     group = parser.getgroup("trtconform", "trtconform: TensorRT conformance")
     for name, spec in OPTIONS.items():
         flags = [f"--trtconform-{name}"]
-        if (helping or mentioned(args, f"--{name}")) and not _taken(parser, f"--{name}"):
+        if (helping or mentioned(args, f"--{name}")) and f"--{name}" not in taken:
             flags.insert(0, f"--{name}")
         group.addoption(*flags, dest=f"trtconform_{name.replace('-', '_')}", default=None, **spec)
+    return taken
 
 
 def _taken(parser: pytest.Parser, flag: str) -> bool:
@@ -137,6 +147,8 @@ def _taken(parser: pytest.Parser, flag: str) -> bool:
 
 
 def settings_of(config: pytest.Config) -> Settings:
-    given = {field.name: getattr(config.option, f"trtconform_{field.name}", None) for field in fields(Settings)}
-    given["gate"] = given["gate"] or (given["baseline"] and True)
-    return Settings(**{name: value for name, value in given.items() if value is not None})
+    """The values of the options, with the defaults of those that were not given."""
+    values = {field.name: getattr(config.option, f"trtconform_{field.name}", None) for field in fields(Settings)}
+    if values["baseline"]:
+        values["gate"] = True
+    return Settings(**{name: value for name, value in values.items() if value is not None})

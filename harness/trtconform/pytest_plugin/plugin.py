@@ -1,5 +1,6 @@
 """The entry point. In a project that does not use trtconform, these hooks find nothing to do."""
 
+import os
 from collections.abc import Generator
 from pathlib import Path
 
@@ -7,9 +8,17 @@ import pytest
 
 from trtconform.errors import PeerStopped, TrtconformError
 from trtconform.execution.launched import detect
-from trtconform.pytest_plugin import matrix, options
+from trtconform.pytest_plugin import matrix, options, path_options
 from trtconform.pytest_plugin.reporter import Reporter
-from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX, IS_RANK, RECORD, RECORD_ATTRIBUTE, UNMATCHED
+from trtconform.pytest_plugin.state import (
+    CASE_FILE_SUFFIX,
+    IS_RANK,
+    LAUNCHED_POOL,
+    RECORD,
+    RECORD_ATTRIBUTE,
+    SUBORDINATE_PLUGIN,
+    UNMATCHED,
+)
 from trtconform.result import Error
 
 pytest_plugins = ["trtconform.pytest_plugin.fixtures"]
@@ -20,22 +29,42 @@ _PACKAGE = Path(__file__).parents[1]
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
+    if path_options.plan_restart(early_config, args):
+        return (yield)
     paths = early_config.known_args_namespace.file_or_dir
     for value in options.values_among(args):
         if value in paths and Path(value).suffix != ".py":
             paths.remove(value)
-    if (launch := detect()) and launch.size > 1:
-        from trtconform.pytest_plugin import takeover
-
-        if takeover.project_uses_us(early_config, args):
-            try:
-                takeover.take_over(early_config, launch)
-            except TrtconformError as error:
-                raise pytest.UsageError(str(error)) from None
+    _take_over_a_launch(early_config, args)
     try:
         return (yield)
     finally:
-        options.add_options(parser, args)
+        path_options.split_again(args, options.add_options(parser, args))
+
+
+def _take_over_a_launch(config: pytest.Config, args: list[str]) -> None:
+    launch = detect()
+    started_by_pytest = config.pluginmanager.has_plugin(SUBORDINATE_PLUGIN) or "PYTEST_XDIST_WORKER" in os.environ
+    if launch is None or launch.size == 1 or started_by_pytest:
+        return
+    from trtconform.pytest_plugin import takeover
+
+    try:
+        if takeover.is_needed(config, args):
+            takeover.take_over(config, launch)
+    except TrtconformError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    return path_options.restart(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if LAUNCHED_POOL in session.config.stash and session.config.pluginmanager.has_plugin("dsession"):
+        raise pytest.UsageError("pytest-xdist cannot use a launcher's ranks. Drop -n, or run plain pytest with it.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -59,7 +88,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
-    collected, items[:] = list(items), filter(matrix.exists, list(items))
+    collected = list(items)
+    items[:] = filter(matrix.exists, collected)
     yield
     if not config.stash.get(IS_RANK, False):
         _take_charge(config, items, collected)
@@ -69,7 +99,8 @@ def _take_charge(config: pytest.Config, items: list[pytest.Item], collected: lis
     if not any(map(matrix.uses_trtconform, items)):
         if items and options.settings_of(config).gate:
             raise pytest.UsageError("--gate: no selected test uses trtconform, so there is nothing to gate.")
-        return
+        if LAUNCHED_POOL not in config.stash:
+            return
     from trtconform.pytest_plugin.controller import Controller, check_request
     from trtconform.pytest_plugin.expecting import Expectations
 

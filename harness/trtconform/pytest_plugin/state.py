@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 
 CASE_FILE_SUFFIX = ".trtconform.toml"
 WORKER_MODULE = "trtconform.pytest_plugin.worker"
+PROBE_MODULE = "trtconform.pytest_plugin.probe"
+SUBORDINATE_PLUGIN = "trtconform-subordinate"
 
 BACKEND = pytest.StashKey[str]()
 """On the config: the backend's name, once ``auto`` is resolved."""
 LAUNCHED_POOL: pytest.StashKey[RankPool] = pytest.StashKey()
 """On the config: the ranks that mpirun started."""
 IS_RANK = pytest.StashKey[bool]()
-"""On the config: this process is a rank, and reports to a controller."""
+"""On the config: this process is a rank or the probe, and reports to another pytest."""
 WORLD: pytest.StashKey[World] = pytest.StashKey()
 """On the config of a rank: the world of the test that is running."""
 LOOKAHEAD: pytest.StashKey[Lookahead] = pytest.StashKey()

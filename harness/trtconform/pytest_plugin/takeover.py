@@ -1,57 +1,49 @@
 """Under mpirun, turning the launched pytest processes into one controller and a pool of ranks.
 
 This must be decided before any test module is imported: a module may start MPI, which a launched process can do only
-once, and which the rank's own child process has to do.
+once, and which the rank's own child process has to do. So the tests are first collected in a process apart, the probe,
+which knows nothing of the launcher. Every launched process asks its own, and all get the same answer.
 """
 
+import contextlib
 import os
-import re
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatch
-from pathlib import Path
+from collections.abc import Sequence
 
 import pytest
 
+from trtconform.errors import SetupError
 from trtconform.execution import agent
-from trtconform.execution.launched import Launch, without_launcher
+from trtconform.execution.launched import Launch, remove_launcher_variables
 from trtconform.execution.pool import RankPool, agent_environment
 from trtconform.execution.rounds import Timeouts, await_round
-from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX, LAUNCHED_POOL, WORKER_MODULE
+from trtconform.pytest_plugin.options import mentioned
+from trtconform.pytest_plugin.state import LAUNCHED_POOL, PROBE_MODULE, WORKER_MODULE
 
-_SIGNS = re.compile(rb"mark\.ranks\b|\btrtconform\b|\bbuild_engine\b")
+_PROBE_SECONDS = 120.0
+_PROBE_EXIT_SECONDS = 10.0
 
 
-def project_uses_us(config: pytest.Config, args: Sequence[str]) -> bool:
-    if any(str(arg).startswith("--trtconform-") for arg in args):
+def is_needed(config: pytest.Config, args: Sequence[str]) -> bool:
+    """Whether a selected test uses trtconform. A wrong no cannot pass: `check_request` refuses such a run."""
+    if mentioned(args, "--trtconform-ranks"):
         return True
-    named = [Path(str(arg).partition("::")[0]) for arg in config.known_args_namespace.file_or_dir]
-    usual = [path for pattern in config.getini("testpaths") for path in config.rootpath.glob(pattern)]
-    roots = [path.absolute() for path in named if path.exists()] or usual or [config.invocation_params.dir]
-    above = {
-        parent / "conftest.py" for root in roots for parent in root.parents if parent.is_relative_to(config.rootpath)
-    }
-    for path in (*above, *(path for root in roots for path in _sources(root, config.getini("norecursedirs")))):
-        try:
-            if path.name.lower().endswith(CASE_FILE_SUFFIX) or _SIGNS.search(path.read_bytes()):
-                return True
-        except OSError:
-            continue
-    return False
-
-
-def _sources(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
-    if root.is_file():
-        yield root
-    for folder, folders, files in os.walk(root):
-        folders[:] = [
-            name
-            for name in folders
-            if not any(fnmatch(name, pattern) for pattern in skipped)
-            and not any(Path(folder, name, sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
-        ]
-        yield from (Path(folder, name) for name in files if name.lower().endswith((".py", CASE_FILE_SUFFIX)))
+    arguments = [str(argument) for argument in config.invocation_params.args]
+    if getattr(config.known_args_namespace, "cov_source", None):
+        arguments.append("--no-cov")
+    try:
+        probe = RankPool(PROBE_MODULE, 1)
+    except SetupError:
+        return False
+    with contextlib.closing(probe):
+        if await_round(probe, "hello", Timeouts(_PROBE_SECONDS)).fault:
+            return False
+        probe.send("start", arguments=arguments, folder=config.invocation_params.dir, path=sys.path, environment={})
+        answers = await_round(probe, "collected", Timeouts(_PROBE_SECONDS)).of_kind(0, "collected")
+        if not probe.ended:
+            await_round(probe, "exit", Timeouts(_PROBE_EXIT_SECONDS))
+    return any(answer["uses_trtconform"] for answer in answers)
 
 
 def take_over(config: pytest.Config, launch: Launch) -> None:
@@ -59,10 +51,10 @@ def take_over(config: pytest.Config, launch: Launch) -> None:
     if launch.rank:
         orders = agent_environment(WORKER_MODULE, launch.size, None, neighbours=launch.neighbours)
         os.execve(sys.executable, agent.command(), os.environ | orders)
-    config.stash[LAUNCHED_POOL] = pool = RankPool(WORKER_MODULE, launch.size, launch=launch)
+    pool = RankPool(WORKER_MODULE, launch.size, launch=launch)
+    config.stash[LAUNCHED_POOL] = pool
     config.add_cleanup(lambda: _release(pool))
-    for name in os.environ.keys() - without_launcher(os.environ).keys():
-        del os.environ[name]
+    remove_launcher_variables()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # how Open MPI and Slurm pass on Ctrl-C
 
 

@@ -8,53 +8,45 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest._io import TerminalWriter
 
 from trtconform.errors import PeerStopped
 from trtconform.execution.channel import Message
 from trtconform.execution.client import RankClient
-from trtconform.pytest_plugin import benchmarks
-from trtconform.pytest_plugin.state import BACKEND, IS_RANK, RECORD_ATTRIBUTE, WORLD
-
-_CONTROLLERS_JOB: dict[str, Any] = {
-    **dict.fromkeys(("xmlpath", "log_file", "report_log", "htmlpath", "pastebin", "numprocesses"), None),
-    **dict.fromkeys(
-        ("lf", "failedfirst", "newfirst", "cacheclear", "stepwise", "stepwise_skip", "usepdb", "trace"), False
-    ),
-    "keyword": "",
-    "markexpr": "",
-    "deselect": None,
-    "maxfail": 0,
-    "dist": "no",
-    "tx": [],
-    "continue_on_collection_errors": True,
-}
+from trtconform.execution.launched import remove_launcher_variables
+from trtconform.pytest_plugin import benchmarks, matrix
+from trtconform.pytest_plugin.state import BACKEND, RECORD_ATTRIBUTE, WORLD
+from trtconform.pytest_plugin.subordinate import Subordinate
 
 
-class Worker:
+class Worker(Subordinate):
+    """A launcher's rank collects what the command selects; any other collects the files that it is told to."""
+
     def __init__(self, client: RankClient, start: Message) -> None:
-        self.client, self.start = client, start
+        super().__init__(client, start)
         self.errors: list[str] = []
+        self.unshuffled: dict[pytest.Item, int] = {}
+        self.in_plain_test = False
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
-        config.stash[IS_RANK], config.stash[BACKEND] = True, self.start["backend"]
-        config.args = self.start["files"]
-        vars(config.option).update(_CONTROLLERS_JOB, trtconform_ranks=(self.client.size,))
+    def run(self) -> int:
+        if self.start["launched"]:
+            os.environ.update(self.client.launcher_variables)  # the project's own MPI tests may read them
+        if coverage_file := self.start["coverage_file"]:  # pytest-cov combines every file that is named like this
+            os.environ["COVERAGE_FILE"] = f"{coverage_file}.rank{self.client.rank}-{os.getpid()}"
+        return super().run()
+
+    def configure(self, config: pytest.Config) -> None:
+        super().configure(config)
+        config.stash[BACKEND] = self.start["backend"]
+        vars(config.option).update(self.start["options"], trtconform_ranks=(self.client.size,))
+        if not self.start["launched"]:
+            config.args = self.start["files"]
+            vars(config.option).update(keyword="", markexpr="", deselect=None)
         if config.option.basetemp:  # pytest empties it
             Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
             config.option.basetemp = Path(config.option.basetemp, f"rank{self.client.rank}-{os.getpid()}")
-        benchmarks.silence(config)
-        return (yield)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        plugins = session.config.pluginmanager
-        for name in ("lfplugin", "nfplugin"):  # they write the cache
-            if plugins.has_plugin(name):
-                plugins.unregister(name=name)
-        if terminal := plugins.get_plugin("terminalreporter"):
-            terminal._tw = TerminalWriter(Path(os.devnull).open("w"))  # noqa: SIM115
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self.unshuffled[item] = len(self.unshuffled)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -63,9 +55,16 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = {address(item): item for item in session.items}
-        self.client.channel.send("collected", tests=list(items), errors=self.errors)
+        # The controller sets the order, so a plugin may shuffle the tests differently on each rank.
+        items = {address(item): item for item in sorted(session.items, key=lambda item: self.unshuffled.get(item, -1))}
+        plain = {test for test, item in items.items() if not matrix.uses_trtconform(item)}
+        self.client.channel.send("collected", tests=list(items), plain=sorted(plain), errors=self.errors)
         while order := self.client.next_order():
+            self.in_plain_test = order["test"] in plain
+            if self.in_plain_test:
+                os.environ.update(self.client.launcher_variables)
+            else:
+                remove_launcher_variables()
             with self.client.fresh_world(last_was_clean=order["last_was_clean"]) as world:
                 session.config.stash[WORLD] = world
                 item = items[order["test"]]
@@ -99,8 +98,10 @@ class Worker:
             properties=report.user_properties,
             record=getattr(report, RECORD_ATTRIBUTE, None),
         )
-        if report.failed or report.skipped:
-            self.client.give_up("skipped" if report.skipped and not hasattr(report, "wasxfail") else "failed")
+        if report.failed or (report.skipped and hasattr(report, "wasxfail")):
+            self.client.give_up("failed")
+        elif report.skipped and not self.in_plain_test:
+            self.client.give_up("skipped")
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
@@ -117,16 +118,5 @@ def address(item: pytest.Item) -> str:
     return f"{path}::{item.nodeid.partition('::')[2]}"
 
 
-def main() -> int:
-    client = RankClient()
-    if not (start := client.next_order()):
-        return 0
-    os.environ.update(start["environment"])
-    os.chdir(start["folder"])
-    sys.path[:] = dict.fromkeys([*(str(Path(entry).absolute()) for entry in start["path"]), *sys.path])
-    # The agent captures the output: what pytest holds in memory would be lost in a crash.
-    return pytest.main([*start["arguments"], "--capture=no"], plugins=[Worker(client, start)])
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(Worker.main())

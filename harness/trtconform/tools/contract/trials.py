@@ -22,7 +22,9 @@ from trtconform.tools.contract.job import Trial
 def typed_fields(fields: Mapping[str, Any], precision: Precision) -> dict[str, Any]:
     """A ``type_id`` of 0 follows the precision, as it does in a graph."""
     follows = isinstance(fields.get("type_id"), int) and fields["type_id"] == 0
-    return dict(fields) | ({"type_id": TYPE_IDS.get(onnx_type(precision.dtype), 0)} if follows else {})
+    if not follows:
+        return dict(fields)
+    return {**fields, "type_id": TYPE_IDS.get(onnx_type(precision.dtype), 0)}
 
 
 def make_trials(
@@ -37,33 +39,39 @@ def make_trials(
     if not isinstance(plugin, Plugin) or plugin.reference is None:
         raise InputError(f"{plugin!r} is no Plugin with a reference. Write Plugin(name, creator=..., reference=...).")
     bound = reference.with_fields(
-        plugin, {n: each.value if isinstance(each, Field) else each for n, each in fields.items()}
+        plugin, {name: field.value if isinstance(field, Field) else field for name, field in fields.items()}
     )
     trials = []
     for index, sample in enumerate(samples):
         name = f"sample {sample.name if isinstance(sample, Sample) else index}"
-        given: Any = sample.inputs if isinstance(sample, Sample) else sample
-        given = given.values() if isinstance(given, Mapping) else given if isinstance(given, tuple | list) else [given]
-        arrays = [tensors.to_host(each) for each in given]
+        arrays = [tensors.to_host(tensor) for tensor in _inputs_of(sample)]
         expectation = _expect(bound, arrays, precision)
         if expectation.unstable and by_budget:
             raise InputError(f"{name} cannot be judged: {expectation.unstable}")
-        follows = [tensors.is_float(each.dtype) and at not in keep_types for at, each in enumerate(arrays)]
+        follows = [tensors.is_float(array.dtype) and at not in keep_types for at, array in enumerate(arrays)]
         dtypes = [
-            precision.dtype if each else tensors.dtype_of(array) for each, array in zip(follows, arrays, strict=True)
+            precision.dtype if rounded else tensors.dtype_of(array)
+            for rounded, array in zip(follows, arrays, strict=True)
         ]
         trials.append(
-            Trial(name, [np.asarray(each, order="C") for each in map(tensors.convert, arrays, dtypes)], expectation)
+            Trial(name, [np.asarray(array, order="C") for array in map(tensors.convert, arrays, dtypes)], expectation)
         )
-    if len({tuple((each.dtype, each.ndim) for each in trial.inputs) for trial in trials}) != 1:
+    if len({tuple((array.dtype, array.ndim) for array in trial.inputs) for trial in trials}) != 1:
         raise InputError("give at least one sample, and all with the same number of inputs, types and ranks.")
-    return sorted(trials, key=lambda trial: sum(each.size for each in trial.inputs))
+    return sorted(trials, key=lambda trial: sum(array.size for array in trial.inputs))
+
+
+def _inputs_of(sample: Any) -> Sequence[Any]:
+    inputs = sample.inputs if isinstance(sample, Sample) else sample
+    if isinstance(inputs, Mapping):
+        return list(inputs.values())
+    return inputs if isinstance(inputs, tuple | list) else [inputs]
 
 
 def _expect(plugin: Plugin, arrays: list[np.ndarray], precision: Precision) -> Expectation:
-    inputs = {f"input {at}": each for at, each in enumerate(arrays)}
-    wide = [tensors.wide(each) if tensors.is_float(each.dtype) else each for each in arrays]
-    outputs = {str(at): each for at, each in enumerate(reference.compute(plugin, wide, {}))}
+    inputs = {f"input {at}": array for at, array in enumerate(arrays)}
+    wide = [tensors.wide(array) if tensors.is_float(array.dtype) else array for array in arrays]
+    outputs = {str(at): array for at, array in enumerate(reference.compute(plugin, wide, {}))}
     types = {name: tensors.dtype_of(array) for name, array in (inputs | outputs).items()}
     model = plugin.alone(
         {name: array.shape for name, array in inputs.items()},
