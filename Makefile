@@ -1,4 +1,4 @@
-# `make run ARGS="--precision fp16"` passes options on to pytest.
+# `make run ARGS="--precision fp16"` passes options on to pytest. ARGS=-v prints every table.
 PYTHON ?= python3
 ARGS ?=
 BIN := $(CURDIR)/.venv/bin
@@ -13,7 +13,7 @@ PINS := $(if $(and $(filter 9.0,$(CAPABILITY)),$(findstring rtx,$(EXTRAS))),tens
 .PHONY: run test lint
 
 run: .venv/installed-$(EXTRAS)
-	$(BIN)/pytest $(ARGS)
+	@$(BIN)/pytest $(if $(filter -v% --verbose,$(ARGS)),,--quiet) $(ARGS)
 
 test: lint
 	$(BIN)/pytest tests --benchmark-disable --numprocesses 2 --dist worksteal $(ARGS)
@@ -23,6 +23,7 @@ lint: .venv/installed-$(EXTRAS),dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 .venv/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ import pytest
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import ENVIRONMENT, entry, node_test, run, timing
+from runs import ENVIRONMENT, check, entry, node_test, plain_test, released_check, run, timing
 from scipy import stats
 
 from trtconform.backends import machine
@@ -21,7 +21,7 @@ from trtconform.parallel.collectives import Collective
 from trtconform.tools.gate import latency
 from trtconform.tools.timing.ab import duel
 from trtconform.tools.timing.bandwidth import bandwidth
-from trtconform.tools.timing.latency import warm
+from trtconform.tools.timing.latency import Effort, warm
 from trtconform.tools.timing.statistics import median_interval
 
 
@@ -68,7 +68,10 @@ PLUGIN = {"plan_bytes": 10**6, "plugins": {"P": "by its reference function"}}
         (run(entry(timing=timing(1.15e-3))), 1, "is slower: +15.0%"),
         (run(entry(timing=timing(1.3e-3, machine=0.9))), 1, "is slower"),
         (run(entry(timing=timing(device_bytes=12 * 10**6))), 1, "device memory grew"),
-        (run(entry(timing=timing() | {"seconds": [1e-3, 1.2e-3, 2e-3, 2e-3, 3e-3]})), 3, "Repeat the runs"),
+        (run(entry(timing=timing() | {"seconds": [1e-3, 1.2e-3, 2e-3, 2e-3, 3e-3]})), 3, "only 5 rounds"),
+        (run(entry(timing=timing(9e-3, rounds=19))), 3, "--benchmark-min-rounds=20"),
+        (run(entry(timing=timing(9e-3, rounds=20))), 1, "is slower"),
+        (run(entry(timing=timing() | {"seconds": [1e-3, 2e-3, 2e-3, 3e-3] * 5})), 3, "Repeat the runs"),
         (run(entry(timing=timing(machine=1.3))), 3, "the machine's by +30%"),
         (run(entry(timing=timing(l2="flushed"))), 3, "timed in another way"),
         (run(environment=ENVIRONMENT | {"gpus": [{"name": "H"}]}), 3, "the hardware differs"),
@@ -84,6 +87,67 @@ def test_an_old_failure_is_no_new_one_and_an_empty_baseline_passes_nothing(comma
     assert command("gate", both, both)[0] == 0
     assert command("gate", run(entry(outcome="skipped")), run())[0] == 3
     assert command("gate", run(), run(entry(timing=timing(1.15e-3))), "--threshold", "20%")[0] == 0
+
+
+def tolerating(rtol, atol=0, **more):
+    return check(tolerance={"rtol": rtol, "atol": atol}, **more)
+
+
+EMPTY = check("one", "z", 1.0, judged=False, error=None)
+FOUR = [check(sample, output) for sample in ("one", "two") for output in "yz"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        (FOUR, FOUR[:2], "no longer judges the sample 'two'"),
+        (FOUR, FOUR[::2], "judges the output 'z' in fewer samples, or in none"),
+        (FOUR, FOUR[:3], "judges the output 'z' in fewer samples"),
+        (FOUR[:2], [check(), EMPTY], "judges the output 'z' in fewer samples"),
+        (FOUR[:2], [EMPTY], "no longer judges any output"),
+        ([released_check(), released_check("two")], [check()], "no longer judges the sample 'two'"),
+        ([tolerating(1e-3)], [tolerating(1e-2)], "holds 'y' to rtol=0.01, atol=0, and the baseline to rtol=0.001"),
+        ([tolerating(1e-3)], [tolerating(1e-4, 1)], "holds 'y' to rtol=0.0001, atol=1"),
+        ([check()], [tolerating(0.5, headroom=0.99)], "and the baseline to the error budget"),
+        ([check(error=0, headroom=1)], [tolerating(0.5, error=0, headroom=1)], "and the baseline to the error budget"),
+        ([tolerating(1e-3, headroom=0.4)], [check()], "holds 'y' to the error budget"),
+    ],
+)
+def test_a_run_that_shows_less_than_its_baseline_fails(command, before, after, words):
+    code, said = command("gate", run(entry(checks=before)), run(entry(checks=after)))
+    assert code == 1
+    assert words in said
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (FOUR[:1], FOUR),
+        ([check(), EMPTY], [check()]),
+        ([check(), EMPTY], FOUR[:2]),
+        ([tolerating(1e-2, 1)], [tolerating(1e-3, 1)]),
+        ([check()], [tolerating(1e-3, headroom=0.5)]),
+        ([released_check(), released_check("one", "z", 1.0)], [tolerating(0.5), EMPTY]),
+        ([released_check(None, "all")], FOUR),
+    ],
+)
+def test_a_run_that_shows_as_much_passes(command, before, after):
+    assert command("gate", run(entry(checks=before)), run(entry(checks=after)))[0] == 0
+
+
+@pytest.mark.parametrize("ours", [entry(outcome="skipped"), entry(checks=[EMPTY])])
+def test_a_run_that_checked_nothing_is_no_baseline(command, tmp_path, ours):
+    nothing = run(ours, plain_test())
+    code, said = command("accept", "--force", nothing)
+    assert code == 2
+    assert "the run checked nothing" in said
+    assert not (tmp_path / "reports").exists()
+    assert command("gate", nothing, nothing)[0] == 3
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(1e-6, 1000), (0.01, 100), (0.2, 40), (1.5, 20), (60, 5)])
+def test_a_slow_engine_is_timed_for_longer(seconds, rounds):
+    assert Effort().rounds(seconds) == rounds
 
 
 def test_the_time_of_a_reference_function_does_not_gate(command):
@@ -126,9 +190,11 @@ def test_results_of_the_first_release_are_read_whole(command, tmp_path):
     [
         ({"benchmarks": []}, "is pytest-benchmark's"),
         (run(format=2), "from a later trtconform"),
-        (run(tests=[{"id": "x"}]), "a test has no valid 'outcome'"),
-        (run(entry(timing=timing() | {"seconds": [0]})), "not positive numbers"),
-        (run(entry(timing=timing() | {"seconds": [math.nan]})), "not positive numbers"),
+        (run(tests=[{"id": "x"}]), "tests.0.outcome is missing"),
+        (run(entry(timing=timing() | {"seconds": [0]})), "tests.0.timing.seconds.0 is 0, which is not valid"),
+        (run(entry(timing=timing() | {"seconds": [math.nan]})), "seconds.0 is None"),
+        (run(entry(checks=[check(tolerance=0.1)])), "checks.0.tolerance is 0.1"),
+        (run(entry(checks=[check(headroom=None)])), "tests.0.checks.0 is"),
         ({}, "not a whole results.json"),
         (__file__, "is not JSON"),
         ("missing.json", "cannot read"),
@@ -140,23 +206,28 @@ def test_bad_results_are_refused(command, content, words):
         assert code == 2 and words in said
 
 
-def test_the_gate_as_an_option_of_pytest(project):
+def test_the_gate_as_an_option_of_pytest(project, command):
     zoo.saved(zoo.mlp(), project.folder)
     project.write("mlp.trtconform.toml", "model = 'model.onnx'\ngoldens = false\nprecisions = 'fp16'")
-    arguments = ("--gate", "--gate-threshold=1000%", "--benchmark-max-time=0.02", "--benchmark-only")
+    arguments = ("--gate", "--benchmark-max-time=0.02", "--benchmark-min-rounds=40", "-k", "latency")
     first = project.pytest(*arguments)
-    assert first.code == first.results["exit_code"] == 3 and "there is no baseline" in first.output
-    assert project.run([sys.executable, "-m", "trtconform", "accept"]).code == 0
+    assert first.code == first.results["exit_code"] == 3
+    assert "there is no baseline" in first.output
+
+    # The baseline is this very run, as if it had been a hundred times faster and had judged one more sample.
+    (test,) = first.results["tests"]
+    test["timing"]["seconds"] = [seconds / 100 for seconds in test["timing"]["seconds"]]
+    test["checks"].append(test["checks"][0] | {"sample": "dropped"})
+    assert command("accept", first.results)[0] == 0
     second = project.pytest(*arguments)
-    assert (
-        second.results["gate"]["verdict"] in ("passed", "inconclusive") and len(second.results["gate"]["timings"]) == 1
-    )
-    third = project.pytest("--baseline=reports/results.json", "-k", "outputs")
-    assert third.code == 1 and "test_latency[fp16-1rank]: has gone missing" in third.output
+    assert second.code == 1
+    assert second.outcomes == {"test_latency[fp16-1rank]": "passed"}
+    assert "test_latency[fp16-1rank]: is slower" in second.output
+    assert "no longer judges the sample 'dropped'" in second.output
 
 
 class Scripted:
-    """A contender whose times are drawn, with a level of its own after each reload."""
+    """A candidate whose times are drawn, with a level of its own after each reload."""
 
     def __init__(self, seconds, seed, spread):
         self.seconds, self.chance, self.spread = seconds, np.random.default_rng(seed), spread

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from runs import entry, node_test, run, timing
+from runs import check, entry, node_test, run, timing
 
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.compare.heat import heat_map
@@ -92,6 +92,19 @@ def test_five_thousand_results_are_drawn_a_page_at_a_time_and_filtered(visit):
     tab.select_option("select[aria-label=workload]", "")
     tab.click("#tests .more:visible")
     assert tab.locator(".test").count() == 200
+
+
+def test_the_page_shows_errors_and_folds_the_constants(visit):
+    build = {"plan_bytes": 1, "origin": "built", "build_seconds": 1, "flushed": {f"w{n}": 2 for n in range(40)}}
+    checks = [check(), check("empty", headroom=1.0, error=None, judged=False)]
+    tab = visit(run(entry(backend="cpu", builds=[build], checks=checks, timing=None)))
+    assert tab.locator("#remarks li").all_inner_texts() == [
+        "note: in fp16, 40 constants had values flushed to zero; results.json names them"
+    ]
+    rows = [" ".join(row.split()) for row in tab.locator(".test tbody tr").all_inner_texts()]
+    assert rows == ["y one golden 0 3.0e-4 passed", "y empty golden 0 not judged"]
+    assert "error 3.0e-4" in tab.inner_text(".test summary")
+    assert tab.locator("meter").count() == 0
 
 
 def hostile(text):

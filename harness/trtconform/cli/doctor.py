@@ -17,6 +17,8 @@ _EXTRA = 'in the checkout, pip install ".[{}]"'
 
 
 class Finding(NamedTuple):
+    """One line of the answer. It has a `remedy` if something is lacking."""
+
     subject: str
     text: str
     remedy: str | None = None
@@ -30,9 +32,12 @@ def doctor() -> int:
         try:
             findings = list(check())
         except TrtconformError as error:
-            usable, findings = False, [Finding(check.__name__.strip("_"), "cannot be used", str(error))]
+            usable = False
+            findings = [Finding(check.__name__.strip("_"), "cannot be used", str(error))]
         for subject, text, remedy in findings:
-            print(f"{'--' if remedy else 'ok'}  {subject:<9} {text}" + (f"\n{'':14}{remedy}" if remedy else ""))
+            print(f"{'--' if remedy else 'ok'}  {subject:<9} {text}")
+            if remedy:
+                print(f"{'':14}{remedy}")
     return 0 if usable else 1
 
 
@@ -64,7 +69,8 @@ def _gpu() -> Iterator[Finding]:
 
 
 def _tensorrt() -> Iterator[Finding]:
-    module, name = machine.tensorrt_module(), describe("cpu")["tensorrt"]
+    module = machine.tensorrt_module()
+    name = describe("cpu")["tensorrt"]
     if module is None:
         extra = "tensorrt" if machine.gpus() else "builder"
         purpose = "To run engines" if machine.gpus() else "To build engines without a GPU"
@@ -73,8 +79,10 @@ def _tensorrt() -> Iterator[Finding]:
         yield Finding("tensorrt", f"{name} fails to import", f'See the error of: python -c "import {module}".')
     elif module == "tensorrt_rtx" and "RTX 1.6" not in name and any(gpu.capability == "9.0" for gpu in machine.gpus()):
         yield Finding("tensorrt", f"{name} loads no plan on Hopper", "Run: pip install tensorrt-rtx==1.6.1.120.")
+    elif machine.gpus() or choice.why_no_builder():
+        yield Finding("tensorrt", name)
     else:
-        yield Finding("tensorrt", name + ("" if machine.gpus() or choice.why_no_builder() else ", builds with no GPU"))
+        yield Finding("tensorrt", f"{name}, builds with no GPU")
 
 
 def _mpi() -> Iterator[Finding]:

@@ -13,29 +13,35 @@ from trtconform.tools.gate.verdict import EXIT_CODES, Thresholds, against
 
 def _read(name: str) -> results.Json:
     path = Path(name).expanduser()
-    return results.read(path / "results.json" if path.is_dir() else path)
+    return results.read(path / results.FILE_NAME if path.is_dir() else path)
 
 
-def gate(given: argparse.Namespace) -> int:
-    thresholds = Thresholds(*map(parse_share, (given.threshold, given.memory_threshold, given.headroom_threshold)))
-    candidates, baseline = [*map(_read, given.candidates)], Path(given.baseline).expanduser()
-    verdict = against(
-        baseline / "results.json" if (baseline / "results.json").exists() else baseline, candidates, thresholds
-    )
+def gate(options: argparse.Namespace) -> int:
+    """Hold runs against a baseline."""
+    shares = (options.threshold, options.memory_threshold, options.headroom_threshold)
+    thresholds = Thresholds(*map(parse_share, shares))
+    candidates = [_read(name) for name in options.candidates]
+    baseline = Path(options.baseline).expanduser()
+    if (baseline / results.FILE_NAME).exists():
+        baseline /= results.FILE_NAME
+    verdict = against(baseline, candidates, thresholds)
     print("\n".join([run_headline(candidates[-1]), *gate_summary(verdict)]))
-    if given.report_dir:
-        views.write(candidates[-1] | {"gate": verdict}, Path(given.report_dir))
+    if options.report_dir:
+        views.write(candidates[-1] | {"gate": verdict}, Path(options.report_dir))
     return EXIT_CODES[verdict["verdict"]]
 
 
-def accept(given: argparse.Namespace) -> int:
-    runs = [*map(_read, given.results or ["reports/results.json"])]
-    path, count = baselines.accept(runs, Path(given.baselines), add=given.add, force=given.force)
+def accept(options: argparse.Namespace) -> int:
+    """Pin a run as the baseline for its kind of machine."""
+    runs = [_read(name) for name in options.results or ["reports/results.json"]]
+    path, count = baselines.accept(runs, Path(options.baselines), add=options.add, force=options.force)
     print(f"wrote {path}: {digest.tally(runs[-1])}, with the times of {digest.plural(count, 'run')}. Commit it.")
     return 0
 
 
-def report(given: argparse.Namespace) -> int:
-    views.write(_read(given.results), folder := Path(given.report_dir))
+def report(options: argparse.Namespace) -> int:
+    """Write the views of a results.json again."""
+    folder = Path(options.report_dir)
+    views.write(_read(options.results), folder)
     print(f"wrote {', '.join(str(folder / name) for name in views.VIEWS)}")
     return 0

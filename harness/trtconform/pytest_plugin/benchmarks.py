@@ -1,6 +1,7 @@
 """Everything that touches pytest-benchmark's insides: feeding it our own times, and carrying them from the ranks."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,14 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False)
 class Latency:
+    """The type of the ``latency`` fixture: times an engine for pytest-benchmark, and returns its outputs.
+
+    Example:
+        >>> def test_speed(case, build_engine, golden, latency: Latency):
+        ...     sample = case.samples[0]
+        ...     golden.check(case, sample, latency(build_engine(case), sample.inputs))
+    """
+
     benchmark: Any
     world: World
     record: CaseResult
@@ -54,28 +63,42 @@ class Latency:
         # On the cpu backend the ranks wait for each other by polling, which takes a time of its own in each run.
         timing["shared"] = self.record.shared_gpu or (self.record.backend == "cpu" and self.world.size > 1)
         timing["items_per_second"] = items and items * timing["per_second"]
-        sent = (
-            sum(math.prod(inputs[name].shape) * port.dtype.itemsize for name, port in engine.signature.inputs.items())
-            if collective
-            else 0
-        )
-        timing["bandwidth"] = collective and bandwidth(collective, sent, timing["median"])
+        timing["bandwidth"] = None
+        if collective:
+            specs = engine.signature.inputs
+            sent = sum(math.prod(inputs[name].shape) * spec.dtype.itemsize for name, spec in specs.items())
+            timing["bandwidth"] = bandwidth(collective, sent, timing["median"])
         facts = {name: value for name, value in timing.items() if name not in ("seconds", "control", "median")}
         benchmark.extra_info.update(facts, backend=self.record.backend, shared_gpu=self.record.shared_gpu)
-        benchmark.group = benchmark.group or ", ".join(
-            [str(self.record.workload), f"{self.record.backend} backend", engine.clock]
-            + ["ranks share a GPU: times mean nothing"] * self.record.shared_gpu
-        )
+        group = f"{self.record.workload}, {self.record.backend} backend, {engine.clock}"
+        if self.record.shared_gpu:
+            group += ", ranks share a GPU: times mean nothing"
+        benchmark.group = benchmark.group or group
         stats = benchmark._make_stats(1)
         stats.options["timer"] = engine.clock
-        for each in timing["seconds"]:
-            stats.update(each)
+        for seconds in timing["seconds"]:
+            stats.update(seconds)
         return launch.outputs(on_device)
 
 
 def regressed(config: pytest.Config) -> bool:
     """Whether --benchmark-compare-fail is going to fail the run."""
     return bool(getattr(getattr(config, "_benchmarksession", None), "performance_regressions", None))
+
+
+def keep_tables_if_wanted(config: pytest.Config, timed: Collection[str]) -> bool:
+    """Drop pytest-benchmark's tables, unless the run asks for them or has benchmarks besides the `timed` tests.
+
+    Returns whether they are printed.
+    """
+    session = getattr(config, "_benchmarksession", None)
+    if session is None:
+        return False
+    asked = session.only or session.verbose or session.compare or session.compare_fail or session.histogram
+    others = any(benchmark.fullname not in timed for benchmark in session.benchmarks)
+    if not (asked or others or config.get_verbosity() > 0):
+        session.groups = None
+    return bool(session.groups)
 
 
 def silence(config: pytest.Config) -> None:
@@ -87,14 +110,15 @@ def silence(config: pytest.Config) -> None:
 def take(config: pytest.Config) -> list[Json]:
     """The measurements that this process has made since the last call."""
     session = getattr(config, "_benchmarksession", None)
-    made = [each for each in session.benchmarks if each and not each.has_error] if session else []
-    if session:
-        session.benchmarks.clear()
-    kept = ("group", "extra_info", "options")
-    return [
-        {key: each.as_dict(stats=False)[key] for key in kept} | {"iterations": each.iterations, "data": each.stats.data}
-        for each in made
-    ]
+    if session is None:
+        return []
+    measurements = []
+    for made in session.benchmarks:
+        if made and not made.has_error:
+            kept = {key: made.as_dict(stats=False)[key] for key in ("group", "extra_info", "options")}
+            measurements.append(kept | {"iterations": made.iterations, "data": made.stats.data})
+    session.benchmarks.clear()
+    return measurements
 
 
 def adopt(item: pytest.Item, measurement: Json) -> None:
@@ -111,6 +135,6 @@ def adopt(item: pytest.Item, measurement: Json) -> None:
         has_error=False,
     )
     stats = Metadata(fixture, measurement["iterations"], measurement["options"])
-    for each in measurement["data"]:
-        stats.stats.update(each)
+    for seconds in measurement["data"]:
+        stats.stats.update(seconds)
     item.config._benchmarksession.benchmarks.append(stats)  # type: ignore[attr-defined]

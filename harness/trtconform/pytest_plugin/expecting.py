@@ -9,9 +9,9 @@ from trtconform.errors import TrtconformError
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.reporter import backend_name
-from trtconform.pytest_plugin.state import FAILURE_ATTRIBUTE, RECORD_ATTRIBUTE
+from trtconform.pytest_plugin.state import FAILURE_ATTRIBUTE, RECORD_ATTRIBUTE, UNCOLLECTED
 from trtconform.reporting.environment import describe
-from trtconform.reporting.results import result_of
+from trtconform.reporting.results import Json, result_of
 from trtconform.status import Status
 from trtconform.tools import known_issues
 from trtconform.tools.known_issues import OTHER, Issue, Setting, spellings
@@ -20,12 +20,14 @@ from trtconform.tools.known_issues import OTHER, Issue, Setting, spellings
 def _files(config: pytest.Config, items: Sequence[pytest.Item]) -> list[Path]:
     """Those that were named, and those in the folders from each test's up to the rootdir."""
     above = {folder for path in {item.path for item in items} for folder in path.parents}
-    found = (each / known_issues.FILE_NAME for each in sorted(above) if each.is_relative_to(config.rootpath))
-    named = (each.resolve() for each in settings_of(config).known_issues)
-    return list(dict.fromkeys([*named, *(each.resolve() for each in found if each.exists())]))
+    usual = [folder / known_issues.FILE_NAME for folder in sorted(above) if folder.is_relative_to(config.rootpath)]
+    paths = [*settings_of(config).known_issues, *filter(Path.exists, usual)]
+    return list(dict.fromkeys(path.resolve() for path in paths))
 
 
 class Expectations:
+    """A pytest plugin that turns known failures into expected ones, and their absence into a failure."""
+
     def __init__(self, config: pytest.Config, collected: Sequence[pytest.Item]) -> None:
         """`collected` includes the tests that are deselected."""
         self.config = config
@@ -33,22 +35,21 @@ class Expectations:
             self.issues = [issue for path in _files(config, collected) for issue in known_issues.read(path)]
         except TrtconformError as error:
             raise pytest.UsageError(str(error)) from None
-        self._collected = collected if self.issues else []
-        self._items = {item.nodeid: item for item in self._collected}
+        self._items = {item.nodeid: item for item in collected} if self.issues else {}
         self._errors: dict[str, dict | None] = {}
         self._environment = describe(backend_name(config)) if self.issues else {}
 
     def unmatched(self) -> Iterator[str]:
         """A test that this run could not have collected is no reason to report its issue."""
-        if not self.issues or any("::" in each for each in self.config.args) or self.config.getoption("lf", False):
+        config = self.config
+        if not self.issues or any("::" in arg for arg in config.args) or config.getoption("lf", False):
             return
-        config, known = self.config, {each for item in self._collected for each in spellings(item.nodeid)}
-        precisions = {matrix.precision_of(item) for item in self._collected}
-        roots = [(config.invocation_params.dir / each).resolve() for each in config.args]
-        backends = {backend_name(config), "build only"}
+        known = {name for nodeid in (*self._items, *config.stash.get(UNCOLLECTED, ())) for name in spellings(nodeid)}
+        precisions = {matrix.precision_of(item) for item in self._items.values()}
+        roots = [(config.invocation_params.dir / arg).resolve() for arg in config.args]
+        settings = [Setting.of(self._environment, backend) for backend in (backend_name(config), "build only")]
         for issue in self.issues:
-            here = any(issue.holds_in(Setting.of(self._environment, each)) for each in backends)
-            if not here or (issue.precisions and precisions.isdisjoint(issue.precisions)):
+            if not any(map(issue.holds_in, settings)) or (issue.precisions and precisions.isdisjoint(issue.precisions)):
                 continue
             whole = issue.file.name != known_issues.FILE_NAME or any(map(issue.file.is_relative_to, roots))
             for pattern in sorted(set(issue.tests) - set(issue.names(known))):
@@ -57,19 +58,22 @@ class Expectations:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        item, record = self._items.get(report.nodeid), getattr(report, RECORD_ATTRIBUTE, None) or {}
+        item = self._items.get(report.nodeid)
+        record = getattr(report, RECORD_ATTRIBUTE, None) or {}
         if report.when == "teardown" and (error := self._errors.pop(report.nodeid, None)) and record:
             record["error"] = error  # each phase brings the record anew
         if item is None or hasattr(report, "wasxfail") or report.when == "teardown":
             return
-        setting, names = (
-            Setting.of(self._environment, record.get("backend") or _usual_backend(item)),
-            spellings(item.nodeid),
-        )
-        scope = matrix.precision_of(item), matrix.ranks_of(item) or record.get("ranks", 1)
-        issues = [each for each in self.issues if each.covers(*scope) and each.names(names) and each.holds_in(setting)]
+        setting = Setting.of(self._environment, record.get("backend") or _usual_backend(item))
+        names = spellings(item.nodeid)
+        ranks = matrix.ranks_of(item) or record.get("ranks", 1)
+        issues = [
+            issue
+            for issue in self.issues
+            if issue.covers(matrix.precision_of(item), ranks) and issue.names(names) and issue.holds_in(setting)
+        ]
         if issues and (ending := _ending(report, record)):
-            _settle(report, issues, ending)
+            _hold_against(issues, report, record, ending)
             self._errors[report.nodeid] = record.get("error")
 
 
@@ -79,32 +83,40 @@ def _usual_backend(item: pytest.Item) -> str:
     return "build only" if "build_plan" in names and "build_engine" not in names else backend_name(item.config)
 
 
-def _ending(report: pytest.TestReport, record: dict) -> str | None:
+def _ending(report: pytest.TestReport, record: Json) -> str | None:
     """None if the test has not come to an end, or checked nothing."""
     if report.failed:
-        return getattr(report, FAILURE_ATTRIBUTE, None) or (record.get("error") or {}).get("failure") or OTHER
+        kind = getattr(report, FAILURE_ATTRIBUTE, None) or (record.get("error") or {}).get("failure")
+        return kind if kind in known_issues.KINDS else OTHER
     if report.skipped:
         return Status.UNSUPPORTED if result_of(record) == Status.UNSUPPORTED else None
     return Status.PASSED if report.when == "call" else None
 
 
-def _settle(report: pytest.TestReport, issues: Sequence[Issue], ending: str) -> None:
-    text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-    record = getattr(report, RECORD_ATTRIBUTE, None) or {}
+def _hold_against(issues: Sequence[Issue], report: pytest.TestReport, record: Json, ending: str) -> None:
+    traceback = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
     said = (record.get("error") or {}).get("text", "")
-    if issue := next((each for each in issues if each.explains(ending, said or text)), None):
-        report.outcome, report.wasxfail = "skipped", str(issue)
-        return
-    issue = issues[0]
-    expected = " or ".join(issue.failure) + f" with the message {issue.message!r}" * bool(issue.message)
-    if ending == Status.PASSED:
-        problem = (
-            f"the known issue {issue.name} expects {expected}, and this passes. Narrow or remove it in {issue.file}."
-        )
+    explaining = []
+    for failure in known_issues.failures(record, ending, said or traceback):
+        issue = next((issue for issue in issues if issue.explains(failure.kind, failure.text)), None)
+        if issue is None:
+            break
+        explaining.append(str(issue))
     else:
-        problem = (
-            f"the known issue {issue.name} in {issue.file} expects {expected}, and this fails in another way: {ending}."
-        )
+        report.outcome = "skipped"
+        report.wasxfail = "; ".join(dict.fromkeys(explaining))
+        return
+
+    issue = issues[0]
+    expected = " or ".join(issue.failure)
+    if issue.message:
+        expected += f" with the message {issue.message!r}"
+    if ending == Status.PASSED:
+        problem = f"{issue.name} expects {expected}, and this passes. Narrow or remove it in {issue.file}."
+    else:
+        problem = f"{issue.name} in {issue.file} expects {expected}, and this fails in another way: {failure}."
+    problem = f"the known issue {problem}"
     if record:
         record["error"] = (record.get("error") or {"kind": "KnownIssue"}) | {"text": f"{problem}\n{said}".strip()}
-    report.outcome, report.longrepr = "failed", f"{problem}\n\n{text}".strip()
+    report.outcome = "failed"
+    report.longrepr = f"{problem}\n\n{traceback}".strip()

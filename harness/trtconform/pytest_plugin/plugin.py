@@ -9,7 +9,7 @@ import pytest
 from trtconform.errors import PeerStopped, TrtconformError
 from trtconform.execution.launched import detect
 from trtconform.pytest_plugin import matrix, options, path_options
-from trtconform.pytest_plugin.reporter import Reporter
+from trtconform.pytest_plugin.reporter import Reporter, set_reports_aside
 from trtconform.pytest_plugin.state import (
     CASE_FILE_SUFFIX,
     IS_RANK,
@@ -35,6 +35,9 @@ def pytest_load_initial_conftests(
     for value in options.values_among(args):
         if value in paths and Path(value).suffix != ".py":
             paths.remove(value)
+    launch = detect()
+    if not (early_config.pluginmanager.has_plugin(SUBORDINATE_PLUGIN) or (launch and launch.rank)):
+        set_reports_aside(early_config, args)
     _take_over_a_launch(early_config, args)
     try:
         return (yield)

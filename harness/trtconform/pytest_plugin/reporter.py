@@ -1,7 +1,9 @@
 """Gathers the results of a run, writes them, and sums them up. It stays idle until a test uses trtconform."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,16 @@ from trtconform.errors import TrtconformError
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE, UNMATCHED
+from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry, read
-from trtconform.result import CaseResult
+
+_PREVIOUS = pytest.StashKey[PreviousReports | None]()
+_RUNS_NO_TEST = ("collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+"""Options of pytest."""
 
 
 def backend_name(config: pytest.Config) -> str:
+    """The backend of this run, with ``auto`` resolved."""
     if BACKEND not in config.stash:
         from trtconform.backends.choice import resolve
 
@@ -24,10 +31,24 @@ def backend_name(config: pytest.Config) -> str:
 
 
 def report_folder(config: pytest.Config) -> Path:
+    """Where this run's reports go."""
     return settings_of(config).report_dir or config.rootpath / "reports"
 
 
+def set_reports_aside(config: pytest.Config, args: Sequence[str]) -> None:
+    """Call this before any conftest.py is loaded, which is also before the options are parsed."""
+    if any(getattr(config.known_args_namespace, option, None) for option in _RUNS_NO_TEST):
+        return
+    folder = config.rootpath / "reports"
+    for flag, value in itertools.pairwise(word for arg in args for word in str(arg).split("=", 1)):
+        if flag in ("--report-dir", "--trtconform-report-dir"):
+            folder = Path(value).expanduser().absolute()
+    config.stash[_PREVIOUS] = PreviousReports.set_aside(folder)
+
+
 class Reporter:
+    """A pytest plugin for the one process that reports."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.results: Results | None = None
@@ -35,6 +56,26 @@ class Reporter:
         self.records: dict[str, Json] = {}
         self.closing_line = ""
         self._pinned: Json | None = None
+        self._refused = False
+        self._benchmark_tables = False
+        self._previous = config.stash.get(_PREVIOUS, None)
+        if _PREVIOUS in config.stash and not (self._previous and self._previous.folder == report_folder(config)):
+            self._restore()  # --report-dir is the project's own option
+            self._previous = PreviousReports.set_aside(report_folder(config))
+
+    def _restore(self) -> None:
+        if self._previous:
+            self._previous.restore()
+        self._previous = None
+
+    def _restore_if_unrelated(self) -> None:
+        """A run without a test of trtconform's leaves the earlier reports, unless it was meant to replace them."""
+        if not self._previous or self.records or not self.tests or settings_of(self.config).gate:
+            return
+        for node_id, test in self.tests.items():
+            if test.get("uncollected") or (test["outcome"] == "skipped" and self._previous.tested(node_id)):
+                return
+        self._restore()
 
     def _begin(self) -> Results:
         from trtconform.reporting.environment import describe
@@ -43,12 +84,18 @@ class Reporter:
         self.results.unmatched_issues = self.config.stash.get(UNMATCHED, [])
         return self.results
 
+    def _pin_baseline(self) -> None:
+        """Read it now, as it may be the file that this run replaces."""
+        baseline = self._baseline()
+        if settings_of(self.config).gate and baseline.suffix.lower() == ".json":
+            self._pinned = read(self._previous.moved(baseline) if self._previous else baseline)
+
     def _entry(self, nodeid: str) -> Json:
-        blank = {"id": nodeid, "outcome": NOT_RUN, "message": "the run ended first", "seconds": 0.0}
+        blank = {"outcome": NOT_RUN, "message": "the run ended first", "seconds": 0.0}
         return self.tests.setdefault(nodeid, blank)
 
     def pytest_report_collectionfinish(self) -> list[str]:
-        if self.results is None:
+        if self.results is None or self.config.get_verbosity() < 0:
             return []
         from trtconform.reporting.environment import headline
 
@@ -56,30 +103,35 @@ class Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if self.config.option.collectonly or not any(map(matrix.uses_trtconform, session.items)):
+        if self.config.option.collectonly:
             return
-        if not self.config.pluginmanager.has_plugin("trtconform-controller"):
-            return  # the request was refused
-        self._begin()
         for item in session.items:
             self._entry(item.nodeid)
             if matrix.uses_trtconform(item):
-                self.records[item.nodeid] = CaseResult(
-                    ranks=matrix.ranks_of(item) or 1, precision=matrix.precision_of(item)
-                ).as_json()
+                self.records[item.nodeid] = {
+                    "ranks": matrix.ranks_of(item) or 1,
+                    "precision": matrix.precision_of(item),
+                }
+        self._restore_if_unrelated()
+        self._refused = bool(self.records) and not self.config.pluginmanager.has_plugin("trtconform-controller")
+        if self._refused or not self.records:
+            return
+        self._begin()
         try:
-            if settings_of(self.config).gate and self._baseline().suffix.lower() == ".json":
-                option = "--baseline"
-                self._pinned = read(self._baseline())  # now, as it may be the file that this run replaces
+            option = "--baseline"
+            self._pin_baseline()
             option = "--report-dir"
-            self._write()  # so that a run which dies leaves no earlier run's results behind
+            self._write()  # so that a run which is killed leaves "did not finish"
         except TrtconformError as error:
             self.results = None
+            self._refused = True
             raise pytest.UsageError(f"{option}: {error}") from None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._entry(report.nodeid).update(outcome="error", message=report.longreprtext)
+            self._entry(report.nodeid).update(outcome="error", message=report.longreprtext, uncollected=True)
+        elif report.skipped:
+            self._entry(report.nodeid).update(outcome="skipped", message=_skip_reason(report))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if record := getattr(report, RECORD_ATTRIBUTE, None):
@@ -102,8 +154,9 @@ class Reporter:
             test["rerun"] = rerun(self.config, test)
         if self.results.exit_code is not None and settings_of(self.config).gate:
             self._gate(self.results)
-        folder, junit = report_folder(self.config), getattr(self.config.option, "xmlpath", None)
-        return views.publish(self.results, folder, leave=junit and Path(os.path.expandvars(junit)).expanduser())
+        junit = getattr(self.config.option, "xmlpath", None)
+        leave = Path(os.path.expandvars(junit)).expanduser() if junit else None
+        return views.publish(self.results, report_folder(self.config), leave=leave)
 
     def _baseline(self) -> Path:
         return settings_of(self.config).baseline or report_folder(self.config) / "baselines"
@@ -111,52 +164,80 @@ class Reporter:
     def _gate(self, results: Results) -> None:
         from trtconform.tools.gate.verdict import EXIT_CODES, Thresholds, against
 
-        thresholds = Thresholds(*2 * [given]) if (given := settings_of(self.config).gate_threshold) else Thresholds()
+        share = settings_of(self.config).gate_threshold
+        thresholds = Thresholds(latency=share, memory=share) if share else Thresholds()
         results.gate = against(self._pinned or self._baseline(), [results.as_json()], thresholds)
         results.exit_code = results.exit_code or EXIT_CODES[results.gate["verdict"]]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         yield
-        if not self.records or (self.results is None and not self.config.pluginmanager.has_plugin("dsession")):
+        ended_well = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        if ended_well:
+            self._restore_if_unrelated()  # under pytest-xdist this process collects nothing, and knows only now
+        if self._refused or session.exitstatus == pytest.ExitCode.USAGE_ERROR or not (self.records or self._previous):
+            if self._previous:
+                self._previous.delete()
             return
-        results = self.results or self._begin()  # under pytest-xdist this process collects nothing
-        from trtconform.pytest_plugin.benchmarks import regressed
+        from trtconform.pytest_plugin import benchmarks
 
-        results.exit_code = int(session.exitstatus) or int(regressed(self.config))
-        results.finished = session.exitstatus in (0, 1) and all(
-            each["outcome"] != NOT_RUN for each in self.tests.values()
-        )
-        results.golden_changes = [line for record in self.records.values() for line in record["golden_changes"]]
-        if settings_of(self.config).update_golden:
-            results.orphans = self._orphans()
         try:
-            self.closing_line = f"results: {self._write()}, and report.html, summary.md and junit.xml beside it"
-            session.exitstatus = session.exitstatus or (results.exit_code if results.gate else 0)
+            if self.results is None:
+                self._begin()
+                self._pin_baseline()
+            results = self.results
+            assert results is not None
+            results.exit_code = int(session.exitstatus) or int(benchmarks.regressed(self.config))
+            results.finished = ended_well and all(test["outcome"] != NOT_RUN for test in self.tests.values())
+            results.golden_changes = [
+                line for record in self.records.values() for line in record.get("golden_changes", ())
+            ]
+            if settings_of(self.config).update_golden:
+                results.orphans = self._orphans()
+            path = self._write()
+            with contextlib.suppress(ValueError):
+                path = path.relative_to(self.config.invocation_params.dir)
+            self.closing_line = f"results: {path}, and report.html, summary.md and junit.xml beside it"
+            if results.gate:
+                session.exitstatus = session.exitstatus or results.exit_code
         except TrtconformError as error:
             self.closing_line = f"ERROR: {error}"
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+            if self.results:
+                self.results.finished = False
+        timed = {nodeid for nodeid, record in self.records.items() if record.get("timing")}
+        self._benchmark_tables = benchmarks.keep_tables_if_wanted(self.config, timed)
 
     def _orphans(self) -> list[str]:
         from trtconform.reference.goldens.update import orphans
 
         used: dict[str, dict[str, set[str]]] = {}
         for record in self.records.values():
-            for case, samples in record["samples"].items():
+            for case, samples in record.get("samples", {}).items():
                 used.setdefault(record["golden_folder"], {}).setdefault(case, set()).update(samples)
         return [line for folder, cases in used.items() for line in orphans(Path(folder), cases)]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.results is None:
+        if self.results is None or not self.closing_line:
             return
-        from trtconform.reporting.summary import summarize
+        from trtconform.reporting import digest, summary
 
-        terminalreporter.section("trtconform")
-        for line in summarize(self.results):
+        terminalreporter.section(f"trtconform: {digest.verdict(self.results.as_json())}")
+        for line in summary.summarize(
+            self.results,
+            verbose=self.config.get_verbosity() > 0,
+            benchmarks=self._benchmark_tables,
+            color=terminalreporter.hasmarkup,
+        ):
             terminalreporter.line(line)
         if settings_of(self.config).update_golden and not self.results.golden_changes:
             terminalreporter.line("no golden was written")
         terminalreporter.line(self.closing_line)
+
+
+def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return reason.removeprefix("Skipped: ")
 
 
 def _outcome(report: pytest.TestReport) -> Json:
@@ -165,9 +246,8 @@ def _outcome(report: pytest.TestReport) -> Json:
     if hasattr(report, "wasxfail"):
         return {"outcome": "xfailed" if report.skipped else "xpassed", "message": report.wasxfail}
     if report.skipped:
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
         outcome = NOT_RUN if getattr(report, NOT_RUN_ATTRIBUTE, False) else "skipped"
-        return {"outcome": outcome, "message": reason.removeprefix("Skipped: ")}
+        return {"outcome": outcome, "message": _skip_reason(report)}
     if report.when == "setup":
         return {"outcome": NOT_RUN, "message": "the run ended first"}
     return {"outcome": "passed", "message": None}

@@ -28,6 +28,8 @@ WORLD: pytest.StashKey[World] = pytest.StashKey()
 """On the config of a rank: the world of the test that is running."""
 LOOKAHEAD: pytest.StashKey[Lookahead] = pytest.StashKey()
 """On the config, while there are workers for ``conforms``."""
+UNCOLLECTED = pytest.StashKey[set[str]]()
+"""On the config: the ids of tests that exist, and that this run did not make because it was not going to run them."""
 NOT_CHECKED = pytest.StashKey[list[str]]()
 UNMATCHED = pytest.StashKey[list[str]]()
 """On the config: the known issues that name no test."""

@@ -5,25 +5,36 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from trtconform.plugins.plugin import BY_REFERENCE
-from trtconform.reporting import operators
+from trtconform.reporting import evidence, operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
 from trtconform.status import Status
 
 Table = list[list[str]]
 """With its header first; empty if it has no rows."""
+NOTE = "note"
+NOT_CHECKED = "not checked"
+EXPECTED = "expected to fail, and did"
 
 
 def plural(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    """``1 test`` or ``2 tests``."""
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
 def duration(seconds: float) -> str:
-    scale, unit = next((each for each in ((1.0, "s"), (1e-3, "ms")) if seconds >= each[0]), (1e-6, "µs"))
-    return f"{seconds / scale:.{max(0, 3 - len(str(int(seconds / scale))))}f} {unit}"
+    """With three digits and a unit."""
+    scale, unit = next((step for step in ((1.0, "s"), (1e-3, "ms")) if seconds >= step[0]), (1e-6, "µs"))
+    decimals = max(0, 3 - len(str(int(seconds / scale))))
+    return f"{seconds / scale:.{decimals}f} {unit}"
+
+
+def relative_error(error: float) -> str:
+    """With two digits, as in ``3.1e-04``."""
+    return f"{error:.1e}" if error else "0"
 
 
 def verdict(results: Json) -> str:
-    """In one word or two. A run that judged nothing has not passed."""
+    """In one word or two. A run in which no test of trtconform's passed has not passed."""
     tests = results["tests"]
     if not results["finished"]:
         return "did not finish"
@@ -31,29 +42,32 @@ def verdict(results: Json) -> str:
         return "failed"
     if results.get("gate") and results["gate"]["verdict"] != "passed":
         return results["gate"]["verdict"]
-    return "passed" if any(test["outcome"] == "passed" for test in tests) else "checked nothing"
+    return "passed" if evidence.checked(tests) else "checked nothing"
 
 
 def tally(results: Json) -> str:
-    return ", ".join(
-        f"{count:,} {outcome}" for outcome, count in Counter(t["outcome"] for t in results["tests"]).most_common()
-    )
+    """How many tests have each outcome."""
+    counts = Counter(test["outcome"] for test in results["tests"])
+    return ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common()) or "no tests"
 
 
-def headroom(test: Json) -> float | None:
-    return min((each["headroom"] for each in test["checks"] if each["passed"]), default=None)
+def used_columns(rows: Table) -> Table:
+    """Without the columns that have only a header."""
+    used = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*used, strict=True)]
 
 
 def grid(tests: Sequence[Json]) -> Table:
-    cells: dict[tuple[str, str], dict[int, list[Json]]] = {}
+    """A row for each workload and precision, and a column for each rank count."""
+    workloads: dict[str, dict[str, list[Json]]] = {}
     for test in tests:
         if test.get("workload"):
-            cells.setdefault((test["workload"], test["precision"] or ""), {}).setdefault(test["ranks"], []).append(test)
-    counts = sorted({count for own in cells.values() for count in own})
-    first = {workload: at for at, workload in enumerate(dict.fromkeys(workload for workload, _ in cells))}
+            workloads.setdefault(test["workload"], {}).setdefault(test["precision"] or "", []).append(test)
+    counts = sorted({test["ranks"] for test in tests if test.get("workload")})
     rows = [
-        [*key, *(_cell(cells[key].get(count, [])) for count in counts)]
-        for key in sorted(cells, key=lambda k: first[k[0]])
+        [workload, precision, *(_cell([test for test in own if test["ranks"] == count]) for count in counts)]
+        for workload, precisions in workloads.items()
+        for precision, own in precisions.items()
     ]
     return [["", "", *(plural(count, "rank") for count in counts)], *rows] if rows else []
 
@@ -65,8 +79,13 @@ def _cell(tests: Sequence[Json]) -> str:
     if known and len(tests) > known:
         return f"{_cell([test for test in tests if test['outcome'] != 'xfailed'])}; {known} known to fail"
     passed = [test for test in tests if test["outcome"] == "passed"]
-    if headrooms := [each for each in map(headroom, passed) if each is not None]:
-        return f"ok, {min(headrooms):.0%} headroom"
+    if any(map(evidence.judged, passed)):
+        words = ["ok"]
+        if (error := evidence.error(*passed)) is not None:
+            words.append(f"error {relative_error(error)}")
+        if (headroom := evidence.headroom(*passed)) is not None:
+            words.append(f"{headroom:.0%} headroom")
+        return ", ".join(words)
     if passed:
         return "built, not run" if all(test["backend"] == "build only" for test in passed) else "ran, not judged"
     return tests[0]["outcome"] if tests else "-"
@@ -83,6 +102,7 @@ def family(test: Json) -> str:
 
 
 def add_scaling(tests: Sequence[Json]) -> None:
+    """Give each timing on several ranks its ``speedup`` over the same test on one."""
     alone = {family(test): test["timing"]["median"] for test in timed(tests) if test["ranks"] == 1}
     for test in timed(tests):
         if test["ranks"] > 1 and family(test) in alone:
@@ -90,54 +110,56 @@ def add_scaling(tests: Sequence[Json]) -> None:
 
 
 def is_shared(test: Json) -> bool:
+    """Whether the ranks of a timed test share a GPU or CPU."""
     return bool(test["shared_gpu"] or test["timing"].get("shared"))
 
 
 def short_id(test: Json) -> str:
-    return test["id"].rpartition("::")[2] if "::test_latency[" not in test["id"] else test["id"].rpartition("/")[2]
+    """Without its file, unless that is a case file."""
+    return test["id"].rpartition("/" if "::test_latency[" in test["id"] else "::")[2]
 
 
 def times(results: Json, *, only_ranks: bool = False) -> Table:
-    changes, rows = (results.get("gate") or {}).get("timings", {}), []
+    """A row for each benchmark or, with `only_ranks`, for each on several ranks."""
+    changes = (results.get("gate") or {}).get("timings", {})
+    rows = [["benchmark", "median", "p99", "against baseline", "speedup", "algorithm GB/s", "bus GB/s", "remarks"]]
     for test in timed(results["tests"]):
-        timing, change = test["timing"], changes.get(test["id"])
-        moved = timing.get("bandwidth")
-        throttled = (timing.get("clocks") or {}).get("throttled")
-        remarks = ["ranks share a GPU or CPU"] * is_shared(test) + ["not judged"] * (not test["checks"])
-        remarks += [f"throttled by {', '.join(throttled)}"] if throttled else []
-        if test["ranks"] > 1 or not only_ranks:
-            rows.append(
-                [
-                    short_id(test),
-                    duration(timing["median"]),
-                    duration(timing["p99"]) if "p99" in timing and not only_ranks else "",
-                    f"{change['ratio'] - 1:+.1%} ({change['low'] - 1:+.0%} to {change['high'] - 1:+.0%})"
-                    if change
-                    else "",
-                    f"{timing['speedup']:.3g}×" if "speedup" in timing else "",
-                    *(f"{moved[kind] / 1e9:.3g}" if moved else "" for kind in ("algorithm", "bus")),
-                    "; ".join(remarks),
-                ]
-            )
-    header = ["benchmark", "median", "p99", "against baseline", "speedup", "algorithm GB/s", "bus GB/s", "remarks"]
-    used = [at for at in range(len(header)) if any(row[at] for row in rows)]
-    return [[row[at] for at in used] for row in (header, *rows)] if rows else []
+        if only_ranks and test["ranks"] == 1:
+            continue
+        timing = test["timing"]
+        change = changes.get(test["id"])
+        bandwidth = timing.get("bandwidth")
+        rows.append(
+            [
+                short_id(test),
+                duration(timing["median"]),
+                duration(timing["p99"]) if "p99" in timing and not only_ranks else "",
+                f"{change['ratio'] - 1:+.1%} ({change['low'] - 1:+.0%} to {change['high'] - 1:+.0%})" if change else "",
+                f"{timing['speedup']:.3g}×" if "speedup" in timing else "",
+                *(f"{bandwidth[kind] / 1e9:.3g}" if bandwidth else "" for kind in ("algorithm", "bus")),
+                "; ".join(_timing_remarks(test)),
+            ]
+        )
+    return used_columns(rows)
+
+
+def _timing_remarks(test: Json) -> Iterator[str]:
+    if is_shared(test):
+        yield "ranks share a GPU or CPU"
+    if not evidence.judged(test):
+        yield "not judged"
+    if throttled := (test["timing"].get("clocks") or {}).get("throttled"):
+        yield f"throttled by {', '.join(throttled)}"
 
 
 def remarks(results: Json) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     tests = results["tests"]
-    others = [test for test in tests if not operators.operator(test)]
-    built = sum(result_of(test) == Status.BUILT for test in tests)
-    builder = results["environment"].get("tensorrt")
-    unjudged = sum(not test["checks"] for test in timed(tests))
     for title, lines in (
-        ("note", list(dict.fromkeys(note for test in tests for note in test["notes"]))),
+        (NOTE, notes(tests)),
         ("plugins", plugin_lines(tests)),
-        ("not checked", [*results["not_checked"], *_reasons(others, "skipped", NOT_RUN), *_refusals(tests)]),
-        ("not checked", [f"the outputs of {plural(unjudged, 'benchmark')}"] * bool(unjudged)),
-        ("not checked", [f"the outputs of {plural(built, 'graph')}, which {builder} only built"] * bool(built)),
-        ("expected to fail, and did", _reasons(tests, "xfailed")),
+        (NOT_CHECKED, list(_not_checked(results))),
+        (EXPECTED, _reasons(tests, "xfailed")),
         ("known issue that names no test", results.get("unmatched_issues", [])),
         ("golden written", results["golden_changes"]),
         ("orphan", results["orphans"]),
@@ -145,34 +167,64 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
         yield from ((title, line) for line in lines)
 
 
+def notes(tests: Sequence[Json]) -> list[str]:
+    """The tests' own notes, and one line for all constants that a precision cannot hold."""
+    lines = list(dict.fromkeys(note for test in tests for note in test["notes"]))
+    parts = []
+    for precision in dict.fromkeys(test["precision"] for test in tests):
+        builds = [build for test in tests if test["precision"] == precision for build in test["builds"]]
+        if changes := list(_constant_changes(builds)):
+            parts.append(f"in {precision}, {' and '.join(changes)}")
+    if parts:
+        lines.append(f"{'; '.join(parts)}; results.json names them")
+    return lines
+
+
+def _constant_changes(builds: Sequence[Json]) -> Iterator[str]:
+    for key, change in (("clamped", "clamped to the type's range"), ("flushed", "flushed to zero")):
+        if constants := {(build.get("case"), name) for build in builds for name in build.get(key, ())}:
+            yield f"{plural(len(constants), 'constant')} had values {change}"
+
+
 def plugin_lines(tests: Sequence[Json]) -> list[str]:
+    """How each plugin was built or run."""
     names: dict[str, dict[str, None]] = {}
     for test in tests:
-        for name, how in (each for build in test["builds"] for each in build.get("plugins", {}).items()):
-            done = "built" if test["backend"] == "build only" else "ran"
-            caveat = ", so its own code was not checked" if how == BY_REFERENCE else ", not run" * (done != "ran")
-            names.setdefault(f"{done} {how}{caveat}", {})[name] = None
-    return [f"{', '.join(own)}: {how}" for how, own in names.items()]
+        done = "built" if test["backend"] == "build only" else "ran"
+        for name, how in (plugin for build in test["builds"] for plugin in build.get("plugins", {}).items()):
+            text = f"{done} {how}"
+            if how == BY_REFERENCE:
+                text += ", so its own code was not checked"
+            elif done == "built":
+                text += ", not run"
+            names.setdefault(text, {})[name] = None
+    return [f"{', '.join(own)}: {text}" for text, own in names.items()]
+
+
+def _not_checked(results: Json) -> Iterator[str]:
+    tests = results["tests"]
+    yield from results["not_checked"]
+    if built := sum(result_of(test) == Status.BUILT for test in tests):
+        yield f"the outputs of {plural(built, 'graph')}, which {results['environment'].get('tensorrt')} only built"
+    if unjudged := sum(not evidence.judged(test) for test in timed(tests)):
+        yield f"the outputs of {plural(unjudged, 'benchmark')}"
+    # The node tests have too many reasons for a line each.
+    skipped = [test for test in tests if operators.operator(test) and test["outcome"] == "skipped"]
+    for result, count in Counter(map(operators.result, skipped)).items():
+        yield f"{plural(count, 'node test')}: {result}; report.html has the reasons"
+    yield from _reasons([test for test in tests if not operators.operator(test)], "skipped", NOT_RUN)
 
 
 def _reasons(tests: Sequence[Json], *outcomes: str) -> list[str]:
     counts = Counter(test["message"] for test in tests if test["outcome"] in outcomes)
-    return [f"{plural(count, 'test')}: {why}" for why, count in counts.items()]
-
-
-def _refusals(tests: Sequence[Json]) -> list[str]:
-    """The node tests have too many reasons for a line each."""
-    skipped = Counter(
-        operators.result(test) for test in tests if operators.operator(test) and test["outcome"] == "skipped"
-    )
-    return [f"{plural(count, 'node test')}: {result}; report.html has the reasons" for result, count in skipped.items()]
+    return [f"{plural(count, 'test')}: {why}" for why, count in counts.most_common()]
 
 
 def gate_lines(gate: Json) -> Iterator[tuple[str, str]]:
     """Findings that many tests share take one line."""
     alike: dict[tuple[str, str], list[str | None]] = {}
-    for each in gate["findings"]:
-        alike.setdefault((each["level"], each["text"]), []).append(each["test"])
+    for finding in gate["findings"]:
+        alike.setdefault((finding["level"], finding["text"]), []).append(finding["test"])
     for (level, text), tests in alike.items():
         if len(tests) > 3:
             yield level, f"{tests[0]} and {len(tests) - 1:,} more: {text}"

@@ -14,6 +14,7 @@ CPU_CAVEAT = "checks the graphs, their sharding and their precision, and says no
 
 
 def describe(backend: str) -> dict[str, Any]:
+    """The ``environment`` of results.json."""
     module = machine.tensorrt_module()
     flavor = "TensorRT-RTX" if module == "tensorrt_rtx" else "TensorRT"
     return {
@@ -30,11 +31,13 @@ def describe(backend: str) -> dict[str, Any]:
 
 
 def counted_gpus(environment: dict[str, Any], times: str) -> str:
+    """As in ``2 × NVIDIA L4``, with `times` for the sign."""
     names = [gpu["name"] for gpu in environment["gpus"]]
     return ", ".join(f"{names.count(name)} {times} {name}" for name in dict.fromkeys(names))
 
 
 def headline(environment: dict[str, Any]) -> str:
+    """One line on what runs the engines."""
     if environment["backend"] == "cpu":
         return f"backend cpu (ONNX Runtime {environment['packages'].get('onnxruntime')}): {CPU_CAVEAT}"
     gpus = counted_gpus(environment, "×")
@@ -42,19 +45,23 @@ def headline(environment: dict[str, Any]) -> str:
 
 
 def run_headline(results: dict[str, Any]) -> str:
+    """One line on what made a run's outputs."""
     if results["tests"] and all(test["backend"] == ELSEWHERE for test in results["tests"]):
         return "the outputs were made elsewhere, and are held against the model"
     return headline(results["environment"])
 
 
 def flattened(environment: dict[str, Any]) -> dict[str, str]:
+    """Each fact and package by its name."""
     gpus = ", ".join(gpu["name"] for gpu in environment["gpus"])
     entries = environment | {"gpus": gpus, "packages": None} | environment["packages"]
     return {name: str(value) for name, value in entries.items() if value}
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    old, new = flattened(before), flattened(after)
+    """A line for each fact that has changed."""
+    old = flattened(before)
+    new = flattened(after)
     return [
         f"{name}: {old.get(name, 'none')} -> {new.get(name, 'none')}"
         for name in old | new

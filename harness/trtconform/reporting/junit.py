@@ -15,7 +15,8 @@ _ILLEGAL = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 def render(results: Json) -> str:
     """A run that did not finish, and a gate that did not pass, are test cases of their own."""
-    suite = SubElement(root := Element("testsuites"), "testsuite", name="trtconform", timestamp=results["started"])
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="trtconform", timestamp=results["started"])
     SubElement(SubElement(suite, "properties"), "property", name="backend", value=run_headline(results))
     tests = list(results["tests"])
     if not results["finished"]:

@@ -9,7 +9,8 @@ from trtconform.reporting.results import FAILURES, Json, cause
 
 _MOST_BYTES = 60_000
 """GitHub takes a comment of 65,536 characters."""
-_MOST_ROWS, _MOST_FAILURES = 60, 10
+_MOST_ROWS = 60
+_MOST_FAILURES = 10
 
 
 def plain(text: str) -> str:
@@ -19,17 +20,19 @@ def plain(text: str) -> str:
 
 
 def block(text: str) -> str:
+    """A code block that no text can end early."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}text\n{text}\n{fence}"
 
 
 def table(rows: digest.Table) -> str:
+    """The first rows of a table."""
     lines = [f"| {' | '.join(map(plain, row))} |" for row in rows[: 1 + _MOST_ROWS]]
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]]) + _more(len(rows) - 1 - _MOST_ROWS)
 
 
 def _more(count: int) -> str:
-    return f"\n\nreport.html has {count:,} more." * (count > 0)
+    return f"\n\nreport.html has {count:,} more." if count > 0 else ""
 
 
 def _listed(lines: Iterable[tuple[str, str]]) -> str:
@@ -59,6 +62,7 @@ def _parts(results: Json) -> Iterator[str]:
 
 
 def render(results: Json) -> str:
+    """The text of summary.md."""
     text = ""
     for part in filter(None, _parts(results)):
         if len((text + part).encode(errors="replace")) > _MOST_BYTES:

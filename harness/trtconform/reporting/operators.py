@@ -10,47 +10,51 @@ _ORDER = {str(result): at for at, result in enumerate(Status)}
 
 
 def operator(test: Json) -> str | None:
+    """None for any test but a node test."""
     return (test.get("conformance") or {}).get("operator")
 
 
 def result(test: Json) -> str:
     """A failure that a known issue accounts for says so."""
-    return test["conformance"]["result"] + " (known)" * (test["outcome"] == "xfailed")
+    status = test["conformance"]["result"]
+    return f"{status} (known)" if test["outcome"] == "xfailed" else status
+
+
+def _title(precision: str) -> str:
+    return "own types" if precision == "fp32" else precision
 
 
 def _columns(tests: Sequence[Json]) -> dict[str, str]:
-    """The title of each precision."""
-    return {each: "own types" if each == "fp32" else each for each in (test["precision"] for test in tests)}
+    return {test["precision"]: _title(test["precision"]) for test in tests if operator(test)}
 
 
 def _counted(tests: Sequence[Json]) -> list[tuple[str, int]]:
-    return sorted(
-        Counter(map(result, tests)).items(), key=lambda each: (_ORDER.get(each[0].partition(" (")[0], 0), each)
-    )
+    counts = Counter(map(result, tests))
+    ordered = sorted(counts, key=lambda name: (_ORDER.get(name.partition(" (")[0], 0), name))
+    return [(name, counts[name]) for name in ordered]
 
 
 def totals(tests: Sequence[Json]) -> list[list[str]]:
     """How many node tests ended in each way."""
     own = [test for test in tests if operator(test)]
-    counts, columns = Counter((result(test), test["precision"]) for test in own), _columns(own)
-    rows = [[name, *(f"{counts[name, each]:,}" for each in columns)] for name, _ in _counted(own)]
+    counts = Counter((result(test), test["precision"]) for test in own)
+    columns = _columns(own)
+    rows = [[name, *(f"{counts[name, precision]:,}" for precision in columns)] for name, _ in _counted(own)]
     return [["node tests", *columns.values()], *rows] if rows else []
 
 
 def matrix(tests: Sequence[Json]) -> Json | None:
     """For each operator and precision: the counts of its results, and whether any of them fails the run."""
+
+    def cell(tests: Sequence[Json]) -> list[object]:
+        return [_counted(tests), any(test["outcome"] in FAILURES for test in tests)]
+
     cells: dict[str, dict[str, list[Json]]] = {}
     for test in tests:
         if name := operator(test):
             cells.setdefault(name, {}).setdefault(test["precision"], []).append(test)
-    columns = _columns([test for test in tests if operator(test)])
-    rows = [
-        [
-            name,
-            *([_counted(cell := own.get(each, [])), any(t["outcome"] in FAILURES for t in cell)] for each in columns),
-        ]
-        for name, own in sorted(cells.items())
-    ]
+    columns = _columns(tests)
+    rows = [[name, *(cell(own.get(precision, [])) for precision in columns)] for name, own in sorted(cells.items())]
     return {"columns": list(columns.items()), "rows": rows} if rows else None
 
 
@@ -60,6 +64,6 @@ def changes(before: Sequence[Json], after: Sequence[Json]) -> Iterator[str]:
     found: dict[tuple[str, str, str], Counter[str]] = {}
     for test in after:
         if (name := operator(test)) and old.get(test["id"], now := test["conformance"]["result"]) != now:
-            found.setdefault((name, old[test["id"]], now), Counter())[_columns([test])[test["precision"]]] += 1
+            found.setdefault((name, old[test["id"]], now), Counter())[_title(test["precision"])] += 1
     for (name, was, now), counts in sorted(found.items()):
         yield f"{name}: {was} -> {now} ({', '.join(f'{count} in {column}' for column, count in counts.items())})"

@@ -17,6 +17,7 @@ function make(tag, attributes, ...children) {
 const failed = (test) => test.outcome === "failed" || test.outcome === "error";
 const tone = (word) => (/^(passed|ok)/.test(word) ? "good" : /^(failed|error|slower|did not)/i.test(word) ? "bad" : /^(note|changed|plugins|-$)/.test(word) ? "faint" : "unsure");
 const percent = (share) => `${Math.round(100 * share)}%`;
+const relativeError = (error) => (error ? error.toExponential(1) : "0");
 const signed = (ratio) => `${ratio >= 1 ? "+" : "−"}${Math.abs(100 * (ratio - 1)).toFixed(1)}%`;
 const scaled = (value, units) => {
   const [size, unit] = units.find(([each]) => value >= each) ?? units.at(-1);
@@ -56,7 +57,7 @@ function headroom(share) {
   return make("span", { class: "headroom" }, meter, percent(share));
 }
 
-function heatMap([output, sample, , rank, , , heat], ranks) {
+function heatMap({ output, sample, rank, heat }, ranks) {
   const [width, height] = [360, 240];
   const canvas = make("canvas", { width, height, role: "img", "aria-label": `where the errors of ${output} are` });
   const pen = canvas.getContext("2d");
@@ -68,7 +69,7 @@ function heatMap([output, sample, , rank, , , heat], ranks) {
   pen.fillStyle = "#0b57d0";
   for (const border of heat.borders) for (let x = 0; x < width; x += 12) pen.fillRect(x, border * height - 1, 8, 2);
   const swatches = (colours) => colours.map((colour) => make("span", { style: `background:${colour}` }));
-  const key = make("div", { class: "key" }, "honest ", swatches(HEAT.slice(0, 9)), " far off, ", swatches(HEAT.slice(9)), " NaN");
+  const key = make("div", { class: "key" }, "within rounding ", swatches(HEAT.slice(0, 9)), " far off, ", swatches(HEAT.slice(9)), " NaN");
   const where = `${output}${sample ? `, sample ${sample}` : ""}${ranks > 1 ? `, on rank ${rank}` : ""}`;
   const axes = `Down: ${heat.down}. Across: ${heat.across}.${heat.borders.length ? " Dashed: the borders of the shards." : ""}`;
   return make("figure", {}, canvas, make("figcaption", {}, `${where}. ${axes}`, key));
@@ -108,14 +109,19 @@ function timingFacts(timing) {
 }
 
 function details(test) {
-  const checkCells = ([output, sample, against, rank, share, passed]) => [output, sample, against, rank, passed ? headroom(share) : make("span", { class: "bad" }, "failed")];
-  const maps = test.checks.filter((check) => check[6]).slice(0, 4);
+  const checkCells = (check) => [
+    check.output, check.sample, check.against, check.rank,
+    check.error != null && relativeError(check.error),
+    check.headroom != null ? headroom(check.headroom) : make("span", { class: tone(check.result) }, check.result),
+  ];
+  const header = ["output", "sample", "against", "rank", "RMS error", test.checks.some((check) => check.headroom != null) ? "headroom" : ""];
+  const maps = test.checks.filter((check) => check.heat).slice(0, 4);
   return make("div", {},
     test.known && test.known !== test.cause && make("p", { class: "unsure" }, `Known issue ${test.known}`),
     test.cause && make("pre", {}, test.cause),
     test.constants?.length > 0 && make("p", { class: "faint" }, `Made constants, as TensorRT refused them as inputs: ${test.constants.join(", ")}`),
     maps.map((check) => heatMap(check, test.ranks)),
-    test.checks.length > 0 && table(["output", "sample", "against", "rank", "headroom"], test.checks, checkCells, 8),
+    test.checks.length > 0 && table(header, test.checks, checkCells, 8),
     test.more_checks > 0 && make("p", { class: "faint" }, `results.json has ${test.more_checks} more, with more headroom.`),
     test.timing && make("p", {}, timingFacts(test.timing)),
     test.builds.map(([plan, origin, seconds, size]) => make("p", {}, `${plan || "plan"}: ${bytes(size)}, ${origin === "cache" ? "from the cache" : origin} in ${duration(seconds)}`)),
@@ -124,9 +130,15 @@ function details(test) {
     test.message && test.message !== test.cause && make("details", {}, make("summary", {}, "Traceback"), make("pre", {}, test.message)));
 }
 
+function measures(test) {
+  const faint = (text) => make("span", { class: "faint headroom" }, text);
+  if (test.outcome !== "passed") return test.result && faint(test.result);
+  if (test.judged) return [test.error != null && faint(`error ${relativeError(test.error)}`), test.headroom != null && headroom(test.headroom)];
+  return (test.workload || test.operator) && faint(test.backend === "build only" ? "built, not run" : "not judged");
+}
+
 function testRow(test, open) {
-  const right = test.headroom != null ? headroom(test.headroom) : test.result && test.outcome !== "passed" ? make("span", { class: "faint" }, test.result) : test.outcome === "passed" && (test.workload || test.operator) && make("span", { class: "faint" }, test.backend === "build only" ? "built, not run" : "not judged");
-  const row = make("details", { class: "test" }, make("summary", {}, make("span", { class: tone(test.outcome) }, test.outcome), make("span", {}, test.id), right));
+  const row = make("details", { class: "test" }, make("summary", {}, make("span", { class: tone(test.outcome) }, test.outcome), make("span", {}, test.id), measures(test)));
   const fill = () => row.children.length === 1 && row.append(details(test));
   row.addEventListener("toggle", fill);
   if (open) { fill(); row.open = true; }
@@ -198,10 +210,10 @@ function operatorsSection(tests) {
 function latencySection(timed) {
   const compared = timed.some(({ timing }) => timing.change);
   const worst = ({ timing }) => -(timing.change?.ratio ?? 0);
-  const cells = ({ timing, checks }) => {
+  const cells = ({ timing, judged }) => {
     const change = timing.change;
     const figure = change && make("span", { class: change.verdict === "passed" ? "" : tone(change.verdict) }, `${signed(change.ratio)} (${signed(change.low)} to ${signed(change.high)})`);
-    const remark = [timing.shared && "ranks share a device", !checks.length && "not judged"].filter(Boolean).join("; ");
+    const remark = [timing.shared && "ranks share a device", !judged && "not judged"].filter(Boolean).join("; ");
     return [timing.name, duration(timing.median), distribution(timing), [figure, " ", make("span", { class: "unsure" }, remark)]];
   };
   const legend = make("span", {}, "rounds", compared && [": ", make("span", { class: "now" }, "now"), " above the baseline"]);

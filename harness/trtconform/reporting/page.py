@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from string import Template
 
-from trtconform.reporting import digest, operators
+from trtconform.reporting import digest, evidence, operators
 from trtconform.reporting.environment import flattened, run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 
@@ -14,6 +14,7 @@ _MOST_CHECKS = 40
 
 
 def render(results: Json) -> str:
+    """The text of report.html."""
     gate = results.get("gate")
     changes = gate["timings"] if gate else {}
     data = {
@@ -37,30 +38,28 @@ def render(results: Json) -> str:
 
 
 def _test(test: Json, change: Json | None) -> Json:
-    entry = {
-        key: test.get(key) for key in ("id", "outcome", "workload", "precision", "ranks", "backend", "rerun", "notes")
-    }
+    entry = {key: test.get(key) for key in ("id", "outcome", "workload", "precision", "ranks", "backend", "rerun")}
+    entry["notes"] = digest.notes([test])
     if operator := operators.operator(test):
         entry |= {
             "operator": operator,
             "result": test["conformance"]["result"],
             "constants": test["conformance"].get("constants", []),
         }
-    checks = sorted(test["checks"], key=lambda each: (each["passed"], each["headroom"] or 0))
-    entry["checks"] = [
-        [each.get(key) for key in ("output", "sample", "against", "rank", "headroom", "passed", "heat")]
-        for each in checks[:_MOST_CHECKS]
-    ]
+    checks = sorted(test["checks"], key=lambda check: (check["passed"], check["headroom"] or 0))
+    entry["checks"] = [_check(check, test) for check in checks[:_MOST_CHECKS]]
     entry["more_checks"] = max(0, len(checks) - _MOST_CHECKS)
+    entry["judged"] = bool(evidence.judged(test))
     entry["builds"] = [
-        [each.get(key) for key in ("plan", "origin", "build_seconds", "plan_bytes")] for each in test["builds"][:1]
+        [build.get(key) for key in ("plan", "origin", "build_seconds", "plan_bytes")] for build in test["builds"][:1]
     ]
     if test["outcome"] != "passed":
         entry["cause"] = cause(test)[:_LONGEST_MESSAGE]
         entry["known"] = test["message"] if test["outcome"] == "xfailed" else None
         entry["message"] = (test["message"] or "")[-_LONGEST_MESSAGE:] if test["outcome"] in FAILURES else None
     else:
-        entry["headroom"] = digest.headroom(test)
+        entry["headroom"] = evidence.headroom(test)
+        entry["error"] = evidence.error(test)
     if digest.timed([test]):
         ordered = sorted(test["timing"]["seconds"])
         entry["timing"] = {
@@ -73,3 +72,13 @@ def _test(test: Json, change: Json | None) -> Json:
             "change": change,
         }
     return entry
+
+
+def _check(check: Json, test: Json) -> Json:
+    entry = {key: check[key] for key in ("output", "sample", "against", "rank", "heat") if key in check}
+    if not check["passed"]:
+        return entry | {"result": "failed", "error": check.get("error")}
+    if not check.get("judged", True):
+        return entry | {"result": "not judged"}
+    headroom = check["headroom"] if evidence.has_headroom(test) else None
+    return entry | {"result": "passed", "error": check.get("error"), "headroom": headroom}

@@ -1,31 +1,99 @@
 """The terminal's view of the results."""
 
+import itertools
+import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from trtconform.reporting import digest, operators
 from trtconform.reporting.environment import headline
-from trtconform.reporting.results import Json, Results
+from trtconform.reporting.results import FAILURES, Json, Results
+
+_MOST_ROWS = 9
+_MOST_REMARKS = {digest.NOTE: 3, digest.NOT_CHECKED: 6}
+_LONGEST_REASON = 140
+_UNLIMITED = 1 << 16
+_STYLES = {"ok": "green", "passed": "green", "FAILED": "bold red"}
+"""By a cell's first word."""
 
 
-def summarize(results: Results) -> Iterator[str]:
+def summarize(
+    results: Results, *, verbose: bool = False, benchmarks: bool = False, color: bool | None = None
+) -> Iterator[str]:
+    """The lines that end a run. They fit one screen, unless they are `verbose`.
+
+    `benchmarks` says that pytest-benchmark prints its tables, to which this adds scaling and bandwidth.
+    """
     content = results.as_json()
     yield headline(results.environment)
-    yield from aligned(digest.grid(results.tests))
-    if totals := operators.totals(results.tests):
-        yield from ("", *aligned(totals), "")
-    if scaling := digest.times(content, only_ranks=True):  # pytest-benchmark's table has the rest
-        yield from ("", *aligned(scaling), "")
-    yield from (f"{title}: {line}" for title, line in digest.remarks(content))
+    yield from aligned(digest.grid(results.tests) if verbose else _short_grid(results.tests), color=color)
+    if verbose and (totals := operators.totals(results.tests)):
+        yield from ("", *aligned(totals, color=color), "")
+    elif counts := Counter(operators.result(test) for test in results.tests if operators.operator(test)):
+        yield f"node tests: {', '.join(f'{count:,} {result}' for result, count in counts.most_common())}"
+    times = digest.times(content, only_ranks=benchmarks)
+    if len(times) > 1 + _MOST_ROWS and not (verbose or benchmarks):
+        yield f"timed: {digest.plural(len(times) - 1, 'benchmark')}; -v or --benchmark-only shows their times"
+    elif times:
+        yield from ("", *aligned(times, color=color), "")
+    remarks = digest.remarks(content) if verbose else _short_remarks(content)
+    yield from (f"{title}: {line}" for title, line in remarks)
     if results.gate:
         yield from gate_summary(results.gate)
 
 
+def _short_grid(tests: Sequence[Json]) -> digest.Table:
+    """Of many workloads, those without a failure share their rows, which show the worst figures."""
+    if len(whole := digest.grid(tests)) <= 1 + _MOST_ROWS:
+        return whole
+    failed = {test["workload"] for test in tests if test["outcome"] in FAILURES}
+    others = [test for test in tests if test["workload"] and test["workload"] not in failed]
+    title = f"worst of {digest.plural(len({test['workload'] for test in others}), 'workload')}"
+    folded = [test | {"workload": title} for test in others if test["outcome"] != "xfailed"]
+    return digest.grid([*(test for test in tests if test["workload"] in failed), *folded])
+
+
+def _short_remarks(results: Json) -> Iterator[tuple[str, str]]:
+    for title, group in itertools.groupby(digest.remarks(results), key=lambda remark: remark[0]):
+        lines = [line for _, line in group]
+        most = _MOST_REMARKS.get(title, len(lines))
+        if title == digest.EXPECTED and len(lines) > 1:
+            count = sum(test["outcome"] == "xfailed" for test in results["tests"])
+            lines = [f"{digest.plural(count, 'test')}, for {len(lines)} reasons; -v shows them"]
+        elif len(lines) > most + 1:
+            lines[most:] = [f"{len(lines) - most} more; -v shows them"]
+        if title == digest.NOT_CHECKED:
+            lines = [textwrap.shorten(line, _LONGEST_REASON) for line in lines]
+        yield from ((title, line) for line in lines)
+
+
 def gate_summary(gate: Json) -> Iterator[str]:
+    """The gate's findings, and its verdict."""
     yield from (f"{level}: {line}" for level, line in digest.gate_lines(gate))
     yield f"gate: {gate['verdict']}, with the times of {digest.plural(len(gate['timings']), 'benchmark')} compared"
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip()
+def aligned(rows: Sequence[Sequence[str]], *, color: bool | None = None) -> list[str]:
+    """The lines of a table whose first row is its header.
+
+    On a terminal it has colours and fits the width; piped, it is plain text and no row is wrapped. `color` overrides
+    what standard output is.
+    """
+    if not rows:
+        return []
+    console = Console(force_terminal=color)
+    if not console.is_terminal:
+        console.width = _UNLIMITED
+    table = Table(*(Column(Text(title), overflow="fold") for title in rows[0]), box=None, pad_edge=False)
+    for row in rows[1:]:
+        cells = [Text(cell) for cell in row]
+        for cell in cells:
+            cell.stylize(_STYLES.get(cell.plain.partition(",")[0], ""))
+        table.add_row(*cells)
+    with console.capture() as captured:
+        console.print(table)
+    return [line.rstrip() for line in captured.get().splitlines()]

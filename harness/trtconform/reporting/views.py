@@ -5,7 +5,8 @@ from pathlib import Path
 
 from trtconform._util.files import write_atomically
 from trtconform.reporting import digest, junit, markdown, page
-from trtconform.reporting.results import Json, Results, encode
+from trtconform.reporting.previous import PreviousReports
+from trtconform.reporting.results import FILE_NAME, REPORTS, Json, Results, encode
 
 VIEWS = {"report.html": page.render, "summary.md": markdown.render, "junit.xml": junit.render}
 
@@ -17,12 +18,13 @@ def publish(results: Results, folder: Path, *, leave: Path | None = None) -> Pat
     full disk, this raises `InputError` and leaves no report at all. `leave` is a file that something else writes.
     """
     digest.add_scaling(results.tests)
-    path = folder / "results.json"
+    PreviousReports(folder).delete()
+    path = folder / FILE_NAME
     try:
         write_atomically(path, encode(results.as_json()))
         write(results.as_json(), folder, leave=leave)
     except BaseException:
-        for name in (path.name, *VIEWS):
+        for name in REPORTS:
             with contextlib.suppress(OSError):
                 (folder / name).unlink()
         raise

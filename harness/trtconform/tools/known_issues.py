@@ -95,6 +95,37 @@ class Issue:
         return kind in self.failure and self.message in text
 
 
+@dataclass(frozen=True)
+class Failure:
+    """One thing that went wrong in a test. Each needs an issue that explains it."""
+
+    kind: str
+    text: str
+    place: str = ""
+    """The output and the sample, for a check."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} in {self.place}" if self.place else self.kind
+
+
+def failures(record: dict[str, Any], ending: str, text: str) -> list[Failure]:
+    """Each check that failed in a test, and its `ending` with its `text`, unless that only sums those up."""
+    wrong = [check for check in record.get("checks", ()) if not check["passed"] and check.get("message")]
+    found = []
+    for check in wrong if ending != Status.PASSED else ():
+        # An issue's message may also quote the words before an output's own, which name the case and the sample.
+        headings = [
+            f"{record['workload']} {check['sample']} in {record['precision']}, against the {check['against']}: "
+        ]
+        if check["sample"] == wrong[0]["sample"] and wrong[0]["message"] in text:
+            headings.append(text.partition(wrong[0]["message"])[0])
+        own = "\n".join(heading + check["message"] for heading in headings)
+        found.append(Failure(check["failure"], own, f"output {check['output']!r} of the sample {check['sample']}"))
+    if all(failure.kind != ending for failure in found):
+        found.append(Failure(ending, text))
+    return found
+
+
 def _has(wanted: str, gpu: str) -> bool:
     """As whole words, so that A10 is not A100."""
     return bool(re.search(rf"(?<![\w.]){_compiled(wanted).pattern}(?![\w.])", gpu))

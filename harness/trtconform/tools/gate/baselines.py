@@ -1,12 +1,13 @@
 """Pinned baselines: one file of results for each kind of machine."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from trtconform._util.files import file_name, write_atomically
 from trtconform.errors import InputError
-from trtconform.reporting import results
+from trtconform.reporting import digest, evidence, results
 from trtconform.reporting.environment import counted_gpus
 from trtconform.reporting.results import Json
 
@@ -21,10 +22,9 @@ def hardware(environment: Json) -> str:
 
 
 def path_for(folder: Path, environment: Json) -> Path:
-    words = (
-        "".join(each if each.isascii() and each.isalnum() else " " for each in hardware(environment)).lower().split()
-    )
-    return folder / f"{file_name('-'.join([environment['backend'], *words]))}.json"
+    """The baseline of this kind of machine."""
+    words = re.findall(r"[A-Za-z0-9]+", hardware(environment))
+    return folder / f"{file_name('-'.join([environment['backend'], *words]).lower())}.json"
 
 
 def runs_of(content: Json) -> list[Json]:
@@ -39,10 +39,15 @@ def accept(runs: Sequence[Json], folder: Path, *, add: bool = False, force: bool
         failures = sum(test["outcome"] in results.FAILURES for test in run["tests"])
         if not run["finished"]:
             raise InputError("a run that did not finish cannot be a baseline. Run it again.")
+        if not evidence.checked(run["tests"], ("passed", "xpassed", "xfailed", *results.FAILURES)):
+            raise InputError(
+                "the run checked nothing: no test of trtconform's ran. See its summary.md for the reasons."
+            )
         if failures and not force:
-            raise InputError(f"the run has {failures} failure{'s' * (failures != 1)}. Override them, or pass --force.")
-    newest, *others = [*reversed(runs), *(runs_of(results.read(path)) if add and path.exists() else [])]
-    if any(each["environment"] != newest["environment"] for each in others):
+            raise InputError(f"the run has {digest.plural(failures, 'failure')}. Mend them, or pass --force.")
+    pinned = runs_of(results.read(path)) if add and path.exists() else []
+    newest, *others = [*reversed(runs), *pinned]
+    if any(run["environment"] != newest["environment"] for run in others):
         raise InputError("the runs have different hardware or versions, so they are no repeats. Accept only one.")
     distinct = {json.dumps(times): times for times in map(_times, (newest, *others))}
     earlier = list(distinct.values())[1:MOST_RUNS]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trtconform.reporting.results import Json
-from trtconform.tools.timing.statistics import undisturbed
+from trtconform.tools.timing.statistics import LEAST_ROUNDS, undisturbed
 
-_FOLLOWS, _GIVE_OR_TAKE = 0.75, 0.25
+_FOLLOWS = 0.75
+_GIVE_OR_TAKE = 0.25
 """When the machine slows the control by some share, it slows an engine by half to all of that."""
 
 
@@ -37,41 +38,47 @@ class Change:
     """The same ratio for the control workload."""
     verdict: str
     """``slower``, ``passed`` or ``inconclusive``."""
+    rounds: int
+    """Of the side that has fewer, in all its runs."""
 
 
 def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: float, among: int = 1) -> Change:
     """Each side has a ``timing`` for each of its runs. The more benchmarks it is `among`, the clearer an alarm must be.
 
     Slower is beyond the threshold, and rules out half of it. A pass is within the threshold, and rules out twice it.
+    With too few rounds on either side, nothing is slower.
     """
     controlled = all(run.get("control") for run in (*baseline, *candidate))
     noise = _NOISE.get(candidate[0]["clock"], _NOISE["host clock"])
-    machines = [
-        [math.log(undisturbed(run["control"])) if controlled else 0.0 for run in side] for side in (baseline, candidate)
-    ]
-    levels = [
-        [math.log(undisturbed(run["seconds"])) - _FOLLOWS * machine for run, machine in zip(side, own, strict=True)]
-        for side, own in zip((baseline, candidate), machines, strict=True)
-    ]
-    change, shift = (statistics.median(after) - statistics.median(before) for before, after in (levels, machines))
-    spreads = [statistics.stdev(each) for each in levels if len(each) >= 3]
-    between = max([noise.with_control if controlled or spreads else noise.without, *spreads])
-    variance = sum(
-        (between**2 + statistics.mean(map(_within, side)) ** 2) / len(side) for side in (baseline, candidate)
-    )
-    reach, alarming = (
-        statistics.NormalDist().inv_cdf(1 - 0.005 / count) * math.sqrt(variance) + _GIVE_OR_TAKE * abs(shift)
-        for count in (1, among)
-    )
 
+    def machine(run: Json) -> float:
+        return math.log(undisturbed(run["control"])) if controlled else 0.0
+
+    def level(run: Json) -> float:
+        return math.log(undisturbed(run["seconds"])) - _FOLLOWS * machine(run)
+
+    sides = (baseline, candidate)
+    change = statistics.median(map(level, candidate)) - statistics.median(map(level, baseline))
+    shift = statistics.median(map(machine, candidate)) - statistics.median(map(machine, baseline))
+    spreads = [statistics.stdev(map(level, side)) for side in sides if len(side) >= 3]
+    between = max([noise.with_control if controlled or spreads else noise.without, *spreads])
+    variance = sum((between**2 + statistics.mean(map(_within, side)) ** 2) / len(side) for side in sides)
+
+    def reach(benchmarks: int) -> float:
+        deviations = statistics.NormalDist().inv_cdf(1 - 0.005 / benchmarks)
+        return deviations * math.sqrt(variance) + _GIVE_OR_TAKE * abs(shift)
+
+    rounds = min(sum(len(run["seconds"]) for run in side) for side in sides)
+    same_machine = abs(shift) <= noise.largest_shift
     limit = math.log1p(threshold)
-    if change > limit and change - alarming > (limit if abs(shift) > noise.largest_shift else limit / 2):
+    if rounds >= LEAST_ROUNDS and change > limit and change - reach(among) > (limit / 2 if same_machine else limit):
         verdict = "slower"
-    elif change <= limit and change + reach <= math.log1p(2 * threshold) and abs(shift) <= noise.largest_shift:
+    elif same_machine and change <= limit and change + reach(1) <= math.log1p(2 * threshold):
         verdict = "passed"
     else:
         verdict = "inconclusive"
-    return Change(math.exp(change), math.exp(change - reach), math.exp(change + reach), math.exp(shift), verdict)
+    low, high = math.exp(change - reach(1)), math.exp(change + reach(1))
+    return Change(math.exp(change), low, high, math.exp(shift), verdict, rounds)
 
 
 def _within(run: Json) -> float:

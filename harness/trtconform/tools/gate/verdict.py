@@ -9,22 +9,27 @@ from typing import NamedTuple
 import numpy as np
 
 from trtconform.plugins.plugin import BY_REFERENCE
-from trtconform.reporting import digest, operators, results
+from trtconform.reporting import digest, evidence, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
 from trtconform.status import Status
-from trtconform.tools.gate import baselines, latency
+from trtconform.tools.gate import accuracy, baselines, latency
+from trtconform.tools.timing.statistics import LEAST_ROUNDS
 
-FAILED, INCONCLUSIVE, PASSED, NOTE = "failed", "inconclusive", "passed", "note"
+FAILED = "failed"
+INCONCLUSIVE = "inconclusive"
+PASSED = "passed"
+NOTE = "note"
 EXIT_CODES = {PASSED: 0, FAILED: 1, INCONCLUSIVE: 3}
 _PASSES = ("passed", "xpassed")
 _STRENGTH = {"tensorrt": 3, "cpu": 2, "build only": 1}
 _LEAST_GROWTH = 1 << 16
 """Bytes. A tiny plan changes by more than any threshold from one release to the next."""
-_LEAST_LOST_HEADROOM = 0.1
 
 
 class Finding(NamedTuple):
+    """One line of the gate's answer. `test` is None for what concerns the whole run."""
+
     level: str
     test: str | None
     text: str
@@ -32,6 +37,8 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Thresholds:
+    """By what share each figure may get worse."""
+
     latency: float = 0.1
     memory: float = 0.1
     headroom: float = 0.5
@@ -54,12 +61,15 @@ def against(baseline: Path | Json, candidates: Sequence[Json], thresholds: Thres
 
 def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thresholds) -> Json:
     """Each side has its newest run first; the others are repeats."""
-    old, new = ({test["id"]: test for test in side[0]["tests"]} for side in (baseline, candidates))
-    was, now = baseline[0]["environment"], candidates[0]["environment"]
-    findings, timings = list(_unfinished(candidates)), dict[str, Json]()
+    old = {test["id"]: test for test in baseline[0]["tests"]}
+    new = {test["id"]: test for test in candidates[0]["tests"]}
+    was = baseline[0]["environment"]
+    now = candidates[0]["environment"]
+    same_backend = was["backend"] == now["backend"]
+    findings = list(_unfinished(candidates))
     if _STRENGTH[now["backend"]] < _STRENGTH[was["backend"]]:
         findings.append(Finding(FAILED, None, f"the run used the {now['backend']} backend, and the baseline tensorrt"))
-    if not baseline[0]["finished"] or not any(test["outcome"] in _PASSES for test in old.values()):
+    if not baseline[0]["finished"] or not evidence.checked(baseline[0]["tests"]):
         findings.append(Finding(INCONCLUSIVE, None, "the baseline did not finish, or nothing passed in it"))
     machines = list(dict.fromkeys(baselines.hardware(run["environment"]) for run in (baseline[0], *candidates)))
     if len(machines) > 1:
@@ -68,37 +78,43 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
         )
 
     findings += _failures(candidates, old)
-    times = [_timings(side) for side in (baseline, candidates)]
-    among = sum(not runs[0].get("shared") for runs in times[1].values())
+    old_times = _timings(baseline)
+    new_times = _timings(candidates)
+    among = sum(not runs[0].get("shared") for runs in new_times.values())
+    timings: dict[str, Json] = {}
     for name, before in old.items():
         after = new.get(name)
-        findings += _outcome(name, before, after, same_backend=was["backend"] == now["backend"])
+        findings += _outcome(name, before, after, same_backend=same_backend)
         if not (after and before["outcome"] in _PASSES and after["outcome"] in _PASSES):
             continue
-        findings += _accuracy(name, before, after, thresholds) if was["backend"] == now["backend"] else ()
+        losses = [*accuracy.lost_coverage(before, after), *accuracy.wider_tolerances(before, after)]
+        if same_backend:
+            losses += accuracy.lost_headroom(before, after, thresholds.headroom)
+        findings += [Finding(FAILED, name, loss) for loss in losses]
         if len(machines) == 1:
             findings += _memory(name, before, after, thresholds)
         if len(machines) == 1 and before["timing"] and after["timing"]:
             if excuse := _not_comparable(name, before, after):
                 findings.append(excuse)
                 continue
-            change = latency.compare(times[0][name], times[1][name], thresholds.latency, among)
+            change = latency.compare(old_times[name], new_times[name], thresholds.latency, among)
             quantiles = np.quantile(before["timing"]["seconds"], np.linspace(0, 1, 41)).tolist()
             timings[name] = dataclasses.asdict(change) | {"baseline": quantiles}
             findings += _latency(name, change, thresholds)
     if added := new.keys() - old.keys():
-        findings.append(Finding(NOTE, None, f"{len(added)} test{'s' * (len(added) != 1)} not in the baseline"))
-    changed = (
-        operators.changes(baseline[0]["tests"], candidates[0]["tests"]) if was["backend"] == now["backend"] else ()
-    )
-    return _section(findings, [*differences(was, now), *changed], timings)
+        findings.append(Finding(NOTE, None, f"{digest.plural(len(added), 'test')} not in the baseline"))
+    changes = differences(was, now)
+    if same_backend:
+        changes += operators.changes(baseline[0]["tests"], candidates[0]["tests"])
+    return _section(findings, changes, timings)
 
 
 def _section(findings: Sequence[Finding], changes: list[str], timings: Json) -> Json:
     order = (FAILED, INCONCLUSIVE, NOTE)
-    verdict = next((level for level in order[:2] if any(each.level == level for each in findings)), PASSED)
-    ranked = sorted(dict.fromkeys(findings), key=lambda each: order.index(each.level))
-    return {"verdict": verdict, "findings": [each._asdict() for each in ranked], "changes": changes, "timings": timings}
+    ranked = sorted(dict.fromkeys(findings), key=lambda finding: order.index(finding.level))
+    verdict = ranked[0].level if ranked and ranked[0].level != NOTE else PASSED
+    listed = [finding._asdict() for finding in ranked]
+    return {"verdict": verdict, "findings": listed, "changes": changes, "timings": timings}
 
 
 def _unfinished(candidates: Sequence[Json]) -> Iterator[Finding]:
@@ -107,9 +123,10 @@ def _unfinished(candidates: Sequence[Json]) -> Iterator[Finding]:
 
 
 def _failures(candidates: Sequence[Json], old: Json | None = None) -> Iterator[Finding]:
-    for test in (each for run in candidates for each in run["tests"] if each["outcome"] in FAILURES):
-        before, cause = (old or {}).get(test["id"], {}), results.cause(test).partition("\n")[0]
-        kinds = [(each.get("error") or {}).get("failure") for each in (before, test)]
+    for test in (test for run in candidates for test in run["tests"] if test["outcome"] in FAILURES):
+        before = (old or {}).get(test["id"], {})
+        cause = results.cause(test).partition("\n")[0]
+        kinds = [(side.get("error") or {}).get("failure") for side in (before, test)]
         if before.get("outcome") in (*FAILURES, "xfailed") and all(kinds) and kinds[0] != kinds[1]:
             yield Finding(FAILED, test["id"], f"fails in another way than in the baseline: {cause}")
         elif before.get("outcome") in FAILURES or (before.get("outcome") == "xfailed" and all(kinds)):
@@ -134,8 +151,6 @@ def _outcome(name: str, before: Json, after: Json | None, *, same_backend: bool)
     elif after["outcome"] in _PASSES:
         if same_backend and _strength(after) < _strength(before):
             yield Finding(FAILED, name, f"used a lesser backend: {_how(after)}, and before {_how(before)}")
-        if before["checks"] and not after["checks"]:
-            yield Finding(FAILED, name, "no longer judges any output")
         if before["timing"] and not after["timing"]:
             yield Finding(FAILED, name, "is no longer timed")
 
@@ -149,26 +164,13 @@ def _strength(test: Json) -> tuple[int, bool]:
 
 
 def _how(test: Json) -> str:
-    return f"{test['backend'] or 'none'}{' with reference functions for plugins' * _by_reference(test)}"
-
-
-def _accuracy(name: str, before: Json, after: Json, thresholds: Thresholds) -> Iterator[Finding]:
-    def headrooms(test: Json) -> dict[tuple[str, ...], float]:
-        ordered = sorted((each for each in test["checks"] if each["passed"]), key=lambda each: -each["headroom"])
-        return {(each["output"], each["sample"], each["against"]): each["headroom"] for each in ordered}
-
-    old, new = headrooms(before), headrooms(after)
-    for key in sorted(old.keys() & new.keys(), key=lambda each: (new[each], str(each))):
-        if old[key] - new[key] > max(_LEAST_LOST_HEADROOM, thresholds.headroom * old[key]):
-            yield Finding(
-                FAILED, name, f"lost accuracy: the headroom of {key[0]!r} fell from {old[key]:.0%} to {new[key]:.0%}"
-            )
-            return
+    backend = test["backend"] or "none"
+    return f"{backend} with reference functions for plugins" if _by_reference(test) else backend
 
 
 def _memory(name: str, before: Json, after: Json, thresholds: Thresholds) -> Iterator[Finding]:
     def sizes(test: Json) -> dict[str, int | None]:
-        plans = [each["plan_bytes"] for each in test["builds"]] if test["backend"] != "cpu" else []
+        plans = [build["plan_bytes"] for build in test["builds"]] if test["backend"] != "cpu" else []
         return {"device memory": (test["timing"] or {}).get("device_bytes"), "plan": max(plans, default=None)}
 
     for (what, old), new in zip(sizes(before).items(), sizes(after).values(), strict=True):
@@ -178,7 +180,7 @@ def _memory(name: str, before: Json, after: Json, thresholds: Thresholds) -> Ite
 
 def _timings(runs: Sequence[Json]) -> dict[str, list[Json]]:
     found: dict[str, list[Json]] = {}
-    for test in (each for run in runs for each in run["tests"] if each["timing"] and each["outcome"] in _PASSES):
+    for test in (test for run in runs for test in run["tests"] if test["timing"] and test["outcome"] in _PASSES):
         found.setdefault(test["id"], []).append(test["timing"])
     return found
 
@@ -199,9 +201,13 @@ def _latency(name: str, change: latency.Change, thresholds: Thresholds) -> Itera
     if change.verdict == "slower":
         yield Finding(FAILED, name, f"is slower: {figure}")
     elif change.verdict == INCONCLUSIVE:
-        machine = f", and the machine's by {change.machine - 1:+.0%}" * (abs(change.machine - 1) > thresholds.latency)
-        yield Finding(
-            INCONCLUSIVE, name, f"its time changed by {figure}{machine}. Repeat the runs, or time for longer."
-        )
+        text = f"its time changed by {figure}"
+        if abs(change.machine - 1) > thresholds.latency:
+            text += f", and the machine's by {change.machine - 1:+.0%}"
+        if change.rounds < LEAST_ROUNDS:
+            text += f", in only {change.rounds} rounds. Time both sides with --benchmark-min-rounds={LEAST_ROUNDS}."
+        else:
+            text += ". Repeat the runs, or time for longer."
+        yield Finding(INCONCLUSIVE, name, text)
     elif change.high < 1 - thresholds.latency:
         yield Finding(NOTE, name, f"is faster: {figure}")

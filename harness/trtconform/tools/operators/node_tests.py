@@ -24,6 +24,8 @@ FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, *HALF_TYPES)
 
 @dataclass(frozen=True)
 class NodeTest:
+    """A graph of one operator, with inputs and the outputs that ONNX expects."""
+
     name: str
     """ONNX's, without ``test_``."""
     operator: str
@@ -38,14 +40,21 @@ class NodeTest:
     """The same model with the operator spelled out as ONNX defines it, if it does."""
 
     @property
+    def op_type(self) -> str:
+        """The operator's name alone."""
+        return self.operator.split()[0]
+
+    @property
     def in_sample(self) -> bool:
         """By its name alone, so that a new onnx adds to the sample and takes nothing from it."""
         return zlib.crc32(self.name.encode()) % _ONE_IN == 0
 
     def spelled_out(self) -> "NodeTest | None":
+        """The same test with the operator's function body in its place, if it has one."""
         return replace(self, model_bytes=self.body_bytes, body_bytes=b"") if self.body_bytes else None
 
     def model(self) -> onnx.ModelProto:
+        """A copy of its own for each caller."""
         return onnx.ModelProto.FromString(self.model_bytes)
 
     def data(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -77,7 +86,7 @@ def _generate() -> memoryview:
 
     state = np.random.get_state()  # onnx seeds the global generator
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        cases: list[Any] = sorted(collect_testcases(None), key=lambda each: each.name)
+        cases: list[Any] = sorted(collect_testcases(None), key=lambda case: case.name)
     np.random.set_state(state)
     operators = {case.name: case.model.graph.node[0].op_type for case in cases}
     bodies = {case.name.rpartition("_expanded")[0]: case.model for case in reversed(cases)}
@@ -86,9 +95,9 @@ def _generate() -> memoryview:
     with zipfile.ZipFile(buffer, "w") as archive:
         for at, case in enumerate(cases):
             graph = case.model.graph
-            (plain, expanded, _) = case.name.rpartition("_expanded")
+            plain, expanded, _ = case.name.rpartition("_expanded")
             spelled_out = expanded and plain in operators
-            data = _data(graph, [each for side in case.data_sets[0] for each in side])
+            data = _data(graph, [value for side in case.data_sets[0] for value in side])
             types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
             index.append(
                 {
@@ -111,6 +120,6 @@ def _data(graph: onnx.GraphProto, values: list[Any]) -> bytes:
     if not all(types) or onnx.TensorProto.STRING in types or len(types) != len(values):
         return b""
     tensors = [
-        each if isinstance(each, onnx.TensorProto) else numpy_helper.from_array(np.asarray(each)) for each in values
+        value if isinstance(value, onnx.TensorProto) else numpy_helper.from_array(np.asarray(value)) for value in values
     ]
     return onnx.SequenceProto(tensor_values=tensors).SerializeToString()

@@ -1,0 +1,111 @@
+"""What a results.json must hold for the views and the gate to read it. Other fields are let through."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+_Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+class _Gpu(_Strict):
+    name: str
+
+
+class _Environment(_Strict):
+    backend: Literal["cpu", "tensorrt"]
+    gpus: list[_Gpu]
+    packages: dict
+
+
+class _Timing(_Strict):
+    clock: str
+    median: float
+    seconds: list[_Seconds] = Field(min_length=1)
+    control: list[_Seconds] | None = None
+
+
+class _Tolerance(_Strict):
+    rtol: float
+    atol: float
+
+
+class _Check(_Strict):
+    output: str
+    against: str
+    sample: str | None
+    passed: bool
+    headroom: float | None
+    error: float | None = None
+    tolerance: _Tolerance | None = None
+    judged: bool = True
+
+    @model_validator(mode="after")
+    def _has_headroom(self) -> "_Check":
+        if self.passed and self.headroom is None:
+            raise ValueError("a check that passed has a headroom")
+        return self
+
+
+class _Build(_Strict):
+    plan_bytes: int
+    plugins: dict[str, str] = {}
+    clamped: dict[str, int] = {}
+    flushed: dict[str, int] = {}
+
+
+class _Conformance(_Strict):
+    result: str
+
+
+class _Error(_Strict):
+    text: str
+
+
+class _TimedTest(_Strict):
+    id: str
+    outcome: str
+    timing: _Timing | None
+
+
+class _Test(_TimedTest):
+    message: str | None
+    workload: str | None
+    precision: str | None
+    ranks: int
+    backend: str | None
+    shared_gpu: bool
+    builds: list[_Build]
+    checks: list[_Check]
+    notes: list[str]
+    error: _Error | None = None
+    conformance: _Conformance | None = None
+
+
+class _EarlierRun(_Strict):
+    environment: dict
+    tests: list[_TimedTest]
+
+
+class _Run(_Strict):
+    format: int
+    environment: _Environment
+    finished: bool
+    tests: list[_Test]
+    earlier: list[_EarlierRun] = []
+
+
+def problem(content: Any) -> str | None:
+    """The first thing that is wrong in `content`, with its place."""
+    try:
+        _Run.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "its content"
+        if first["type"] == "missing":
+            return f"{place} is missing"
+        return f"{place} is {first['input']!r:.40}, which is not valid"
+    return None

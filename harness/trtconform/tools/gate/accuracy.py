@@ -1,0 +1,97 @@
+"""Whether a test that still passes shows as much as it did in the baseline."""
+
+from collections.abc import Iterator, Sequence
+
+from trtconform.reporting import evidence, operators
+from trtconform.reporting.results import Json
+
+_LEAST_LOST_HEADROOM = 0.1
+_MOST_NAMES = 5
+_ALL_OUTPUTS = (None, "all")
+"""The sample and output of the one check that release 0.1 recorded for a passing ``conforms``."""
+
+
+def lost_coverage(before: Json, after: Json) -> Iterator[str]:
+    """The samples and outputs that are no longer judged."""
+    old = {(check["sample"], check["output"]) for check in evidence.judged(before)}
+    # A file without ``judged`` lists empty outputs like any other, so the candidate's are counted too.
+    comparable = all("judged" in check for check in before["checks"])
+    new = {(check["sample"], check["output"]) for check in (evidence.judged(after) if comparable else after["checks"])}
+    if old and not evidence.judged(after):
+        yield "no longer judges any output"
+    elif lost := old - new - {_ALL_OUTPUTS}:
+        samples = {sample for sample, _ in lost if sample is not None} - {sample for sample, _ in new}
+        if samples:
+            yield f"no longer judges {_named('sample', samples)}"
+        if outputs := {output for sample, output in lost if sample not in samples}:
+            yield f"judges {_named('output', outputs)} in fewer samples, or in none"
+
+
+def _named(kind: str, names: set[str]) -> str:
+    shown = ", ".join(map(repr, sorted(names)[:_MOST_NAMES]))
+    if len(names) > _MOST_NAMES:
+        shown += f" and {len(names) - _MOST_NAMES} more"
+    return f"the {kind} {shown}" if len(names) == 1 else f"the {kind}s {shown}"
+
+
+def wider_tolerances(before: Json, after: Json) -> Iterator[str]:
+    """The outputs that are held to less. A file without ``tolerance`` gives nothing to compare."""
+    old, new = _by_output(before), _by_output(after)
+    for output in old:
+        if output not in new:
+            continue
+        was, now = _tolerances(old[output]), _tolerances(new[output])
+        if was and now:
+            wider = not all(any(rtol <= most[0] and atol <= most[1] for most in was) for rtol, atol in now)
+        elif was or now:
+            # A node test is held to the budget whenever ONNX's tolerance is too tight, which is no change of the test.
+            wider = not operators.operator(after) and not _no_wider(old[output], new[output])
+        else:
+            wider = False
+        if wider:
+            yield f"holds {output!r} to {_limit(now)}, and the baseline to {_limit(was)}. Undo that, or accept it."
+
+
+def _by_output(test: Json) -> dict[str, list[Json]]:
+    found: dict[str, list[Json]] = {}
+    for check in evidence.judged(test):
+        if "tolerance" in check and check["passed"]:
+            found.setdefault(check["output"], []).append(check)
+    return found
+
+
+def _tolerances(checks: Sequence[Json]) -> set[tuple[float, float]]:
+    return {(check["tolerance"]["rtol"], check["tolerance"]["atol"]) for check in checks if check["tolerance"]}
+
+
+def _no_wider(old: Sequence[Json], new: Sequence[Json]) -> bool:
+    """A tolerance and the budget are compared by the error that would use all of each. Exact outputs do not show it."""
+    was, now = (
+        [check["error"] / (1 - check["headroom"]) for check in checks if check.get("error") and check["headroom"] < 1]
+        for checks in (old, new)
+    )
+    return _tolerances(new) == {(0, 0)} or bool(was and now and max(now) <= max(was))
+
+
+def _limit(tolerances: set[tuple[float, float]]) -> str:
+    if not tolerances:
+        return "the error budget"
+    rtol, atol = max(tolerances)
+    return f"rtol={rtol:g}, atol={atol:g}"
+
+
+def lost_headroom(before: Json, after: Json, share: float) -> Iterator[str]:
+    """The worst of the outputs that have lost this `share` of their headroom."""
+    old, new = _headrooms(before), _headrooms(after)
+    for key in sorted(old.keys() & new.keys(), key=lambda key: (new[key], str(key))):
+        if old[key] - new[key] > max(_LEAST_LOST_HEADROOM, share * old[key]):
+            yield f"lost accuracy: the headroom of {key[0]!r} fell from {old[key]:.0%} to {new[key]:.0%}"
+            return
+
+
+def _headrooms(test: Json) -> dict[tuple[str, ...], float]:
+    """The least among the ranks, by output, sample and what it is held against."""
+    ordered = sorted(
+        (check for check in evidence.judged(test) if check["passed"]), key=lambda check: -check["headroom"]
+    )
+    return {(check["output"], check["sample"], check["against"]): check["headroom"] for check in ordered}
