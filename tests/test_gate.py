@@ -89,6 +89,17 @@ def test_an_old_failure_is_no_new_one_and_an_empty_baseline_passes_nothing(comma
     assert command("gate", run(), run(entry(timing=timing(1.15e-3))), "--threshold", "20%")[0] == 0
 
 
+def test_an_old_failure_does_not_cover_another_output(command):
+    def wrong(*outputs):
+        checks = [check("one", output, -1.0, passed=False, failure="wrong values") for output in outputs]
+        return run(entry(), entry("test_b", "failed", checks=checks))
+
+    assert command("gate", wrong("y", "z"), wrong("y"))[0] == 0
+    code, said = command("gate", wrong("y"), wrong("y", "z"))
+    assert code == 1
+    assert "fails in more than in the baseline: the output 'z'" in said
+
+
 def tolerating(rtol, atol=0, **more):
     return check(tolerance={"rtol": rtol, "atol": atol}, **more)
 

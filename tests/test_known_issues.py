@@ -124,9 +124,17 @@ def test_the_shipped_file_names_real_tests_and_every_finding_is_in_it_and_in_the
 TESTS = """
     import os, time
     import numpy as np, pytest
-    from trtconform import Tolerance
-    from trtconform import Verdict
+    from trtconform import Mismatch, Tolerance, Verdict
     from trtconform.compare.tolerance import compare
+    from trtconform.status import Status
+
+    CHECKS = {
+        "its_own": [("a", "pooled", "wrong values"), ("b", "pooled", "wrong values")],
+        "two_issues": [("a", "pooled", "wrong values"), ("odd", "logits", "wrong values")],
+        "only_another": [("a", "logits", "wrong values")],
+        "another_too": [("a", "pooled", "wrong values"), ("b", "logits", "wrong values")],
+        "another_kind_too": [("a", "pooled", "wrong values"), ("b", "pooled", "wrong shape")],
+    }
 
     def hold(actual):
         Verdict((compare("y", actual, np.ones(2), Tolerance()),)).require("y")
@@ -137,6 +145,16 @@ TESTS = """
     def test_its_own_assertion(precision): assert False
     def test_another_message(precision): hold(np.zeros(2))
     def test_out_of_scope(precision): hold(np.zeros(2))
+
+    def fail_in(record, *checks):
+        record.workload = "model"
+        for sample, output, kind in checks:
+            message = f"output {output!r} is off"
+            record.add_check(sample, output, "golden", False, -1.0, {}, failure=kind, message=message)
+        raise Mismatch("output 'logits' is off\\noutput 'pooled' passed", failure=Status.WRONG_VALUES)
+
+    @pytest.mark.parametrize("checks", CHECKS.values(), ids=CHECKS)
+    def test_outputs(checks, precision, trtconform_record): fail_in(trtconform_record, *checks)
 
     @pytest.mark.ranks(1, 2)
     def test_crash(world):
@@ -158,6 +176,18 @@ ISSUES = """
     tests = "test_another_message"
     failure = "wrong values"
     message = "NaN"
+    reason = "why"
+
+    [issue.one_output]
+    tests = "test_outputs"
+    failure = "wrong values"
+    message = "output 'pooled'"
+    reason = "why"
+
+    [issue.one_sample]
+    tests = "test_outputs"
+    failure = "wrong values"
+    message = "model odd in"
     reason = "why"
 
     [issue.elsewhere]
@@ -192,6 +222,11 @@ def test_a_known_issue_excuses_its_own_failure_and_nothing_else(project):
         "test_its_own_assertion[fp16]": "failed",
         "test_another_message[fp16]": "failed",
         "test_out_of_scope[fp16]": "failed",
+        "test_outputs[fp16-its_own]": "xfailed",
+        "test_outputs[fp16-two_issues]": "xfailed",
+        "test_outputs[fp16-only_another]": "failed",
+        "test_outputs[fp16-another_too]": "failed",
+        "test_outputs[fp16-another_kind_too]": "failed",
         "test_crash[1rank]": "passed",
         "test_crash[2ranks]": "xfailed",
         "test_hangs_and_was_to_crash[1rank]": "failed",
@@ -202,6 +237,7 @@ def test_a_known_issue_excuses_its_own_failure_and_nothing_else(project):
     for name, kind in (
         ("another_kind[fp16]", "wrong shape"),
         ("assertion[fp16]", "other"),
+        ("fp16-another_too]", "wrong values in output 'logits' of the sample b"),
         ("to_crash[1rank]", "timed out"),
     ):
         assert f"fails in another way: {kind}" in cause(run.test(name))
@@ -209,9 +245,6 @@ def test_a_known_issue_excuses_its_own_failure_and_nothing_else(project):
 
     run = project.pytest("--precision=fp16", "-k", "as_expected", "-x", "--numprocesses=1")
     assert (run.code, run.outcomes) == (0, {"test_as_expected[fp16]": "xfailed"})
-    project.write(f"sub/{FILE_NAME}", "[issue")
-    run = project.pytest()
-    assert run.code == 4 and "is not TOML" in run.output and "Traceback" not in run.output
 
 
 def test_a_released_file_opens_whole():

@@ -14,6 +14,8 @@ Json = dict[str, Any]
 
 BUILD_ONLY = "build only"
 """In place of a backend: TensorRT built the plan, and nothing ran it."""
+BY_REFERENCE = "by its reference function"
+"""Among a build's plugins: the plugin's own code did not run."""
 ELSEWHERE = "outputs made elsewhere"
 """In place of a backend: the outputs were given."""
 

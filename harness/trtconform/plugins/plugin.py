@@ -14,7 +14,6 @@ from trtconform.graph.builder import GraphBuilder, Shape
 
 IN_ENGINE = "inside the engine"
 BETWEEN_ENGINES = "between engines"
-BY_REFERENCE = "by its reference function"
 _NAMING = ("plugin_version", "plugin_namespace")
 
 

@@ -12,6 +12,7 @@ from trtconform.pytest_plugin.reporter import backend_name
 from trtconform.pytest_plugin.state import FAILURE_ATTRIBUTE, RECORD_ATTRIBUTE, UNCOLLECTED
 from trtconform.reporting.environment import describe
 from trtconform.reporting.results import Json, result_of
+from trtconform.result import BUILD_ONLY
 from trtconform.status import Status
 from trtconform.tools import known_issues
 from trtconform.tools.known_issues import OTHER, Issue, Setting, spellings
@@ -47,7 +48,7 @@ class Expectations:
         known = {name for nodeid in (*self._items, *config.stash.get(UNCOLLECTED, ())) for name in spellings(nodeid)}
         precisions = {matrix.precision_of(item) for item in self._items.values()}
         roots = [(config.invocation_params.dir / arg).resolve() for arg in config.args]
-        settings = [Setting.of(self._environment, backend) for backend in (backend_name(config), "build only")]
+        settings = [Setting.of(self._environment, backend) for backend in (backend_name(config), BUILD_ONLY)]
         for issue in self.issues:
             if not any(map(issue.holds_in, settings)) or (issue.precisions and precisions.isdisjoint(issue.precisions)):
                 continue
@@ -80,7 +81,7 @@ class Expectations:
 def _usual_backend(item: pytest.Item) -> str:
     """For a test that died before it could say."""
     names = getattr(item, "fixturenames", ())
-    return "build only" if "build_plan" in names and "build_engine" not in names else backend_name(item.config)
+    return BUILD_ONLY if "build_plan" in names and "build_engine" not in names else backend_name(item.config)
 
 
 def _ending(report: pytest.TestReport, record: Json) -> str | None:

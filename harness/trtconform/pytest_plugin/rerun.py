@@ -10,7 +10,7 @@ import pytest
 from trtconform.reporting.results import Json
 
 COMMAND = "TRTCONFORM_COMMAND"
-"""Set by a command that runs pytest: its own words, as JSON."""
+"""Set by ``trtconform run``: its own words, as JSON."""
 _KEPT = (
     "backend",
     "size",
@@ -29,16 +29,24 @@ _KEPT = (
 
 def rerun(config: pytest.Config, test: Json) -> str:
     """From the folder in which the run was started."""
-    words = json.loads(os.environ.get(COMMAND, '["pytest"]'))
-    chosen = [f"--precision={test['precision']}"] * bool(test["precision"]) + [f"--ranks={test['ranks']}"] * (
-        test["ranks"] > 1 and not test["conformance"]
-    )
-    if words[1:2] not in ([], ["run"]):
-        return shlex.join([*words, *chosen])
-    for name in _KEPT:
-        given, flag = getattr(config.option, f"trtconform_{name}", None), f"--{name.replace('_', '-')}"
-        values = [] if given is None else given if isinstance(given, list) else [given]
-        chosen += [flag if value is True else f"{flag}={value}" for value in values]
     path, separator, name = test["id"].partition("::")
-    path = path if words[1:] else os.path.relpath(Path(config.rootpath, path), config.invocation_params.dir)
-    return shlex.join([*words, f"{path}{separator}{name}", *chosen])
+    if COMMAND in os.environ:
+        words = json.loads(os.environ[COMMAND])
+    else:
+        words = ["pytest"]
+        path = os.path.relpath(Path(config.rootpath, path), config.invocation_params.dir)
+    words.append(f"{path}{separator}{name}")
+    if test["precision"]:
+        words.append(f"--precision={test['precision']}")
+    if test["ranks"] > 1 and not test["conformance"]:
+        words.append(f"--ranks={test['ranks']}")
+    for option in _KEPT:
+        flag = f"--{option.replace('_', '-')}"
+        value = getattr(config.option, f"trtconform_{option}", None)
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, list):
+            words += [f"{flag}={item}" for item in value]
+        elif value is not None:
+            words.append(f"{flag}={value}")
+    return shlex.join(words)

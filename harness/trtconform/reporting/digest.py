@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.reporting import evidence, operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
+from trtconform.result import BUILD_ONLY, BY_REFERENCE
 from trtconform.status import Status
 
 Table = list[list[str]]
@@ -87,7 +87,7 @@ def _cell(tests: Sequence[Json]) -> str:
             words.append(f"{headroom:.0%} headroom")
         return ", ".join(words)
     if passed:
-        return "built, not run" if all(test["backend"] == "build only" for test in passed) else "ran, not judged"
+        return "built, not run" if all(test["backend"] == BUILD_ONLY for test in passed) else "ran, not judged"
     return tests[0]["outcome"] if tests else "-"
 
 
@@ -190,7 +190,7 @@ def plugin_lines(tests: Sequence[Json]) -> list[str]:
     """How each plugin was built or run."""
     names: dict[str, dict[str, None]] = {}
     for test in tests:
-        done = "built" if test["backend"] == "build only" else "ran"
+        done = "built" if test["backend"] == BUILD_ONLY else "ran"
         for name, how in (plugin for build in test["builds"] for plugin in build.get("plugins", {}).items()):
             text = f"{done} {how}"
             if how == BY_REFERENCE:

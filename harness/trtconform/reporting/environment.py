@@ -5,11 +5,10 @@ import platform
 from typing import Any
 
 from trtconform.backends import machine
+from trtconform.result import ELSEWHERE
 
 _PACKAGES = ("trtconform", "numpy", "onnx", "onnxruntime", "polygraphy", "mpi4py", "torch", "nccl4py", "pytest")
 
-ELSEWHERE = "outputs made elsewhere"
-"""A test's backend."""
 CPU_CAVEAT = "checks the graphs, their sharding and their precision, and says nothing of TensorRT's numbers"
 
 

@@ -13,6 +13,7 @@ from pydantic import AfterValidator
 from trtconform._util import toml
 from trtconform._util.parsing import MOST_RANKS
 from trtconform.precision import Precision
+from trtconform.result import BUILD_ONLY
 from trtconform.status import Status
 
 FORMAT = 1
@@ -40,8 +41,8 @@ class Setting:
     def of(cls, environment: dict[str, Any], backend: str) -> "Setting":
         """`backend` is the test's."""
         gpus = tuple(word for gpu in environment["gpus"] for word in (gpu["name"], gpu["capability"]))
-        tensorrt = environment["tensorrt"] if backend in ("tensorrt", "build only") else None
-        return cls(tensorrt, gpus, only_built=backend == "build only")
+        tensorrt = environment["tensorrt"] if backend in ("tensorrt", BUILD_ONLY) else None
+        return cls(tensorrt, gpus, only_built=backend == BUILD_ONLY)
 
 
 @dataclass(frozen=True, kw_only=True)

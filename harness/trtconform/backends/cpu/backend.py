@@ -25,8 +25,8 @@ from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Signature
 from trtconform.graph.widen import emulate
 from trtconform.plugins import catalog
-from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.precision import Precision
+from trtconform.result import BY_REFERENCE
 
 
 class CpuBackend:

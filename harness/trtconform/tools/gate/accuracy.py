@@ -1,4 +1,4 @@
-"""Whether a test that still passes shows as much as it did in the baseline."""
+"""Whether a test shows as much as it did in the baseline."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,6 +25,16 @@ def lost_coverage(before: Json, after: Json) -> Iterator[str]:
             yield f"no longer judges {_named('sample', samples)}"
         if outputs := {output for sample, output in lost if sample not in samples}:
             yield f"judges {_named('output', outputs)} in fewer samples, or in none"
+
+
+def newly_wrong(before: Json, after: Json) -> str | None:
+    """For a test that has failed checks on both sides, the outputs that were right in the baseline.
+
+    A file without ``failure`` ends at a test's first wrong sample, and so does not say which were right.
+    """
+    old = {check["output"] for check in before.get("checks", ()) if check.get("failure")}
+    new = {check["output"] for check in after["checks"] if not check["passed"]}
+    return _named("output", new - old) if old and new - old else None
 
 
 def _named(kind: str, names: set[str]) -> str:

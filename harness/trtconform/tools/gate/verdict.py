@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtconform.plugins.plugin import BY_REFERENCE
 from trtconform.reporting import digest, evidence, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
+from trtconform.result import BUILD_ONLY, BY_REFERENCE
 from trtconform.status import Status
 from trtconform.tools.gate import accuracy, baselines, latency
 from trtconform.tools.timing.statistics import LEAST_ROUNDS
@@ -22,7 +22,7 @@ PASSED = "passed"
 NOTE = "note"
 EXIT_CODES = {PASSED: 0, FAILED: 1, INCONCLUSIVE: 3}
 _PASSES = ("passed", "xpassed")
-_STRENGTH = {"tensorrt": 3, "cpu": 2, "build only": 1}
+_STRENGTH = {"tensorrt": 3, "cpu": 2, BUILD_ONLY: 1}
 _LEAST_GROWTH = 1 << 16
 """Bytes. A tiny plan changes by more than any threshold from one release to the next."""
 
@@ -129,6 +129,8 @@ def _failures(candidates: Sequence[Json], old: Json | None = None) -> Iterator[F
         kinds = [(side.get("error") or {}).get("failure") for side in (before, test)]
         if before.get("outcome") in (*FAILURES, "xfailed") and all(kinds) and kinds[0] != kinds[1]:
             yield Finding(FAILED, test["id"], f"fails in another way than in the baseline: {cause}")
+        elif outputs := accuracy.newly_wrong(before, test):
+            yield Finding(FAILED, test["id"], f"fails in more than in the baseline: {outputs}")
         elif before.get("outcome") in FAILURES or (before.get("outcome") == "xfailed" and all(kinds)):
             yield Finding(NOTE, test["id"], "fails, as in the baseline")
         else:
