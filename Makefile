@@ -10,7 +10,7 @@ EXTRAS ?= mpi,$(if $(CAPABILITY),rtx,builder)
 # TensorRT-RTX 1.7 loads no plan on Hopper.
 PINS := $(if $(and $(filter 9.0,$(CAPABILITY)),$(findstring rtx,$(EXTRAS))),tensorrt-rtx==1.6.1.120)
 
-.PHONY: run test lint
+.PHONY: run test test-lowest lint
 
 run: .venv/installed-$(EXTRAS)
 	@$(BIN)/pytest $(if $(filter -v% --verbose,$(ARGS)),,--quiet) $(ARGS)
@@ -18,6 +18,16 @@ run: .venv/installed-$(EXTRAS)
 test: lint
 	$(BIN)/pytest tests --benchmark-disable --numprocesses 2 --dist worksteal $(ARGS)
 	$(BIN)/pytest suites --benchmark-disable $(ARGS)
+
+# Collects every suite, and runs a few tests, with the lowest version of each dependency that pyproject.toml allows.
+LOWEST := $(CURDIR)/.venv/lowest
+test-lowest: export PATH := $(LOWEST)/bin:$(PATH)
+test-lowest: .venv/installed-$(EXTRAS),dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -e ".[mpi]"
+	$(BIN)/uv pip install --quiet --python $(LOWEST) hypothesis
+	$(LOWEST)/bin/pytest --quiet --backend=cpu --precision=bf16 --ranks=1,2 --benchmark-max-time=0.01 -k swiglu --report-dir=$(LOWEST)/reports
+	$(LOWEST)/bin/pytest --quiet tests/test_input_files.py tests/test_summary.py tests/test_gate.py::test_the_gate
 
 lint: .venv/installed-$(EXTRAS),dev
 	$(BIN)/ruff check .

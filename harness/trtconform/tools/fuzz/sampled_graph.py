@@ -147,6 +147,8 @@ class SampledGraph:
 
     def _infer(self, node: onnx.NodeProto, values: Sequence[Value], sample: int) -> list[onnx.TypeProto.Tensor]:
         types = {each.name: helper.make_tensor_type_proto(onnx_type(each.dtype), each.shape(sample)) for each in values}
+        if node.op_type == "GroupNormalization":  # onnx infers nothing for it before 1.24
+            return [types[node.input[0]].tensor_type]
         small = (each for each in values if each.name in self._graph.weights and math.prod(each.shape(0)) <= 16)
         try:
             found = onnx.shape_inference.infer_node_outputs(
