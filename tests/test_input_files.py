@@ -3,9 +3,13 @@
 import dataclasses
 import io
 import re
+import sys
 
 import numpy as np
+import onnx
+import onnx.reference
 import pytest
+import zoo
 from polygraphy.json import save_json
 
 from trtconform._util import toml
@@ -115,3 +119,36 @@ def test_no_two_samples_share_a_name(tmp_path):
     for name in ("a", "a-2"):
         np.save(tmp_path / name, 0)
     assert len({sample.name for sample in read_arrays(tmp_path, "a-2.npy", "a.npy", "a.npy", names=["x"])}) == 3
+
+
+IN_AN_ASCII_LOCALE = """
+    import sys
+    import numpy as np, trtconform
+    from trtconform.cli.main import main
+    from trtconform.graph import saving
+
+    assert sys.getfilesystemencoding() == "ascii"
+    saving.IN_MEMORY_UP_TO = 0  # so that the oracle reads the model from the cache, as it does a large one
+    model, case, *options = sys.argv[1:]
+    with np.load("arrays.npz") as arrays:
+        assert trtconform.judge(model, {"x": arrays["x"]}, {"y": arrays["y"]}, "fp16").passed
+    sys.exit(main(["check", case, "--precision=fp16"]) or main(["check", model, *options]))
+"""
+
+
+def test_any_name_works_in_an_ascii_locale_and_big_endian_halves_are_fp16(project):
+    x = np.random.default_rng(0).standard_normal((4, 32), np.float32)
+    y = onnx.reference.ReferenceEvaluator(zoo.mlp()).run(None, {"x": x})[0].astype(">f2")
+    folder = project.folder
+    onnx.save(zoo.mlp(), folder / "modèle.onnx", save_as_external_data=True, location="réel.bin", size_threshold=0)
+    np.savez(folder / "arrays", x=x.astype(">f4"), y=y)
+    np.save(folder / "entrée", x)
+    np.save(folder / "sortie", y)
+    (folder / "café.toml").write_text("model = 'modèle.onnx'\nsamples = 'entrée.npy'\noutputs = 'sortie.npy'", "utf-8")
+    project.write("script.py", IN_AN_ASCII_LOCALE)
+    arguments = ["modèle.onnx", "café.toml", "--inputs=entrée.npy", "--outputs=sortie.npy"]
+    environment = {"LC_ALL": "C", "PYTHONUTF8": "0", "TRTCONFORM_CACHE": str(folder / "caché[1]")}
+    run = project.run([sys.executable, "script.py", *arguments], environment)
+    assert run.code == 0
+    assert run.output.count("modèle: 3 nodes; samples given-entrée") == 2
+    assert run.results["tests"][0]["precision"] == "fp16"

@@ -57,7 +57,12 @@ def as_path(text: str) -> Path:
         name = os.fsencode(text)
     except UnicodeEncodeError:
         name = text.encode(errors="surrogateescape")
-    return Path(os.fsdecode(name)).expanduser()
+    return Path(os.fsdecode(name))
+
+
+def as_text(name: str | Path) -> str:
+    """A file's name as it reads in a UTF-8 locale, for reports and for libraries that take only Unicode."""
+    return str(name).encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def open_error(path: Path) -> str | None:

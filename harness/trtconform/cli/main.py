@@ -1,6 +1,7 @@
 """Exit codes: 0 passed, 1 failed, 2 bad input or usage, 3 inconclusive, 128 + N ended by signal N."""
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -26,6 +27,10 @@ def _dispatch(arguments: Sequence[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the ``trtconform`` command, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    for stream in (sys.stdout, sys.stderr):
+        # An ASCII locale usually means that none is set. Names of files go out as the bytes that they came as.
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding == "ascii":
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         refuse_torchrun("`trtconform` by itself, with --ranks N for several ranks")
         return run_until_terminated(lambda: _dispatch(words))

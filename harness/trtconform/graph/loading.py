@@ -11,7 +11,7 @@ import onnx.inliner
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from trtconform._util.files import open_error
+from trtconform._util.files import as_path, open_error
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.saving import proto_graphs
@@ -97,7 +97,7 @@ def _located(tensor: ir.ExternalTensor, model: Path | None) -> ir.LazyTensor:
     location = os.fspath(tensor.location).replace("\\", "/").replace("\0", "")
     if model is None and not Path(location).is_absolute():
         raise InputError(f"{subject} are in {location!r}, and it does not say in which folder. Give the model's path.")
-    file = Path(location) if model is None else _beside(model, location, subject)
+    file = as_path(location) if model is None else _beside(model, location, subject)
     if problem := open_error(file) if file.is_file() else f"there is no {file}. Keep it beside the model.":
         raise InputError(f"cannot load {subject}: {problem}")
     offset = tensor.offset or 0
@@ -110,7 +110,7 @@ def _located(tensor: ir.ExternalTensor, model: Path | None) -> ir.LazyTensor:
 
 
 def _beside(model: Path, location: str, subject: str) -> Path:
-    file = (model.parent / location).resolve()
+    file = (model.parent / as_path(location)).resolve()
     # A download cache keeps links in the model's folder, and all their targets in one other.
     inside = file.is_relative_to(model.parent.resolve()) or file.parent == model.resolve().parent
     if Path(location).is_absolute() or not inside:

@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from trtconform._util.cache import Cache
+from trtconform._util.files import as_text
 from trtconform.graph import walk
 
 IN_MEMORY_UP_TO = 1800 << 20
@@ -45,7 +46,7 @@ def serialized(model: ir.Model) -> Iterator[bytes | str]:
         return
     with Cache().scratch() as folder:
         save(model, folder / "model.onnx")
-        yield str(folder / "model.onnx")
+        yield as_text(folder / "model.onnx")
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -60,7 +61,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     for graph in proto_graphs(proto.graph):
         for entry in (entry for tensor in graph.initializer for entry in tensor.external_data):
             if entry.key == "location":
-                entry.value = str(folder / entry.value)
+                entry.value = as_text(folder / entry.value)
     return proto
 
 

@@ -125,7 +125,7 @@ def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
         )
     with Cache().scratch() as folder:
         onnx.save(model, folder / "whole.onnx")
-        (folder / "hints.json").write_text(hints if isinstance(hints, str) else hints.to_json())
+        (folder / "hints.json").write_text(hints if isinstance(hints, str) else hints.to_json(), encoding="utf-8")
         start = "import sys; from polygraphy.tools import main; sys.exit(main())"
         arguments = ["multi-device", "shard", "whole.onnx", "-s", "hints.json", "-o", "sharded.onnx"]
         try:
@@ -134,6 +134,7 @@ def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
                 cwd=folder,
                 capture_output=True,
                 text=True,
+                errors="replace",
                 timeout=_SHARDER_SECONDS,
             )
         except subprocess.TimeoutExpired:

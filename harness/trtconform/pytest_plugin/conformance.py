@@ -132,7 +132,7 @@ class Conforms:
         if result.status in (Status.UNSUPPORTED, Status.NOT_JUDGED):
             reason = result.message if isinstance(subject, NodeTest) else symptoms.reason(result.message)
             pytest.skip(f"{result.status}: {reason}")
-        self._add_checks(result)
+        self._add_checks(result, one_by_one=not isinstance(subject, NodeTest))
         if result.failed:
             report = self._report(case, result, self.reports) if case and self.reports else ""
             where = ""
@@ -141,14 +141,14 @@ class Conforms:
             text = f"{subject.name} in {self.precision}, {result.status}{where}: {result.message}{report}"
             raise Nonconforming(text, failure=result.status)
 
-    def _add_checks(self, result: CaseResult) -> None:
-        """A pass is one check for all outputs, since there are thousands of these tests."""
+    def _add_checks(self, result: CaseResult, *, one_by_one: bool) -> None:
+        """A pass has a check for all outputs. A node test has no other, since there are thousands of them."""
         against = ONNX if any(check.against == ONNX for check in result.checks) else "oracle"
         if result.passed:
             error = max(check.error or 0.0 for check in result.checks)
             self.record.add_check(None, "all", against, True, result.headroom or 0.0, {}, error=error)
         self.record.checks += [
-            dataclasses.replace(check, against=against) for check in result.checks if not check.passed
+            dataclasses.replace(check, against=against) for check in result.checks if one_by_one or not check.passed
         ]
 
     def _report(self, case: Case, result: CaseResult, reports: Path) -> str:

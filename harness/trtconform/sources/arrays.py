@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from trtconform._util import npy, resources
-from trtconform._util.files import open_error, read_text
+from trtconform._util.files import as_text, open_error, read_text
 from trtconform.errors import InputError, TrtconformError
 from trtconform.sources.spec import CaseSpec
 
@@ -51,8 +51,8 @@ def read(spec: CaseSpec, sources: Sequence[str], names: Sequence[str], role: str
             raise InputError(f"{path} holds {len(found[0].values)} arrays, and {name}= takes one. Drop the {name}=.")
         elif len(names) == 1 and not name:
             sets.append(Arrays(path.stem, {names[0]: found[0].values[""]}))
-        elif name or path.stem in names:
-            loose.setdefault(name or path.stem, []).extend(found[0].values.values())
+        elif name or as_text(path.stem) in names:
+            loose.setdefault(name or as_text(path.stem), []).extend(found[0].values.values())
         else:
             raise InputError(f"{path} is one array, and the model's {role}s are {list(names)}. Write NAME={source}.")
     if len({len(arrays) for arrays in loose.values()}) > 1:
@@ -60,6 +60,7 @@ def read(spec: CaseSpec, sources: Sequence[str], names: Sequence[str], role: str
         raise InputError(f"the {role}s have unequal numbers of files: {counts}. Give one of each for every sample.")
     sets += [Arrays("given", dict(zip(loose, arrays, strict=True))) for arrays in zip(*loose.values(), strict=True)]
     for index, arrays in enumerate(sets):
+        arrays.name = as_text(arrays.name)
         while any(arrays.name == earlier.name for earlier in sets[:index]):
             arrays.name += f"-{index}"
     return sets

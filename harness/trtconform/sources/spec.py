@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from trtconform._util import toml
-from trtconform._util.files import as_path
+from trtconform._util.files import as_path, as_text
 from trtconform._util.parsing import MOST_RANKS, parse_bytes
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError
@@ -70,13 +70,15 @@ class CaseSpec:
 
     def path(self, text: str) -> Path:
         """The file that `text` names, with slashes or as Windows writes it."""
-        plain = self.folder / as_path(text)
-        return plain if plain.exists() else self.folder / as_path(text.replace("\\", "/"))
+        plain = self.folder / as_path(text).expanduser()
+        return plain if plain.exists() else self.folder / as_path(text.replace("\\", "/")).expanduser()
 
     def named(self, source: str) -> tuple[str, Path]:
         """The tensor and the file of ``NAME=FILE``. A plain ``FILE`` has the name ''."""
         name, equals, file = source.partition("=")
-        return (name, self.path(file)) if equals and not self.path(source).exists() else ("", self.path(source))
+        return (
+            (as_text(name), self.path(file)) if equals and not self.path(source).exists() else ("", self.path(source))
+        )
 
     def relocated(self, folder: Path, *, absolute: bool = False) -> "CaseSpec":
         """The same case, for a file in another folder."""
@@ -104,7 +106,7 @@ class CaseSpec:
     @property
     def title(self) -> str:
         """The case's name in reports and goldens."""
-        return self.name or self.path(self.model.replace("{rank}", "")).stem.strip("_-.")
+        return self.name or as_text(self.path(self.model.replace("{rank}", "")).stem).strip("_-.")
 
 
 def _corners(value: Any) -> list[Any]:
