@@ -246,7 +246,11 @@ class Hangs(Honest):
 
 
 def __getattr__(name):
-    """``rule_breakers:CreatorOfHonest`` and so on."""
-    if not name.startswith("CreatorOf"):
+    """``CreatorOfHonest`` makes the plugin Ramp; ``NamedCreatorOfHonest`` makes it under its class's name."""
+    prefix, _, plugin = name.partition("CreatorOf")
+    if prefix not in ("", "Named") or plugin not in globals():
         raise AttributeError(name)
-    return type(name, (PythonCreator,), {"makes": globals()[name.removeprefix("CreatorOf")]})
+    makes = globals()[plugin]
+    if prefix:
+        makes = type(plugin, (makes,), {"identity": Identity(plugin)})
+    return type(name, (PythonCreator,), {"makes": makes})

@@ -1,5 +1,8 @@
 """The contract check names the one rule that a plugin breaks. Without a GPU the plugins work in host memory."""
 
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +11,8 @@ from hypothesis import strategies as st
 from trtconform import Plugin, Rule, check_plugin, seeded
 from trtconform.backends import machine
 from trtconform.errors import InputError
-from trtconform.tools.contract import layouts
+from trtconform.execution.executor import Executor
+from trtconform.tools.contract import layouts, life_cycle
 
 pytestmark = pytest.mark.builder
 DEVICE = "cuda" if machine.gpus() else "cpu"
@@ -20,8 +24,24 @@ def ramp(x, factor):
     return x * factor + np.arange(3, dtype=x.dtype)[:, None, None]
 
 
+@pytest.fixture(scope="module")
+def two_executors():
+    with Executor(prepare=life_cycle.prepare) as first, Executor(prepare=life_cycle.prepare) as second:
+        yield first, second
+
+
+@pytest.fixture
+def kept_workers(request, monkeypatch):
+    """Spares each check the import of torch in two new processes. Not on a GPU, where a fault spoils its process."""
+    if DEVICE == "cpu":
+        executors = itertools.cycle(request.getfixturevalue("two_executors"))
+        monkeypatch.setattr(
+            "trtconform.tools.contract.check.Executor", lambda **_: contextlib.nullcontext(next(executors))
+        )
+
+
 def check(name, samples=SAMPLES, fields=None, **options):
-    plugin = Plugin("Ramp", creator=f"rule_breakers:CreatorOf{name}", reference=ramp)
+    plugin = Plugin(name, creator=f"rule_breakers:NamedCreatorOf{name}", reference=ramp)
     report = check_plugin(plugin, samples, fields or {"factor": 2.5}, precision="fp16", device=DEVICE, **options)
     print(report)
     return report
@@ -30,7 +50,8 @@ def check(name, samples=SAMPLES, fields=None, **options):
 @pytest.mark.parametrize("name", ["HonestInPlace", "HonestLikeTheSamples"])
 def test_an_honest_plugin_keeps_every_rule(name):
     report = check(name)
-    assert report.passed and 0 < report.headroom < 1
+    assert report.passed
+    assert 0 < report.headroom < 1
     assert set(report.not_checked) == ({Rule.STREAM} if DEVICE == "cpu" else set())
 
 
@@ -65,29 +86,29 @@ def test_every_rule_has_a_breaker():
 
 
 @pytest.mark.parametrize(("name", "rule", "words"), BREAKERS, ids=[getattr(e, "values", e)[0] for e in BREAKERS])
-def test_the_broken_rule_is_named(name, rule, words):
+def test_the_broken_rule_is_named(kept_workers, name, rule, words):
     report = check(name)
     assert list(report.broken) == [rule]
     assert words in report.broken[rule] and f"breaks the rule '{rule}'" in str(report)
 
 
 def test_a_hang_ends_and_leaves_the_other_rules_unchecked():
-    report = check("Hangs", timeout=3 if DEVICE == "cpu" else 30)
+    report = check("Hangs", timeout=2 if DEVICE == "cpu" else 30)
     assert "did not finish" in report.broken[Rule.LIFE_CYCLE] and not report.kept
 
 
-def test_one_shape_is_not_enough_for_some_rules():
-    assert {Rule.SHAPES, Rule.LEAKS} < set(check("KeepsItsFirstShape", SAMPLES[:1]).not_checked)
+def test_one_shape_is_not_enough_for_some_rules(kept_workers):
+    assert {Rule.SHAPES, Rule.LEAKS} < set(check("HonestInPlace", SAMPLES[:1]).not_checked)
 
 
-def test_bad_requests_are_refused():
+def test_bad_requests_are_refused(kept_workers):
     with pytest.raises(InputError, match="names no field 'typo'"):
         check("Honest", fields={"factor": 2.0, "typo": 1})
     with pytest.raises(InputError, match="at least one sample"):
         check("Honest", [])
     with pytest.raises(InputError, match="no Plugin with a reference"):
         check_plugin(Plugin("Ramp"), SAMPLES, device=DEVICE)
-    with pytest.raises(InputError, match=r"reference of Ramp version 1 raised TypeError.*factor"):
+    with pytest.raises(InputError, match=r"reference of Honest version 1 raised TypeError.*factor"):
         check("Honest", fields={"other": 1})
 
 

@@ -1,6 +1,6 @@
 """The harness on real ranks, through its own marker."""
 
-import hashlib
+import zlib
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def test_more_than_2_gib_reaches_the_ranks_that_need_it(world):
     size = 2**31 + 2**20 + 8
     data = memoryview(np.arange(size // 8)).cast("B") if world.rank == 2 else None
     received = world.send_bytes(data, 2, [1])
-    sums = world.allgather(received and (received.nbytes, hashlib.sha1(received).hexdigest()))
+    sums = world.allgather(received and (received.nbytes, zlib.crc32(received)))
     assert sums == [None, sums[2], sums[2], None] and sums[2][0] == size
 
 

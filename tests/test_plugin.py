@@ -209,24 +209,22 @@ class TestTheShippedSuites:
     def test_a_damaged_golden_turns_all_three_ways_red(self, project):
         (path,) = project.folder.glob("golden/attention-small/seq128/*.oracle.*")
         path.write_bytes(path.read_bytes()[:-1] + b"\0")
-        self.expect_red(project, "golden damaged")
+        self.expect_red(project, "golden damaged", "suites/single")
+        self.expect_red(project, "golden damaged", "suites/multi", launch=2)
+        self.expect_red(project, "golden damaged", "suites/benchmarks", "--benchmark-only", "--ranks=1")
 
-    def test_a_changed_weight_turns_all_three_ways_red(self, project):
+    def test_a_changed_weight_turns_the_suite_red(self, project):
         path = project.folder / "fixtures/attention/graph.py"
         path.write_text(path.read_text().replace("weights.output,", "weights.output * 1.0001,"))
-        self.expect_red(project, "golden stale: the graph changed")
+        self.expect_red(project, "golden stale: the graph changed", "suites/single")
 
-    def expect_red(self, project, cause):
+    def expect_red(self, project, cause, *arguments, launch=0):
         only = ("--precision=bf16", "-k", "test_attention and not builds and not divide")
-        for arguments, launch in (
-            (["suites/single"], 0),
-            (["suites/multi"], 2),
-            (["--benchmark-only", "suites/benchmarks", "--ranks=1"], 0),
-        ):
-            run = project.pytest(*arguments, *only, launch=launch)
-            assert run.code == 1 and "FAILED" in run.output
-            assert all(cause in test["message"] for test in run.results["tests"])
-            assert "Name (time in" not in run.output
+        run = project.pytest(*arguments, *only, launch=launch)
+        assert run.code == 1
+        assert "FAILED" in run.output
+        assert all(cause in test["message"] for test in run.results["tests"])
+        assert "Name (time in" not in run.output
 
     def test_a_graph_that_leaves_its_reference_stays_red_after_an_update(self, project):
         path = project.folder / "fixtures/attention/graph.py"

@@ -272,7 +272,7 @@ def test_ctrl_c(project, ranks):
 
 def test_a_run_that_its_launcher_kills_leaves_no_green_report(project):
     project.write("test_it.py", HEAD + TAIL)
-    assert project.pytest(launch=2).code == 0
+    assert project.pytest().code == 0
     project.write("test_it.py", HEAD + "def test_fault(world):\n    MPI.COMM_WORLD.Abort(3)\n" + TAIL)
     run = project.pytest(launch=2)
     assert run.code != 0

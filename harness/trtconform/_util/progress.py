@@ -92,6 +92,7 @@ class _Display:
         console = Console(stderr=True, soft_wrap=True)
         # Rich prints redirected text on its own stream, so a stdout that goes to a file must be left alone.
         with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()) as live:
+            console.show_cursor()  # A process that is killed could not show it again.
             while not self.stop.wait(_REFRESH_EVERY):
                 if self._step:
                     text = Text(self._line(), style="dim")
