@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-FILE = "TRTCONFORM_PROGRESS"
 _LONG_FROM = 2.0
 _AGAIN_EVERY = 20.0
 _REFRESH_EVERY = 0.25
