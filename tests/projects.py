@@ -112,6 +112,12 @@ class Project:
         process.output = output
         return process
 
+    def await_output(self, process, text):
+        deadline = time.monotonic() + 120
+        while text.encode() not in os.pread(process.output.fileno(), 1 << 20, 0):
+            assert time.monotonic() < deadline, f"{text!r} was not printed"
+            time.sleep(0.02)
+
     def await_files(self, pattern, count=1):
         deadline = time.monotonic() + 120
         while len(list(self.folder.glob(pattern))) < count:

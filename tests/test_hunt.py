@@ -132,7 +132,7 @@ def test_two_graphs_with_one_fault_give_one_report_with_a_control_and_the_seed_r
 @pytest.mark.builder
 def test_an_interrupted_hunt_says_how_far_it_came_and_leaves_no_process(project):
     process = project.start([*HUNT, "--seed=3", "--ranks=2", "--workers=1"])
-    assert any(line.startswith("seed 3") for line in iter(process.stdout.readline, ""))
+    project.await_output(process, "seed 3")
     deadline = time.monotonic() + 60
     while len(project.processes()) < 4 and time.monotonic() < deadline:
         time.sleep(0.05)

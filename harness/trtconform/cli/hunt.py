@@ -53,7 +53,10 @@ def hunt(options: argparse.Namespace) -> int:
     numbers = iter(options.only) if options.only else itertools.islice(itertools.count(), options.trials)
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's time limit loses no report
     try:
-        with progress.shown(at_most_every=15), Runner.for_search(backend, options.workers) as runner:
+        with (
+            progress.shown(at_most_every=15, follow_workers=False),
+            Runner.for_search(backend, options.workers) as runner,
+        ):
             search = Search(
                 runner, options.seed, options.precision, options.ranks, seconds, options.timeout or math.inf, _tell
             )

@@ -16,12 +16,14 @@ def _dispatch(arguments: Sequence[str]) -> int:
         from trtconform.cli.run import run
 
         return run(arguments[1:])
-    given = parser().parse_args(arguments)
-    given.arguments = arguments
-    module = importlib.import_module(f"trtconform.cli.{given.module}")
-    if given.command == "compare":
-        return module.compare_files(given.actual, given.expected, rtol=given.rtol, atol=given.atol)
-    return module.doctor() if given.command == "doctor" else getattr(module, given.command)(given)
+    options = parser().parse_args(arguments)
+    options.arguments = arguments
+    module = importlib.import_module(f"trtconform.cli.{options.module}")
+    if options.command == "compare":
+        return module.compare_files(options.actual, options.expected, rtol=options.rtol, atol=options.atol)
+    if options.command == "doctor":
+        return module.doctor()
+    return getattr(module, options.command)(options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
