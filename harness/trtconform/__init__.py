@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trtconform import _released
 
 if TYPE_CHECKING:
+    from trtconform.arithmetic import Arithmetic
     from trtconform.backends.base import Engine
     from trtconform.backends.plugin_loading import load_plugin
     from trtconform.case import Case, Reference, Sample, Step
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from trtconform.tools.contract.rules import ContractReport, Rule
 
 _HOMES = {
+    "Arithmetic": "arithmetic",
     "BuilderSettings": "settings",
     "Case": "case",
     "CaseResult": "result",
@@ -78,6 +80,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Arithmetic",
     "BuilderSettings",
     "Case",
     "CaseResult",

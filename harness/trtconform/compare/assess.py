@@ -1,15 +1,18 @@
 """Holding outputs against what is expected of them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+import ml_dtypes
 import numpy as np
 
 from trtconform import tensors
+from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.compare import hints, ties
 from trtconform.compare.comparison import Comparison, examine_sketch, examine_whole
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import Limits
+from trtconform.compare.magnitudes import select
 from trtconform.compare.scan import as_rows
 from trtconform.compare.sketch import Sketch
 from trtconform.compare.tolerance import Tolerance, compare
@@ -20,7 +23,8 @@ from trtconform.precision import Precision
 from trtconform.tensors import Tensor, Tensors
 
 Tolerances = Mapping[str, Tolerance]
-_TWO_HONEST_RESULTS = 2.0  # each may use the whole budget, in opposite directions
+_TWO_RESULTS = 2.0  # each may use the whole budget, in opposite directions
+_SMALL = "values that are far smaller than their neighbours"
 
 
 def assess(
@@ -31,8 +35,14 @@ def assess(
     ranks: int = 1,
     against: Tensors | None = None,
     slack: float | None = None,
+    arithmetic: Arithmetic = TENSOR_CORES,
 ) -> Verdict:
-    """Judge `outputs` against the oracle or, with the same budget, `against` another engine's outputs."""
+    """Judge `outputs` against the oracle or, with the same budget, `against` another engine's outputs.
+
+    `slack` multiplies every limit. `arithmetic` is that of the engine which made the outputs.
+    """
+    slack = slack or (1.0 if against is None else _TWO_RESULTS)
+    rule = _Rule(expectation.precision, slack, arithmetic, ranks)
     tolerances = tolerances or {}
     if unknown := sorted(tolerances.keys() - expectation.outputs.keys()):
         raise InputError(f"there is a tolerance for {unknown[0]!r}, but the outputs are {list(expectation.outputs)}.")
@@ -56,8 +66,7 @@ def assess(
         elif expected.budget is None:
             verdict = _exactly(name, tensors.to_host(actual), expected)
         else:
-            slack = slack or (1.0 if against is None else _TWO_HONEST_RESULTS)
-            verdict = _by_budget(name, actual, expected, expectation.precision, slack, ranks)
+            verdict = rule.by_budget(name, actual, expected)
         exact = expectation.outputs[name]
         verdicts.append(dataclasses.replace(verdict, vacuous=exact.vacuous, all_zero=exact.all_zero))
     return Verdict(tuple(verdicts))
@@ -98,46 +107,87 @@ def _by_tolerance(name: str, actual: Tensor, expected: ExpectedOutput, tolerance
     return dataclasses.replace(compare(name, actual, expected.values, tolerance), tolerance=tolerance)
 
 
-def _by_budget(
-    name: str, actual: Tensor, expected: ExpectedOutput, precision: Precision, slack: float, ranks: int
-) -> OutputVerdict:
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    precision: Precision
+    slack: float
+    arithmetic: Arithmetic
+    ranks: int
+
+    def by_budget(self, name: str, actual: Tensor, expected: ExpectedOutput) -> OutputVerdict:
+        usage: dict[str, float] = {}
+        error = None
+        for which, rows, view in _views(as_rows(actual), expected):
+            found = self._examine(rows, view)
+            if which == _SMALL:  # the ceiling is a share of the whole output
+                found = dataclasses.replace(found, usage=found.usage | {"ceiling": 0.0})
+            usage = {check: max(share, usage.get(check, 0.0)) for check, share in found.usage.items()}
+            error = found.relative_rms if error is None else error
+            if not found.passed:
+                patterns = [f"pattern: {pattern}" for pattern in self._patterns(found, which, rows, view)]
+                problems = (*self._excess(found, which, view), *unwritten_line(actual), *patterns)
+                return OutputVerdict(name, problems, usage, error=error)
+        return OutputVerdict(name, usage=usage, error=error)
+
+    def _examine(self, rows: Tensor, expected: ExpectedOutput) -> Comparison:
+        assert expected.budget is not None
+        limits = Limits.of(expected.budget, self.precision, self.slack, arithmetic=self.arithmetic)
+        examine = examine_sketch if expected.sketch else examine_whole
+        return examine(rows, expected, limits)
+
+    def _excess(self, found: Comparison, which: str, expected: ExpectedOutput) -> list[str]:
+        assert expected.budget is not None
+        lines = [found.misplaced] if found.misplaced else []
+        over = sorted(((share, check) for check, share in found.usage.items() if share > 1), reverse=True)
+        if not over:
+            return lines
+        where = f" in the {which}" if which == _SMALL else ""
+        checks = ", ".join(f"{check} {share:.3g}×" for share, check in over)
+        return [
+            *lines,
+            f"is {over[0][0]:.3g}× its {self.precision} error budget{where}: {checks}",
+            *found.details,
+            f"RMS error {found.relative_rms:.2g} of the values' RMS; "
+            f"the baseline's is {expected.budget.relative_rms:.2g}",
+        ]
+
+    def _patterns(self, found: Comparison, which: str, rows: Tensor, expected: ExpectedOutput) -> list[str]:
+        """A scale or an offset is named only if undoing it leaves nothing wrong."""
+        got = Sketch.of(rows)
+        wanted = expected.sketch or Sketch.of(as_rows(expected.values))
+        if misordered := hints.misordered(got.projections, wanted.projections, self.ranks):
+            return misordered
+        for text, gain, offset in hints.corrections(got.rows, wanted.rows):
+            if self._passes_with(gain, offset, rows, expected):
+                return [f"all {which} are {text}"]
+        return [
+            *hints.locate(expected, found.bad_rows, found.bad_columns, self.ranks),
+            *hints.tf32_inside(self.precision, found.relative_rms, found.bad_rows, found.gain),
+        ]
+
+    def _passes_with(self, gain: float, offset: float, rows: Tensor, expected: ExpectedOutput) -> bool:
+        """The wrong values were rounded too, and to coarser steps if an offset made them larger."""
+        assert expected.budget is not None
+        rounding = abs(offset) * float(ml_dtypes.finfo(expected.dtype).eps) / 4
+        noise = dataclasses.replace(expected.budget.noise, rows=np.hypot(expected.budget.noise.rows, rounding))
+        view = dataclasses.replace(expected, budget=dataclasses.replace(expected.budget, noise=noise))
+        corrected = (tensors.wide(rows) - offset) / gain if gain else rows
+        return dataclasses.replace(self, slack=1.5 * self.slack)._examine(corrected, view).passed
+
+
+def _views(
+    rows: Tensor, expected: ExpectedOutput, which: str = "values"
+) -> Iterator[tuple[str, Tensor, ExpectedOutput]]:
+    """The output as it is, and then the forms in which its small values count."""
     assert expected.budget is not None
-    examine = examine_sketch if expected.sketch else examine_whole
-    rows = as_rows(actual)
-    found = examine(rows, expected, Limits.of(expected.budget, precision, slack))
-    if (
-        found.passed
-        and not expected.sketch
-        and (second := expected.budget.for_probabilities(rows.shape, expected.dtype))
-    ):
-        closer = examine_whole(rows, dataclasses.replace(expected, budget=second), Limits.of(second, precision, slack))
-        usage = {check: max(share, closer.usage[check]) for check, share in found.usage.items()}
-        found = dataclasses.replace(closer, usage=usage)
-    if found.passed:
-        return OutputVerdict(name, usage=found.usage, error=found.relative_rms)
-    return OutputVerdict(
-        name, tuple(_explain(found, actual, expected, precision, ranks)), found.usage, error=found.relative_rms
-    )
-
-
-def _explain(
-    found: Comparison, actual: Tensor, expected: ExpectedOutput, precision: Precision, ranks: int
-) -> list[str]:
-    over = sorted(((share, check) for check, share in found.usage.items() if share > 1), reverse=True)
-    lines = [found.misplaced] if found.misplaced else []
-    if over:
-        lines.append(
-            f"is {over[0][0]:.3g}× its {precision} error budget: "
-            + ", ".join(f"{check} {share:.3g}×" for share, check in over)
-        )
-        lines += found.details
-        honest = expected.budget.relative_rms if expected.budget else 0
-        lines.append(f"RMS error {found.relative_rms:.2g} of the values' RMS; the baseline's is {honest:.2g}")
-    wanted = expected.sketch or Sketch.of(as_rows(expected.values))
-    shapes = hints.misordered(Sketch.of(as_rows(actual)).projections, wanted.projections, ranks) or [
-        *hints.locate(expected, found.bad_rows, found.bad_columns, ranks),
-        *hints.tf32_inside(precision, found.relative_rms, found.bad_rows, found.gain),
-    ]
-    if found.usage["gain"] > 1 and abs(found.gain) > 0.5 * found.relative_rms and not shapes:
-        shapes.append(f"all values are {1 + found.gain:.6g} times what they should be")
-    return [*lines, *unwritten_line(actual), *(f"pattern: {each}" for each in shapes)]
+    yield which, rows, expected
+    if not expected.sketch and (proportional := expected.budget.for_probabilities(rows.shape, expected.dtype)):
+        yield which, rows, dataclasses.replace(expected, budget=proportional)
+    if small := expected.budget.small:
+        if expected.sketch:
+            view = dataclasses.replace(expected, sketch=small.sketch, budget=small.budget)
+        else:
+            view = dataclasses.replace(
+                expected, values=select(as_rows(expected.values), small.mask), budget=small.budget
+            )
+        yield from _views(select(rows, small.mask), view, _SMALL)

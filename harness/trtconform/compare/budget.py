@@ -1,16 +1,51 @@
-"""Measuring what errors are honest for an output, from the baseline's errors against the oracle."""
+"""Measuring an output's expected rounding error, from the baseline's errors against the oracle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 
 from trtconform import tensors
-from trtconform.compare.scan import Noise, as_rows, pairs, scan
+from trtconform.compare import magnitudes
+from trtconform.compare.scan import Noise, Scan, as_rows, pairs, scan
+from trtconform.compare.sketch import Sketch
 from trtconform.summation import Summation
 from trtconform.tensors import Tensor
 
 _SPARSE_BELOW = 16
+_MOST_LEVELS = 3
+"""How many times the small values are split off from the rest."""
+_LOST = 0.3
+"""Small values of which the baseline loses this share are the remains of a cancellation, or have underflowed."""
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """The errors of runs in which the products were truncated: the largest of each `Scan` figure."""
+
+    rms: float
+    row: float
+    column: float
+    worst: float
+    gain: float
+    mean: float
+
+    @classmethod
+    def of(cls, scans: Sequence[Scan]) -> "Truncation":
+        figures = [(run.rms, run.row_rms.max(), run.column_rms.max(), run.worst, run.gain, run.mean) for run in scans]
+        return cls(*map(float, np.abs(figures).max(0)))
+
+
+@dataclass(frozen=True)
+class SmallValues:
+    """The values that are far smaller than their neighbours. They are judged again, with zeros for the others."""
+
+    mask: np.ndarray
+    """In the layout of `as_rows`."""
+    budget: "Budget"
+    sketch: Sketch | None = None
+    """Theirs, if the output's values are kept only as a sketch."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +54,7 @@ class Budget:
 
     noise: Noise
     rms: float
-    """This and the next three are the baseline's own `Scan` figures."""
+    """This and the next three are the `Scan` figures of the baseline and its repeats."""
     worst: float
     gain: float
     mean: float
@@ -31,44 +66,120 @@ class Budget:
     """For rows of probabilities: the RMS of the baseline's relative errors, in its worst row."""
     ceiling: float | None = None
     """In place of the precision's, for a graph that quantizes."""
+    truncation: Truncation | None = None
+    """Where this was not measured, it is bounded from the lengths of the sums."""
+    proportional_truncation: Truncation | None = None
+    small: SmallValues | None = None
 
     def for_probabilities(self, shape: tuple[int, int], dtype: np.dtype) -> "Budget | None":
         """A second budget, by which every element's error is in proportion to it, however small it is."""
         if self.proportional is None:
             return None
         noise = _proportional_noise(shape, dtype, self.proportional)
-        return replace(self, noise=noise, rms=1.0, worst=max(self.worst, 4.0), mean=1.0)
+        worst = max(self.worst, 4.0)
+        return replace(self, noise=noise, rms=1.0, worst=worst, mean=1.0, truncation=self.proportional_truncation)
+
+    def at_least(self, relative_error: float) -> "Budget":
+        """With room for a further error in each value, such as printing it causes."""
+        return replace(
+            self,
+            noise=replace(self.noise, relative=max(self.noise.relative, relative_error)),
+            proportional=self.proportional and max(self.proportional, relative_error),
+            small=self.small and replace(self.small, budget=self.small.budget.at_least(relative_error)),
+        )
 
 
 def measure_budget(
-    oracle: Tensor, baseline: Tensor, dtype: np.dtype, summation: Summation, least_noise: float = 0.0
+    oracle: Tensor,
+    baseline: Tensor,
+    dtype: np.dtype,
+    summation: Summation,
+    least_noise: float = 0.0,
+    *,
+    repeats: Sequence[Tensor] = (),
+    truncated: Sequence[Tensor] = (),
+    levels: int = _MOST_LEVELS,
 ) -> Budget:
+    """The budget of one output.
+
+    Args:
+        oracle: Its exact values.
+        baseline: Its values with each node's result rounded.
+        dtype: The type that it comes in.
+        summation: The lengths of the sums that lead to it.
+        least_noise: A floor for the noise of each row.
+        repeats: More results like `baseline`, in which the roundings fell otherwise.
+        truncated: Results with the errors that truncating accumulators may have.
+        levels: How many times to split off the small values.
+    """
     probabilities = _are_probabilities(oracle)
-    oracle, baseline = as_rows(oracle), as_rows(baseline)
-    rows, relative = _row_noise(oracle, baseline, dtype)
-    rows = np.maximum(rows, least_noise)
-    columns = np.maximum(1, scan(baseline, oracle, Noise(rows, np.ones(oracle.shape[1]), relative)).column_rms)
-    noise = Noise(rows, columns, relative)
-    own = scan(baseline, oracle, noise)
-    proportional = None
+    mask = magnitudes.small_values(oracle) if levels and not probabilities else None
+    oracle = as_rows(oracle)
+    runs = [as_rows(run) for run in (baseline, *repeats)]
+    truncated = [as_rows(run) for run in truncated]
+
+    rows, relative = _row_noise(oracle, runs, dtype)
+    by_row = Noise(np.maximum(rows, least_noise), np.ones(oracle.shape[1]), relative)
+    column_rms = np.array([scan(run, oracle, by_row).column_rms for run in runs])
+    columns = np.maximum(column_rms[0], np.sqrt(np.mean(column_rms**2, 0)))
+    budget = with_noise(replace(by_row, columns=np.maximum(1, columns)), oracle, runs, truncated, summation)
+
     if probabilities:
-        in_proportion = scan(baseline, oracle, _proportional_noise(oracle.shape, dtype, relative))
-        proportional = max(relative, relative * float(in_proportion.row_rms.max()), _exponent_noise(oracle, dtype))
+        unit = _proportional_noise(oracle.shape, dtype, relative)
+        worst_row = max(float(scan(run, oracle, unit).row_rms.max()) for run in runs)
+        proportional = max(relative, relative * worst_row, _exponent_noise(oracle, dtype))
+        truncation = _truncation(truncated, oracle, _proportional_noise(oracle.shape, dtype, proportional))
+        budget = replace(budget, proportional=proportional, proportional_truncation=truncation)
+    if mask is not None:
+        small = measure_budget(
+            magnitudes.select(oracle, mask),
+            magnitudes.select(runs[0], mask),
+            dtype,
+            summation,
+            repeats=[magnitudes.select(run, mask) for run in runs[1:]],
+            truncated=[magnitudes.select(run, mask) for run in truncated],
+            levels=levels - 1,
+        )
+        if small.relative_rms < _LOST:
+            budget = replace(budget, small=SmallValues(mask, small))
+    return budget
+
+
+def with_noise(
+    noise: Noise, oracle: Tensor, runs: Sequence[Tensor], truncated: Sequence[Tensor], summation: Summation
+) -> Budget:
+    """The budget of matrices whose noise is known. The baseline is the first of `runs`."""
+    scans = [scan(run, oracle, noise) for run in runs]
     return Budget(
-        noise, own.rms, own.worst, own.gain, own.mean, own.relative_rms, own.misplaced, summation, proportional
+        noise,
+        rms=float(np.sqrt(np.mean([found.rms**2 for found in scans]))),
+        worst=max(found.worst for found in scans),
+        gain=max((found.gain for found in scans), key=abs),
+        mean=max((found.mean for found in scans), key=abs),
+        relative_rms=scans[0].relative_rms,
+        overflows=scans[0].misplaced,
+        summation=summation,
+        truncation=_truncation(truncated, oracle, noise),
     )
+
+
+def _truncation(truncated: Sequence[Tensor], oracle: Tensor, noise: Noise) -> Truncation | None:
+    return Truncation.of([scan(run, oracle, noise) for run in truncated]) if truncated else None
 
 
 def _are_probabilities(oracle: Tensor) -> bool:
     """A row's noise is that of its few largest values, and would hide any error in the many small ones."""
     if oracle.ndim == 0 or oracle.shape[-1] < _SPARSE_BELOW:
         return False
-    return bool((abs(oracle.sum(-1) - 1) < 1e-6).all()) and float(oracle.min()) >= 0
+    with np.errstate(invalid="ignore", over="ignore"):
+        return bool((abs(oracle.sum(-1) - 1) < 1e-6).all()) and float(oracle.min()) >= 0
 
 
 def _exponent_noise(probabilities: Tensor, dtype: np.dtype) -> float:
     """A softmax may round each logit's distance from the largest, which the baseline does not."""
-    xp, limits, worst = tensors.namespace(probabilities), ml_dtypes.finfo(dtype), 0.0
+    xp = tensors.namespace(probabilities)
+    limits = ml_dtypes.finfo(dtype)
+    worst = 0.0
     for part in tensors.chunks(probabilities):
         rows = probabilities[part]
         largest = xp.amax(rows, 1)[:, None]
@@ -82,20 +193,19 @@ def _proportional_noise(shape: tuple[int, int], dtype: np.dtype, relative: float
     return Noise(np.full(shape[0], floor), np.ones(shape[1]), relative)
 
 
-def _row_noise(oracle: Tensor, baseline: Tensor, dtype: np.dtype) -> tuple[np.ndarray, float]:
+def _row_noise(oracle: Tensor, runs: Sequence[Tensor], dtype: np.dtype) -> tuple[np.ndarray, float]:
     """Each row's noise, and the typical ratio of a row's noise to its magnitude."""
     height, width = oracle.shape
     second, fourth, energy, nonzero = np.zeros((4, height))
-    for part, error, wanted, _ in pairs(baseline, oracle):
+    for part, error, wanted, _ in pairs(runs[0], oracle):
         squares = error * error
-        for total, terms in (
-            (second, squares),
-            (fourth, squares * squares),
-            (energy, wanted * wanted),
-            (nonzero, wanted != 0),
-        ):
-            total[part] = tensors.to_host(terms.sum(1))
-    error_rms, magnitude = np.sqrt(second / width), np.sqrt(energy / width)
+        second[part] = tensors.to_host(squares.sum(1))
+        with np.errstate(over="ignore"):
+            fourth[part] = tensors.to_host((squares * squares).sum(1))
+        energy[part] = tensors.to_host((wanted * wanted).sum(1))
+        nonzero[part] = tensors.to_host((wanted != 0).sum(1))
+    error_rms = np.sqrt(second / width)
+    magnitude = np.sqrt(energy / width)
 
     limits = ml_dtypes.finfo(dtype)
     live = magnitude > 0
@@ -110,5 +220,35 @@ def _row_noise(oracle: Tensor, baseline: Tensor, dtype: np.dtype) -> tuple[np.nd
     # A row whose error sits in a few elements gives a poor estimate, and varies more itself.
     samples = np.clip(3 * second**2 / np.maximum(fourth, np.finfo(float).tiny), 1, width)
     samples[second == 0] = width
+    noise *= few(samples)
+    if len(runs) > 2:
+        noise = np.maximum(noise, _noise_over_runs(oracle, runs))
     smallest = float(limits.smallest_subnormal if dtype == np.float16 else limits.smallest_normal)
-    return np.maximum(noise * (1 + 3 / np.sqrt(samples)), max(smallest / 2, 1e-100)), relative
+    return np.maximum(noise, max(smallest / 2, 1e-100)), relative
+
+
+def _noise_over_runs(oracle: np.ndarray, runs: Sequence[np.ndarray]) -> np.ndarray:
+    """Each row's noise, from how the runs differ.
+
+    All errors of a row can have one cause, such as a near tie in a sharp softmax. They are then a single draw, however
+    wide the row is, and the differences between the runs all point the same way.
+    """
+    height, width = oracle.shape
+    freedom = len(runs) - 1
+    noise = np.zeros(height)
+    for chunks in zip(*(pairs(run, oracle) for run in runs), strict=True):
+        errors = np.stack([error for _, error, _, _ in chunks], 1)
+        overall = np.sqrt(np.mean(errors**2, (1, 2)))
+        errors -= errors.mean(1, keepdims=True)
+        products = errors @ errors.swapaxes(1, 2)
+        energy = np.trace(products, axis1=1, axis2=2)
+        products /= np.maximum(energy, np.finfo(float).tiny)[:, None, None]
+        alignment = (freedom * (products**2).sum((1, 2)) - 1) / (freedom - 1)
+        causes = 1 / np.clip(alignment, 1 / width, 1)
+        noise[chunks[0][0]] = np.maximum(overall, np.sqrt(energy / freedom / width) * few(causes))
+    return noise
+
+
+def few(samples: Tensor) -> Tensor:
+    """How much an RMS over so few samples may exceed the true one."""
+    return 1 + 3 / samples**0.5

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtconform.compare.budget import few
 from trtconform.compare.expected import ExpectedOutput
-from trtconform.compare.limits import Limits, few
+from trtconform.compare.limits import Limits
 from trtconform.compare.scan import Element, Noise, as_rows, scan
 from trtconform.compare.sketch import PROJECTIONS, Sketch, group_size, sampled_rows, sum_groups
 from trtconform.compare.wording import count_of, describe
@@ -58,7 +59,9 @@ def examine_whole(actual: Tensor, expected: ExpectedOutput, limits: Limits) -> C
 def examine_sketch(actual: Tensor, expected: ExpectedOutput, limits: Limits) -> Comparison:
     assert expected.sketch is not None
     height, width = actual.shape
-    noise, chosen, got = _noise(expected, height), sampled_rows(height, width), Sketch.of(actual)
+    noise = _noise(expected, height)
+    chosen = sampled_rows(height, width)
+    got = Sketch.of(actual)
     sample = scan(
         got.rows, expected.sketch.rows, Noise(noise.rows[chosen], noise.columns, noise.relative), limits.element
     )

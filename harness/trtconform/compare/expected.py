@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtconform import tensors
-from trtconform.compare.budget import Budget
+from trtconform.compare.budget import Budget, SmallValues
+from trtconform.compare.magnitudes import select
 from trtconform.compare.scan import as_rows
 from trtconform.compare.sketch import Sketch, group_size
 from trtconform.precision import Precision
@@ -67,10 +68,19 @@ class ExpectedOutput:
         sketch = Sketch.of(as_rows(self.values))
         if not np.isfinite(sketch.projections).all():
             return dataclasses.replace(self, values=tensors.to_host(self.values))
-        rows = self.budget.noise.rows
-        by_group = np.maximum.reduceat(rows, np.arange(0, rows.size, group_size(rows.size)))
-        budget = dataclasses.replace(self.budget, noise=dataclasses.replace(self.budget.noise, rows=by_group))
+        budget = _by_groups(self.budget, as_rows(self.values))
         return dataclasses.replace(self, values=None, sketch=sketch, budget=budget)
+
+
+def _by_groups(budget: Budget, matrix: tensors.Tensor) -> Budget:
+    """The budget that goes with a sketch of `matrix`."""
+    rows = budget.noise.rows
+    by_group = np.maximum.reduceat(rows, np.arange(0, rows.size, group_size(rows.size)))
+    small = budget.small
+    if small:
+        values = select(matrix, small.mask)
+        small = SmallValues(small.mask, _by_groups(small.budget, values), Sketch.of(values))
+    return dataclasses.replace(budget, noise=dataclasses.replace(budget.noise, rows=by_group), small=small)
 
 
 @dataclass(frozen=True)
@@ -86,9 +96,9 @@ class Expectation:
     def of_values(cls, precision: Precision, values: tensors.Tensors, oracle: str) -> "Expectation":
         """With no budget."""
         outputs = {
-            name: ExpectedOutput(shape=each.shape, dtype=each.dtype, values=each) for name, each in values.items()
+            name: ExpectedOutput(shape=array.shape, dtype=array.dtype, values=array) for name, array in values.items()
         }
         return cls(precision, outputs, oracle)
 
     def compact(self) -> "Expectation":
-        return dataclasses.replace(self, outputs={name: each.compact() for name, each in self.outputs.items()})
+        return dataclasses.replace(self, outputs={name: output.compact() for name, output in self.outputs.items()})

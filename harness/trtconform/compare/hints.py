@@ -1,6 +1,7 @@
 """Recognising the shape of a fault from where the errors are."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from trtconform.compare.expected import ExpectedOutput
 from trtconform.precision import Precision
 
 _TF32_ERRORS = (3e-5, 3e-3)
+_LEAST_FOR_A_LINE = 8
 
 
 def locate(expected: ExpectedOutput, bad_rows: np.ndarray, bad_columns: np.ndarray | None, ranks: int) -> list[str]:
@@ -27,14 +29,17 @@ def locate(expected: ExpectedOutput, bad_rows: np.ndarray, bad_columns: np.ndarr
 
 
 def _stretch(expected: ExpectedOutput, axis: int, hit: np.ndarray, ranks: int) -> str | None:
-    length, first, last = expected.shape[axis], int(hit[0]), int(hit[-1])
+    length = expected.shape[axis]
+    first = int(hit[0])
+    last = int(hit[-1])
     span = last - first + 1
     if span == length or 2 * hit.size < span:
         return None
     name = expected.axes[axis] if axis < len(expected.axes) else ""
     where = f"axis {axis} ({name})" if name else f"axis {axis}"
     place = f"index {first} of {where}" if span == 1 else f"indices {first} to {last} of {where}"
-    is_batch, is_last = "batch" in name.lower(), axis == len(expected.shape) - 1
+    is_batch = "batch" in name.lower()
+    is_last = axis == len(expected.shape) - 1
     if span == 1 and (is_batch or "head" in name.lower()):
         return f"one {'batch row' if is_batch else 'head'}: only {place}"
     if ranks > 1 and not is_last and not is_batch and length % ranks == 0:
@@ -48,16 +53,39 @@ def _stretch(expected: ExpectedOutput, axis: int, hit: np.ndarray, ranks: int) -
     return f"only {place}" if 2 * span <= length else None
 
 
+def corrections(actual: np.ndarray, expected: np.ndarray) -> Iterator[tuple[str, float, float]]:
+    """The scale, the offset and the two together that best explain some rows: in words, as a gain and as an offset."""
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    got = actual[finite].astype(np.float64)
+    wanted = expected[finite].astype(np.float64)
+    if not wanted.any():
+        return
+    gain = float(got @ wanted / (wanted @ wanted))
+    yield f"{gain:.6g} times what they should be", gain, 0.0
+    offset = float(np.mean(got - wanted))
+    yield f"too {'large' if offset > 0 else 'small'} by {abs(offset):.4g}", 1.0, offset
+    if wanted.size >= _LEAST_FOR_A_LINE and wanted.std() > 0:
+        gain = float(np.mean(got * (wanted - wanted.mean())) / wanted.var())
+        offset = float(got.mean() - gain * wanted.mean())
+        yield (
+            f"{gain:.6g} times what they should be, {'plus' if offset > 0 else 'minus'} {abs(offset):.4g}",
+            gain,
+            offset,
+        )
+
+
 def misordered(actual: np.ndarray, expected: np.ndarray, ranks: int) -> list[str]:
     """Whether the rows are right but their shards are not in order. Takes the rows' projections."""
     for count in [ranks] if ranks > 1 else [2, 4, 8]:
         if len(expected) % count or not np.isfinite(actual).all():
             continue
-        got, wanted = actual.reshape(count, -1), expected.reshape(count, -1)
+        got = actual.reshape(count, -1)
+        wanted = expected.reshape(count, -1)
         distances = np.array([np.linalg.norm(wanted - shard, axis=1) for shard in got])
         order = distances.argmin(1)
         close = distances.min(1) < 0.1 * np.linalg.norm(wanted, axis=1)[order]
-        if close.all() and sorted(order) == list(range(count)) != list(order):
+        closer = distances.min(1).sum() < 0.25 * distances.trace()  # shards may all be much alike
+        if closer and close.all() and sorted(order) == list(range(count)) != list(order):
             return [f"shards in the wrong order: the {count} shards of axis 0 came as {order.tolist()}"]
     return []
 

@@ -1,11 +1,12 @@
 """The multiples that turn a budget into limits. docs/verdicts.md says how they were calibrated."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtconform.compare.budget import Budget
+from trtconform.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.compare.budget import Budget, Truncation, few
 from trtconform.compare.scan import Scan
 from trtconform.precision import Precision
 
@@ -14,13 +15,14 @@ CEILINGS = {Precision.FP32: 1e-3, Precision.TF32: 3e-2, Precision.FP16: 3e-2, Pr
 QUANTIZED_CEILING = 0.2
 _QUANTIZED_MULTIPLE = 2.5
 
-_FP32 = Precision.FP32.roundoff
-_ONE_ROUNDING = 0.42
+ONE_ROUNDING = 0.42
 """The RMS error of one rounding, in roundoffs."""
-_TRUNCATION_PER_TERM = 0.25 * _FP32
+TRUNCATION_PER_TERM = 0.25 * Precision.FP32.roundoff
 """Tensor cores round their fp32 running sum toward zero. It shrinks by up to 0.15 roundoffs a term."""
+TRUNCATION_SCATTER = 0.6
+"""The RMS of the errors that are left besides the shrinkage, as a share of it."""
 _FP16_STEP = 16
-"""TensorRT-RTX keeps the running sum of an fp16 product in fp16, and rounds it after this many terms."""
+"""An fp16 accumulator is rounded after this many terms."""
 
 
 @dataclass(frozen=True)
@@ -33,35 +35,58 @@ class Limits:
     gain: float
     mean: float
     ceiling: float
+    least_column: float = 0.0
 
     @classmethod
-    def of(cls, budget: Budget, precision: Precision, slack: float = 1.0) -> "Limits":
+    def of(
+        cls, budget: Budget, precision: Precision, slack: float = 1.0, *, arithmetic: Arithmetic = TENSOR_CORES
+    ) -> "Limits":
+        """The limits for an engine with this arithmetic, each times `slack`."""
         ceiling = budget.ceiling or CEILINGS[precision]
         if precision == Precision.TF32 and not budget.summation.product_chain:
             precision = Precision.FP32
         # A baseline error above 4 roundoffs means that the graph amplifies errors, and so systematic ones too.
         amplification = max(1.0, budget.noise.relative / (4 * precision.roundoff))
-        shrinkage = _TRUNCATION_PER_TERM * budget.summation.product_chain * amplification
-        rounding = _rounding_multiple(budget, precision)
-        multiple = math.hypot(rounding, shrinkage / budget.noise.relative)
-        drift = shrinkage + amplification * precision.roundoff * (4 * rounding if precision == Precision.FP32 else 1.5)
+        multiple = _rounding_multiple(budget, precision, arithmetic)
+        drift = amplification * precision.roundoff * (4 * multiple if precision == Precision.FP32 else 1.5)
+        if arithmetic.truncating_accumulator and not budget.truncation:
+            shrinkage = TRUNCATION_PER_TERM * budget.summation.product_chain * amplification
+            multiple = math.hypot(multiple, shrinkage / budget.noise.relative)
+            drift += shrinkage
         if budget.ceiling and precision == Precision.FP32:  # the noise is that of the steps, not of amplified roundings
-            multiple, drift = _QUANTIZED_MULTIPLE, budget.noise.relative / 2
-        return cls(
-            rms=slack * multiple * max(budget.rms, 0.5),
-            row=slack * multiple * 1.25,
-            element=slack * multiple * 1.75 * max(budget.worst, 3.0),
-            gain=slack * (abs(budget.gain) + drift),
-            mean=slack * (abs(budget.mean) + multiple / 2),
-            ceiling=slack * ceiling,
+            multiple = _QUANTIZED_MULTIPLE
+            drift = budget.noise.relative / 2
+        limits = cls(
+            rms=multiple * max(budget.rms, 0.5),
+            row=multiple * 1.25,
+            element=multiple * 1.75 * max(budget.worst, 3.0),
+            gain=abs(budget.gain) + drift,
+            mean=abs(budget.mean) + multiple / 2,
+            ceiling=ceiling,
+        )
+        if arithmetic.truncating_accumulator and budget.truncation:
+            limits = limits._with(budget.truncation)
+        return cls(**{name: slack * limit for name, limit in vars(limits).items()})
+
+    def _with(self, truncation: Truncation) -> "Limits":
+        return replace(
+            self,
+            rms=math.hypot(self.rms, truncation.rms),
+            row=math.hypot(self.row, 1.25 * truncation.row),
+            element=math.hypot(self.element, 1.5 * truncation.worst),
+            gain=self.gain + truncation.gain,
+            mean=self.mean + truncation.mean,
+            least_column=1.5 * truncation.column,
         )
 
     def column(self, height: int) -> float:
-        return min(self.element, self.row * few(height) * 1.25)
+        """The limit for the RMS of a column of so many elements."""
+        return max(self.least_column, min(self.element, self.row * few(height) * 1.25))
 
     def usage(self, found: Scan) -> dict[str, float]:
         """By check, the share of its limit that is used."""
-        height, width = found.row_rms.size, found.column_rms.size
+        height = found.row_rms.size
+        width = found.column_rms.size
         # The errors of one row can share a cause, such as the rounding of a softmax's denominator.
         chance = self.rms * found.gain_uncertainty * (math.sqrt(width) + 2)
         return {
@@ -75,18 +100,13 @@ class Limits:
         }
 
 
-def few(samples: int) -> float:
-    """How much an RMS over so few samples may exceed the true one."""
-    return 1 + 3 / math.sqrt(samples)
-
-
-def _rounding_multiple(budget: Budget, precision: Precision) -> float:
-    """How many times the baseline's error an honest engine may have, through rounding to nearest."""
+def _rounding_multiple(budget: Budget, precision: Precision, arithmetic: Arithmetic) -> float:
+    """How many times the baseline's error a sound engine may have, through rounding to nearest."""
     if precision == Precision.FP32:  # a sum in sequence, where the baseline sums in blocks
         return 4 * max(1.0, math.sqrt(budget.summation.longest / 256))
-    if precision != Precision.FP16:
+    if precision != Precision.FP16 or not arithmetic.fp16_accumulator:
         return 2.0
     # For one product the baseline rounds its result and up to two operands; an fp16 accumulator rounds at each step.
-    roundings = min(3.0, max(1.0, (budget.noise.relative / (_ONE_ROUNDING * precision.roundoff)) ** 2))
+    roundings = min(3.0, max(1.0, (budget.noise.relative / (ONE_ROUNDING * precision.roundoff)) ** 2))
     steps = budget.summation.longest_product / _FP16_STEP
     return math.hypot(2.0, 1.6 * math.sqrt(steps / 2 / roundings))  # on average the running sum has half its variance

@@ -1,6 +1,6 @@
 """Computing a graph in a wider type than it declares: the basis of the cpu backend and of the oracle."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +12,8 @@ from trtconform.graph.types import FLOAT, HALF_TYPES, TYPE_ATTRIBUTES, Types, el
 TENSOR_CORE_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 ROUNDING_ATTRIBUTE = "trtconform/rounding"
 """On an emulated node that ONNX does not define: the half type that it computes in."""
+
+Visitor = Callable[[ir.Model, ir.Node, Types, Names], None]
 
 _MOVE_VALUES = {"Constant", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "If", "Loop", "Scan"}
 
@@ -57,21 +59,44 @@ def spell_out_float_value(node: ir.Node) -> None:
     node.attributes["value"] = ir.AttrTensor("value", ir.tensor(value))
 
 
-def emulate(model: ir.Model, *, tf32: bool = False) -> ir.Model:
+def emulate(model: ir.Model, *, tf32: bool = False, visit: Visitor | None = None) -> ir.Model:
     """A float32 graph in which each node's result is rounded to the type that `model` declares for it.
 
     With `tf32`, the fp32 operands of matrix products and convolutions are rounded to 11 significant bits.
+    `visit` may add nodes around each node, which are not rounded.
     """
     emulation = model.clone()
     types = element_types(emulation)
     names = Names(emulation.graph)
     widen(emulation, HALF_TYPES, FLOAT)
     for node in list(walk.all_nodes(emulation.graph)):
-        if tf32 and node.op_type in TENSOR_CORE_OPERATORS:
-            _round_operands(node, types, names)
         if node.op_type not in _MOVE_VALUES and "Sequence" not in node.op_type and "Optional" not in node.op_type:
             _round_results(node, types, names)
+        if visit:
+            visit(emulation, node, types, names)
+        if tf32 and node.op_type in TENSOR_CORE_OPERATORS:
+            _round_operands(node, types, names)
+        if node.op_type in ("Sigmoid", "Swish") and not node.domain:
+            _spell_out_sigmoid(node, types, names)
     return emulation
+
+
+def _spell_out_sigmoid(node: ir.Node, types: Types, names: Names) -> None:
+    """As ONNX defines it. ONNX Runtime's kernel is 0.4% off at -12, and gives 0 from -18 on."""
+    x = walk.reads(node)[0]
+    if types.get(x) not in (FLOAT, *HALF_TYPES):
+        return
+    op = NewNodes(lambda: names.fresh("sigmoid"))
+    one = op.constant(1.0)
+    power = op("Exp", op("Mul", x, op.constant(-walk.attributes(node).get("alpha", 1.0))))
+    numerator = x if node.op_type == "Swish" else one
+    denominator = op("Add", power, one)
+    node.prepend(op)
+    node.op_type = "Div"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    node.replace_input_with(0, numerator)
+    node.replace_input_with(1, denominator)
 
 
 def _round_results(node: ir.Node, types: Types, names: Names) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,8 +11,6 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
-from trtconform.backends.base import Engine
-from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
 from trtconform.compare.assess import Tolerances, assess
 from trtconform.compare.budget import measure_budget
@@ -30,7 +28,7 @@ from trtconform.graph.signature import Signature
 from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
 from trtconform.reference import instability
-from trtconform.reference.dither import noise_of_small_outputs
+from trtconform.reference.baseline import Baseline, Runs
 from trtconform.reference.oracle.evaluate import Evaluation, evaluate
 from trtconform.summation import Summation
 
@@ -58,9 +56,8 @@ def judge(
 class _Results(NamedTuple):
     exact: tensors.Tensors
     """What the baseline's noise is measured against."""
-    baseline: tensors.Tensors
+    runs: Runs
     oracle: tensors.Tensors
-    least_noise: Mapping[str, float]
     source: str
     summation: Summation
     by_graph: bool = True
@@ -70,21 +67,23 @@ class _Graphs:
     """What all samples of a case share in one precision."""
 
     def __init__(self, case: Case, precision: Precision) -> None:
-        self.case, self.precision = case, precision
+        self.case = case
+        self.precision = precision
         self.ranked = {} if case.reference else _ranked_tensors(case.graph.graph)
         self.model = mark_outputs(case.graph, [name for name, _ in self.ranked.values()])
         self.typed = retype(self.model, precision, keep_fp32=case.keep_fp32).graph
         self.ceiling = QUANTIZED_CEILING if quantizers(self.model) else None
 
     @functools.cached_property
-    def baseline(self) -> Engine:
-        return open_engine(self.typed, self.precision, dithered=self.ceiling is not None)
+    def baseline(self) -> Baseline:
+        return Baseline(self.typed, self.precision)
 
     def evaluation(self, inputs: tensors.Tensors) -> Evaluation:
         """It is the same in every precision, so a small one is kept."""
-        known, digest = _evaluations.setdefault(self.case, {}), tensors.digest(inputs)
+        known = _evaluations.setdefault(self.case, {})
+        digest = tensors.digest(inputs)
         found = known.get(digest) or evaluate(self.model, inputs)
-        if sum(np.size(each) for kept in (*known.values(), found) for each in kept.values.values()) < _KEPT_VALUES:
+        if sum(np.size(array) for kept in (*known.values(), found) for array in kept.values.values()) < _KEPT_VALUES:
             known[digest] = found
         return found
 
@@ -92,14 +91,13 @@ class _Graphs:
         own = self.case.reference
         if own and (baseline := own.baseline(inputs, self.precision)):
             oracle = own.oracle(inputs)
-            return _Results(oracle, baseline, oracle, {}, own.description, own.summation(inputs), by_graph=False)
+            return _Results(oracle, Runs(baseline), oracle, own.description, own.summation(inputs), by_graph=False)
         # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
         evaluation = self.evaluation(inputs)
-        exact, baseline = evaluation.values, self.baseline.run(inputs)
-        least_noise = noise_of_small_outputs(self.baseline, inputs, exact, self.precision)
+        runs = self.baseline.runs(inputs, evaluation)
         if own:
-            return _Results(exact, baseline, own.oracle(inputs), least_noise, own.description, own.summation(inputs))
-        return _Results(exact, baseline, exact, least_noise, evaluation.description, evaluation.summation)
+            return _Results(evaluation.values, runs, own.oracle(inputs), own.description, own.summation(inputs))
+        return _Results(evaluation.values, runs, evaluation.values, evaluation.description, evaluation.summation)
 
 
 _graphs = functools.lru_cache(maxsize=1)(_Graphs)
@@ -110,7 +108,8 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain
     case.register_plugins()
     graphs = _graphs(case, precision)
     ports = Signature.of(graphs.typed).outputs
-    exact, baseline, oracle, least_noise, source, summation, by_graph = graphs.results(inputs)
+    exact, runs, oracle, source, summation, by_graph = graphs.results(inputs)
+    baseline = runs.baseline
     for name in ports:
         if name not in oracle or name not in baseline or oracle[name].shape != exact[name].shape:
             raise InputError(
@@ -125,7 +124,15 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain
         if tuple(baseline[name].shape) != shape:
             symptoms.append(f"in {precision} the graph gives {name!r} the shape {baseline[name].shape}, not {shape}")
         elif tensors.is_float(dtype) and math.prod(shape):
-            budget = measure_budget(exact[name], baseline[name], dtype, summation, least_noise.get(name, 0.0))
+            budget = measure_budget(
+                exact[name],
+                baseline[name],
+                dtype,
+                summation,
+                runs.least_noise.get(name, 0.0),
+                repeats=[run[name] for run in runs.repeats if run[name].shape == shape],
+                truncated=[run[name] for run in runs.truncated if run[name].shape == shape],
+            )
             budget = dataclasses.replace(budget, ceiling=graphs.ceiling)
             symptoms += filter(None, [instability.symptom(budget, precision)])
         axes = walk.axis_names(value)

@@ -1,6 +1,5 @@
 """The golden format: a JSON manifest, and the .npy files that it names."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -9,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from trtconform.compare.budget import Budget
+from trtconform.compare.budget import Budget, SmallValues, Truncation
 from trtconform.compare.expected import Expectation, ExpectedOutput, Ties
 from trtconform.compare.scan import Noise
 from trtconform.compare.sketch import Sketch
@@ -18,6 +17,10 @@ from trtconform.summation import Summation
 
 FORMAT = 1
 Json = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+_TRUNCATIONS = ("truncation", "proportional_truncation")
+_SMALL = "small-"
 
 
 def seal(manifest: Mapping[str, Any]) -> str:
@@ -31,21 +34,9 @@ def encode(expectation: Expectation, keep: Callable[[str, str, np.ndarray], Json
     outputs = {}
     for name, output in expectation.outputs.items():
         entry: Json = {"shape": list(output.shape), "dtype": output.dtype.name, "axes": list(output.axes)}
-        arrays = {"oracle": output.values}
-        if output.sketch:
-            stored = np.float64 if output.dtype == np.float64 else np.float32
-            arrays = {role: values.astype(stored) for role, values in vars(output.sketch).items()}
+        arrays = _sketch_arrays(output.sketch, output.dtype) if output.sketch else {"oracle": output.values}
         if output.budget:
-            noise = output.budget.noise
-            arrays["log2-row-noise"] = np.log2(noise.rows).astype(np.float16)
-            arrays["log2-column-factor"] = np.log2(noise.columns).astype(np.float16)
-            figures = {"relative_noise": noise.relative, **vars(output.budget)}
-            entry["budget"] = {
-                key: _number(value)
-                for key, value in figures.items()
-                if key not in ("noise", "summation") and value is not None
-            }
-            entry["summation"] = vars(output.budget.summation)
+            entry |= _encode_budget(output.budget, output.dtype, arrays, "")
         if output.ties:
             arrays |= {"scores": output.ties.scores, "tie-margins": output.ties.margins}
             entry["ranked_axis"] = output.ties.axis
@@ -59,28 +50,66 @@ def encode(expectation: Expectation, keep: Callable[[str, str, np.ndarray], Json
 
 
 def decode(manifest: Json, fetch: Callable[[Json], np.ndarray]) -> Expectation:
+    """`fetch` reads one array, given its entry."""
     outputs = {}
     for name, entry in manifest["outputs"].items():
         arrays = {role: fetch(file) for role, file in entry["files"].items()}
-        output = ExpectedOutput(
+        outputs[name] = ExpectedOutput(
             shape=tuple(entry["shape"]),
             dtype=np.dtype(getattr(ml_dtypes, entry["dtype"], entry["dtype"])),
             axes=tuple(entry["axes"]),
             values=arrays.get("oracle"),
-            sketch=Sketch(arrays["rows"], arrays["projections"]) if "rows" in arrays else None,
+            sketch=_decode_sketch(arrays),
+            budget=_decode_budget(entry, arrays) if "budget" in entry else None,
             ties=Ties(arrays["scores"], entry["ranked_axis"], arrays["tie-margins"]) if "scores" in arrays else None,
         )
-        if "budget" in entry:
-            figures: Json = {key: np.inf if value is None else value for key, value in entry["budget"].items()}
-            rows, columns = (2 ** arrays[role].astype(np.float64) for role in ("log2-row-noise", "log2-column-factor"))
-            budget = Budget(
-                Noise(rows, columns, figures.pop("relative_noise")),
-                summation=Summation(**entry["summation"]),
-                **figures,
-            )
-            output = dataclasses.replace(output, budget=budget)
-        outputs[name] = output
     return Expectation(Precision(manifest["precision"]), outputs, manifest["oracle"], manifest["unfit"])
+
+
+def _sketch_arrays(sketch: Sketch, dtype: np.dtype, prefix: str = "") -> Arrays:
+    stored = np.float64 if dtype == np.float64 else np.float32
+    return {prefix + role: values.astype(stored) for role, values in vars(sketch).items()}
+
+
+def _decode_sketch(arrays: Arrays) -> Sketch | None:
+    return Sketch(arrays["rows"], arrays["projections"]) if "rows" in arrays else None
+
+
+def _encode_budget(budget: Budget, dtype: np.dtype, arrays: Arrays, prefix: str) -> Json:
+    """The figures. The arrays are added to `arrays`, with `prefix` before their roles."""
+    arrays[f"{prefix}log2-row-noise"] = np.log2(budget.noise.rows).astype(np.float16)
+    arrays[f"{prefix}log2-column-factor"] = np.log2(budget.noise.columns).astype(np.float16)
+    figures = {"relative_noise": budget.noise.relative, **vars(budget)}
+    entry: Json = {
+        "budget": {key: _number(value) for key, value in figures.items() if isinstance(value, int | float)},
+        "summation": vars(budget.summation),
+    }
+    for key in _TRUNCATIONS:
+        if truncation := getattr(budget, key):
+            entry[key] = {figure: _number(value) for figure, value in vars(truncation).items()}
+    if small := budget.small:
+        inner = prefix + _SMALL
+        arrays[f"{inner}mask"] = np.packbits(small.mask, axis=1)
+        if small.sketch:
+            arrays |= _sketch_arrays(small.sketch, dtype, inner)
+        entry["small"] = _encode_budget(small.budget, dtype, arrays, inner)
+    return entry
+
+
+def _decode_budget(entry: Json, arrays: Arrays) -> Budget:
+    rows, columns = (2 ** arrays[role].astype(np.float64) for role in ("log2-row-noise", "log2-column-factor"))
+    figures = _numbers(entry["budget"])
+    noise = Noise(rows, columns, figures.pop("relative_noise"))
+    figures |= {key: Truncation(**_numbers(entry[key])) for key in _TRUNCATIONS if key in entry}
+    if "small" in entry:
+        inner = {role.removeprefix(_SMALL): array for role, array in arrays.items() if role.startswith(_SMALL)}
+        mask = np.unpackbits(inner["mask"], axis=1, count=columns.size).astype(bool)
+        figures["small"] = SmallValues(mask, _decode_budget(entry["small"], inner), _decode_sketch(inner))
+    return Budget(noise, summation=Summation(**entry["summation"]), **figures)
+
+
+def _numbers(figures: Json) -> Json:
+    return {key: np.inf if value is None else value for key, value in figures.items()}
 
 
 def _number(value: float) -> float | None:

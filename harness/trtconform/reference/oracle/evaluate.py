@@ -1,7 +1,7 @@
-"""The oracle: a graph evaluated node by node, in float64 throughout."""
+"""The oracle: a graph evaluated node by node in float64. Only index arithmetic keeps the model's own types."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -12,9 +12,10 @@ from trtconform import tensors
 from trtconform._util import resources
 from trtconform.errors import InputError
 from trtconform.graph import walk
+from trtconform.graph.index_arithmetic import index_arithmetic
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.signature import Signature
-from trtconform.graph.types import FLOAT, HALF_TYPES
+from trtconform.graph.types import FLOAT, HALF_TYPES, numpy_type
 from trtconform.graph.widen import widen
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog, reference
@@ -41,6 +42,10 @@ class Evaluation:
     """The operators that could be computed only in float32."""
     referred: tuple[str, ...] = ()
     """The plugins, which their reference functions computed."""
+    products: Mapping[str, int] = field(default_factory=dict)
+    """By label, the terms of each node that tensor cores may compute."""
+    work: int = 0
+    """Their multiply-adds."""
 
     @property
     def description(self) -> str:
@@ -57,11 +62,12 @@ def evaluate(source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str
         raise InputError(
             "the oracle evaluates whole graphs, and this one has collectives. Give it the unsharded graph."
         )
+    own_types = {value: numpy_type(dtype) for value, dtype in index_arithmetic(model).items()}
     widen(model, (*HALF_TYPES, FLOAT), ir.DataType.DOUBLE)
     known = walk.defined(model.graph)
     wanted = [*model.graph.outputs, *(known[name] for name in also)]
     feeds = {known[name]: array for name, array in Signature.of(model).conform(inputs).items()}
-    interpreter = _Interpreter(model)
+    interpreter = _Interpreter(model, own_types)
     with np.errstate(all="ignore"):
         results = interpreter.run(model.graph, feeds, wanted)
     return Evaluation(
@@ -70,16 +76,21 @@ def evaluate(source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str
         tuple(sorted(interpreter.fallbacks)),
         tuple(sorted(interpreter.inexact)),
         tuple(sorted(interpreter.referred)),
+        interpreter.products,
+        interpreter.work,
     )
 
 
 class _Interpreter:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, own_types: Mapping[ir.Value, np.dtype]) -> None:
         self.summation = Summation()
         self.fallbacks: set[str] = set()
         self.inexact: set[str] = set()
         self.referred: set[str] = set()
+        self.products: dict[str, int] = {}
+        self.work = 0
         self._model = model
+        self._own_types = own_types
         self._repeated: dict[ir.Node, Kernel] = {}
         self._chains: dict[ir.Value, int] = {}
 
@@ -115,10 +126,13 @@ class _Interpreter:
             self.inexact.add(node.op_type)
         if kernel.plugin:
             self.referred.add(node.op_type)
-            self._count_terms(node, reference.terms(kernel.plugin, inputs, field_values(node)))
+            self._count_terms(node, reference.terms(kernel.plugin, inputs, field_values(node)), computed[0])
         else:
-            self._count_terms(node, reduction_length(node, inputs, computed[0]))
-        return dict(zip(walk.results(node), computed, strict=False))
+            self._count_terms(node, reduction_length(node, inputs, computed[0]), computed[0])
+        results = dict(zip(walk.results(node), computed, strict=False))
+        for value in results.keys() & self._own_types.keys():
+            results[value] = tensors.wide(tensors.convert(results[value], self._own_types[value]))
+        return results
 
     def _kernel(self, node: ir.Node, inputs: list[Any]) -> Kernel:
         """Only the kernels of loop bodies are kept, and those have no threads of their own."""
@@ -129,9 +143,12 @@ class _Interpreter:
             self._repeated[node] = Kernel(node, self._model.opset_imports)
         return self._repeated[node]
 
-    def _count_terms(self, node: ir.Node, length: int) -> None:
+    def _count_terms(self, node: ir.Node, length: int, result: Any) -> None:
         by_tensor_cores = node.op_type in PRODUCTS or isinstance(catalog.find(node), Network)
         product = length if by_tensor_cores else 0
+        if by_tensor_cores:
+            self.products[walk.label(node)] = max(length, self.products.get(walk.label(node), 0))
+            self.work += length * np.size(result)
         chain = product + max((self._chains.get(value, 0) for value in node.inputs if value), default=0)
         self._chains.update(dict.fromkeys(node.outputs, chain))
         known = self.summation
@@ -140,10 +157,10 @@ class _Interpreter:
         )
 
     def _control_flow(self, node: ir.Node, inputs: list[Any], read: Values) -> list[Any]:
-        given = walk.attributes(node)
-        graph = given.get("body")
+        attributes = walk.attributes(node)
+        graph = attributes.get("body")
         if node.op_type == "If":
-            graph = given["then_branch" if inputs[0].item() else "else_branch"]
+            graph = attributes["then_branch" if inputs[0].item() else "else_branch"]
         assert isinstance(graph, ir.Graph)
 
         def body(arguments: Sequence[Any]) -> list[Any]:
@@ -155,39 +172,41 @@ class _Interpreter:
             return body([])
         if node.op_type == "Loop":
             return _loop(body, inputs, len(node.outputs))
-        return _scan(body, inputs, given)
+        return _scan(body, inputs, attributes)
 
 
 def _loop(body: Body, inputs: list[Any], outputs: int) -> list[Any]:
     limit, condition, *state = inputs
-    going, steps = np.array(True) if condition is None else condition, []
+    going = np.array(True) if condition is None else condition
+    steps = []
     for step in count() if limit is None else range(limit.item()):
         if not going.item():
             break
         going, *results = body([np.array(step), going, *state])
         going = np.array(True) if condition is None else going
-        state, collected = results[: len(state)], results[len(state) :]
-        steps.append(collected)
+        steps.append(results[len(state) :])
+        state = results[: len(state)]
     if not steps:
         return [*state, *(np.empty(0) for _ in range(outputs - len(state)))]
-    return [*state, *(np.stack(each) for each in zip(*steps, strict=True))]
+    return [*state, *(np.stack(array) for array in zip(*steps, strict=True))]
 
 
-def _scan(body: Body, inputs: list[Any], given: dict[str, Any]) -> list[Any]:
+def _scan(body: Body, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
     def setting(name: str, index: int) -> int:
-        return given[name][index] if name in given else 0
+        return attributes[name][index] if name in attributes else 0
 
-    split = len(inputs) - given["num_scan_inputs"]
-    state, steps = inputs[:split], []
+    split = len(inputs) - attributes["num_scan_inputs"]
+    state = inputs[:split]
+    steps = []
     scanned = [
-        np.moveaxis(each, setting("scan_input_axes", index), 0)[:: 1 - 2 * setting("scan_input_directions", index)]
-        for index, each in enumerate(inputs[split:])
+        np.moveaxis(array, setting("scan_input_axes", index), 0)[:: 1 - 2 * setting("scan_input_directions", index)]
+        for index, array in enumerate(inputs[split:])
     ]
     for items in zip(*scanned, strict=True):
         results = body([*state, *(np.asarray(item, order="C") for item in items)])
         state = results[:split]
         steps.append(results[split:])
     return state + [
-        np.stack(each[:: 1 - 2 * setting("scan_output_directions", index)], setting("scan_output_axes", index))
-        for index, each in enumerate(zip(*steps, strict=True))
+        np.stack(array[:: 1 - 2 * setting("scan_output_directions", index)], setting("scan_output_axes", index))
+        for index, array in enumerate(zip(*steps, strict=True))
     ]

@@ -98,13 +98,13 @@ class Kernel:
     def _in_float32(self, feeds: dict[str, Any]) -> Any:
         """The last resort. Its results are float32, by which the oracle knows to say so."""
         session = self._in_runtime(_narrowed(feeds))
-        return SimpleNamespace(run=lambda names, given: session.run(names, _narrowed(given)))
+        return SimpleNamespace(run=lambda names, feed: session.run(names, _narrowed(feed)))
 
     def _in_reference(self, feeds: dict[str, Any]) -> Any:
         evaluator = ReferenceEvaluator(self._model(feeds, self.opsets))
         for operator in evaluator.rt_nodes_:  # arithmetic on an attribute held as a NumPy float32 is done in float32
             vars(operator).update(
-                {name: float(each) for name, each in vars(operator).items() if isinstance(each, np.float32)}
+                {name: float(value) for name, value in vars(operator).items() if isinstance(value, np.float32)}
             )
         return evaluator
 

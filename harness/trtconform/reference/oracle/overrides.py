@@ -18,6 +18,14 @@ def _erf(x: np.ndarray) -> list[np.ndarray]:
     return [special.erf(x).astype(x.dtype)]
 
 
+def _sigmoid(x: np.ndarray) -> list[np.ndarray]:
+    return [special.expit(x)]
+
+
+def _swish(x: np.ndarray, *, alpha: float = 1.0) -> list[np.ndarray]:
+    return [x * special.expit(alpha * x)]
+
+
 def _gelu(x: np.ndarray, *, approximate: str = "none") -> list[np.ndarray]:
     if approximate == "tanh":
         return [x * special.expit(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))]
@@ -74,6 +82,8 @@ OVERRIDES: dict[str, Override] = {
     "QuantizeLinear": quantize,
     "DequantizeLinear": dequantize,
     "Erf": _erf,
+    "Sigmoid": _sigmoid,
+    "Swish": _swish,
     "HardSwish": _hard_swish,
     "Shrink": _shrink,
     "Gelu": _gelu,

@@ -20,27 +20,28 @@ def reduction_length(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
     first = inputs[0] if inputs else None
     if not isinstance(first, np.ndarray) or first.dtype != np.float64 or not first.size or not first.ndim:
         return 1
-    kind, given = node.op_type, walk.attributes(node)
+    kind = node.op_type
+    attributes = walk.attributes(node)
     if kind == "MatMul":
         return first.shape[-1]
     if kind == "Gemm":
-        return first.shape[0 if given.get("transA") else -1]
+        return first.shape[0 if attributes.get("transA") else -1]
     if kind == "Conv":
         return math.prod(inputs[1].shape[1:])
     if kind == "ConvTranspose":
         return inputs[1].size // inputs[1].shape[1]
     if kind == "AveragePool":
-        return math.prod(given["kernel_shape"])
+        return math.prod(attributes["kernel_shape"])
     if kind in _ALONG_ONE_AXIS:
-        return first.shape[given.get("axis", -1)]
+        return first.shape[attributes.get("axis", -1)]
     if kind in _FROM_AN_AXIS_ON:
-        return math.prod(first.shape[given.get("axis", -1) :])
+        return math.prod(first.shape[attributes.get("axis", -1) :])
     if kind in ("InstanceNormalization", "GroupNormalization"):
-        return first.size // (first.shape[0] * given.get("num_groups", first.shape[1]))
+        return first.size // (first.shape[0] * attributes.get("num_groups", first.shape[1]))
     if kind == "CumSum":
         return first.shape[int(inputs[1].item())]
     if kind.startswith(("Reduce", "Global")) and kind not in _EXACT:
         return first.size // max(1, np.size(result))
     if kind in ("Einsum", "Attention", "LSTM", "GRU", "RNN"):
-        return max(max(each.shape, default=1) for each in inputs if isinstance(each, np.ndarray))
+        return max(max(array.shape, default=1) for array in inputs if isinstance(array, np.ndarray))
     return 1

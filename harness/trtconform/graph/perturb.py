@@ -1,0 +1,80 @@
+"""Adding small errors to an emulation, of sizes that are given as further inputs. With sizes of 0 nothing changes."""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from trtconform.graph import walk
+from trtconform.graph.editing import Names, NewNodes
+from trtconform.graph.types import FLOAT, HALF_TYPES, Types
+from trtconform.graph.widen import TENSOR_CORE_OPERATORS
+
+OPERANDS = {**dict.fromkeys(TENSOR_CORE_OPERATORS, (0,)), "Attention": (0, 2)}
+"""By operator, the inputs whose errors go through its products."""
+FUNCTIONS = ("Sigmoid", "Gelu")
+"""Kernels find their small values as a difference of two that are near 1."""
+_GELU_IS_ZERO = 5.0
+
+
+@dataclass(frozen=True)
+class Site:
+    """One place with an error. It is ``amplitude * sin(frequency * log|x|)``, which looks random."""
+
+    operator: str
+    label: str
+    dtype: ir.DataType
+    """The type that the model declares there."""
+    amplitude: str
+    """This and the next two are the names of scalar inputs."""
+    frequency: str
+    gain: str | None
+    """A product's operand is multiplied by this plus the error. A function has none: the error is added to it."""
+
+
+@dataclass
+class Perturber:
+    """Give it to `emulate`, and it collects the sites."""
+
+    sites: list[Site] = field(default_factory=list)
+
+    def __call__(self, emulation: ir.Model, node: ir.Node, types: Types, names: Names) -> None:
+        dtype = types.get(node.inputs[0]) if node.inputs and node.inputs[0] else None
+        if node.domain or dtype not in (FLOAT, *HALF_TYPES):
+            return
+        op = NewNodes(lambda: names.fresh("perturbed"))
+
+        def scalar(role: str) -> ir.Value:
+            value = ir.val(names.fresh(f"perturbed/{len(self.sites)}/{role}"), FLOAT, [])
+            emulation.graph.inputs.append(value)
+            return value
+
+        def error(x: ir.Value, gain: ir.Value | None) -> ir.Value:
+            amplitude, frequency = scalar("amplitude"), scalar("frequency")
+            inputs = (walk.name_of(amplitude), walk.name_of(frequency), gain.name if gain else None)
+            self.sites.append(Site(node.op_type, walk.label(node), dtype, *inputs))
+            size = op("Min", op("Max", op("Abs", x), op.constant(1e-30)), op.constant(1e30))
+            return op("Mul", op("Sin", op("Mul", op("Log", size), frequency)), amplitude)
+
+        if node.op_type in OPERANDS:
+            for index in OPERANDS[node.op_type]:
+                x = node.inputs[index]
+                assert x is not None
+                gain = scalar("gain")
+                moved = op("Mul", x, op("Add", error(x, gain), gain))
+                types[moved] = dtype
+                node.replace_input_with(index, moved)
+            node.prepend(op)
+        elif node.op_type in FUNCTIONS:
+            x = walk.reads(node)[0]
+            change = error(x, None)
+            if node.op_type == "Gelu":
+                change = op("Mul", change, op("Min", op("Abs", x), op.constant(_GELU_IS_ZERO)))
+            result = node.outputs[0]
+            name = walk.name_of(result)
+            result.name = names.fresh(f"{name}/plain")
+            moved = op("Add", result, change, output=name)
+            moved.type = result.type
+            moved.shape = result.shape
+            result.replace_all_uses_with(moved, replace_graph_outputs=True)
+            op[-1].replace_input_with(0, result)
+            node.append(op)

@@ -1,0 +1,147 @@
+"""The baseline, and repeats of it that show how far the results of sound engines scatter."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from trtconform import seeded, tensors
+from trtconform.backends.cpu.backend import CpuEngine
+from trtconform.compare.limits import ONE_ROUNDING, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
+from trtconform.execution.world import World
+from trtconform.graph import quantized
+from trtconform.graph.perturb import OPERANDS, Perturber, Site
+from trtconform.graph.runtime import in_supported_opset
+from trtconform.graph.signature import Signature
+from trtconform.graph.types import FLOAT, numpy_type
+from trtconform.graph.widen import emulate
+from trtconform.precision import Precision
+from trtconform.reference.oracle.evaluate import Evaluation
+
+Arrays = dict[str, np.ndarray]
+
+_SMALL_BELOW = 64
+"""An output of fewer values is too small to show the size of its own errors."""
+_REPEATS = range(3, 9)
+_WORK_OF_REPEATS = 1e11
+"""Multiply-adds. A model that would need more gets the fewest repeats."""
+_TRUNCATED_RUNS = 3
+_PEAK = math.sqrt(2)
+"""Of a sine, over its RMS."""
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The outputs of the baseline for one sample. `measure_budget` says what each kind is for."""
+
+    baseline: tensors.Tensors
+    repeats: list[Arrays] = field(default_factory=list)
+    truncated: list[Arrays] = field(default_factory=list)
+    least_noise: Mapping[str, float] = field(default_factory=dict)
+
+
+class Baseline:
+    """A graph in its precision, with each node's result rounded. Its plain run is that of the cpu backend."""
+
+    def __init__(self, typed: ir.Model, precision: Precision) -> None:
+        self.signature = Signature.of(typed)
+        self._precision = precision
+        perturber = Perturber()
+        quantizes = bool(quantized.quantizers(typed))
+        emulation = emulate(typed, tf32=precision == Precision.TF32, visit=None if quantizes else perturber)
+        emulation = in_supported_opset(emulation)
+        if quantizes:
+            quantized.dither(emulation)
+        self._sites = perturber.sites
+        self._engine = CpuEngine(emulation, self.signature, World())
+
+    def runs(self, inputs: tensors.Tensors, evaluation: Evaluation) -> Runs:
+        """All the runs that a budget is measured on. `evaluation` is the oracle's, for the same inputs."""
+        small = [
+            name
+            for name, port in self.signature.outputs.items()
+            if tensors.is_float(port.dtype) and 0 < evaluation.values[name].size < _SMALL_BELOW
+        ]
+        count = int(np.clip(_WORK_OF_REPEATS / max(1, evaluation.work), _REPEATS[0], _REPEATS[-1]))
+        repeats = [self._run(inputs, self._rounded_anew(run)) for run in range(count if self._sites else 0)]
+        truncated = []
+        if self._can_truncate(evaluation):
+            for run in range(_REPEATS[-1] if small else _TRUNCATED_RUNS):
+                truncated.append(self._run(inputs, self._truncating(run, evaluation)))
+        return Runs(self._run(inputs, {}), repeats, truncated, self._least_noise(inputs, evaluation.values, small))
+
+    def _run(self, inputs: tensors.Tensors, sizes: Mapping[str, float]) -> Arrays:
+        halves = (Precision.FP16.dtype, Precision.BF16.dtype)
+        feeds = {
+            name: array.astype(np.float32) if array.dtype in halves else array
+            for name, array in self.signature.conform(inputs).items()
+        }
+        for site in self._sites:
+            for name, neutral in ((site.amplitude, 0.0), (site.frequency, 0.0), (site.gain, 1.0)):
+                if name:
+                    feeds[name] = np.array(sizes.get(name, neutral), np.float32)
+        results = self._engine.compute(feeds)
+        return {
+            name: tensors.convert(results[name], port.dtype).copy() for name, port in self.signature.outputs.items()
+        }
+
+    def _frequencies(self, seed: str) -> dict[str, float]:
+        draws = seeded.integers(seed, (len(self._sites),), 1 << 16) / (1 << 16)
+        return {site.frequency: 300 * (1 + draw) for site, draw in zip(self._sites, draws, strict=True)}
+
+    def _rounded_anew(self, run: int) -> dict[str, float]:
+        """One more rounding before each product, after which all later ones fall otherwise too."""
+        return self._frequencies(f"repeat/{run}") | {site.amplitude: self._error_at(site) for site in self._sites}
+
+    def _error_at(self, site: Site) -> float:
+        roundoff = float(ml_dtypes.finfo(numpy_type(site.dtype)).eps) / 2
+        if site.operator == "Sigmoid":  # ONNX Runtime's is that far off, however small its value is
+            return Precision.FP32.roundoff
+        if site.operator == "Gelu":  # ONNX defines it by 1 + erf, and each step may be rounded
+            return roundoff / 4
+        if site.dtype == FLOAT and self._precision == Precision.TF32:
+            roundoff = Precision.TF32.roundoff
+        return _PEAK * ONE_ROUNDING * roundoff
+
+    def _can_truncate(self, evaluation: Evaluation) -> bool:
+        """Only in fp32 is truncation larger than rounding. Nothing can be added inside a recurrent node or a plugin."""
+        reached = {site.label for site in self._sites if site.operator in OPERANDS}
+        return self._precision == Precision.FP32 and bool(reached) and reached.issuperset(evaluation.products)
+
+    def _truncating(self, run: int, evaluation: Evaluation) -> dict[str, float]:
+        """Not every kernel truncates, and shrinkages can cancel. So in every third run only half the products shrink."""
+        sizes = self._rounded_anew(run)
+        spared = seeded.integers(f"truncation/{run}", (len(self._sites),), 2) * (run % 3 == 2)
+        for site, is_spared in zip(self._sites, spared, strict=True):
+            if site.gain:
+                shrinkage = TRUNCATION_PER_TERM * evaluation.products.get(site.label, 0)
+                sizes[site.gain] = 1.0 if is_spared else 1 - shrinkage
+                sizes[site.amplitude] = _PEAK * TRUNCATION_SCATTER * shrinkage
+        return sizes
+
+    def _least_noise(self, inputs: tensors.Tensors, exact: tensors.Tensors, small: list[str]) -> dict[str, float]:
+        """The error of a single number can be tiny by luck. Dithering the inputs makes every rounding fall anew."""
+        if not small or not any(tensors.is_float(values.dtype) for values in inputs.values()):
+            return {}
+        errors: dict[str, list[float]] = {name: [] for name in small}
+        for run in range(7):
+            dithered = {name: self._dithered(values, f"dither/{name}/{run}") for name, values in inputs.items()}
+            outputs = self._run(dithered, {})
+            for name in small:
+                if outputs[name].shape == exact[name].shape:
+                    with np.errstate(invalid="ignore"):
+                        error = tensors.wide(outputs[name]) - exact[name]
+                    errors[name].append(float(np.sqrt(np.mean(np.where(np.isfinite(error), error, 0) ** 2))))
+        # The median, because dither may tip a comparison or a Floor; twice it, because it comes from so few runs.
+        return {name: 2 * float(np.median(found)) for name, found in errors.items() if found}
+
+    def _dithered(self, values: np.ndarray, seed: str) -> np.ndarray:
+        """Whole numbers stay: they may be masks, counts or indices."""
+        if not tensors.is_float(values.dtype):
+            return values
+        exact = tensors.wide(values)
+        factor = 1 + seeded.normal(seed, values.shape).astype(np.float64) * self._precision.roundoff / 2
+        return np.where(exact == np.round(exact), exact, exact * factor)
