@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.errors import Nonconforming, PeerStopped, TrtconformError
 from trtconform.status import Status
 
@@ -18,6 +19,8 @@ BY_REFERENCE = "by its reference function"
 """Among a build's plugins: the plugin's own code did not run."""
 ELSEWHERE = "outputs made elsewhere"
 """In place of a backend: the outputs were given."""
+MEASURE = 2
+"""The version of the error budget. Headrooms of different versions cannot be compared; release 0.1 stated none."""
 
 
 class _Entry:
@@ -74,6 +77,7 @@ class Check(_Entry):
     message: str | None = None
     heat: Json | None = None
     """Where the errors of a failed output are."""
+    measure: int = MEASURE
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,8 @@ class CaseResult:
     """If it failed in a step, the position of that."""
     evidence: Evidence | None = None
     """Kept only where a failure is going to be cut down."""
+    arithmetic: Arithmetic = TENSOR_CORES
+    """That of the backend. Outputs made elsewhere may be TensorRT's, and get its allowances."""
 
     @classmethod
     def ended(cls, status: Status, text: str) -> "CaseResult":

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
+from trtconform.arithmetic import Arithmetic
 from trtconform.errors import RunError
 from trtconform.execution.world import World
 from trtconform.graph.signature import Profile, Signature, ValueRange
@@ -126,6 +127,8 @@ class Engine(ABC):
 
 class Backend(Builder, Protocol):
     name: str
+    arithmetic: Arithmetic
+    """The allowances that its engines get in their error budgets."""
 
     def enter(self, world: World) -> bool:
         """Take this rank's device. True if some ranks have to share a GPU."""

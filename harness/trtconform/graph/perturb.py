@@ -1,6 +1,6 @@
 """Adding small errors to an emulation, of sizes that are given as further inputs. With sizes of 0 nothing changes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -29,6 +29,8 @@ class Site:
     frequency: str
     gain: str | None
     """A product's operand is multiplied by this plus the error. A function has none: the error is added to it."""
+    grid: str | None = None
+    """A half result is multiplied by this before it is rounded, and divided by it after: it rounds to other steps."""
 
 
 @dataclass
@@ -64,17 +66,33 @@ class Perturber:
                 types[moved] = dtype
                 node.replace_input_with(index, moved)
             node.prepend(op)
+            if types.get(node.outputs[0]) in HALF_TYPES:
+                grid = scalar("grid")
+                self.sites[-1] = replace(self.sites[-1], grid=grid.name)
+                (narrowed,) = node.outputs[0].consumers()
+                (widened,) = narrowed.outputs[0].consumers()
+                _apply("Mul", node.outputs[0], grid, types, names)
+                _apply("Div", widened.outputs[0], grid, types, names)
         elif node.op_type in FUNCTIONS:
             x = walk.reads(node)[0]
             change = error(x, None)
             if node.op_type == "Gelu":
                 change = op("Mul", change, op("Min", op("Abs", x), op.constant(_GELU_IS_ZERO)))
-            result = node.outputs[0]
-            name = walk.name_of(result)
-            result.name = names.fresh(f"{name}/plain")
-            moved = op("Add", result, change, output=name)
-            moved.type = result.type
-            moved.shape = result.shape
-            result.replace_all_uses_with(moved, replace_graph_outputs=True)
-            op[-1].replace_input_with(0, result)
-            node.append(op)
+            node.prepend(op)
+            _apply("Add", node.outputs[0], change, types, names)
+
+
+def _apply(operator: str, result: ir.Value, operand: ir.Value, types: Types, names: Names) -> None:
+    """Give all that read `result` the outcome of one more node instead, under the same name."""
+    name = walk.name_of(result)
+    result.name = names.fresh(f"{name}/plain")
+    op = NewNodes(lambda: name)
+    changed = op(operator, result, operand)
+    changed.type = result.type
+    changed.shape = result.shape
+    types[changed] = types.get(result, FLOAT)
+    result.replace_all_uses_with(changed, replace_graph_outputs=True)
+    op[0].replace_input_with(0, result)
+    producer = result.producer()
+    assert producer is not None
+    producer.append(op)

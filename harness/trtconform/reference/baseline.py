@@ -71,7 +71,9 @@ class Baseline:
         if self._can_truncate(evaluation):
             for run in range(_REPEATS[-1] if small else _TRUNCATED_RUNS):
                 truncated.append(self._run(inputs, self._truncating(run, evaluation)))
-        return Runs(self._run(inputs, {}), repeats, truncated, self._least_noise(inputs, evaluation.values, small))
+        ports = self.signature.outputs
+        plain = {name: tensors.convert(array, ports[name].dtype) for name, array in self._run(inputs, {}).items()}
+        return Runs(plain, repeats, truncated, self._least_noise(inputs, evaluation.values, small))
 
     def _run(self, inputs: tensors.Tensors, sizes: Mapping[str, float]) -> Arrays:
         halves = (Precision.FP16.dtype, Precision.BF16.dtype)
@@ -80,21 +82,21 @@ class Baseline:
             for name, array in self.signature.conform(inputs).items()
         }
         for site in self._sites:
-            for name, neutral in ((site.amplitude, 0.0), (site.frequency, 0.0), (site.gain, 1.0)):
+            for name, neutral in ((site.amplitude, 0.0), (site.frequency, 0.0), (site.gain, 1.0), (site.grid, 1.0)):
                 if name:
                     feeds[name] = np.array(sizes.get(name, neutral), np.float32)
-        results = self._engine.compute(feeds)
-        return {
-            name: tensors.convert(results[name], port.dtype).copy() for name, port in self.signature.outputs.items()
-        }
-
-    def _frequencies(self, seed: str) -> dict[str, float]:
-        draws = seeded.integers(seed, (len(self._sites),), 1 << 16) / (1 << 16)
-        return {site.frequency: 300 * (1 + draw) for site, draw in zip(self._sites, draws, strict=True)}
+        return self._engine.compute(feeds)
 
     def _rounded_anew(self, run: int) -> dict[str, float]:
-        """One more rounding before each product, after which all later ones fall otherwise too."""
-        return self._frequencies(f"repeat/{run}") | {site.amplitude: self._error_at(site) for site in self._sites}
+        """Each product's operand moves by a little less than a rounding. All later roundings then fall otherwise."""
+        sizes = {}
+        draws = seeded.integers(f"repeat/{run}", (len(self._sites), 2), 1 << 16) / (1 << 16)
+        for site, (first, second) in zip(self._sites, draws, strict=True):
+            sizes[site.amplitude] = self._error_at(site)
+            sizes[site.frequency] = 300 * (1 + first)
+            if site.grid:
+                sizes[site.grid] = 0.55 + 0.4 * second
+        return sizes
 
     def _error_at(self, site: Site) -> float:
         roundoff = float(ml_dtypes.finfo(numpy_type(site.dtype)).eps) / 2
@@ -104,7 +106,7 @@ class Baseline:
             return roundoff / 4
         if site.dtype == FLOAT and self._precision == Precision.TF32:
             roundoff = Precision.TF32.roundoff
-        return _PEAK * ONE_ROUNDING * roundoff
+        return ONE_ROUNDING * roundoff
 
     def _can_truncate(self, evaluation: Evaluation) -> bool:
         """Only in fp32 is truncation larger than rounding. Nothing can be added inside a recurrent node or a plugin."""

@@ -139,6 +139,7 @@ class EngineBuilder(_Building[Backend]):
             source.register_plugins()
             return self.load(Path(source.engine), source.name)
         self.record.backend = self.builder.name
+        self.record.arithmetic = self.builder.arithmetic
         built = self._build(source, choices)
         engine, build = load_engine(self.builder, built, self.precision, choices.get("world", self.world))
         self._engines.append(engine)
@@ -148,6 +149,7 @@ class EngineBuilder(_Building[Backend]):
     def load(self, path: Path, name: str) -> Engine:
         """An engine for a plan that was built elsewhere. `name` is its row in the reports."""
         self.record.backend = self.builder.name
+        self.record.arithmetic = self.builder.arithmetic
         self.record.workload = self.record.workload or name
         plan, signature = self.builder.open_plan(path)
         self._engines.append(self.builder.load(plan, signature, self.precision, self.world))

@@ -80,7 +80,9 @@ class Judge:
             expectation = self.world.once(lambda: expect(case, sample.inputs, self.precision))
         if adapt:
             expectation = adapt(expectation)
-        verdict = assess(outputs, expectation, tolerances=tolerances, ranks=self.world.size)
+        verdict = assess(
+            outputs, expectation, tolerances=tolerances, ranks=self.world.size, arithmetic=self.record.arithmetic
+        )
         for output in verdict.outputs:
             self._seen.setdefault((case.name, output.name), []).append(output)
         finding = ""
@@ -113,7 +115,9 @@ class Judge:
         first = {name: own[name].take([0] * rows, axis) for name, axis in axes.items()}
         chosen = {name: replace(expectation.outputs[name], also_as=own[name].dtype) for name in axes}
         if axes:
-            verdict = assess(own, replace(expectation, outputs=chosen), against=first, slack=1.0)
+            verdict = assess(
+                own, replace(expectation, outputs=chosen), against=first, slack=1.0, arithmetic=self.record.arithmetic
+            )
             self._conclude(case, sample, "first of its equal batch rows", verdict, own, expectation, first)
         if any(own[name].tobytes() != first[name].tobytes() for name in axes):
             self.record.note(f"{case.name} in {self.precision}: equal batch rows differ in their last bits")
@@ -121,7 +125,7 @@ class Judge:
     def check_against(self, case: Case, sample: Sample, outputs: Tensors, others: Tensors, *, named: str) -> Verdict:
         """Fail unless `outputs` are as close to another engine's as two honest results are to each other."""
         expectation = self.expectation(case, sample)
-        verdict = assess(outputs, expectation, ranks=self.world.size, against=others)
+        verdict = assess(outputs, expectation, ranks=self.world.size, against=others, arithmetic=self.record.arithmetic)
         return self._conclude(case, sample, named, verdict, outputs, expectation, others)
 
     def check_ranks_agree(self, outputs: Tensors) -> None:

@@ -13,12 +13,8 @@ def as_received(expectation: Expectation, outputs: tensors.Tensors, relative_err
         dtype = tensors.dtype_of(outputs[name]) if name in outputs else expected.dtype
         if tensors.is_float(dtype) and not tensors.is_float(expected.dtype):
             return expected
-        if budget := expected.budget:
-            noise = dataclasses.replace(budget.noise, relative=max(budget.noise.relative, relative_error))
-            proportional = budget.proportional and max(budget.proportional, relative_error)
-            expected = dataclasses.replace(
-                expected, budget=dataclasses.replace(budget, noise=noise, proportional=proportional)
-            )
+        if expected.budget:
+            expected = dataclasses.replace(expected, budget=expected.budget.at_least(relative_error))
         return dataclasses.replace(expected, also_as=dtype)
 
     return dataclasses.replace(

@@ -13,6 +13,7 @@ import onnxruntime
 
 from trtconform import tensors
 from trtconform._util import resources
+from trtconform.arithmetic import Arithmetic
 from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch
 from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
@@ -31,6 +32,7 @@ from trtconform.result import BY_REFERENCE
 
 class CpuBackend:
     name = "cpu"
+    arithmetic = Arithmetic.ieee()
 
     def identity(self) -> Mapping[str, Any]:
         return {"onnxruntime": onnxruntime.__version__}

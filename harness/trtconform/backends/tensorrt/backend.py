@@ -6,6 +6,7 @@ from weakref import WeakSet
 import torch
 
 from trtconform._util.cache import Cache
+from trtconform.arithmetic import TENSOR_CORES
 from trtconform.backends import machine, tf32
 from trtconform.backends.base import Engine, Plan
 from trtconform.backends.tensorrt import nccl, prebuilt
@@ -19,6 +20,7 @@ from trtconform.precision import Precision
 
 class TensorRTBackend(TensorRTBuilder):
     name = "tensorrt"
+    arithmetic = TENSOR_CORES
 
     def __init__(self, cache: Cache | None = None) -> None:
         if not torch.cuda.is_available():

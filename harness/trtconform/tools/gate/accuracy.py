@@ -100,8 +100,11 @@ def lost_headroom(before: Json, after: Json, share: float) -> Iterator[str]:
 
 
 def _headrooms(test: Json) -> dict[tuple[str, ...], float]:
-    """The least among the ranks, by output, sample and what it is held against."""
+    """The least among the ranks, by output, sample, what it is held against, and the version of the measure."""
     ordered = sorted(
         (check for check in evidence.judged(test) if check["passed"]), key=lambda check: -check["headroom"]
     )
-    return {(check["output"], check["sample"], check["against"]): check["headroom"] for check in ordered}
+    return {
+        (check["output"], check["sample"], check["against"], check.get("measure", 1)): check["headroom"]
+        for check in ordered
+    }
