@@ -1,0 +1,194 @@
+"""Published architectures as ONNX files with inputs: ``python -m benchmarks.architectures FOLDER [NAME ...]``.
+
+It takes torch, transformers, timm and torchvision. Without names it exports all that have random weights. The trained
+models are fetched from huggingface.co.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+import torchvision
+import transformers
+
+TEXT = {"vocab_size": 256, "hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 3}
+ENCODER = TEXT | {"intermediate_size": 192, "max_position_embeddings": 64}
+DECODER = ENCODER | {"num_key_value_heads": 1, "head_dim": 32, "pad_token_id": 0}
+VISION = ENCODER | {"image_size": 32, "patch_size": 8}
+SEQ2SEQ = {"vocab_size": 256, "d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 0}
+SEQ2SEQ |= {f"{half}_attention_heads": 2 for half in ("encoder", "decoder")}
+SEQ2SEQ |= {f"{half}_ffn_dim": 128 for half in ("encoder", "decoder")}
+PROSE = "The committee met on Tuesday and, after a long debate about the harbour, agreed to publish its report in May."
+
+
+@dataclass(frozen=True)
+class Architecture:
+    make: Callable[[], torch.nn.Module]
+    inputs: Callable[[], dict[str, torch.Tensor]]
+    dynamo: bool = False
+    """Which of torch's two exporters writes it."""
+    dynamic: bool = False
+    trained: bool = False
+
+
+def tokens(batch=2, length=16):
+    mask = torch.ones(batch, length, dtype=torch.int64)
+    mask[1:, -3:] = 0
+    return {"input_ids": torch.randint(3, 256, (batch, length)), "attention_mask": mask}
+
+
+def token_pairs():
+    return tokens() | {"decoder_input_ids": torch.randint(3, 256, (2, 8))}
+
+
+def pixels(side, name="x", batch=1):
+    return lambda: {name: torch.randn(batch, 3, side, side)}
+
+
+def speech(bins, frames):
+    return lambda: {"input_features": torch.randn(1, bins, frames) / 2, "decoder_input_ids": torch.arange(3, 11)[None]}
+
+
+def hf(kind, config, inputs=tokens, *, attention="eager", dynamo=False, dynamic=False, **changes):
+    def make():
+        settings = transformers.AutoConfig.for_model(kind, **config | changes)
+        return transformers.AutoModel.from_config(settings, attn_implementation=attention)
+
+    return Architecture(make, inputs, dynamo, dynamic)
+
+
+def from_timm(name, side=64, *, dynamo=False, dynamic=False, **changes):
+    return Architecture(lambda: timm.create_model(name, num_classes=40, **changes), pixels(side), dynamo, dynamic)
+
+
+def from_torchvision(name, side=64, **changes):
+    return Architecture(lambda: torchvision.models.get_model(name, num_classes=40, **changes), pixels(side))
+
+
+def trained(repository, kind, inputs=None, **more):
+    def prose():
+        encoded = transformers.AutoTokenizer.from_pretrained(repository)(PROSE, return_tensors="pt")
+        return {name: encoded[name] for name in ("input_ids", "attention_mask")} | more
+
+    def make():
+        loader = getattr(transformers, f"AutoModel{kind}")
+        return loader.from_pretrained(repository, attn_implementation="eager", dtype=torch.float32)
+
+    return Architecture(make, inputs or prose, dynamo=True, trained=True)
+
+
+_IMAGE = pixels(32, "pixel_values", 2)
+_SEGFORMER = {"depths": [1] * 4, "hidden_sizes": [32, 64, 96, 128], "num_attention_heads": [1, 2, 3, 4]}
+_SWIN = {"embed_dim": 24, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4, "img_size": 32}
+
+ARCHITECTURES = {
+    "bert": hf("bert", ENCODER, dynamic=True),
+    "bert-wide": hf("bert", {"vocab_size": 256, "num_hidden_layers": 1}, lambda: tokens(1), attention="sdpa"),
+    "gpt2": hf("gpt2", TEXT, n_positions=64),
+    "llama": hf("llama", DECODER, dynamo=True, attention="sdpa"),
+    "qwen3": hf("qwen3", DECODER, dynamic=True),
+    "gemma2": hf("gemma2", DECODER),
+    "t5": hf("t5", {"vocab_size": 256, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1}, token_pairs),
+    "whisper": hf("whisper", SEQ2SEQ, speech(80, 64), dynamo=True, max_source_positions=32),
+    "deberta-v2": hf("deberta-v2", ENCODER, relative_attention=True, pos_att_type=["p2c", "c2p"]),
+    "dinov2": hf("dinov2", VISION, _IMAGE, attention="sdpa"),
+    "segformer": hf("segformer", _SEGFORMER, pixels(64, "pixel_values")),
+    "resnet": from_timm("resnet26", channels=(16, 24, 32, 64), dynamic=True),
+    "mobilenetv3": from_timm("mobilenetv3_small_050"),
+    "efficientnet": from_timm("test_efficientnet", dynamo=True),
+    "efficientnet-gn": from_timm("test_efficientnet_gn"),
+    "convnext": from_timm("convnext_atto", dims=(24, 32, 48, 64), depths=(1, 1, 2, 1)),
+    "swin": from_timm("swin_tiny_patch4_window7_224", 32, **_SWIN),
+    "vit": from_timm("test_vit", img_size=64, depth=2, dynamo=True),
+    "shufflenet": from_torchvision("shufflenet_v2_x0_5"),
+    "squeezenet": from_torchvision("squeezenet1_1"),
+    "distilbert": hf("distilbert", TEXT, hidden_dim=192, attention="sdpa"),
+    "roberta": hf("roberta", ENCODER, dynamo=True),
+    "gpt-neox": hf("gpt_neox", ENCODER),
+    "phi3": hf("phi3", DECODER),
+    "opt": hf("opt", TEXT, ffn_dim=192, word_embed_proj_dim=96, max_position_embeddings=64),
+    "bart": hf("bart", SEQ2SEQ, token_pairs),
+    "clip-vision": hf("clip_vision_model", VISION, _IMAGE),
+    "mixer": Architecture(lambda: timm.models.MlpMixer(40, 64, num_blocks=2, embed_dim=96), pixels(64)),
+    "nfnet": from_timm("test_nfnet"),
+    "mobilevit": from_timm("mobilevit_xxs"),
+    "densenet": Architecture(lambda: torchvision.models.DenseNet(16, (2, 3, 2), 32, num_classes=40), pixels(64)),
+    "mnasnet": from_torchvision("mnasnet0_5"),
+    "segformer-b0": hf("segformer", {}, pixels(128, "pixel_values")),
+    "llama-12": hf("llama", DECODER, num_hidden_layers=12),
+    "distilgpt2": trained("distilbert/distilgpt2", "ForCausalLM"),
+    "SmolLM2-135M-Instruct": trained("HuggingFaceTB/SmolLM2-135M-Instruct", "ForCausalLM"),
+    "distilbert-sst2": trained(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "ForSequenceClassification"
+    ),
+    "t5-small": trained("google-t5/t5-small", "", decoder_input_ids=torch.tensor([[0, 37, 4492, 1736, 30, 2818]])),
+    "whisper-tiny": trained("openai/whisper-tiny", "", speech(80, 3000)),
+    "dinov2-small": trained("facebook/dinov2-small", "", pixels(224, "pixel_values")),
+    "resnet-50": trained("microsoft/resnet-50", "ForImageClassification", pixels(224, "pixel_values")),
+}
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model = model
+        self.names = names
+
+    def forward(self, *inputs):
+        if self.names == ["x"]:
+            return self.model(*inputs)
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
+def randomize(model, inputs):
+    """Weights with which every branch counts, as after training. The libraries start many at 0 or 1."""
+    for name, weight in model.named_parameters():
+        if weight.squeeze().ndim > 1:
+            weight.normal_(0, weight[0].numel() ** -0.5)
+        elif "bias" in name:
+            weight.normal_(0, 0.1)
+        else:
+            weight.uniform_(0.5, 1.2)
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+        norm.train()
+    if norms:
+        model(*(torch.randn(16, *value.shape[1:]) for value in inputs))
+    model.eval()
+
+
+def export(name, folder):
+    """Write NAME.onnx and NAME.npz."""
+    architecture = ARCHITECTURES[name]
+    torch.manual_seed(0)
+    inputs = architecture.inputs()
+    inner = architecture.make()
+    if hasattr(inner, "config"):
+        inner.config.use_cache = False
+    model = FirstOutput(inner, list(inputs)).eval()
+    options = {"dynamo": architecture.dynamo, "opset_version": 20 if architecture.dynamo else 17}
+    if architecture.dynamic:
+        options["dynamic_axes"] = {key: {0: "batch"} if key == "x" else {0: "batch", 1: "length"} for key in inputs}
+    with torch.no_grad():
+        if not architecture.trained:
+            randomize(model, inputs.values())
+        path = folder / f"{name}.onnx"
+        arguments = tuple(inputs.values())
+        torch.onnx.export(
+            model, arguments, path, input_names=list(inputs), external_data=False, verbose=False, **options
+        )
+    np.savez(folder / f"{name}.npz", **{key: value.numpy() for key, value in inputs.items()})
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    target = Path(sys.argv[1])
+    target.mkdir(parents=True, exist_ok=True)
+    for wanted in sys.argv[2:] or [name for name, known in ARCHITECTURES.items() if not known.trained]:
+        export(wanted, target)
