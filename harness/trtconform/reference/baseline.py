@@ -114,7 +114,7 @@ class Baseline:
         return self._precision == Precision.FP32 and bool(reached) and reached.issuperset(evaluation.products)
 
     def _truncating(self, run: int, evaluation: Evaluation) -> dict[str, float]:
-        """Not every kernel truncates, and shrinkages can cancel. So in every third run only half the products shrink."""
+        """Shrinkages can cancel, and not every kernel truncates. So in every third run only half of them shrink."""
         sizes = self._rounded_anew(run)
         spared = seeded.integers(f"truncation/{run}", (len(self._sites),), 2) * (run % 3 == 2)
         for site, is_spared in zip(self._sites, spared, strict=True):

@@ -129,10 +129,10 @@ class _Interpreter:
             self._count_terms(node, reference.terms(kernel.plugin, inputs, field_values(node)), computed[0])
         else:
             self._count_terms(node, reduction_length(node, inputs, computed[0]), computed[0])
-        results = dict(zip(walk.results(node), computed, strict=False))
-        for value in results.keys() & self._own_types.keys():
-            results[value] = tensors.wide(tensors.convert(results[value], self._own_types[value]))
-        return results
+        made = dict(zip(walk.results(node), computed, strict=False))
+        for value in made.keys() & self._own_types.keys():
+            made[value] = tensors.wide(tensors.convert(made[value], self._own_types[value]))
+        return made
 
     def _kernel(self, node: ir.Node, inputs: list[Any]) -> Kernel:
         """Only the kernels of loop bodies are kept, and those have no threads of their own."""
