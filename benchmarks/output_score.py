@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fixtures.proof.subjects import DELICATE, SUBJECTS
+from fixtures.proof.subjects import DECIDING, DELICATE, SUBJECTS
 from trtconform import Case, Precision, Sample, retype
 from trtconform._util import resources
 from trtconform.backends import choice, tf32
@@ -33,7 +33,7 @@ CALIBRATION = "bert-wide bert gpt2 llama-12 t5 dinov2 segformer resnet mobilenet
 HELD_OUT = "distilbert gpt-neox bart clip-vision mixer nfnet densenet"
 GRAPHS = "matmul-k64 matmul-k1024 matmul-k16384 matmul-k4096-offset score classifier router gated-cell convolution"
 PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
-ALL_GRAPHS = DELICATE | SUBJECTS
+ALL_GRAPHS = DECIDING | DELICATE | SUBJECTS
 
 
 def prepare(with_tf32):
@@ -169,7 +169,7 @@ def main():
     parser.add_argument("--models", type=Path, help="where the exports are kept")
     parser.add_argument("--save", type=Path, help="where to write the outputs")
     options = parser.parse_args()
-    graphs = [] if options.torch else [*DELICATE, *GRAPHS.split()]
+    graphs = [] if options.torch else [*DELICATE, *DECIDING, *GRAPHS.split()]
     names = options.names or [*graphs, *CALIBRATION.split(), *HELD_OUT.split()]
     with tempfile.TemporaryDirectory() as scratch:
         options.models = options.models or Path(scratch)

@@ -1,10 +1,12 @@
 import dataclasses
 import json
+import re
 
 import numpy as np
 import pytest
 
 from trtconform import Case, GraphBuilder, Mismatch, Precision, Sample, seeded
+from trtconform.compare.assess import assess
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
 from trtconform.execution.world import World
 from trtconform.reference.goldens.store import GoldenFile
@@ -56,8 +58,9 @@ def test_missing_stale_and_wrong_are_told_apart_and_nothing_is_written(golden):
         check(dataclasses.replace(golden, precision=Precision.FP16))
     with pytest.raises(GoldenStale, match="stale: the graph changed"):
         check(golden_of(golden.folder, weight=3.0001, rows=rows))
-    with pytest.raises(GoldenStale, match="stale: the inputs changed"):
+    with pytest.raises(GoldenStale, match="stale: the inputs changed") as stale:
         check(golden_of(golden.folder, seed="other", rows=rows))
+    assert stale.value.what_changed == "the inputs changed"
     with pytest.raises(Mismatch, match="error budget"):
         check(golden, factor=3.2)
     assert snapshot(golden.folder) == before
@@ -97,7 +100,9 @@ def test_updating_writes_only_what_changed_and_never_from_the_engine(golden):
         check(golden, factor=4.0, updating=True)
     assert snapshot(golden.folder) == before
     changed = golden_of(golden.folder, weight=4.0, rows=len(golden.sample.inputs["x"]))
-    assert update(changed) == "the graph changed"
+    assert re.fullmatch(
+        r"the graph changed: 'y/0' moved by \d+.*× its budget \(33% of its RMS\); 'best' is the same", update(changed)
+    )
     assert check(changed, factor=4.0).passed and len(snapshot(golden.folder)) == len(before)
 
 
@@ -121,3 +126,24 @@ def test_orphans_are_listed_and_left(tmp_path):
         "stray.npy: no manifest names it",
         "other: no test of this run used it",
     ]
+
+
+def test_an_update_tells_a_harmless_change_from_another_shape(golden):
+    rows = len(golden.sample.inputs["x"])
+    assert "'y/0' did not move" in update(golden_of(golden.folder, weight=3.00001, rows=rows))
+    assert f"'y/0' was bfloat16 [{rows}, 32], and is bfloat16 [5, 32]" in update(golden_of(golden.folder, rows=5))
+
+
+@pytest.mark.parametrize("rows", [8, 4000])
+def test_a_golden_keeps_the_budget_of_small_values(tmp_path, rows):
+    op = GraphBuilder("masked")
+    keep = np.arange(32) < 20
+    op("Where", keep, op("Tanh", op.input("x", [rows, 32])), -1e4, name="y")
+    x = seeded.normal("x", (rows, 32))
+    case = Case("masked", op.model({"y": [rows, 32]}), [Sample("only", {"x": x})])
+    golden = GoldenFile(tmp_path, case, case.samples[0], Precision.FP16)
+    update(golden)
+    y = np.where(keep, np.tanh(x), -1e4).astype(np.float16)
+    assert assess({"y": y}, golden.load())
+    y[5, :20] *= 1.1
+    assert not assess({"y": y}, golden.load())

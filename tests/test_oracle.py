@@ -130,3 +130,21 @@ def test_an_operator_that_nothing_computes_is_named():
     op("SomePlugin", op.input("x", [1]), name="y")
     with pytest.raises(BuildError, match=r"cannot compute node 'y' \(SomePlugin\)"):
         evaluate(op.model({"y": [1]}), {"x": [1.0]})
+
+
+def test_a_small_sigmoid_is_exact_in_proportion():
+    op = GraphBuilder("sigmoid")
+    op("Sigmoid", op.input("x", [1]), name="y")
+    assert evaluate(op.model({"y": [1]}), {"x": [-40.0]}).values["y"].item() == pytest.approx(np.exp(-40), 1e-12, 0)
+
+
+def test_index_arithmetic_keeps_the_types_of_the_model():
+    """T5's position buckets. In float64 the distance 16 falls just short of its bucket."""
+    op = GraphBuilder("buckets")
+    distance = op("Cast", op.input("distance", [120], np.int64), to=TensorProto.FLOAT)
+    share = op("Div", op("Log", op("Div", distance, 8.0)), np.log(16.0))
+    op("Cast", op("Mul", share, 8.0), to=TensorProto.INT64, name="y")
+    distances = np.arange(8, 128)
+    expected = (torch.log(torch.from_numpy(distances).float() / 8) / np.log(16.0) * 8).long()
+    result = evaluate(op.model({"y": [120]}, {"y": np.int64}), {"distance": distances})
+    assert result.values["y"].tolist() == expected.tolist()

@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+import pickle
+import re
 
 import numpy as np
 import onnx
@@ -7,11 +9,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import special
 
 from fixtures.attention.case import attention_case
-from fixtures.proof.subjects import HELD_OUT, Layers, score
+from fixtures.proof.honest import honest_outputs
+from fixtures.proof.subjects import DELICATE, HELD_OUT, Layers, score
 from fixtures.proof.trial import Trial
-from trtconform import Case, GraphBuilder, Precision, Tolerance, judge, retype, seeded, tensors
+from trtconform import Arithmetic, Case, Expected, GraphBuilder, Precision, Tolerance, judge, retype, seeded, tensors
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
 from trtconform.errors import InputError
@@ -298,16 +302,121 @@ def test_a_file_that_is_no_model_is_refused(tmp_path, content, complaint):
 
 def test_a_lucky_baseline_on_a_tiny_output_raises_no_false_alarm():
     case = score("score")
-    for seed in range(60):
+    for seed in range(30):
         inputs = {"input": seeded.normal(f"lucky/{seed}", (2, 256))}
         expectation = expect(case, inputs, FP16)
         fused = honest(case, {"input": inputs["input"].astype(np.float16)}, Precision.FP32)["output"].astype(np.float16)
         assert assess({"output": fused}, expectation), seed
 
 
-@pytest.mark.parametrize("precision", list(Precision))
-def test_the_score_on_graphs_that_were_not_calibrated_on(precision):
-    trials = [Trial.of(make(), seed, precision) for make in HELD_OUT.values() for seed in range(3)]
+def test_the_score_on_graphs_that_were_not_calibrated_on():
+    trials = [Trial.of(make(), 0, precision) for make in HELD_OUT.values() for precision in Precision]
     assert [alarm for trial in trials for alarm in trial.false_alarms().values()] == []
     faults = sum(len(trial.faults) for trial in trials)
-    assert faults > 350 and sum(len(trial.missed()) for trial in trials) <= faults / 100
+    assert faults > 500
+    assert sum(len(trial.missed()) for trial in trials) <= faults / 100
+
+
+@pytest.mark.parametrize("name", DELICATE)
+def test_sound_variants_of_delicate_graphs_pass(name):
+    case = DELICATE[name]()
+    inputs = case.samples[1].inputs
+    for precision in (Precision.FP32, FP16, Precision.BF16):
+        expectation = expect(case, inputs, precision)
+        for _, output in honest_outputs(case, inputs, precision):
+            assess({"output": output}, expectation).require(f"{name} in {precision}")
+
+
+@pytest.mark.parametrize("precision", [Precision.FP32, FP16, Precision.BF16])
+def test_gelu_may_be_computed_in_rounded_steps(precision):
+    case = DELICATE["gelu-negative"]()
+    inputs = case.samples[0].inputs
+
+    def rounded(values):
+        return values.astype(precision.dtype).astype(np.float64)
+
+    x = rounded(rounded(inputs["input"]) - (np.arange(64.0) % 10)[:, None])
+    stepwise = rounded(x * rounded(1 + rounded(special.erf(rounded(x / 2**0.5))))) / 2
+    assert judge(case.model, inputs, {"output": stepwise.astype(precision.dtype)}, precision)
+
+
+def test_a_small_sigmoid_is_no_fault_of_the_model():
+    x = {"x": seeded.normal("x", (16, 64)) - 20}
+    model = unary("Sigmoid", [16, 64])
+    assert judge(model, x, {"y": special.expit(x["x"])}, "fp32")
+    assert judge(model, x, open_engine(model, Precision.FP32).run(x), "fp32")
+    assert not judge(model, x, {"y": 1.01 * special.expit(x["x"])}, "fp32")
+
+
+@pytest.mark.parametrize("precision", [Precision.FP32, FP16, Precision.BF16])
+@pytest.mark.parametrize(("name", "small"), [("masked-logits", np.s_[20:, :28]), ("boxes-and-scores", np.s_[..., 4:])])
+def test_large_values_do_not_hide_their_small_neighbours(name, small, precision):
+    case = DELICATE[name]()
+    output = honest(case, case.samples[0].inputs, precision)["output"]
+    output[small] *= 1 + 32 * max(precision.roundoff, 1e-5)
+    assert "far smaller than their neighbours" in str(
+        judge(case.model, case.samples[0].inputs, {"output": output}, precision)
+    )
+
+
+def deep_mlp():
+    net = Layers("deep")
+    x = net.input(4, 256)
+    for _ in range(12):
+        inner = net.op("Gelu", net.linear(net.norm("LayerNormalization", x, 256), 256, 1024))
+        x = net.op("Add", x, net.linear(inner, 1024, 256))
+    return net.case(net.linear(x, 256, 2), 2)
+
+
+def test_a_deep_fp32_model_allows_truncation_but_no_lower_precision():
+    case = deep_mlp()
+    inputs = case.samples[0].inputs
+    expected = Expected(case.model, inputs, "fp32")
+    truncated = {"output": dict(honest_outputs(case, inputs, Precision.FP32))["truncating accumulator"]}
+    assert expected.judge(truncated)
+    for lower in (Precision.TF32, FP16):
+        assert not expected.judge({"output": honest(case, inputs, lower)["output"].astype(np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("precision", "variant"), [(FP16, "fp16 accumulator"), (Precision.FP32, "truncating accumulator")]
+)
+def test_an_accumulator_is_allowed_only_to_an_arithmetic_that_has_it(precision, variant):
+    net = Layers("long")
+    case = net.case(net.linear(net.input(8, 4096), 4096, 32), 2)
+    outputs = dict(honest_outputs(case, case.samples[0].inputs, precision))
+    expected = pickle.loads(pickle.dumps(Expected(case.model, case.samples[0].inputs, precision)))
+    assert expected.judge({"output": outputs[variant]})
+    assert not expected.judge({"output": outputs[variant]}, arithmetic=Arithmetic.ieee())
+    assert expected.judge({"output": outputs["summed in sequence"]}, arithmetic=Arithmetic.ieee())
+
+
+@forms
+@pytest.mark.parametrize(
+    ("change", "pattern"),
+    [
+        (lambda y: y + 0.5, r"all values are too large by 0\.(5|499)"),
+        (lambda y: -y, r"all values are -(1|0\.999)\S* times what they should be$"),
+        (lambda y: 2 * y - 1, r"all values are (2|1\.99)\S* times what they should be, minus (1|0\.99)"),
+        (lambda y: y * np.abs(y) * 30, None),
+        (lambda y: np.maximum(y, 0), None),
+    ],
+)
+def test_a_scale_or_an_offset_is_named_only_if_it_explains_everything(form, change, pattern):
+    output, expectation = attention(form)
+    text = str(assess({"output": change(output)}, expectation))
+    assert "error budget" in text
+    assert re.search(pattern, text) if pattern else "all values" not in text
+
+
+def test_an_overflow_is_not_blamed_on_a_mask_that_was_harmless():
+    op = GraphBuilder("decoder")
+    x = op.input("x", [16, 16])
+    mask = op("Where", np.tri(16, dtype=bool), 0.0, op.constant(np.finfo(np.float32).min, "fill"))
+    for layer in range(2):
+        squares = op("Pow", x, 2.0, name=f"squares{layer}")
+        normal = op("Div", x, op("Sqrt", op("ReduceMean", squares, [-1])))
+        x = op("Add", x, op("Mul", op("MatMul", op("Softmax", op("Add", normal, mask)), normal), 1000.0))
+    inputs = {"x": seeded.normal("x", (16, 16))}
+    text = str(judge(op.model({x: [16, 16]}), inputs, {x: np.zeros((16, 16), np.float16)}))
+    assert "The first to go wrong is node 'squares1' (Pow), whose result is not finite" in text

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from trtconform.pytest_plugin.benchmarks import Latency
     from trtconform.pytest_plugin.conformance import Conforms
     from trtconform.pytest_plugin.contracts import CheckPlugin
-    from trtconform.reference.expectation import judge
+    from trtconform.reference.expectation import Expected, judge
     from trtconform.result import CaseResult
     from trtconform.runner.builders import EngineBuilder, PlanBuilder
     from trtconform.runner.judge import Judge
@@ -50,6 +50,7 @@ _HOMES = {
     "ContractReport": "tools.contract.rules",
     "Engine": "backends.base",
     "EngineBuilder": "runner.builders",
+    "Expected": "reference.expectation",
     "Field": "plugins.fields",
     "GraphBuilder": "graph.builder",
     "Judge": "runner.judge",
@@ -90,6 +91,7 @@ __all__ = [
     "ContractReport",
     "Engine",
     "EngineBuilder",
+    "Expected",
     "Field",
     "GraphBuilder",
     "Judge",

@@ -75,9 +75,10 @@ class GoldenMissing(GoldenError):
 class GoldenStale(GoldenError):
     """The golden was made for another graph or other inputs."""
 
-    @property
-    def what_changed(self) -> str:
-        return str(self).removeprefix("golden stale: ").partition(" since ")[0]
+    def __init__(self, *text: object, what_changed: str = "") -> None:
+        super().__init__(*text)
+        self.what_changed = what_changed
+        """Such as ``the graph changed``."""
 
 
 class GoldenDamaged(GoldenError):

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtconform import tensors
 from trtconform.arithmetic import TENSOR_CORES, Arithmetic
-from trtconform.compare import hints, ties
+from trtconform.compare import decisions, hints
 from trtconform.compare.comparison import Comparison, examine_sketch, examine_whole
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import Limits
@@ -49,7 +49,8 @@ def assess(
     verdicts = [
         OutputVerdict(name, ("is not an output of the graph",)) for name in outputs if name not in expectation.outputs
     ]
-    for name, expected in expectation.outputs.items():
+    resolved = decisions.resolve(expectation.outputs, outputs)
+    for name, expected in (expectation.outputs | resolved).items():
         if name not in outputs or (against is not None and name not in against):
             verdicts.append(OutputVerdict(name, ("is missing",)))
             continue
@@ -57,14 +58,14 @@ def assess(
         if problem := _wrong_form(actual, expected):
             verdicts.append(OutputVerdict(name, (problem,), misshapen=tuple(actual.shape) != expected.shape))
             continue
-        if against is not None:
+        if against is not None and name not in resolved:  # two engines may each decide their own way
             expected = _with_values(expected, against[name])
         if name in tolerances and tensors.is_float(expected.dtype):
             verdict = _by_tolerance(name, actual, expected, tolerances[name])
         elif expectation.unstable:
             verdict = OutputVerdict(name, (f"cannot be judged: {expectation.unstable}",), unstable=True)
         elif expected.budget is None:
-            verdict = _exactly(name, tensors.to_host(actual), expected)
+            verdict = compare(name, tensors.to_host(actual), tensors.to_host(expected.values), Tolerance())
         else:
             verdict = rule.by_budget(name, actual, expected)
         exact = expectation.outputs[name]
@@ -89,13 +90,6 @@ def _with_values(expected: ExpectedOutput, values: Tensor) -> ExpectedOutput:
     if tuple(values.shape) != expected.shape:
         raise InputError(f"the outputs to compare with have shape {tuple(values.shape)}, not {expected.shape}.")
     return dataclasses.replace(expected, values=values, sketch=None)
-
-
-def _exactly(name: str, actual: np.ndarray, expected: ExpectedOutput) -> OutputVerdict:
-    wanted = tensors.to_host(expected.values)
-    if expected.ties and actual.size:
-        wanted = ties.forgive(actual, wanted, expected.ties)
-    return compare(name, actual, wanted, Tolerance())
 
 
 def _by_tolerance(name: str, actual: Tensor, expected: ExpectedOutput, tolerance: Tolerance) -> OutputVerdict:

@@ -98,6 +98,7 @@ def measure_budget(
     *,
     repeats: Sequence[Tensor] = (),
     truncated: Sequence[Tensor] = (),
+    ceiling: float | None = None,
     levels: int = _MOST_LEVELS,
 ) -> Budget:
     """The budget of one output.
@@ -110,6 +111,7 @@ def measure_budget(
         least_noise: A floor for the noise of each row.
         repeats: More results like `baseline`, in which the roundings fell otherwise.
         truncated: Results with the errors that truncating accumulators may have.
+        ceiling: For a graph that quantizes.
         levels: How many times to split off the small values.
     """
     probabilities = _are_probabilities(oracle)
@@ -123,6 +125,7 @@ def measure_budget(
     column_rms = np.array([scan(run, oracle, by_row).column_rms for run in runs])
     columns = np.maximum(column_rms[0], np.sqrt(np.mean(column_rms**2, 0)))
     budget = with_noise(replace(by_row, columns=np.maximum(1, columns)), oracle, runs, truncated, summation)
+    budget = replace(budget, ceiling=ceiling)
 
     if probabilities:
         unit = _proportional_noise(oracle.shape, dtype, relative)
@@ -138,6 +141,7 @@ def measure_budget(
             summation,
             repeats=[magnitudes.select(run, mask) for run in runs[1:]],
             truncated=[magnitudes.select(run, mask) for run in truncated],
+            ceiling=ceiling,
             levels=levels - 1,
         )
         if small.relative_rms < _LOST:

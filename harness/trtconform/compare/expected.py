@@ -25,7 +25,65 @@ class Ties:
     scores: np.ndarray
     axis: int
     margins: np.ndarray
-    """For each score, how far another may be from it and still tie."""
+    """For each score, how far another may be from it and still tie. With 0, ONNX's rule for equals holds."""
+
+
+@dataclass(frozen=True)
+class Alternatives:
+    """The values that an output has when decisions tip. Each element may have any of its own."""
+
+    values: np.ndarray
+    """Whole outputs, along the first axis."""
+    between: bool = False
+    """For integers that several decisions add up to: those between the least and the largest pass too."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The candidates that TopK, NonZero or NonMaxSuppression may select. The arrays are by group and candidate."""
+
+    earliest: np.ndarray
+    """The first slot that it may have."""
+    latest: np.ndarray
+    required: np.ndarray
+    fixed_length: bool
+    in_order: bool
+    """Whether those that are selected must come in the order of the pool."""
+
+
+@dataclass(frozen=True)
+class Records:
+    """For an output with a slot for each selected index: what each candidate would put there."""
+
+    values: np.ndarray
+    """By the way in which other decisions tip, by group, by candidate and by field."""
+    axis: int
+    """Of the slots, in the output."""
+    pool: Pool
+    noise: np.ndarray | None = None
+    """By field; None for integers."""
+
+    def fits(self, shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+        """Whether an output may have this shape."""
+        if self.pool.fixed_length or len(shape) != len(expected):
+            return shape == expected
+        return all(
+            got == wanted for axis, (got, wanted) in enumerate(zip(shape, expected, strict=True)) if axis != self.axis
+        )
+
+    def split(self, output: np.ndarray) -> np.ndarray:
+        """An output by group, slot and field."""
+        groups, before, slots, after = self._layout(output.shape)
+        return output.reshape(groups, before, slots, after).swapaxes(1, 2).reshape(groups, slots, before * after)
+
+    def join(self, records: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The reverse of `split`."""
+        groups, before, slots, after = self._layout(shape)
+        return records.reshape(groups, slots, before, after).swapaxes(1, 2).reshape(shape)
+
+    def _layout(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+        groups = len(self.pool.required)
+        return groups, math.prod(shape[: self.axis]) // groups, shape[self.axis], math.prod(shape[self.axis + 1 :])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +99,8 @@ class ExpectedOutput:
     budget: Budget | None = None
     """None for an output that has to be exact."""
     ties: Ties | None = None
+    alternatives: Alternatives | None = None
+    records: Records | None = None
     also_as: np.dtype | None = None
     """Another type that it may come in."""
 
@@ -63,7 +123,7 @@ class ExpectedOutput:
         """The form in which it is stored."""
         if self.values is None:
             return self
-        if self.budget is None or math.prod(self.shape) <= WHOLE_UP_TO:
+        if self.budget is None or self.alternatives or self.records or math.prod(self.shape) <= WHOLE_UP_TO:
             return dataclasses.replace(self, values=tensors.to_host(self.values))
         sketch = Sketch.of(as_rows(self.values))
         if not np.isfinite(sketch.projections).all():

@@ -17,7 +17,17 @@ from trtconform.tensors import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Tolerance:
-    """An element passes when ``|actual - expected| <= atol + rtol * |expected|``."""
+    """A fixed rule for one output, in place of its error budget.
+
+    An element passes when ``|actual - expected| <= atol + rtol * |expected|``. Integers and booleans stay exact.
+
+    Args:
+        rtol: The error allowed, as a share of the expected value.
+        atol: The error allowed besides, in the output's own units.
+
+    Example:
+        >>> trtconform.judge("model.onnx", inputs, outputs, tolerances={"logits": Tolerance(rtol=1e-2, atol=1e-3)})
+    """
 
     rtol: float = 0.0
     atol: float = 0.0
@@ -46,7 +56,8 @@ def compare(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -
     stride = math.prod(actual.shape[1:])
 
     def tally(part: slice) -> _Tally:
-        got, wanted = actual[part].reshape(-1), expected[part].reshape(-1)
+        got = actual[part].reshape(-1)
+        wanted = expected[part].reshape(-1)
         found = _unequal(got, wanted) if exact else _outside(got, wanted, tolerance)
         return _Tally(found.wrong, found.usage, found.worst + part.start * stride)
 

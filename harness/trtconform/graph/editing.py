@@ -44,6 +44,18 @@ class NewNodes(list[ir.Node]):
         return self("Constant", value=ir.tensor(np.array(values, dtype)))
 
 
+def redirect(result: ir.Value, names: Names, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+    """Give all that read a node's `result` the result of a new node instead, under the same name."""
+    name = walk.name_of(result)
+    result.name = names.fresh(f"{name}/before")
+    replacement = ir.Value(name=name, type=result.type, shape=result.shape)
+    result.replace_all_uses_with(replacement, replace_graph_outputs=True)
+    producer = result.producer()
+    assert producer is not None
+    producer.append(ir.node(operator, inputs, attributes, outputs=[replacement]))
+    return replacement
+
+
 def converted(
     tensor: ir.TensorProtocol, dtype: ir.DataType, convert: Callable[[np.ndarray], np.ndarray]
 ) -> ir.LazyTensor:

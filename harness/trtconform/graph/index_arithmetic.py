@@ -31,7 +31,7 @@ def from_integers(model: ir.Model, types: Types) -> set[ir.Value]:
 
 def index_arithmetic(model: ir.Model) -> Types:
     """The results of such arithmetic that lead to an index, a size or a comparison, with their types."""
-    pending = [value for node in walk.all_nodes(model.graph) if _is_discrete(node) for value in walk.reads(node)]
+    pending = [value for node in walk.all_nodes(model.graph) if is_discrete(node) for value in walk.reads(node)]
     leading: set[ir.Value] = set()
     while pending:
         value = pending.pop()
@@ -46,7 +46,8 @@ def index_arithmetic(model: ir.Model) -> Types:
     return {value: types[value] for value in leading & from_integers(model, types) if types[value] in narrow}
 
 
-def _is_discrete(node: ir.Node) -> bool:
+def is_discrete(node: ir.Node) -> bool:
+    """Whether the node turns values into integers, sizes or truth values."""
     if node.op_type == "Cast":
         return not ir.DataType(node.attributes["to"].as_int()).is_floating_point()
     return node.op_type in STEPS | COMPARISONS | _COUNTS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from trtconform.graph import walk
-from trtconform.graph.editing import Names, NewNodes
+from trtconform.graph.editing import Names, NewNodes, redirect
 from trtconform.graph.types import FLOAT, HALF_TYPES, Types
 from trtconform.graph.widen import TENSOR_CORE_OPERATORS
 
@@ -71,28 +71,12 @@ class Perturber:
                 self.sites[-1] = replace(self.sites[-1], grid=grid.name)
                 (narrowed,) = node.outputs[0].consumers()
                 (widened,) = narrowed.outputs[0].consumers()
-                _apply("Mul", node.outputs[0], grid, types, names)
-                _apply("Div", widened.outputs[0], grid, types, names)
+                redirect(node.outputs[0], names, "Mul", node.outputs[0], grid)
+                types[redirect(widened.outputs[0], names, "Div", widened.outputs[0], grid)] = dtype
         elif node.op_type in FUNCTIONS:
             x = walk.reads(node)[0]
             change = error(x, None)
             if node.op_type == "Gelu":
                 change = op("Mul", change, op("Min", op("Abs", x), op.constant(_GELU_IS_ZERO)))
             node.prepend(op)
-            _apply("Add", node.outputs[0], change, types, names)
-
-
-def _apply(operator: str, result: ir.Value, operand: ir.Value, types: Types, names: Names) -> None:
-    """Give all that read `result` the outcome of one more node instead, under the same name."""
-    name = walk.name_of(result)
-    result.name = names.fresh(f"{name}/plain")
-    op = NewNodes(lambda: name)
-    changed = op(operator, result, operand)
-    changed.type = result.type
-    changed.shape = result.shape
-    types[changed] = types.get(result, FLOAT)
-    result.replace_all_uses_with(changed, replace_graph_outputs=True)
-    op[0].replace_input_with(0, result)
-    producer = result.producer()
-    assert producer is not None
-    producer.append(op)
+            types[redirect(node.outputs[0], names, "Add", node.outputs[0], change)] = dtype

@@ -1,7 +1,7 @@
 """The baseline, and repeats of it that show how far the results of sound engines scatter."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from trtconform import seeded, tensors
 from trtconform.backends.cpu.backend import CpuEngine
+from trtconform.compare.budget import Budget, measure_budget
 from trtconform.compare.limits import ONE_ROUNDING, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
 from trtconform.execution.world import World
 from trtconform.graph import quantized
@@ -20,6 +21,7 @@ from trtconform.graph.types import FLOAT, numpy_type
 from trtconform.graph.widen import emulate
 from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import Evaluation
+from trtconform.summation import Summation
 
 Arrays = dict[str, np.ndarray]
 
@@ -41,6 +43,30 @@ class Runs:
     repeats: list[Arrays] = field(default_factory=list)
     truncated: list[Arrays] = field(default_factory=list)
     least_noise: Mapping[str, float] = field(default_factory=dict)
+
+    def only(self, name: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> "Runs":
+        """One output's, without the runs that gave it another shape."""
+        shape = self.baseline[name].shape
+        repeats, truncated = (
+            [{name: change(run[name])} for run in runs if run[name].shape == shape]
+            for runs in (self.repeats, self.truncated)
+        )
+        return Runs({name: change(self.baseline[name])}, repeats, truncated, self.least_noise)
+
+    def budget(
+        self, name: str, oracle: tensors.Tensor, dtype: np.dtype, summation: Summation, ceiling: float | None
+    ) -> Budget:
+        """One output's."""
+        return measure_budget(
+            oracle,
+            self.baseline[name],
+            dtype,
+            summation,
+            self.least_noise.get(name, 0.0),
+            ceiling=ceiling,
+            repeats=[run[name] for run in self.repeats if run[name].shape == oracle.shape],
+            truncated=[run[name] for run in self.truncated if run[name].shape == oracle.shape],
+        )
 
 
 class Baseline:

@@ -4,22 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnx_ir as ir
 
 from trtconform import tensors
+from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.case import Case
 from trtconform.compare.assess import Tolerances, assess
-from trtconform.compare.budget import measure_budget
-from trtconform.compare.expected import Expectation, ExpectedOutput, Ties
-from trtconform.compare.limits import QUANTIZED_CEILING, Limits
-from trtconform.compare.scan import as_rows
+from trtconform.compare.expected import Expectation, ExpectedOutput
+from trtconform.compare.limits import QUANTIZED_CEILING
 from trtconform.compare.verdict import Verdict
 from trtconform.errors import InputError
 from trtconform.graph import walk
+from trtconform.graph.decisions import freeze
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource
 from trtconform.graph.quantized import quantizers
@@ -30,11 +28,59 @@ from trtconform.precision import Precision
 from trtconform.reference import instability
 from trtconform.reference.baseline import Baseline, Runs
 from trtconform.reference.oracle.evaluate import Evaluation, evaluate
+from trtconform.reference.tipping.allowing import with_outcomes
+from trtconform.reference.tipping.bounds import Margins
+from trtconform.reference.tipping.outcomes import Decisions, Tipping
 from trtconform.summation import Summation
 
 _KEPT_VALUES = 1 << 23
-_KEEP_ORDER = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 _evaluations: WeakKeyDictionary[Case, dict[str, Evaluation]] = WeakKeyDictionary()
+
+
+class Expected:
+    """The expected outputs of a model for one set of inputs, with their error budgets.
+
+    Making it runs the oracle and the baseline. It then judges any number of outputs at little cost, and can be pickled.
+
+    Args:
+        model_path: An ONNX model, or its path.
+        inputs: NumPy arrays or torch tensors, by name.
+        precision: That of the engines: ``"fp32"``, ``"tf32"``, ``"fp16"`` or ``"bf16"``.
+        keep_fp32: Names of nodes, or shell wildcards, that the engines compute in fp32.
+        plugins: Those that the model's nodes use, each with its reference function.
+
+    Raises:
+        TrtconformError: The model or the inputs cannot be used.
+
+    Example:
+        >>> expected = trtconform.Expected("model.onnx", inputs, "fp16")
+        >>> for engine in engines:
+        ...     assert expected.judge(engine.run(inputs))
+    """
+
+    def __init__(
+        self,
+        model_path: ModelSource,
+        inputs: tensors.Tensors,
+        precision: Precision | str = "fp16",
+        *,
+        keep_fp32: Sequence[str] = (),
+        plugins: Sequence[Plugin] = (),
+    ) -> None:
+        case = Case("model", model_path, keep_fp32=keep_fp32, plugins=plugins)
+        inputs = {name: tensors.to_host(value) for name, value in inputs.items()}
+        self._expectation = expect(case, inputs, Precision.parse(precision))
+
+    @property
+    def values(self) -> dict[str, np.ndarray]:
+        """The oracle's outputs, by name. Those of a floating-point type are in float64."""
+        return {name: output.values for name, output in self._expectation.outputs.items()}
+
+    def judge(
+        self, outputs: tensors.Tensors, *, tolerances: Tolerances | None = None, arithmetic: Arithmetic = TENSOR_CORES
+    ) -> Verdict:
+        """The verdict on one set of outputs. The arguments are those of `trtconform.judge`."""
+        return assess(outputs, self._expectation, tolerances=tolerances, arithmetic=arithmetic)
 
 
 def judge(
@@ -46,14 +92,38 @@ def judge(
     keep_fp32: Sequence[str] = (),
     tolerances: Tolerances | None = None,
     plugins: Sequence[Plugin] = (),
+    arithmetic: Arithmetic = TENSOR_CORES,
 ) -> Verdict:
-    """Are `outputs` what an honest engine for this model, in this precision, gives for `inputs`?"""
-    case = Case("model", model_path, keep_fp32=keep_fp32, plugins=plugins)
-    inputs = {name: tensors.to_host(value) for name, value in inputs.items()}
-    return assess(outputs, expect(case, inputs, Precision.parse(precision)), tolerances=tolerances)
+    """Judge outputs that were made anywhere: are they what a sound engine for this model gives for these inputs?
+
+    To judge several sets of outputs for the same inputs, make one `Expected`.
+
+    Args:
+        model_path: An ONNX model, or its path.
+        inputs: NumPy arrays or torch tensors, by name.
+        outputs: The same, in the precision's type. bf16 may come widened to float32.
+        precision: That of the engine: ``"fp32"``, ``"tf32"``, ``"fp16"`` or ``"bf16"``.
+        keep_fp32: Names of nodes, or shell wildcards, that the engine computes in fp32.
+        tolerances: By output, a `Tolerance` to take the place of its error budget.
+        plugins: Those that the model's nodes use, each with its reference function.
+        arithmetic: The engine's allowances; by default TensorRT's. ``Arithmetic.ieee()`` is stricter.
+
+    Returns:
+        The verdict. It is true if the outputs passed, and ``str()`` gives the reasons.
+
+    Raises:
+        TrtconformError: The model or the inputs cannot be used.
+
+    Example:
+        >>> verdict = trtconform.judge("model.onnx", {"x": x}, {"y": y}, "fp16")
+        >>> assert verdict.passed, str(verdict)
+    """
+    expected = Expected(model_path, inputs, precision, keep_fp32=keep_fp32, plugins=plugins)
+    return expected.judge(outputs, tolerances=tolerances, arithmetic=arithmetic)
 
 
-class _Results(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Results:
     exact: tensors.Tensors
     """What the baseline's noise is measured against."""
     runs: Runs
@@ -64,15 +134,22 @@ class _Results(NamedTuple):
 
 
 class _Graphs:
-    """What all samples of a case share in one precision."""
+    """What all samples of a case share in one precision.
+
+    The baseline takes the oracle's decisions, so that its errors are those of rounding alone.
+    """
 
     def __init__(self, case: Case, precision: Precision) -> None:
         self.case = case
         self.precision = precision
-        self.ranked = {} if case.reference else _ranked_tensors(case.graph.graph)
-        self.model = mark_outputs(case.graph, [name for name, _ in self.ranked.values()])
-        self.typed = retype(self.model, precision, keep_fp32=case.keep_fp32).graph
-        self.ceiling = QUANTIZED_CEILING if quantizers(self.model) else None
+        self.decisions = None if case.reference else Decisions.of(case.graph)
+        self.typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
+        self.ports = Signature.of(self.typed).outputs
+        self.ceiling = QUANTIZED_CEILING if quantizers(case.graph) else None
+        self._decided: dict[str, str] = {}
+        if self.decisions:
+            self.typed = mark_outputs(self.typed, self.decisions.measured).clone()
+            self._decided = freeze(self.typed, self.decisions.results)
 
     @functools.cached_property
     def baseline(self) -> Baseline:
@@ -82,7 +159,8 @@ class _Graphs:
         """It is the same in every precision, so a small one is kept."""
         known = _evaluations.setdefault(self.case, {})
         digest = tensors.digest(inputs)
-        found = known.get(digest) or evaluate(self.model, inputs)
+        also = self.decisions.needed if self.decisions else ()
+        found = known.get(digest) or evaluate(self.case.graph, inputs, also=also)
         if sum(np.size(array) for kept in (*known.values(), found) for array in kept.values.values()) < _KEPT_VALUES:
             known[digest] = found
         return found
@@ -94,7 +172,8 @@ class _Graphs:
             return _Results(oracle, Runs(baseline), oracle, own.description, own.summation(inputs), by_graph=False)
         # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
         evaluation = self.evaluation(inputs)
-        runs = self.baseline.runs(inputs, evaluation)
+        decided = {port: evaluation.values[result] for result, port in self._decided.items()}
+        runs = self.baseline.runs({**inputs, **decided}, evaluation)
         if own:
             return _Results(evaluation.values, runs, own.oracle(inputs), own.description, own.summation(inputs))
         return _Results(evaluation.values, runs, evaluation.values, evaluation.description, evaluation.summation)
@@ -104,70 +183,51 @@ _graphs = functools.lru_cache(maxsize=1)(_Graphs)
 
 
 def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True) -> Expectation:
-    """Without `explain`, a graph that is unfit for the precision is not searched for the cause."""
+    """Without `explain`, a graph that is unstable in the precision is not searched for the cause."""
     case.register_plugins()
     graphs = _graphs(case, precision)
-    ports = Signature.of(graphs.typed).outputs
-    exact, runs, oracle, source, summation, by_graph = graphs.results(inputs)
-    baseline = runs.baseline
-    for name in ports:
-        if name not in oracle or name not in baseline or oracle[name].shape != exact[name].shape:
-            raise InputError(
-                f"the reference of case {case.name!r} lacks {name!r}, or gives it another shape. Correct it."
-            )
-
-    measured, symptoms = {}, []
-    for value in graphs.typed.graph.outputs:
+    results = graphs.results(inputs)
+    outputs = {}
+    symptoms = []
+    for value in case.graph.graph.outputs:
         name = walk.name_of(value)
-        dtype = ports[name].dtype
-        shape, budget = tuple(oracle[name].shape), None
-        if tuple(baseline[name].shape) != shape:
-            symptoms.append(f"in {precision} the graph gives {name!r} the shape {baseline[name].shape}, not {shape}")
-        elif tensors.is_float(dtype) and math.prod(shape):
-            budget = measure_budget(
-                exact[name],
-                baseline[name],
-                dtype,
-                summation,
-                runs.least_noise.get(name, 0.0),
-                repeats=[run[name] for run in runs.repeats if run[name].shape == shape],
-                truncated=[run[name] for run in runs.truncated if run[name].shape == shape],
-            )
-            budget = dataclasses.replace(budget, ceiling=graphs.ceiling)
-            symptoms += filter(None, [instability.symptom(budget, precision)])
-        axes = walk.axis_names(value)
-        measured[name] = ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)
+        outputs[name] = _expected_output(graphs, results, name, walk.axis_names(value))
+        shape = tuple(results.runs.baseline[name].shape)
+        if shape != outputs[name].shape:
+            symptoms.append(f"in {precision} the graph gives {name!r} the shape {shape}, not {outputs[name].shape}")
+    budgets = [output.budget for output in outputs.values() if output.budget]
 
-    outputs = {name: measured[name] for name in map(walk.name_of, case.graph.graph.outputs)}
-    for name, (ranked_name, axis) in graphs.ranked.items():
-        ties = _ties(measured[ranked_name], axis, precision)
-        outputs[name] = dataclasses.replace(outputs[name], budget=None, ties=ties)
+    deciding = []
+    if graphs.decisions:
+        margins = Margins(case.graph, results.exact, results.runs, precision, results.summation, graphs.ceiling)
+        outcomes = Tipping(graphs.decisions, results.exact, margins, precision).outcomes()
+        for name, output in outputs.items():
+            outputs[name] = with_outcomes(name, output, outcomes, results.runs, precision)
+        deciding = [
+            value for value, budget in margins.budgets.items() if budget.overflows or value in outcomes.doubtful
+        ]
+        budgets += [margins.budgets[value] for value in deciding]
+
+    symptoms += filter(None, (instability.symptom(budget, precision) for budget in budgets))
     if not symptoms:
-        return Expectation(precision, outputs, source)
-    cause = (
-        instability.first_cause(graphs.model, tuple(case.keep_fp32), inputs, precision) if by_graph and explain else ""
-    )
-    return Expectation(precision, outputs, source, f"{symptoms[0]}. {cause}".strip())
+        return Expectation(precision, outputs, results.source)
+    cause = ""
+    if results.by_graph and explain:
+        model = mark_outputs(case.graph, map(walk.name_of, deciding))
+        cause = instability.first_cause(model, tuple(case.keep_fp32), inputs, precision)
+    return Expectation(precision, outputs, results.source, f"{symptoms[0]}. {cause}".strip())
 
 
-def _ties(scores: ExpectedOutput, axis: int, precision: Precision) -> Ties:
-    margins = np.zeros(scores.shape)
-    if scores.budget:
-        noise = scores.budget.noise
-        size = np.abs(np.nan_to_num(as_rows(scores.values), posinf=0, neginf=0))
-        each = np.maximum(np.outer(noise.rows, noise.columns), noise.relative * size)
-        margins = Limits.of(scores.budget, precision).element * each.reshape(scores.shape)
-    return Ties(scores.values, axis, margins)
-
-
-def _ranked_tensors(graph: ir.Graph) -> dict[str, tuple[str, int]]:
-    """For each output that comes from ArgMax, ArgMin or TopK: the tensor that was ranked, and the axis."""
-    found = {}
-    for output in graph.outputs:
-        value = output
-        while (node := value.producer()) and node.op_type in _KEEP_ORDER:
-            value = walk.reads(node)[0]
-        if node and (node.op_type in ("ArgMax", "ArgMin") or (node.op_type == "TopK" and value.index() == 1)):
-            axis = walk.attributes(node).get("axis", -1 if node.op_type == "TopK" else 0)
-            found[walk.name_of(output)] = walk.name_of(node.inputs[0]), axis
-    return found
+def _expected_output(graphs: _Graphs, results: _Results, name: str, axes: tuple[str, ...]) -> ExpectedOutput:
+    oracle = results.oracle
+    baseline = results.runs.baseline
+    if name not in oracle or name not in baseline or oracle[name].shape != results.exact[name].shape:
+        raise InputError(
+            f"the reference of case {graphs.case.name!r} lacks {name!r}, or gives it another shape. Correct it."
+        )
+    shape = tuple(oracle[name].shape)
+    dtype = graphs.ports[name].dtype
+    budget = None
+    if tuple(baseline[name].shape) == shape and tensors.is_float(dtype) and math.prod(shape):
+        budget = results.runs.budget(name, results.exact[name], dtype, results.summation, graphs.ceiling)
+    return ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)

@@ -1,5 +1,10 @@
 """Finding where a graph stops working in a precision."""
 
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -13,6 +18,15 @@ from trtconform.graph.retype import retype
 from trtconform.graph.types import element_types, numpy_type
 from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
+
+_DRIFT = 0.3
+"""A smaller error, as a share of the RMS, is taken for roundings that have added up."""
+
+
+class _Departure(NamedTuple):
+    text: str
+    error: float
+    overflows: bool = False
 
 
 def symptom(budget: Budget, precision: Precision) -> str | None:
@@ -46,32 +60,80 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     ]
     exact = evaluate(model, inputs, also=names).values
     rounded = open_engine(mark_outputs(typed.graph, names), precision).run(inputs)
-    wrong = {name: how for name in names if (how := _departure(rounded[name], exact[name], precision))}
+    filled = _mask_fills(model, typed.clamped, exact, precision)
+    wrong = {name: how for name in names if (how := _departure(rounded[name], exact[name], precision, name in filled))}
 
-    # A departure that later heals, such as a clamped mask before a softmax, is not the cause.
+    # A departure that later heals is not the cause.
     blamed = wrong.keys() & map(walk.name_of, model.graph.outputs)
-    first = None
+    path = []
     for node in reversed(nodes):
         if not blamed.isdisjoint(value.name for value in node.outputs):
-            first = node
+            path.append(node)
             blamed |= wrong.keys() & map(walk.name_of, walk.reads(node))
-    if first is None:
+    if not path:
+        returned = (filled[name] for name in map(walk.name_of, model.graph.outputs) if name in filled)
+        if constant := next(returned, None):
+            return f"Constant {constant!r} is too large for {precision}, and reaches an output. {remedy}"
         return "Keep its sensitive nodes in fp32, or use a wider precision."
+
+    def faulty(node: ir.Node) -> list[str]:
+        return [name for name in map(walk.name_of, node.outputs) if name in wrong]
+
+    # Roundings that have merely added up come second to an overflow.
+    overflowing = [node for node in path if any(wrong[name].overflows for name in faulty(node))]
+    first = path[-1]
+    if overflowing and all(wrong[name].error < _DRIFT for name in faulty(first)):
+        first = overflowing[-1]
     where = walk.describe(first)
-    for name in map(walk.name_of, (*walk.reads(first), *first.outputs)):
-        if name in typed.clamped or name in typed.flushed:
-            fate = "is too large" if name in typed.clamped else "has values too small"
-            return f"Constant {name!r} {fate} for {precision}; it is used by {where}. {remedy}"
-    how = next(wrong[name] for name in map(walk.name_of, first.outputs) if name in wrong)
-    return f"The first to go wrong is {where}, whose result {how}. {remedy}"
+    touched = [*map(walk.name_of, (*walk.reads(first), *first.outputs))]
+    for name in touched:
+        if name in filled:
+            return f"Constant {filled[name]!r} is too large for {precision}; it is used by {where}. {remedy}"
+        if name in typed.flushed and _is_lost(model, name, typed.flushed[name]):
+            return f"Constant {name!r} has values too small for {precision}; it is used by {where}. {remedy}"
+    largest = max((_largest(exact[name]) for name in map(walk.name_of, walk.reads(first)) if name in exact), default=0)
+    source = f" It reads values of up to {largest:.3g}." if first in overflowing and largest else ""
+    return f"The first to go wrong is {where}, whose result {wrong[faulty(first)[0]].text}.{source} {remedy}"
 
 
-def _departure(rounded: np.ndarray, exact: np.ndarray, precision: Precision) -> str | None:
-    if rounded.shape != exact.shape:
-        return "has another shape"
+def _mask_fills(
+    model: ir.Model, clamped: Collection[str], exact: tensors.Tensors, precision: Precision
+) -> dict[str, str]:
+    """The tensors that hold a clamped constant's huge values, each with that constant. A softmax heals them."""
+    limit = float(ml_dtypes.finfo(precision.dtype).max)
+    found = {name: name for name in clamped}
+    for node in model.graph:
+        constant = next((found[name] for name in map(walk.name_of, walk.reads(node)) if name in found), None)
+        for name in map(walk.name_of, node.outputs):
+            if constant and name in exact and _largest(exact[name]) > limit:
+                found[name] = constant
+    return found
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def _is_lost(model: ir.Model, name: str, flushed: int) -> bool:
+    """Large weights always have a few values that become zero, and lose nothing by it."""
+    weight = model.graph.initializers.get(name)
+    return weight is None or weight.const_value is None or 100 * flushed >= weight.const_value.size
+
+
+def _error(rounded: np.ndarray, exact: np.ndarray) -> float:
     finite = np.isfinite(exact)
-    got, wanted = tensors.wide(rounded)[finite], exact[finite]
-    if not np.isfinite(got).all():
-        return f"is not finite where the oracle's reaches {np.abs(wanted).max():.3g}"
-    error, size = float(np.linalg.norm(got - wanted)), float(np.linalg.norm(wanted))
-    return f"is off by {error / max(size, 1e-300):.2g} of its RMS" if error > CEILINGS[precision] * size else None
+    wanted = exact[finite]
+    return float(np.linalg.norm(tensors.wide(rounded)[finite] - wanted)) / max(float(np.linalg.norm(wanted)), 1e-150)
+
+
+def _departure(rounded: np.ndarray, exact: np.ndarray, precision: Precision, filled: bool) -> _Departure | None:
+    if rounded.shape != exact.shape:
+        return _Departure("has another shape", math.inf)
+    counted = np.isfinite(exact)
+    if filled:
+        counted &= np.abs(exact) <= float(ml_dtypes.finfo(precision.dtype).max)
+    if not np.isfinite(rounded[counted]).all():
+        text = f"is not finite where the oracle's reaches {_largest(exact[counted]):.3g}"
+        return _Departure(text, math.inf, overflows=True)
+    error = _error(rounded[counted], exact[counted])
+    return _Departure(f"is off by {error:.2g} of its RMS", error) if error > CEILINGS[precision] else None

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from trtconform.compare.budget import Budget, SmallValues, Truncation
-from trtconform.compare.expected import Expectation, ExpectedOutput, Ties
+from trtconform.compare.expected import Alternatives, Expectation, ExpectedOutput, Pool, Records, Ties
 from trtconform.compare.scan import Noise
 from trtconform.compare.sketch import Sketch
 from trtconform.precision import Precision
@@ -40,6 +40,11 @@ def encode(expectation: Expectation, keep: Callable[[str, str, np.ndarray], Json
         if output.ties:
             arrays |= {"scores": output.ties.scores, "tie-margins": output.ties.margins}
             entry["ranked_axis"] = output.ties.axis
+        if output.alternatives:
+            arrays["alternatives"] = output.alternatives.values
+            entry["between"] = output.alternatives.between
+        if output.records:
+            entry["records"] = _encode_records(output.records, arrays)
         outputs[name] = entry | {"files": {role: keep(name, role, values) for role, values in arrays.items()}}
     return {
         "precision": expectation.precision,
@@ -62,6 +67,8 @@ def decode(manifest: Json, fetch: Callable[[Json], np.ndarray]) -> Expectation:
             sketch=_decode_sketch(arrays),
             budget=_decode_budget(entry, arrays) if "budget" in entry else None,
             ties=Ties(arrays["scores"], entry["ranked_axis"], arrays["tie-margins"]) if "scores" in arrays else None,
+            alternatives=Alternatives(arrays["alternatives"], entry["between"]) if "between" in entry else None,
+            records=_decode_records(entry["records"], arrays) if "records" in entry else None,
         )
     return Expectation(Precision(manifest["precision"]), outputs, manifest["oracle"], manifest["unfit"])
 
@@ -106,6 +113,19 @@ def _decode_budget(entry: Json, arrays: Arrays) -> Budget:
         mask = np.unpackbits(inner["mask"], axis=1, count=columns.size).astype(bool)
         figures["small"] = SmallValues(mask, _decode_budget(entry["small"], inner), _decode_sketch(inner))
     return Budget(noise, summation=Summation(**entry["summation"]), **figures)
+
+
+def _encode_records(records: Records, arrays: Arrays) -> Json:
+    pool = records.pool
+    arrays |= {"records": records.values, "earliest": pool.earliest, "latest": pool.latest, "required": pool.required}
+    if records.noise is not None:
+        arrays["field-noise"] = records.noise
+    return {"axis": records.axis, "fixed_length": pool.fixed_length, "in_order": pool.in_order}
+
+
+def _decode_records(entry: Json, arrays: Arrays) -> Records:
+    pool = Pool(arrays["earliest"], arrays["latest"], arrays["required"], entry["fixed_length"], entry["in_order"])
+    return Records(arrays["records"], entry["axis"], pool, arrays.get("field-noise"))
 
 
 def _numbers(figures: Json) -> Json:

@@ -36,17 +36,21 @@ class GoldenFile:
     def _made_from(self) -> Json:
         return {"graph": self.case.digest, "keep_fp32": sorted(self.case.keep_fp32), "inputs": self.sample.digest}
 
-    def load(self) -> Expectation:
+    def load(self, *, even_if_stale: bool = False) -> Expectation:
+        """What the golden expects. Raises a `GoldenError` if it is missing, damaged or stale."""
         if not self.path.exists():
             raise GoldenMissing(f"golden missing: there is no {self.path}. Write it with --update-golden.")
         content = read_manifest(self.path)
         if content["precision"] != self.precision:
             raise GoldenDamaged(f"golden damaged: {self.path} was written for {content['precision']}. {_RESTORE}")
         words = {"graph": "the graph", "keep_fp32": "the nodes kept in fp32", "inputs": "the inputs"}
-        if changed := [words[key] for key, value in self._made_from().items() if content["made_from"][key] != value]:
+        changed = [words[key] for key, value in self._made_from().items() if content["made_from"][key] != value]
+        if changed and not even_if_stale:
+            what = f"{' and '.join(changed)} changed"
             raise GoldenStale(
-                f"golden stale: {' and '.join(changed)} changed since {self.path} was written. "
-                "If that change is intended, run with --update-golden."
+                f"golden stale: {what} since {self.path} was written. "
+                "If that change is intended, run with --update-golden.",
+                what_changed=what,
             )
         return manifest.decode(content, lambda entry: read_array(self.path.parent, entry))
 

@@ -1,33 +1,54 @@
 """Bringing goldens up to date, from the oracle alone, and finding those that nothing uses."""
 
+import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from trtconform import tensors
 from trtconform._util.cache import Cache
 from trtconform._util.files import file_name
+from trtconform.compare.assess import assess
+from trtconform.compare.budget import Budget
 from trtconform.compare.expected import Expectation, ExpectedOutput
+from trtconform.compare.limits import Limits
+from trtconform.compare.wording import count_of
 from trtconform.errors import GoldenDamaged, GoldenMissing, GoldenStale
+from trtconform.precision import Precision
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile, referenced_files
 
+_NO_MOVE = 0.01
+"""Budgets."""
+
 
 def update(golden: GoldenFile) -> str | None:
-    """Write the golden if it has to change, and say why."""
-    fresh = expect(golden.case, golden.sample.inputs, golden.precision).compact()
+    """Write the golden if it has to change. Says why, and how far each output moved."""
+    fresh = expect(golden.case, golden.sample.inputs, golden.precision)
+    compact = fresh.compact()
     with Cache().lock(str(golden.path.parent.resolve())):  # the precisions of a sample share files
         try:
-            reason = _difference(golden.load(), fresh)
+            old = golden.load(even_if_stale=True)
         except GoldenMissing:
-            reason = "new"
+            reason: str | None = "new"
         except GoldenDamaged:
             reason = "it was damaged"
-        except GoldenStale as error:
-            reason = error.what_changed
+        else:
+            reason = _staleness(golden) or _difference(old, compact)
+            reason = reason and f"{reason}: {_moves(old, fresh)}"
         if reason:
-            golden.save(fresh)
+            golden.save(compact)
     return reason
+
+
+def _staleness(golden: GoldenFile) -> str | None:
+    try:
+        golden.load()
+    except GoldenStale as error:
+        return error.what_changed
+    return None
 
 
 def _difference(old: Expectation, new: Expectation) -> str | None:
@@ -38,9 +59,44 @@ def _difference(old: Expectation, new: Expectation) -> str | None:
         now = new.outputs[name]
         if (was.shape, was.dtype, bool(was.sketch)) != (now.shape, now.dtype, bool(now.sketch)) or not _same(was, now):
             return f"the oracle's values for {name!r} changed"
-        if was.budget and now.budget and not 0.5 < was.budget.noise.relative / now.budget.noise.relative < 2:
+        if _gains_rules(was, now) or (was.budget and now.budget and _other_size(was.budget, now.budget, new.precision)):
             return f"the error budget of {name!r} changed"
     return None
+
+
+def _gains_rules(was: ExpectedOutput, now: ExpectedOutput) -> bool:
+    """A golden of release 0.1 knows neither small values nor decisions that may tip."""
+    small = was.budget and now.budget and now.budget.small and not was.budget.small
+    return bool(small or (now.records and not was.records) or (now.alternatives and not was.alternatives))
+
+
+def _other_size(was: Budget, now: Budget, precision: Precision) -> bool:
+    old, new = (Limits.of(budget, precision).row * budget.noise.relative for budget in (was, now))
+    return not (0.5 < was.noise.relative / now.noise.relative < 2 and 0.25 < old / new < 4)
+
+
+def _moves(old: Expectation, new: Expectation) -> str:
+    """The new oracle's values, judged as if an engine had given them for the old golden."""
+    moves = [f"{name!r} is gone" for name in old.outputs if name not in new.outputs]
+    for name, now in new.outputs.items():
+        moves.append(f"{name!r} {_move(old.outputs[name], now, old.precision) if name in old.outputs else 'is new'}")
+    return "; ".join(moves)
+
+
+def _move(was: ExpectedOutput, now: ExpectedOutput, precision: Precision) -> str:
+    if (was.shape, was.dtype) != (now.shape, now.dtype):
+        return f"was {was.dtype.name} {list(was.shape)}, and is {now.dtype.name} {list(now.shape)}"
+    if not was.budget:
+        new_values = tensors.to_host(now.values)
+        count = int(np.count_nonzero((was.values != new_values) & (new_values == new_values)))
+        return f"differs in {count_of(count, new_values.size)}" if count else "is the same"
+    plain = dataclasses.replace(was, alternatives=None, records=None, also_as=tensors.dtype_of(now.values))
+    (verdict,) = assess({"": now.values}, Expectation(precision, {"": plain}, "")).outputs
+    if not math.isfinite(verdict.headroom):
+        return "has NaN or infinity in other places"
+    if 1 - verdict.headroom < _NO_MOVE:
+        return "did not move"
+    return f"moved by {1 - verdict.headroom:.3g}× its budget ({100 * (verdict.error or 0):.2g}% of its RMS)"
 
 
 def _same(was: ExpectedOutput, now: ExpectedOutput) -> bool:

@@ -26,6 +26,8 @@ from trtconform.reference.oracle.reductions import PRODUCTS, reduction_length
 from trtconform.summation import Summation
 
 Values = dict[ir.Value, Any]
+Steer = Callable[[ir.Node, Sequence[Any], Callable[[Sequence[Any]], Sequence[Any]]], Sequence[Any]]
+"""Gives a node's results. It takes the node, its inputs, and the function that computes it."""
 Body = Callable[[Sequence[Any]], list[Any]]
 
 _THREADS_FROM = 1 << 16
@@ -55,8 +57,10 @@ class Evaluation:
         return f"the graph in float64 (ONNX Runtime{fallbacks}{referred}{inexact})"
 
 
-def evaluate(source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str] = ()) -> Evaluation:
-    """The graph's outputs, and the inner tensors named in `also`."""
+def evaluate(
+    source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str] = (), steer: Steer | None = None
+) -> Evaluation:
+    """The graph's outputs, and the inner tensors named in `also`. `steer` is asked for every node's results."""
     model = load_graph(source).clone()
     if collectives(model):
         raise InputError(
@@ -67,7 +71,7 @@ def evaluate(source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str
     known = walk.defined(model.graph)
     wanted = [*model.graph.outputs, *(known[name] for name in also)]
     feeds = {known[name]: array for name, array in Signature.of(model).conform(inputs).items()}
-    interpreter = _Interpreter(model, own_types)
+    interpreter = _Interpreter(model, own_types, steer)
     with np.errstate(all="ignore"):
         results = interpreter.run(model.graph, feeds, wanted)
     return Evaluation(
@@ -82,7 +86,7 @@ def evaluate(source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str
 
 
 class _Interpreter:
-    def __init__(self, model: ir.Model, own_types: Mapping[ir.Value, np.dtype]) -> None:
+    def __init__(self, model: ir.Model, own_types: Mapping[ir.Value, np.dtype], steer: Steer | None) -> None:
         self.summation = Summation()
         self.fallbacks: set[str] = set()
         self.inexact: set[str] = set()
@@ -91,6 +95,7 @@ class _Interpreter:
         self.work = 0
         self._model = model
         self._own_types = own_types
+        self._steer = steer
         self._repeated: dict[ir.Node, Kernel] = {}
         self._chains: dict[ir.Value, int] = {}
 
@@ -119,7 +124,7 @@ class _Interpreter:
             self._chains.update(dict.fromkeys(node.outputs, self.summation.product_chain))
             return dict(zip(node.outputs, results, strict=False))
         kernel = self._kernel(node, inputs)
-        computed = kernel.run(inputs)
+        computed = self._steer(node, inputs, kernel.run) if self._steer else kernel.run(inputs)
         if kernel.source == "onnx.reference":
             self.fallbacks.add(node.op_type)
         if not kernel.exact:

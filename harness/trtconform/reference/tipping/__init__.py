@@ -1,0 +1,1 @@
+"""Discrete decisions, which may tip where the deciding value is within its error budget."""
