@@ -166,6 +166,13 @@ def test_the_time_of_a_reference_function_does_not_gate(command):
     assert code == 0 and "its time does not gate" in said
 
 
+@pytest.mark.parametrize(("clock", "verdict"), [("CUDA events", "passed"), ("host clock", "inconclusive")])
+def test_five_rounds_pass_only_by_the_steadier_clock(clock, verdict):
+    few, many = timing(rounds=5, clock=clock), timing(clock=clock)
+    assert latency.compare([few], [many], 0.1).verdict == verdict
+    assert latency.compare([many], [many], 0.1).verdict == "passed"
+
+
 def test_repeated_runs_show_the_noise_between_them():
     steady, shaky = ([timing(1e-3 * each) for each in levels] for levels in ((1, 1.01, 0.99), (1, 1.2, 0.8)))
     assert [latency.compare(each, [timing(1.15e-3)], 0.1).verdict for each in (steady, shaky)] == [

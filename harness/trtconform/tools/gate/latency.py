@@ -46,7 +46,7 @@ def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: floa
     """Each side has a ``timing`` for each of its runs. The more benchmarks it is `among`, the clearer an alarm must be.
 
     Slower is beyond the threshold, and rules out half of it. A pass is within the threshold, and rules out twice it.
-    With too few rounds on either side, nothing is slower.
+    With too few rounds on either side, nothing is slower, and a pass must be clearer.
     """
     controlled = all(run.get("control") for run in (*baseline, *candidate))
     noise = _NOISE.get(candidate[0]["clock"], _NOISE["host clock"])
@@ -61,14 +61,15 @@ def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: floa
     change = statistics.median(map(level, candidate)) - statistics.median(map(level, baseline))
     shift = statistics.median(map(machine, candidate)) - statistics.median(map(machine, baseline))
     spreads = [statistics.stdev(map(level, side)) for side in sides if len(side) >= 3]
-    between = max([noise.with_control if controlled or spreads else noise.without, *spreads])
+    rounds = min(sum(len(run["seconds"]) for run in side) for side in sides)
+    well_known = rounds >= LEAST_ROUNDS and (controlled or spreads)
+    between = max([noise.with_control if well_known else noise.without, *spreads])
     variance = sum((between**2 + statistics.mean(map(_within, side)) ** 2) / len(side) for side in sides)
 
     def reach(benchmarks: int) -> float:
         deviations = statistics.NormalDist().inv_cdf(1 - 0.005 / benchmarks)
         return deviations * math.sqrt(variance) + _GIVE_OR_TAKE * abs(shift)
 
-    rounds = min(sum(len(run["seconds"]) for run in side) for side in sides)
     same_machine = abs(shift) <= noise.largest_shift
     limit = math.log1p(threshold)
     if rounds >= LEAST_ROUNDS and change > limit and change - reach(among) > (limit / 2 if same_machine else limit):
