@@ -49,8 +49,12 @@ def fp32_only(node: ir.Node, opset: int) -> tuple[list[bool], list[bool]]:
     except onnx.defs.SchemaError:
         return [False] * len(node.inputs), [False] * len(node.outputs)
 
+    # A parameter's own ``types`` cannot be read in onnx 1.20.
+    constraints = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
+
     def flags(formal: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[bool]:
-        allowed = [formal[min(index, len(formal) - 1)].types for index in range(count if formal else 0)]
+        names = [formal[min(index, len(formal) - 1)].type_str for index in range(count if formal else 0)]
+        allowed = [constraints.get(name, [name]) for name in names]
         return [not any("float16" in name for name in names) for names in allowed]
 
     return flags(schema.inputs, len(node.inputs)), flags(schema.outputs, len(node.outputs))
