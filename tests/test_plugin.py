@@ -209,14 +209,14 @@ class TestTheShippedSuites:
     def test_a_damaged_golden_turns_all_three_ways_red(self, project):
         (path,) = project.folder.glob("golden/attention-small/seq128/*.oracle.*")
         path.write_bytes(path.read_bytes()[:-1] + b"\0")
-        self.expect_red(project, "golden damaged", "suites/single")
-        self.expect_red(project, "golden damaged", "suites/multi", launch=2)
-        self.expect_red(project, "golden damaged", "suites/benchmarks", "--benchmark-only", "--ranks=1")
+        self.expect_red(project, "golden damaged", "suites/single/test_attention.py")
+        self.expect_red(project, "golden damaged", "suites/multi/test_sharded_attention.py", launch=2)
+        self.expect_red(project, "golden damaged", "suites/benchmarks/test_latency.py", "--benchmark-only", "--ranks=1")
 
     def test_a_changed_weight_turns_the_suite_red(self, project):
         path = project.folder / "fixtures/attention/graph.py"
         path.write_text(path.read_text().replace("weights.output,", "weights.output * 1.0001,"))
-        self.expect_red(project, "golden stale: the graph changed", "suites/single")
+        self.expect_red(project, "golden stale: the graph changed", "suites/single/test_attention.py")
 
     def expect_red(self, project, cause, *arguments, launch=0):
         only = ("--precision=bf16", "-k", "test_attention and not builds and not divide")
@@ -240,7 +240,7 @@ class TestTheShippedSuites:
             "suites/benchmarks/test_latency.py::test_attention_latency",
             "--benchmark-only",
             "--precision=fp16",
-            "--ranks=2",
+            "--trtconform-ranks=2",
             "--benchmark-max-time=0.05",
         )
         run = project.pytest(*arguments, "--benchmark-json=b.json", "--benchmark-autosave", launch=2)
@@ -276,6 +276,7 @@ class TestTheShippedSuites:
         test = [
             *PYTEST,
             "suites/multi/test_swiglu.py",
+            "--trtconform-ranks=2",
             "--precision=fp16",
             "--junitxml=junit.xml",
             "-p",
