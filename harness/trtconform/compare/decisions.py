@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from trtconform import tensors
 from trtconform.compare.expected import ExpectedOutput, Pool, Records, Ties
@@ -114,7 +114,7 @@ def _assign(
                 misfit += np.log1p((np.minimum(distances, 1e9 * noise[field]) / noise[field]) ** 2)
     cost = np.full((slots, pool.required.shape[1]), _FORBIDDEN)
     cost[slot, candidate] = misfit - 1e-3 * _FORBIDDEN * pool.required[group, candidate]
-    chosen = linear_sum_assignment(cost)[1]
+    chosen = scipy.optimize.linear_sum_assignment(cost)[1]
     return np.sort(chosen) if pool.in_order else chosen
 
 

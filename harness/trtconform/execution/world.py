@@ -25,7 +25,15 @@ class Place:
 
 
 class World:
-    """``rank``, ``size`` and ``comm``. A world of one does not start MPI unless ``comm`` is used."""
+    """The type of the ``world`` fixture: a test's ``rank``, its number of ranks as ``size``, and ``comm``.
+
+    A world of one does not start MPI unless ``comm`` is used.
+
+    Example:
+        >>> @pytest.mark.ranks(2)
+        ... def test_sum(world: World):
+        ...     assert world.comm.allreduce(1) == world.size
+    """
 
     def __init__(self, comm: GuardedComm | None = None, local: Place | None = None) -> None:
         self.rank = comm.Get_rank() if comm else 0

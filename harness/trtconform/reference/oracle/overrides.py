@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from trtconform.reference.oracle.convolution import conv
 from trtconform.reference.oracle.quantization import dequantize, quantize
@@ -15,21 +15,21 @@ _EPSILON = float(np.float32(1e-5))  # attributes are float32, and so are their d
 
 
 def _erf(x: np.ndarray) -> list[np.ndarray]:
-    return [special.erf(x).astype(x.dtype)]
+    return [scipy.special.erf(x).astype(x.dtype)]
 
 
 def _sigmoid(x: np.ndarray) -> list[np.ndarray]:
-    return [special.expit(x)]
+    return [scipy.special.expit(x)]
 
 
 def _swish(x: np.ndarray, *, alpha: float = 1.0) -> list[np.ndarray]:
-    return [x * special.expit(alpha * x)]
+    return [x * scipy.special.expit(alpha * x)]
 
 
 def _gelu(x: np.ndarray, *, approximate: str = "none") -> list[np.ndarray]:
     if approximate == "tanh":
-        return [x * special.expit(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))]
-    return [x * special.ndtr(x)]
+        return [x * scipy.special.expit(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))]
+    return [x * scipy.special.ndtr(x)]
 
 
 def _trailing(x: np.ndarray, axis: int) -> tuple[int, ...]:

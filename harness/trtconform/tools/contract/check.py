@@ -46,11 +46,20 @@ def check_plugin(
     device: str = "cuda",
     timeout: float = 120,
 ) -> ContractReport:
-    """Each sample has the plugin's inputs in order. Give the smallest shape, an odd one and the largest.
+    """Take a plugin through its life cycle as TensorRT would, in worker processes, and hold it to each `Rule`.
 
-    Floating-point inputs are rounded to `precision`, but for those whose positions are in `keep_types`. With `device`
-    ``cpu`` the plugin is given host memory, which suits Triton's interpreter and little else. The plugin runs in
-    worker processes, each for at most `timeout` seconds.
+    Args:
+        plugin: With a creator and a reference function.
+        samples: Each has the plugin's inputs in order. Give the smallest shape, an odd one and the largest.
+        fields: The plugin's fields, by name.
+        precision: What floating-point inputs are rounded to.
+        keep_types: The positions of the inputs that keep their own type.
+        tolerance: Takes the place of the error budget.
+        device: With ``"cpu"`` the plugin is given host memory, which suits Triton's interpreter and little else.
+        timeout: The seconds allowed in each worker.
+
+    Example:
+        >>> check_plugin(SCALE, [[np.ones((1, 8))], [np.ones((7, 8))]], {"factor": 2.0}).require()
     """
     if os.environ.get(INSIDE):
         raise InputError("importing the plugin's module starts a contract check. Put that call under a main guard.")

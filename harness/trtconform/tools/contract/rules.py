@@ -7,6 +7,12 @@ from trtconform.errors import Mismatch
 
 
 class Rule(StrEnum):
+    """One thing that TensorRT demands of a plugin. It equals its name in the reports.
+
+    Example:
+        >>> Rule.BOUNDS in check_plugin(plugin, samples).broken
+    """
+
     LIFE_CYCLE = "life cycle"
     SERIALIZATION = "serialization"
     FRESH_PROCESS = "fresh process"
@@ -47,6 +53,13 @@ DEMANDS = {
 
 @dataclass(frozen=True)
 class ContractReport:
+    """What `check_plugin` found. It is true if no rule is broken, and ``str()`` says what was seen.
+
+    Example:
+        >>> report = check_plugin(plugin, samples)
+        >>> assert report.passed, str(report)
+    """
+
     plugin: str
     broken: dict[Rule, str]
     """With what was seen."""

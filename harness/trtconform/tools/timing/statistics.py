@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 
 LEAST_ROUNDS = 20
 """With fewer, the tenth percentile is little more than the fastest round."""
@@ -11,9 +12,8 @@ LEAST_ROUNDS = 20
 
 def median_interval(values: Sequence[float], confidence: float) -> tuple[float, float] | None:
     """Between two of the values. None if there are too few for that confidence."""
-    from scipy.stats import quantile_test  # slow to import, and most commands time nothing
 
-    low, high = quantile_test(values).confidence_interval(confidence)
+    low, high = scipy.stats.quantile_test(values).confidence_interval(confidence)
     return None if math.isnan(low) or math.isnan(high) else (float(low), float(high))
 
 
