@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trtconform.graph.builder import GraphBuilder
     from trtconform.graph.retype import retype
     from trtconform.graph.signature import ShapeRange
+    from trtconform.layers import LayersVerdict
     from trtconform.parallel.shard import ContextParallel, TensorParallel
     from trtconform.plugins.fields import Field
     from trtconform.plugins.network import Network
@@ -55,6 +56,7 @@ _HOMES = {
     "GraphBuilder": "graph.builder",
     "Judge": "runner.judge",
     "Latency": "pytest_plugin.benchmarks",
+    "LayersVerdict": "layers",
     "Library": "plugins.plugin",
     "Mismatch": "errors",
     "Network": "plugins.network",
@@ -96,6 +98,7 @@ __all__ = [
     "GraphBuilder",
     "Judge",
     "Latency",
+    "LayersVerdict",
     "Library",
     "Mismatch",
     "Network",

@@ -147,6 +147,7 @@ class Case:
         engine: The path of a plan that was built elsewhere, to run in place of building one.
         outputs: For each step, outputs that were made elsewhere, to judge in place of running an engine.
         notes: Lines for the reports.
+        layers: Whether to judge the engine kernel by kernel too. None leaves it to the backend, as a case file does.
 
     Example:
         >>> case = Case("mlp", "mlp.onnx", [Sample("ones", {"x": np.ones((2, 32), np.float32)})])
@@ -170,6 +171,7 @@ class Case:
     engine: str | os.PathLike[str] | None = None
     outputs: Sequence[Precomputed] = ()
     notes: Sequence[str] = ()
+    layers: bool | None = False
 
     def __post_init__(self) -> None:
         if self.steps and not self.samples:

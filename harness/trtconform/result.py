@@ -9,6 +9,7 @@ from typing import Any
 
 from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.errors import Nonconforming, PeerStopped, TrtconformError
+from trtconform.layers import LayersVerdict
 from trtconform.status import Status
 
 Json = dict[str, Any]
@@ -133,6 +134,8 @@ class CaseResult:
     shared_gpu: bool = False
     builds: list[Build] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    layers: LayersVerdict | None = None
+    """The verdict kernel by kernel, on the first sample that failed so, or else on the closest call."""
     timing: Json | None = None
     notes: list[str] = field(default_factory=list)
     oracle: str | None = None
@@ -201,6 +204,8 @@ class CaseResult:
             judged = [check for check in self.checks if check.judged]
             error = max(check.error or 0.0 for check in judged)
             lines.append(f"checks: {len(judged)}; largest error: {error:.2g} of the values' RMS")
+            if self.layers and self.layers.steps:
+                lines.append(str(self.layers))
         if self.backend == "cpu":
             lines.append("note: the cpu backend says nothing of TensorRT's numbers")
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
@@ -234,6 +239,8 @@ class CaseResult:
             check["usage"] = {limit: _number(share) for limit, share in check["usage"].items()}
             if not check["heat"]:
                 del check["heat"]
+        for step in content["layers"]["steps"] if self.layers else ():
+            step.update({key: _number(step[key]) for key in ("usage", "error", "limit")})
         return json.loads(json.dumps(content))
 
 

@@ -27,6 +27,8 @@ class BuildOptions:
     name: str = ""
     settings: BuilderSettings = field(default_factory=BuilderSettings)
     values: Mapping[str, ValueRange] = field(default_factory=dict)
+    watched: bool = False
+    """Whether the engine is to hand over its inner tensors. Ask `Backend.why_not_watched` first, and never time it."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,28 @@ class Plan:
     """By name, how each plugin of the graph runs."""
     kernels: dict[int, bytes] | None = None
     """For a plan that is loaded many times: where its pieces leave what they compiled, for the next load."""
+
+
+@dataclass(frozen=True)
+class KernelTrace:
+    """What one kernel of an engine did in one run."""
+
+    name: str
+    nodes: Sequence[str]
+    """The names of the ONNX nodes that it has a part in, as far as the engine says."""
+    tensors: Mapping[str, np.ndarray]
+    """Those that it wrote, by the engine's own names."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One run of a watched engine."""
+
+    outputs: Mapping[str, np.ndarray]
+    kernels: Sequence[KernelTrace] = ()
+    """In the order in which they ran."""
+    named: Mapping[str, np.ndarray] | None = None
+    """In place of `kernels`, where the engine knows its tensors by their names in the graph."""
 
 
 class Builder(Protocol):
@@ -111,6 +135,10 @@ class Engine(ABC):
         conformed = self.signature.conform(inputs)
         return self._prepare(conformed, self.signature.profile_for(conformed, profile))
 
+    def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
+        """Run an engine that was built `watched`. It is a `RunError` if its tensors take more than `most_bytes`."""
+        raise RunError("this engine cannot be watched.")
+
     @abstractmethod
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings: ...
 
@@ -129,6 +157,12 @@ class Backend(Builder, Protocol):
     name: str
     arithmetic: Arithmetic
     """The allowances that its engines get in their error budgets."""
+
+    watches_by_default: bool
+    """Whether models and case files are judged kernel by kernel unless they say otherwise."""
+
+    def why_not_watched(self, model: ir.Model) -> str | None:
+        """Why an engine of this graph cannot hand over its inner tensors, or None if it can."""
 
     def enter(self, world: World) -> bool:
         """Take this rank's device. True if some ranks have to share a GPU."""

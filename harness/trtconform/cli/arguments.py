@@ -68,6 +68,9 @@ def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 def _running(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     own.add_argument("--backend", choices=BACKENDS, type=str.lower, default="auto")
+    own.add_argument(
+        "--layers", action=argparse.BooleanOptionalAction, help="judge kernel by kernel too (default: on TensorRT)"
+    )
     own.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
     own.add_argument(
         "--timeout", metavar="SECONDS", type=_seconds, default=3600, help="for a build or a sample (default 3600)"

@@ -29,6 +29,7 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         samples=tuple(options.inputs),
         outputs=tuple(getattr(options, "outputs", ())),
         engine=getattr(options, "engine", None),
+        layers=getattr(options, "layers", None),
         profiles=(dict(map(_shape, options.shape)),) if options.shape else (),
         builder=BuilderSettings(workspace=parse_bytes(options.workspace) if options.workspace else None),
     )
@@ -45,6 +46,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
         base,
         **{name: value for name, value in replaced.items() if value},
         precisions=typed.precisions if options.precision else base.precisions,
+        layers=base.layers if typed.layers is None else typed.layers,
         keep_fp32=(*base.keep_fp32, *typed.keep_fp32),
         plugins=(*base.plugins, *typed.plugins),
         builder=dataclasses.replace(base.builder, workspace=typed.builder.workspace or base.builder.workspace),

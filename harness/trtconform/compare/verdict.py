@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from trtconform.errors import Mismatch
@@ -11,6 +11,10 @@ from trtconform.status import Status
 
 if TYPE_CHECKING:
     from trtconform.compare.tolerance import Tolerance
+    from trtconform.layers import LayersVerdict
+
+_SMALL_EXCESS = 4.0
+"""Times the error budget."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class OutputVerdict:
     """``empty`` or ``all NaN``, if the expected values are. Agreeing with them shows nothing."""
     all_zero: bool = False
     """Whether the expected values are."""
+    excused: bool = False
+    """Whether it passes a little beyond its budget, because every kernel is right."""
 
     @property
     def wrong(self) -> bool:
@@ -59,6 +65,11 @@ class OutputVerdict:
             return f"output {self.name!r} " + "\n  ".join(self.problems)
         if self.vacuous:
             return f"output {self.name!r} is {self.vacuous} even in float64, so it shows nothing. Use other inputs."
+        if self.excused:
+            return (
+                f"output {self.name!r} is {1 - self.headroom:.3g}× its error budget, with an error of {self.error:.2g} "
+                "of the values' RMS. Every step is right, so this is rounding that the model adds up"
+            )
         text = f"output {self.name!r} passed with {self.headroom:.0%} headroom"
         if self.error:
             text += f", and an error of {self.error:.2g} of the values' RMS"
@@ -73,6 +84,7 @@ class Verdict:
 
     Attributes:
         outputs: A verdict for each output.
+        layers: That on each step of the engine, if its inner tensors were judged.
 
     Example:
         >>> verdict = trtconform.judge("model.onnx", inputs, outputs, "fp16")
@@ -80,15 +92,29 @@ class Verdict:
     """
 
     outputs: tuple[OutputVerdict, ...]
+    layers: LayersVerdict | None = None
+
+    def with_layers(self, layers: LayersVerdict) -> Verdict:
+        """A wrong step fails it. Where every step is right, an output passes that is only a little off."""
+
+        def reconsidered(output: OutputVerdict) -> OutputVerdict:
+            is_small = -math.inf < output.headroom < 0 and 1 - output.headroom <= _SMALL_EXCESS
+            if layers.vouches and is_small and not output.tolerance and output.usage.get("ceiling", math.inf) <= 1:
+                return replace(output, problems=(), excused=True)
+            return output
+
+        return Verdict(tuple(map(reconsidered, self.outputs)), layers)
 
     @property
     def passed(self) -> bool:
         """Whether every output was judged, and is right."""
-        return bool(self.outputs) and all(output.passed for output in self.outputs)
+        return not self.wrong and all(output.passed for output in self.outputs)
 
     @property
     def wrong(self) -> bool:
-        """Whether an output is wrong. One that is empty or all NaN, as expected, is neither wrong nor passed."""
+        """Whether an output or a step is wrong. An output that is empty or all NaN, as expected, is not."""
+        if self.layers and self.layers.failed:
+            return True
         return not self.outputs or any(output.wrong for output in self.outputs)
 
     @property
@@ -108,7 +134,14 @@ class Verdict:
 
     def __str__(self) -> str:
         failures_first = sorted(self.outputs, key=lambda output: (not output.wrong, output.passed))
-        return "\n".join(map(str, failures_first)) or "there was no output to check"
+        lines = [str(output) for output in failures_first] or ["there was no output to check"]
+        if self.layers and self.layers.first_wrong:
+            lines.insert(0, f"the engine is wrong: {self.layers}")
+        elif self.layers and self.layers.vouches and self.wrong:
+            lines.append(f"the engine is right, and the model is not fit for this precision: {self.layers}")
+        elif self.layers and self.layers.steps:
+            lines.append(str(self.layers))
+        return "\n".join(lines)
 
     def require(self, subject: str) -> None:
         """Raise `Mismatch` unless it passed. The message begins with `subject`."""

@@ -19,7 +19,7 @@ from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.decisions import freeze
 from trtconform.graph.extract import mark_outputs
-from trtconform.graph.loading import ModelSource
+from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.quantized import quantizers
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
@@ -27,6 +27,8 @@ from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
 from trtconform.reference import instability
 from trtconform.reference.baseline import Baseline, Runs
+from trtconform.reference.layers.graph import StepGraph
+from trtconform.reference.layers.judging import judge_named
 from trtconform.reference.oracle.evaluate import Evaluation, evaluate
 from trtconform.reference.tipping.allowing import with_outcomes
 from trtconform.reference.tipping.bounds import Margins
@@ -93,6 +95,7 @@ def judge(
     tolerances: Tolerances | None = None,
     plugins: Sequence[Plugin] = (),
     arithmetic: Arithmetic = TENSOR_CORES,
+    layers: tensors.Tensors | None = None,
 ) -> Verdict:
     """Judge outputs that were made anywhere: are they what a sound engine for this model gives for these inputs?
 
@@ -107,6 +110,7 @@ def judge(
         tolerances: By output, a `Tolerance` to take the place of its error budget.
         plugins: Those that the model's nodes use, each with its reference function.
         arithmetic: The engine's allowances; by default TensorRT's. ``Arithmetic.ieee()`` is stricter.
+        layers: The engine's inner tensors, by their names in the graph. Each is judged from those before it.
 
     Returns:
         The verdict. It is true if the outputs passed, and ``str()`` gives the reasons.
@@ -118,8 +122,14 @@ def judge(
         >>> verdict = trtconform.judge("model.onnx", {"x": x}, {"y": y}, "fp16")
         >>> assert verdict.passed, str(verdict)
     """
-    expected = Expected(model_path, inputs, precision, keep_fp32=keep_fp32, plugins=plugins)
-    return expected.judge(outputs, tolerances=tolerances, arithmetic=arithmetic)
+    model = load_graph(model_path)
+    expected = Expected(model, inputs, precision, keep_fp32=keep_fp32, plugins=plugins)
+    verdict = expected.judge(outputs, tolerances=tolerances, arithmetic=arithmetic)
+    if layers is None:
+        return verdict
+    graph = StepGraph(retype(model, precision, keep_fp32=keep_fp32).graph, Precision.parse(precision), arithmetic)
+    returned = {name: outputs[name] for name in graph.signature.outputs if name in outputs}
+    return verdict.with_layers(judge_named(graph, inputs, {**layers, **returned}))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trtconform.reporting import digest, evidence
+from trtconform.reporting import digest, evidence, layers
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 from trtconform.reporting.summary import aligned
@@ -14,7 +14,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
     tests = results["tests"]
     yield from (title, run_headline(results))
     builds = {(test["precision"], test["ranks"]): test for test in tests if "::test_builds" in test["id"]}
-    rows = [["precision", "ranks", "outputs", "RMS error", "headroom", "TensorRT's builder"]]
+    rows = [["precision", "ranks", "outputs", "RMS error", "headroom", "steps", "TensorRT's builder"]]
     for test in tests:
         if "::test_builds" in test["id"]:
             continue
@@ -28,6 +28,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
                 _word(test, "passed"),
                 "" if error is None else digest.relative_error(error),
                 "" if headroom is None else f"{headroom:.0%}",
+                layers.cell(test),
                 _word(build, "built, not run") if build else "",
             ]
         )

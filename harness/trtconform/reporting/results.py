@@ -55,6 +55,7 @@ def make_entry(
         "shared_gpu": False,
         "builds": [],
         "checks": [],
+        "layers": None,
         "timing": None,
         "notes": [],
         "oracle": None,

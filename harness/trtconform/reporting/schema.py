@@ -57,6 +57,15 @@ class _Build(_Strict):
     flushed: dict[str, int] = {}
 
 
+class _Step(_Strict):
+    status: str
+
+
+class _Layers(_Strict):
+    steps: list[_Step]
+    share: float
+
+
 class _Conformance(_Strict):
     result: str
 
@@ -80,6 +89,7 @@ class _Test(_TimedTest):
     shared_gpu: bool
     builds: list[_Build]
     checks: list[_Check]
+    layers: _Layers | None = None
     notes: list[str]
     error: _Error | None = None
     conformance: _Conformance | None = None

@@ -42,6 +42,7 @@ def build_plan(
     *,
     sharded: bool = True,
     workspace: int | None = None,
+    watched: bool = False,
 ) -> Built:
     """This rank's plan. All ranks call this, each with the same case or with a graph of its own."""
     if workspace is not None and (not isinstance(workspace, int) or workspace < 0):
@@ -61,7 +62,7 @@ def build_plan(
     profiles = [_divisible(profile, split_axes, world.size) for profile in case.shape_profiles()]
     workspace = case.builder.workspace if workspace is None else workspace
     options = BuildOptions(
-        precision, profiles, workspace, f"{case.name}-{precision}", case.builder, case.value_ranges()
+        precision, profiles, workspace, f"{case.name}-{precision}", case.builder, case.value_ranges(), watched
     )
 
     keys = world.allgather(repr((digest, case.keep_fp32, options, builder.identity())))

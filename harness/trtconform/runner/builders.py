@@ -146,6 +146,12 @@ class EngineBuilder(_Building[Backend]):
         self._keep(build)
         return engine
 
+    def watched(self, case: Case) -> Engine:
+        """A twin of a case's engine that hands over its inner tensors. It is not among the recorded builds."""
+        built = build_plan(self.builder, case, self.precision, self.world, workspace=self.workspace, watched=True)
+        self._engines.append(load_engine(self.builder, built, self.precision, self.world)[0])
+        return self._engines[-1]
+
     def load(self, path: Path, name: str) -> Engine:
         """An engine for a plan that was built elsewhere. `name` is its row in the reports."""
         self.record.backend = self.builder.name

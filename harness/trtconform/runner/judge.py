@@ -19,12 +19,14 @@ from trtconform.compare.verdict import OutputVerdict, Verdict
 from trtconform.errors import BuildError, GoldenMissing, InputError, Mismatch, NotJudged, RunError
 from trtconform.execution.naming import name_ranks
 from trtconform.execution.world import World
+from trtconform.layers import LayersVerdict, worse
 from trtconform.precision import Precision
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.result import CaseResult, Json
 from trtconform.runner.evidence import evidence_of
+from trtconform.status import Status
 from trtconform.tensors import Tensors
 
 
@@ -68,6 +70,7 @@ class Judge:
         *,
         tolerances: Tolerances | None = None,
         adapt: Callable[[Expectation], Expectation] | None = None,
+        layers: LayersVerdict | None = None,
     ) -> Verdict:
         """Fail unless `outputs` are within the error budget, or within the tolerances given here or by the case."""
         expectation = self.expectation(case, sample)
@@ -83,6 +86,9 @@ class Judge:
         verdict = assess(
             outputs, expectation, tolerances=tolerances, ranks=self.world.size, arithmetic=self.record.arithmetic
         )
+        if layers:
+            verdict = verdict.with_layers(layers)
+            self._record_layers(case, sample, verdict, layers)
         for output in verdict.outputs:
             self._seen.setdefault((case.name, output.name), []).append(output)
         finding = ""
@@ -218,6 +224,18 @@ class Judge:
             raise Mismatch(str(verdict), failure=verdict.result)
         subject = f"{case.name} {sample.name} in {self.precision}, against the {against}"
         raise Mismatch(f"{subject}: {verdict}{finding}", failure=verdict.result)
+
+    def _record_layers(self, case: Case, sample: Sample, verdict: Verdict, layers: LayersVerdict) -> None:
+        self.record.layers = worse(self.record.layers, layers)
+        if layers.note:
+            self.record.note(f"{case.name}: {layers.note if layers.steps else layers}")
+        for output in verdict.outputs:
+            if output.excused:
+                self.record.note(f"{case.name} {sample.name} in {self.precision}: {output}")
+        first = layers.first_wrong or layers.first_overflow
+        if first and not any(output.wrong for output in verdict.outputs):
+            facts: Json = {"failure": Status.WRONG_VALUES, "message": str(layers), "error": first.error}
+            self.record.add_check(sample.name, first.tensor, "inputs of its step", False, 1 - first.usage, {}, **facts)
 
     def _heat_map(self, case: Case, name: str, actual: tensors.Tensor, expected: ExpectedOutput) -> Json | None:
         gathered = getattr(case.sharding, "outputs", {})

@@ -8,10 +8,12 @@ from trtconform.backends.base import Engine
 from trtconform.case import Case, Precomputed, Step
 from trtconform.errors import InputError, Mismatch, NotJudged
 from trtconform.execution import job
+from trtconform.layers import LayersVerdict
 from trtconform.parallel.unrolling import by_rank
 from trtconform.result import ELSEWHERE
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.judge import Judge
+from trtconform.runner.layers import Watcher
 from trtconform.runner.received import as_received
 from trtconform.tensors import Tensors
 
@@ -51,12 +53,16 @@ def run_steps(
     for note in case.notes:
         result.note(note)
     engine = None
+    watcher = None
     if case.outputs or not build_engine:
         if len(case.outputs) != len(steps):
             raise InputError(f"there are {len(steps)} sets of inputs and {len(case.outputs)} of outputs. Give as many.")
         result.backend = ELSEWHERE
+        if case.layers:
+            result.note(f"{case.name}: not judged step by step: outputs that were made elsewhere have no layers")
     else:
         engine = build_engine(case)
+        watcher = Watcher.wanted(case, build_engine)
 
     problems: dict[int, Mismatch | NotJudged] = {}
     for index, step in enumerate(steps):
@@ -65,9 +71,11 @@ def run_steps(
             job.stage("running")
             progress.report(f"{case.name} in {judge.precision}: running the sample {step.sample.name}")
         outputs = Precomputed(execute(engine, step)) if engine else case.outputs[index]
+        if watcher:
+            watcher.run(step)
         job.stage(JUDGING, judge.timeout)
         try:
-            _judge_step(case, step, outputs, judge)
+            _judge_step(case, step, outputs, judge, watcher.judge(step, outputs.values) if watcher else None)
         except (Mismatch, NotJudged) as problem:
             problems[index] = problem
     job.stage("ending")
@@ -81,7 +89,7 @@ def run_steps(
     judge.finish()
 
 
-def _judge_step(case: Case, step: Step, received: Precomputed, judge: Judge) -> None:
+def _judge_step(case: Case, step: Step, received: Precomputed, judge: Judge, layers: LayersVerdict | None) -> None:
     outputs = received.values
     adapt = None
     if case.outputs or case.engine:
@@ -89,7 +97,7 @@ def _judge_step(case: Case, step: Step, received: Precomputed, judge: Judge) -> 
     whole = case.unrolled()
     if whole is not case:
         outputs = by_rank(judge.world.allgather(outputs), whole.graph)
-    judge.check(whole, step.sample, outputs, adapt=adapt)
+    judge.check(whole, step.sample, outputs, adapt=adapt, layers=layers)
     if step.equal_rows and not whole.tolerances:
         judge.check_equal_rows(whole, step.sample, outputs, step.equal_rows)
 

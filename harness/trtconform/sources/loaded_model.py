@@ -161,6 +161,7 @@ class LoadedModel:
                 engine=spec.engine and spec.path(spec.engine),
                 outputs=self.outputs,
                 notes=self._notes(widened=widened),
+                layers=spec.layers,
             )
             if widened:
                 case = case.replace(source=[upcast(graph) for graph in case.graphs])

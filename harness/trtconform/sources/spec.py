@@ -61,6 +61,7 @@ class CaseSpec:
     outputs: tuple[str, ...] = ()
     engine: str | None = None
     goldens: bool = True
+    layers: bool | None = None
     skip: tuple[str, ...] = ()
     inputs: Mapping[str, Recipe] = field(default_factory=dict)
     profiles: tuple[Ranges, ...] = ()

@@ -1,7 +1,7 @@
 """The cpu backend. On one rank it is also the baseline that error budgets are measured on."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,33 +14,43 @@ import onnxruntime
 from trtconform import tensors
 from trtconform._util import resources
 from trtconform.arithmetic import Arithmetic
-from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch
+from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch, Trace
 from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
-from trtconform.errors import InputError, SetupError
+from trtconform.errors import InputError, RunError, SetupError
 from trtconform.execution.world import World
 from trtconform.graph import quantized, walk
+from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Signature
+from trtconform.graph.types import element_types
 from trtconform.graph.widen import emulate
 from trtconform.plugins import catalog
 from trtconform.precision import Precision
 from trtconform.result import BY_REFERENCE
 
+_RETURNED_TYPES = {"FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64", "BOOL"}
+
 
 class CpuBackend:
     name = "cpu"
     arithmetic = Arithmetic.ieee()
+    watches_by_default = False
 
     def identity(self) -> Mapping[str, Any]:
         return {"onnxruntime": onnxruntime.__version__}
 
     def compile(self, model: ir.Model, options: BuildOptions) -> Plan:
+        if options.watched:
+            model = mark_outputs(model, _inner_tensors(model))
         emulation = _emulation(model, options.precision)
         referred = [node.op_type for node in walk.all_nodes(model.graph) if catalog.needs_reference(node)]
         return Plan(memoryview(to_proto(emulation).SerializeToString()), plugins=dict.fromkeys(referred, BY_REFERENCE))
+
+    def why_not_watched(self, model: ir.Model) -> str | None:
+        return None
 
     def enter(self, world: World) -> bool:
         return False
@@ -68,6 +78,7 @@ class CpuEngine(Engine):
         super().__init__(signature, world)
         threads = max(1, min(resources.threads(), resources.cores() // world.local.size))
         self._stages, self._weights = open_stages(emulation, threads, world)
+        self._returned = [walk.name_of(value) for value in emulation.graph.outputs]
         self._emulation = emulation if threads > 1 else None
 
     def use_one_thread(self) -> None:
@@ -82,11 +93,20 @@ class CpuEngine(Engine):
             self, {name: each.astype(np.float32) if each.dtype in halves else each for name, each in inputs.items()}
         )
 
-    def compute(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def compute(self, inputs: Mapping[str, np.ndarray], names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         values = {**self._weights, **inputs}
         for stage in self._stages:
             values.update(stage.run(values))
-        return {name: values[name] for name in self.signature.outputs}
+        return {name: values[name] for name in names or self.signature.outputs}
+
+    def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
+        bindings = self.prepare(inputs, profile=profile)
+        assert isinstance(bindings, _Bindings)
+        named = self.compute(bindings.inputs, self._returned)
+        if (size := sum(array.nbytes for array in named.values())) > most_bytes:
+            raise RunError(f"its inner tensors take {size >> 20:,} MiB. Use smaller shapes.")
+        bindings.results = {name: named[name] for name in self.signature.outputs}
+        return Trace(bindings.outputs(on_device=False), named=named)
 
 
 @dataclass
@@ -112,6 +132,19 @@ class _Bindings:
     def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]:
         ports = self.engine.signature.outputs
         return {name: tensors.convert(each, ports[name].dtype).copy() for name, each in self.results.items()}
+
+
+def _inner_tensors(model: ir.Model) -> list[str]:
+    """The results of the graph's nodes that ONNX Runtime can return as arrays."""
+    types = element_types(model)
+
+    def is_array(value: ir.Value, node: ir.Node) -> bool:
+        operators = [node.op_type, *(user.op_type for user, _ in value.uses())]
+        if node.op_type == "Constant" or any("Sequence" in name or "Optional" in name for name in operators):
+            return False
+        return value in types and types[value].name in _RETURNED_TYPES
+
+    return [walk.name_of(value) for node in model.graph for value in walk.results(node) if is_array(value, node)]
 
 
 def _emulation(typed: ir.Model, precision: Precision) -> ir.Model:

@@ -21,6 +21,7 @@ from trtconform.precision import Precision
 class TensorRTBackend(TensorRTBuilder):
     name = "tensorrt"
     arithmetic = TENSOR_CORES
+    watches_by_default = True
 
     def __init__(self, cache: Cache | None = None) -> None:
         if not torch.cuda.is_available():

@@ -39,6 +39,16 @@ class TensorRTBuilder:
             "tf32": tf32.enabled(),
         }
 
+    def why_not_watched(self, model: ir.Model) -> str | None:
+        """Why a plan of this graph cannot hand over the tensors between its kernels, or None if it can."""
+        if not hasattr(compat.trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"):
+            return f"{compat.NAME} {compat.VERSION} does not hand over the tensors between kernels. Use a later one"
+        if network_of(model):
+            return "a network definition has no ONNX nodes to compute its kernels from"
+        if self.cut_at_plugins and registry.plugin_nodes(model):
+            return "the graph is cut at its plugins into several engines"
+        return None
+
     def compile(self, model: ir.Model, options: BuildOptions) -> Plan:
         tf32.require(options.precision)
         if network_of(model):  # its definition may depend on anything
@@ -56,6 +66,8 @@ class TensorRTBuilder:
             "plugins": plugins,
             **self.identity(),
         }
+        if options.watched:  # the plan names the nodes
+            key["nodes"] = [node.name for node in model.graph]
         entry = self.cache.fetch(key, lambda: build(model, options))
         return Plan(entry.data, entry.origin, how)
 

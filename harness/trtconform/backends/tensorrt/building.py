@@ -74,6 +74,10 @@ def build(model: ir.Model, options: BuildOptions) -> memoryview:
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     _apply(options.settings, config)
+    if options.watched:
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if not draft.network.mark_unfused_tensors_as_debug_tensors():
+            raise BuildError(explain(f"{compat.NAME} would not mark the tensors between its kernels."))
     inputs = map(draft.network.get_input, range(draft.network.num_inputs))
     shapes = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
     if unknown := [name for name in shapes if name not in options.values]:

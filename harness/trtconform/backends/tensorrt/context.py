@@ -43,6 +43,8 @@ class Context:
         """Its weights, which are most of the plan, and its scratch memory."""
         self._on_host: list[Buffer] = []
         self._in_place: list[InPlace] = []
+        self.listener: Any = None
+        """A debug listener, which has to live as long as the context has it."""
 
     def _names(self, mode: Any) -> list[str]:
         names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trtconform import tensors
-from trtconform.backends.base import Bindings, Engine, Plan, Stopwatch
+from trtconform.backends.base import Bindings, Engine, Plan, Stopwatch, Trace
 from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.context import Context, require
 from trtconform.backends.tensorrt.hosted import HostedPlugin
@@ -17,6 +17,7 @@ from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.nccl import Communicator
 from trtconform.backends.tensorrt.partitioned_plan import EnginePartition, PartitionedPlan
 from trtconform.backends.tensorrt.stopwatch import GpuStopwatch
+from trtconform.backends.tensorrt.watching import watch
 from trtconform.errors import PluginError, RunError
 from trtconform.execution.world import World
 from trtconform.graph.signature import Signature
@@ -77,6 +78,9 @@ class TensorRTEngine(Engine):
         """Threads take turns: there is one context and one stream. CUDA's current device is per thread."""
         with self._turn, torch.cuda.device(self.device):
             return super().run(inputs, on_device=on_device, profile=profile)
+
+    def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
+        return watch(self._contexts[0], lambda: self.run(inputs, profile=profile), most_bytes)
 
     def _upload(self, array: np.ndarray) -> Buffer:
         buffer = Buffer(array.dtype, array.shape, self.device)

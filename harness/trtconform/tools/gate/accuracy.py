@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from trtconform.reporting import evidence, operators
+from trtconform.reporting import evidence, layers, operators
 from trtconform.reporting.results import Json
 
 _LEAST_LOST_HEADROOM = 0.1
@@ -25,6 +25,12 @@ def lost_coverage(before: Json, after: Json) -> Iterator[str]:
             yield f"no longer judges {_named('sample', samples)}"
         if outputs := {output for sample, output in lost if sample not in samples}:
             yield f"judges {_named('output', outputs)} in fewer samples, or in none"
+
+
+def lost_layers(before: Json, after: Json) -> Iterator[str]:
+    """Whether the engine is still judged kernel by kernel, if it was."""
+    if layers.judged(before) and not layers.judged(after):
+        yield "is no longer judged kernel by kernel"
 
 
 def newly_wrong(before: Json, after: Json) -> str | None:

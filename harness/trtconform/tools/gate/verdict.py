@@ -90,6 +90,7 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
         losses = [*accuracy.lost_coverage(before, after), *accuracy.wider_tolerances(before, after)]
         if same_backend:
             losses += accuracy.lost_headroom(before, after, thresholds.headroom)
+            losses += accuracy.lost_layers(before, after)
         findings += [Finding(FAILED, name, loss) for loss in losses]
         if len(machines) == 1:
             findings += _memory(name, before, after, thresholds)

@@ -81,7 +81,7 @@ class Triage:
             if can_build:
                 runner.executor(self.precision).warm_up()
             self._report("judging the model itself")
-            on_cpu = run_on_cpu(case, self.precision)
+            on_cpu = run_on_cpu(case.replace(layers=False), self.precision)
             if not on_cpu.passed:
                 return self._precision(runner if can_build else None, case, on_cpu, deadline)
             if self.ranks > 1 and case.sharding and (finding := self._sharding(case)):
@@ -173,6 +173,8 @@ class Triage:
             f"{reduced.result.status}: {reduced.result.message}",
             f"{len(nodes)} of the {len(case.graph.graph)} nodes show it{doubt}: {', '.join(listed)}",
         ]
+        if wrong := failure.layers and failure.layers.first_wrong:
+            lines.insert(0, f"the search began at the first wrong step, with the nodes {wrong.describe_nodes()}")
         kept = []
         if self.precision.dtype.itemsize == 2 and len(nodes) < len(case.graph.graph) and not has_plugins:
             labels = [walk.label(node) for node in nodes]

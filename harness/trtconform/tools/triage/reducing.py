@@ -10,6 +10,9 @@ from trtconform.tools.triage.shrinking import Map, shrink
 from trtconform.tools.triage.subgraphs import Subgraphs
 from trtconform.tools.triage.symptoms import symptom
 
+_REACHES = (0, 2, 8)
+"""How many neighbours deep to go around a wrong kernel's nodes. They may decide its fusion and its layout."""
+
 
 @dataclass(frozen=True)
 class Reduced:
@@ -30,7 +33,12 @@ def reduce(
     width: int = 1,
     report: Callable[[str], object] = lambda step: None,
 ) -> Reduced:
-    """First with the failing step's shapes fixed. If the fault needs dynamic ones or earlier steps, with all steps."""
+    """First with the failing step's shapes fixed. If the fault needs dynamic ones or earlier steps, with all steps.
+
+    The nodes of a wrong kernel are tried first. The smaller cases fail at their outputs, as a bug report must.
+    """
+    wrong = failure.layers and failure.layers.first_wrong
+    named = wrong.nodes if wrong else ()
     found: dict[tuple[int, ...], tuple[Case, CaseResult]] = {}
     steps = case.steps_on()
     choices = [[steps[failure.failed_step]]]
@@ -38,7 +46,7 @@ def reduce(
         choices.append(steps)
     for chosen in choices:
         try:
-            subgraphs = Subgraphs(case, chosen)
+            subgraphs = Subgraphs(case.replace(layers=False), chosen)
         except TrtconformError:
             break
 
@@ -51,7 +59,8 @@ def reduce(
                 return False
             return tuple(nodes) in found
 
-        if fails(subgraphs.nodes):
-            nodes, finished = shrink(subgraphs.nodes, fails, deadline, in_parallel, width)
-            return Reduced(*found[tuple(nodes)], finished)
+        for start in [*(subgraphs.around(named, reach) for reach in _REACHES if named), subgraphs.nodes]:
+            if fails(start):
+                nodes, finished = shrink(start, fails, deadline, in_parallel, width)
+                return Reduced(*found[tuple(nodes)], finished)
     return Reduced(case, failure, False)

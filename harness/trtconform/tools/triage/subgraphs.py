@@ -1,7 +1,7 @@
 """Some of a graph's nodes as a case of their own."""
 
 import glob
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -39,6 +39,13 @@ class Subgraphs:
         ]
         self.nodes = [index for index, node in enumerate(graph) if not self._is_constant(node.outputs[0])]
         """The positions of the nodes that are worth removing."""
+
+    def around(self, labels: Collection[str], reach: int) -> list[int]:
+        """Of `nodes`, those with these labels, and those within so many edges of them."""
+        taken = {node for node in self._all if walk.label(node) in labels}
+        for _ in range(reach):
+            taken |= {other for node in taken for other in (*node.predecessors(), *node.successors())}
+        return [position for position in self.nodes if self._all[position] in taken]
 
     def _is_constant(self, value: ir.Value) -> bool:
         """A dequantized weight stays a node: TensorRT fuses that with its reader."""

@@ -1,0 +1,138 @@
+"""The answer to "is each step of this engine right?"."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+StepStatus = Literal["passed", "wrong", "overflow"]
+
+_NODES_IN_A_MESSAGE = 12
+_ENOUGH = 0.9
+
+
+@dataclass(frozen=True)
+class StepVerdict:
+    """The verdict on one tensor of an engine, computed from the tensors that the engine had before it."""
+
+    tensor: str
+    """Its name in the ONNX graph."""
+    nodes: tuple[str, ...]
+    """The names of the nodes between those tensors and this one, in the graph's order."""
+    operators: tuple[str, ...]
+    """The operator of each node."""
+    status: StepStatus
+    """``overflow``: it is wrong because a value of the model does not fit its type, which is not the engine's fault."""
+    usage: float
+    """The share of its budget that it uses. Above 1 fails."""
+    error: float
+    """The RMS of its errors over the RMS of the expected values."""
+    limit: float
+    """The `error` at which errors like these would use the whole budget."""
+    problem: str = ""
+    kernels: tuple[str, ...] = ()
+    """The engine's kernels that computed it. The last one wrote the tensor."""
+    sharp: bool = True
+    """False if the step is too long, or its budget too wide, for a pass to say that its nodes are right."""
+
+    def describe_nodes(self) -> str:
+        """The nodes with their operators. Of a long step, the first and the last."""
+        names = [f"{node!r} ({operator})" for node, operator in zip(self.nodes, self.operators, strict=True)]
+        if len(names) > _NODES_IN_A_MESSAGE:
+            half = _NODES_IN_A_MESSAGE // 2
+            names[half:-half] = [f"{len(names) - 2 * half:,} more"]
+        return ", ".join(names)
+
+    def __str__(self) -> str:
+        lines = [f"tensor {self.tensor!r} {self.problem or f'uses {self.usage:.0%} of its budget'}"]
+        if self.kernels:
+            lines.append(f"{_plural(len(self.kernels), 'kernel')}: {', '.join(self.kernels[:_NODES_IN_A_MESSAGE])}")
+        lines.append(f"{_plural(len(self.nodes), 'node')}: {self.describe_nodes()}")
+        return "\n  ".join(lines)
+
+
+@dataclass(frozen=True)
+class LayersVerdict:
+    """Whether an engine is right step by step. Each step is judged from the engine's own inputs to it.
+
+    Attributes:
+        steps: In the order in which they ran.
+        share: The share of the graph's arithmetic nodes that lie in a sharp step.
+        note: What a reader has to know besides, such as why there are no steps.
+        sample: The name of the inputs, in a case.
+        same_outputs: False if the steps are those of a watched twin whose outputs differ from the engine's.
+        finite: False if an output has NaN or infinity.
+
+    Example:
+        >>> verdict = trtconform.judge("model.onnx", inputs, outputs, "fp16", layers=captured)
+        >>> print(verdict.layers.first_wrong)
+    """
+
+    steps: tuple[StepVerdict, ...] = ()
+    share: float = 0.0
+    note: str = ""
+    sample: str | None = None
+    same_outputs: bool = True
+    finite: bool = True
+
+    @property
+    def first_wrong(self) -> StepVerdict | None:
+        """The first step that the engine got wrong."""
+        return next((step for step in self.steps if step.status == "wrong"), None)
+
+    @property
+    def first_overflow(self) -> StepVerdict | None:
+        """The first step that is spoilt by a value that does not fit its type."""
+        return next((step for step in self.steps if step.status == "overflow"), None)
+
+    @property
+    def passed(self) -> bool:
+        """Whether there were steps, and all are right."""
+        return bool(self.steps) and all(step.status == "passed" for step in self.steps)
+
+    @property
+    def failed(self) -> bool:
+        """Whether a step is wrong or overflows."""
+        return any(step.status != "passed" for step in self.steps)
+
+    @property
+    def vouches(self) -> bool:
+        """Whether the steps show that the engine is right, so that a small excess at its outputs is only rounding."""
+        return self.passed and self.same_outputs and self.finite and self.share >= _ENOUGH
+
+    @property
+    def headroom(self) -> float:
+        """The share of its budget that the worst step has left."""
+        return 1 - max((step.usage for step in self.steps), default=0.0)
+
+    def __str__(self) -> str:
+        if not self.steps:
+            return f"not judged step by step: {self.note}"
+        count = len(self.steps)
+        covered = f"they cover {int(self.share * 100)}% of the graph"
+        if first := self.first_wrong:
+            wrong = sum(step.status == "wrong" for step in self.steps)
+            text = f"step {self.steps.index(first) + 1} of {count} is wrong: {first}"
+            if wrong > 1:
+                text += f"\n  {wrong - 1} later {_plural(wrong - 1, 'step')} too"
+        elif first := self.first_overflow:
+            text = f"no step is at fault, but step {self.steps.index(first) + 1} of {count} overflows: {first}"
+        else:
+            text = f"{count} {_plural(count, 'step')} passed with {self.headroom:.0%} headroom; {covered}"
+        return f"{text}\n  note: {self.note}" if self.note else text
+
+
+def worse(first: LayersVerdict | None, second: LayersVerdict) -> LayersVerdict:
+    """Of the verdicts on two samples, the one to report: the first that failed, or else the closer call."""
+    if first is None or not first.steps:
+        return second if second.steps or first is None else first
+    if first.failed or not second.steps:
+        return first
+    chosen = second if second.headroom < first.headroom else first
+    same_outputs = first.same_outputs and second.same_outputs
+    return dataclasses.replace(chosen, share=min(first.share, second.share), same_outputs=same_outputs)
+
+
+def _plural(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"

@@ -1,0 +1,100 @@
+"""Holding one tensor to its estimate."""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from trtconform.compare.budget import few
+from trtconform.reference.layers.noise import REACH, Estimate, is_continuous
+from trtconform.reference.layers.operators import rounding_of, storage_of, underflow_of
+
+RMS_LIMIT = 2.0
+"""In units of the noise. docs/layers.md says how this and the others were calibrated."""
+_SLICE_LIMIT = 4.0
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How well an engine's tensor agrees with the exact one."""
+
+    usage: float
+    """The share of the tightest limit that it uses."""
+    error: float
+    """The RMS of its errors over the RMS of the expected values."""
+    width: float
+    """The RMS limit of a typical element, as a share of that element."""
+    detail: str
+    deviation: np.ndarray
+    """The engine's values less the expected ones; 0 where either is not finite."""
+    noise: np.ndarray
+
+    @property
+    def passed(self) -> bool:
+        return self.usage <= 1
+
+
+def fit(actual: np.ndarray, expected: Estimate, dtype: ir.DataType | None) -> Fit:
+    """`actual` has the shape of `expected`, which the graph declares to be of type `dtype`."""
+    got = actual.astype(np.float64)
+    wanted = expected.values.astype(np.float64, copy=False)
+    noise = np.zeros(wanted.shape) if expected.noise is None else expected.noise
+    with np.errstate(all="ignore"):
+        deviation = np.asarray(got - wanted)
+        misplaced = np.zeros((), bool)
+        if not (finite := np.isfinite(deviation)).all():
+            misplaced = ~finite & ~_may_be_infinite(got, wanted, noise, dtype)
+            deviation = np.where(finite, deviation, 0.0)
+            wanted = np.where(finite, wanted, 0.0)
+        if is_continuous(expected.values):
+            noise = np.maximum(noise, rounding_of(dtype) * np.abs(wanted) + underflow_of(dtype))
+            usage, where = _usage(np.square(deviation / noise))
+        else:
+            misplaced = misplaced | (np.abs(deviation) > noise)
+            usage, where = 0.0, ""
+    size = float(np.linalg.norm(wanted.ravel()))
+    distance = float(np.linalg.norm(deviation.ravel()))
+    error = distance / size if size else float(distance > 0)
+    if misplaced.any():
+        usage = math.inf
+        index = tuple(map(int, np.unravel_index(misplaced.argmax(), misplaced.shape)))
+        detail = (
+            f"has {misplaced.sum():,} of {wanted.size:,} values wrong; "
+            f"the first, at {list(index)}, is {got[index]:.6g} and should be {float(expected.values[index]):.6g}"
+        )
+    else:
+        detail = f"is {usage:.3g}× the budget of its step {where}; its RMS error is {error:.2g} of the values' RMS"
+    return Fit(usage, error, _width(wanted, noise) if finite.any() else math.inf, detail, deviation, np.asarray(noise))
+
+
+def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dtype: ir.DataType | None) -> np.ndarray:
+    """The type's largest value and infinity stand for each other, as they do in masks."""
+    largest = float(ml_dtypes.finfo(storage_of(dtype)).max)
+    beyond = (np.abs(wanted) + REACH * noise >= largest) & (np.abs(got) >= largest)
+    overflowed = beyond & (np.sign(got) == np.sign(wanted))
+    return (got == wanted) | np.isnan(wanted) | overflowed
+
+
+def _usage(squares: np.ndarray) -> tuple[float, str]:
+    """From the squared errors in units of the noise: the share of the tightest limit, and which that is."""
+    overall = math.sqrt(squares.mean()) / (RMS_LIMIT * few(squares.size))
+    if overall > 1:
+        return overall, "overall"
+    worst = np.unravel_index(squares.argmax(), squares.shape)
+    shares = [(overall, "overall"), (math.sqrt(squares[worst]) / REACH, f"at {list(map(int, worst))}")]
+    for axis, length in enumerate(squares.shape):
+        slices = squares.mean(tuple(other for other in range(squares.ndim) if other != axis))
+        share = math.sqrt(slices.max()) / (_SLICE_LIMIT * few(squares.size // length))
+        shares.append((share, f"at index {slices.argmax()} of axis {axis}"))
+    return max(shares)
+
+
+def _width(wanted: np.ndarray, noise: np.ndarray) -> float:
+    stride = wanted.size // 4096 | 1
+    sizes = np.abs(wanted.ravel()[::stride])
+    noises = np.ravel(noise)[::stride]
+    if not sizes.any():
+        return 0.0 if noises.max() < 1 else math.inf
+    return RMS_LIMIT * float(np.median(noises[sizes > 0] / sizes[sizes > 0]))

@@ -1,0 +1,320 @@
+"""Judging the tensors between an engine's kernels, whose names say nothing.
+
+Each is looked for, by value, among the results of its kernel's nodes. One that is within the budget of such a result is
+entered as that. One that is not may be wrong, or may be something that the graph does not have: a product with a scale
+folded in, or half of a normalization. So it is only a suspect, and the tensors after it decide:
+
+- If one of them fits better without the suspect, or the suspect's deviation has no effect on it, the suspect is dropped
+  and its kernel becomes part of a longer step.
+- If they follow from the suspect by the graph's own nodes, the engine used it as that tensor, and it is wrong.
+
+The outputs are known by name. So every node lies in some step, and a kernel that nothing recognises fails there.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconform import seeded, tensors
+from trtconform.backends.base import KernelTrace, Trace
+from trtconform.graph import walk
+from trtconform.layers import LayersVerdict, StepVerdict
+from trtconform.reference.layers.fit import Fit
+from trtconform.reference.layers.graph import StepGraph
+from trtconform.reference.layers.layouts import Layout, layouts
+from trtconform.reference.layers.ledger import Ledger
+from trtconform.reference.layers.noise import RESHAPES, is_continuous
+
+_SAME = 0.15
+_ALIKE = 0.4
+"""The distances up to which a tensor may be entered as another, and suspected of being it."""
+_TRIED = 6
+"""How many of the closest matches are held to their budget."""
+_UNNAMED_NODES = 24
+"""The inspector leaves some nodes out. So many before those that it names are searched too."""
+_SMALLEST_SUSPECT = 8
+_OPEN_SUSPECTS = 3
+_HORIZON = 6
+"""After so many right steps that follow from it, a suspect is wrong for good."""
+_HONEST = 1.4
+"""A suspect has no effect if it has no more than random errors of so many times its noise would."""
+_NEGLIGIBLE = 0.6
+"""Nor if it moves the very next tensor by no more than so many times the noise of that."""
+
+
+@dataclass(frozen=True)
+class _Match:
+    value: ir.Value
+    layout: Layout
+    array: np.ndarray
+    """The engine's whole tensor."""
+    shape: tuple[int, ...]
+
+    def take(self) -> np.ndarray:
+        return self.layout.take(self.array, self.shape)
+
+
+def judge_kernels(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
+    """Judge the kernels of one watched run of an engine that was built from `graph`."""
+    search = _Search(graph, inputs, trace)
+    for index, kernel in enumerate(trace.kernels):
+        search.visit(index, kernel)
+    return search.finish()
+
+
+class _Search:
+    def __init__(self, graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> None:
+        self._graph = graph
+        self._trace = trace
+        self._ledger = Ledger(graph, inputs)
+        self._outputs = {graph.values[name]: array for name, array in trace.outputs.items()}
+        self._suspects: dict[ir.Value, int] = {}
+        """Oldest first, each with the number of right steps that followed from it."""
+        self._writers: dict[ir.Value, int] = {}
+        self._kernel = 0
+        self._named: dict[str, list[ir.Node]] = defaultdict(list)
+        for node in graph.order:
+            self._named[node.name or f"node_of_{node.outputs[0].name}"].append(node)
+
+    def visit(self, index: int, kernel: KernelTrace) -> None:
+        """Enter what can be recognised of a kernel's results."""
+        self._kernel = index
+        own = self._nodes_of(kernel)
+        arrays = [array for name, array in kernel.tensors.items() if array.size and name not in self._trace.outputs]
+        self._writers |= {self._graph.values[name]: index for name in kernel.tensors if name in self._trace.outputs}
+        if len(arrays) > 1:  # one of them may be computed from another
+            arrays.sort(key=lambda array: self._depth(array, own))
+        for array in arrays:
+            self._place(array, own)
+
+    def finish(self) -> LayersVerdict:
+        """Judge the outputs, and drop the suspects that nothing bore out."""
+        misshapen = []
+        for value in sorted(self._outputs, key=self._graph.position):
+            self._kernel = self._writers.get(value, len(self._trace.kernels) - 1)
+            array = self._outputs[value]
+            if value.producer() is None or not isinstance(expected := self._ledger.expect(value).values, np.ndarray):
+                continue
+            if array.shape != expected.shape:
+                misshapen.append(self._ledger.enter(value, array))
+            elif array.size:
+                self._enter_output(value, array)
+        ledger = self._ledger
+        unproven = [value for value, support in self._suspects.items() if not support]
+        entries = ledger.entries
+        self._ledger = ledger.without(unproven)
+        for value, entry in entries.items():
+            if value not in unproven and value not in self._ledger:
+                self._ledger.enter(value, entry.array)
+        return self._verdict(misshapen)
+
+    def _verdict(self, misshapen: Sequence[StepVerdict]) -> LayersVerdict:
+        kernels = self._trace.kernels
+        runs: dict[ir.Node, list[int]] = defaultdict(list)
+        for index, kernel in enumerate(kernels):
+            for node in self._nodes_of(kernel):
+                runs[node].append(index)
+        steps = []
+        for value in sorted(
+            self._ledger.entries, key=lambda value: (self._writers[value], self._graph.position(value))
+        ):
+            entry = self._ledger.entries[value]
+            writer = self._writers[value]
+            computing = [node for node in entry.nodes if node in self._graph.arithmetic_nodes]
+            involved = {index for node in computing for index in runs[node] if index < writer} | {writer}
+            names = tuple(kernels[index].name for index in sorted(involved) if index >= 0)
+            steps.append(dataclasses.replace(entry.step, kernels=names))
+        return self._ledger.verdict([*steps, *misshapen])
+
+    def _nodes_of(self, kernel: KernelTrace) -> list[ir.Node]:
+        return list(dict.fromkeys(node for name in kernel.nodes for node in self._named.get(name, ())))
+
+    def _candidates(self, ledger: Ledger, own: Sequence[ir.Node]) -> list[ir.Value]:
+        """The results of a kernel's nodes, of those just before, and of the nodes that only move these on."""
+        graph = self._graph
+        results = [value for node in own for value in walk.results(node)]
+        before = graph.nodes_before([value for value in results if value not in ledger], ledger)
+        named = set(own)
+        unnamed = [node for node in before if node not in named and node in graph.varying]
+        results += [value for node in unnamed[-_UNNAMED_NODES:] for value in walk.results(node)]
+        found = dict.fromkeys(results)
+        for value in results:
+            for user, index in value.uses():
+                moves = index == 0 and user.op_type in (*RESHAPES, "Transpose")
+                if moves and user in graph.order and user.outputs[0] not in found:
+                    found[user.outputs[0]] = None
+                    results.append(user.outputs[0])
+        return sorted(found, key=graph.position)
+
+    def _matches(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node]) -> Iterator[tuple[_Match, _Match]]:
+        for value in self._candidates(ledger, own):
+            wanted = ledger.estimate(value).values
+            if isinstance(wanted, np.ndarray) and tensors.is_float(wanted.dtype) == tensors.is_float(array.dtype):
+                for closest, plain in layouts(array, wanted) if wanted.size else ():
+                    yield _Match(value, closest, array, wanted.shape), _Match(value, plain, array, wanted.shape)
+
+    def _closest(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> list[_Match]:
+        """Best first. Of equally good ones the largest, and then the earliest in the graph."""
+        matches = [match for match, _ in self._matches(ledger, array, own) if match.layout.distance <= _ALIKE]
+        matches = [match for match in matches if not any(map(match.layout.overlaps, taken))]
+        return sorted(matches, key=lambda match: (round(match.layout.distance, 12), -np.prod(match.shape)))
+
+    def _depth(self, array: np.ndarray, own: Sequence[ir.Node]) -> int:
+        closest = self._closest(self._ledger, array, own, [])
+        return self._graph.position(closest[0].value) if closest else len(self._graph.order)
+
+    def _place(self, array: np.ndarray, own: Sequence[ir.Node]) -> None:
+        """An array may hold several tensors side by side."""
+        taken: list[Layout] = []
+        while not _is_filled(array, taken):
+            layout = self._recognise(array, own, taken) or self._suspect(array, own, taken)
+            if layout is None:
+                return
+            taken.append(layout)
+
+    def _hypotheses(self, values: Sequence[ir.Value]) -> Iterator[Ledger]:
+        """The ledger as it is, and then without ever more of the latest suspects before `values`."""
+        yield self._ledger
+        suspects = self._suspects_before(values)
+        for count in range(1, len(suspects) + 1):
+            if count < _OPEN_SUSPECTS or count == len(suspects):
+                yield self._ledger.without(suspects[-count:])
+
+    def _suspects_before(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        return [
+            suspect
+            for suspect, support in self._suspects.items()
+            if support < _HORIZON and any(self._graph.depends(value, suspect) for value in values)
+        ]
+
+    def _recognise(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
+        nearest = _SAME
+        for ledger in self._hypotheses([value for node in own for value in walk.results(node)]):
+            closest = self._closest(ledger, array, own, taken)
+            for match in closest[:_TRIED]:
+                if match.layout.distance > nearest:
+                    break
+                value, part = self._unmoved(ledger, match.value, match.take())
+                if value in ledger or value.producer() is None:
+                    if match.layout.distance == 0:  # a copy
+                        return match.layout
+                elif ledger.fit(value, part).passed:
+                    self._adopt(ledger)
+                    self._accept(value, part)
+                    return match.layout
+            # A suspect goes only for a better fit, and not because a longer step has a wider budget.
+            nearest = min([nearest, *(match.layout.distance for match in closest[:1])])
+        return None
+
+    def _suspect(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
+        """The closest tensor or, if none is close, the last one of the right size that the kernel makes."""
+        ledger = self._ledger
+        matches = self._closest(ledger, array, own, taken)
+        for _, plain in reversed(list(self._matches(ledger, array, own))):
+            fills = not any(map(plain.layout.overlaps, taken)) and _is_filled(array, [*taken, plain.layout])
+            if fills and plain.value.producer() in own:
+                matches.append(plain)
+        if not matches:
+            return None
+        match = matches[0]
+        value, part = self._unmoved(ledger, match.value, match.take())
+        if value in ledger or value.producer() is None or part.size < _SMALLEST_SUSPECT:
+            return None
+        if not is_continuous(ledger.expect(value).values) or ledger.fit(value, part).passed:
+            return None
+        ledger.enter(value, part)
+        self._suspects[value] = 0
+        self._writers[value] = self._kernel
+        return match.layout
+
+    def _enter_output(self, value: ir.Value, array: np.ndarray) -> None:
+        if value in self._ledger:
+            self._adopt(self._ledger.without([value]))
+        nearest = np.inf
+        for ledger in self._hypotheses([value]):
+            found = ledger.fit(value, array)
+            if found.passed and found.error <= nearest:
+                self._adopt(ledger)
+                self._accept(value, array)
+                return
+            nearest = min(nearest, found.error) if np.isfinite(found.usage) else nearest
+        self._ledger.enter(value, array)
+        self._writers[value] = self._kernel
+
+    def _adopt(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._suspects = {value: support for value, support in self._suspects.items() if value in ledger}
+
+    def _accept(self, value: ir.Value, array: np.ndarray) -> None:
+        """Enter a tensor that is within its budget. It clears the suspects that it follows from, or bears them out."""
+        suspects = self._suspects_before([value])
+        groups = [suspects] if suspects else []
+        if len(suspects) > 1:
+            groups += [[suspect] for suspect in suspects[-_OPEN_SUSPECTS:]]
+        for group in groups:
+            if nearest := self._nearest(value, group):
+                ledger = self._ledger.without(group)
+                if ledger.fit(value, array).passed and self._have_no_effect(nearest, value, ledger):
+                    self._adopt(ledger)
+        for suspect in self._nearest(value, self._suspects_before([value])):
+            self._suspects[suspect] += 1
+        self._ledger.enter(value, array)
+        self._writers[value] = self._kernel
+
+    def _nearest(self, value: ir.Value, suspects: Sequence[ir.Value]) -> list[ir.Value]:
+        """Those of `suspects` from which there is a way to `value` that passes no other suspect."""
+        suspects = [suspect for suspect in suspects if suspect in self._suspects]
+        if not suspects:
+            return []
+        first = min(map(self._graph.position, suspects))
+        earlier = {entered for entered in self._ledger.entries if self._graph.position(entered) < first}
+        nodes = self._graph.nodes_before([value], earlier | self._suspects.keys())
+        read = {source for node in nodes for source in self._graph.sources[node]}
+        return [suspect for suspect in suspects if suspect in read]
+
+    def _have_no_effect(self, suspects: Sequence[ir.Value], value: ir.Value, ledger: Ledger) -> bool:
+        """Whether the way to `value` cancels the suspects' deviations, as a softmax cancels an offset, or ignores them.
+
+        `ledger` is without the suspects.
+        """
+        entries = {suspect: self._ledger.entries[suspect] for suspect in suspects}
+        fits = {suspect: ledger.fit(suspect, entry.array) for suspect, entry in entries.items()}
+        if not all(np.isfinite(found.usage) for found in fits.values()):
+            return True
+        undisturbed = ledger.expect(value).values.astype(np.float64)
+        noise = ledger.fit(value, undisturbed).noise
+
+        def effect(deviation_of: Callable[[Fit], np.ndarray]) -> float:
+            """In units of the noise."""
+            trial = ledger.without(suspects)
+            for suspect, entry in entries.items():
+                array = np.asarray(ledger.expect(suspect).values + deviation_of(fits[suspect]))
+                trial.assume(suspect, dataclasses.replace(entry, array=array, noise=None))
+            with np.errstate(all="ignore"):
+                change = (trial.expect(value).values.astype(np.float64) - undisturbed) / noise
+                return float(np.sqrt(np.mean(np.square(np.nan_to_num(change)))))
+
+        actual = effect(lambda found: found.deviation)
+        if actual <= _NEGLIGIBLE and not any(self._suspects[suspect] for suspect in suspects):
+            return True
+        return actual <= effect(lambda found: _HONEST * found.noise * np.sign(seeded.normal("", found.noise.shape)))
+
+    def _unmoved(self, ledger: Ledger, value: ir.Value, array: np.ndarray) -> tuple[ir.Value, np.ndarray]:
+        """Back through reshapes and transposes, so that the other users of those values start from them too."""
+        while value not in ledger and (node := value.producer()) and node.inputs and (source := node.inputs[0]):
+            if node.op_type in RESHAPES:
+                array = array.reshape(ledger.estimate(source).values.shape)
+            elif node.op_type == "Transpose":
+                array = array.transpose(np.argsort(walk.attributes(node).get("perm", range(array.ndim)[::-1])))
+            else:
+                break
+            value = source
+        return value, array
+
+
+def _is_filled(array: np.ndarray, parts: Sequence[Layout]) -> bool:
+    return bool(parts) and sum(part.stop - part.start for part in parts) == np.atleast_1d(array).shape[parts[0].axis]

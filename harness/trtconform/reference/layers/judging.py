@@ -1,0 +1,40 @@
+"""Judging an engine's inner tensors, whether their names in the graph are known or not."""
+
+import numpy as np
+
+from trtconform import tensors
+from trtconform.backends.base import Trace
+from trtconform.errors import InputError
+from trtconform.layers import LayersVerdict
+from trtconform.reference.layers.graph import StepGraph
+from trtconform.reference.layers.identify import judge_kernels
+from trtconform.reference.layers.ledger import Ledger
+
+
+def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
+    """Judge one watched run of an engine that was built from `graph`."""
+    if trace.named is not None:
+        return judge_named(graph, inputs, trace.named)
+    if not any(kernel.tensors for kernel in trace.kernels):
+        return LayersVerdict(note="the engine handed over none of its tensors")
+    return judge_kernels(graph, inputs, trace)
+
+
+def judge_named(graph: StepGraph, inputs: tensors.Tensors, layers: tensors.Tensors) -> LayersVerdict:
+    """Judge each of `layers`, by its name in the graph, from the nearest ones before it.
+
+    Give the outputs among them, or the nodes after the last are left out. Inputs and weights are passed over.
+    """
+    if unknown := [name for name in layers if name not in graph.values]:
+        raise InputError(f"the graph has no tensor {unknown[0]!r}. Give each layer the name of a node's output.")
+    ledger = Ledger(graph, inputs)
+    computed = [graph.values[name] for name in layers if graph.values[name].producer()]
+    steps = []
+    for value in sorted(computed, key=graph.position):
+        array = tensors.to_host(layers[value.name or ""])
+        if array.dtype.kind in "OSUMmc" or array.dtype.name.startswith("void"):
+            raise InputError(f"layer {value.name!r} holds {array.dtype} values. Give numbers.")
+        if not isinstance(ledger.expect(value).values, np.ndarray):
+            raise InputError(f"layer {value.name!r} is not a tensor in the graph. Leave it out.")
+        steps.append(ledger.enter(value, array))
+    return ledger.verdict(steps)

@@ -1,0 +1,99 @@
+"""The ways in which a tensor of the graph can lie in one of an engine's: reshaped, transposed, or beside others."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Order = tuple[Shape, Shape]
+"""A shape to give the engine's values, and how to transpose them then."""
+
+_SAMPLES = 192
+_MOST_AXES = 6
+_MOST_PARTS = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The graph's tensor is the part from `start` to `stop` along `axis`, in some `order`."""
+
+    axis: int
+    start: int
+    stop: int
+    order: Order
+    distance: float
+    """0 if the values are equal, and about 0.7 if they have nothing to do with each other."""
+
+    def take(self, array: np.ndarray, shape: Shape) -> np.ndarray:
+        """The graph's tensor."""
+        part = np.atleast_1d(array)[(slice(None),) * self.axis + (slice(self.start, self.stop),)]
+        return part.reshape(self.order[0]).transpose(self.order[1]).reshape(shape)
+
+    def overlaps(self, other: "Layout") -> bool:
+        """Whether two parts of one array share elements."""
+        return self.axis != other.axis or (self.start < other.stop and other.start < self.stop)
+
+
+def layouts(array: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[Layout, Layout]]:
+    """For each part of `array` that has the size of `wanted`: the order that fits best, and the plainest one."""
+    array = np.atleast_1d(array)
+    flat = array.reshape(-1)
+    for axis, length, starts in _parts(array.shape, wanted.size):
+        shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
+        orders, samples, places = _orders(shape, wanted.shape)
+        inner = math.prod(shape[axis + 1 :])
+        outer, rest = np.divmod(places, length * inner)
+        first = outer * array.shape[axis] * inner + rest
+        expected = wanted.flat[samples].astype(np.float64)
+        for start in starts:
+            distances = distance(flat[first + start * inner].astype(np.float64), expected)
+            best = int(distances.argmin())
+            closest, plain = (Layout(axis, start, start + length, orders[at], distances[at]) for at in (best, 0))
+            yield closest, plain
+
+
+def distance(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Along the last axis, the mean relative difference. Large values count no more than small ones, and zeros not."""
+    with np.errstate(all="ignore"):
+        differences = np.fmin(np.abs(actual - expected) / (np.abs(actual) + np.abs(expected)), 1)
+    equal = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    counted = (actual != 0) | (expected != 0)
+    return np.where(equal, 0, differences).sum(-1) / np.maximum(counted.sum(-1), 1)
+
+
+def _parts(shape: Shape, size: int) -> Iterator[tuple[int, int, range]]:
+    """The axes along which a part of this size can be cut out, its length there, and where it may start."""
+    total = math.prod(shape)
+    if size == total:
+        yield 0, shape[0], range(1)
+    elif total > size >= total / _MOST_PARTS:
+        for axis, whole in enumerate(shape):
+            length, left = divmod(size * whole, total)
+            if not left:
+                step = math.gcd(length, whole)
+                if (whole - length) // step > _MOST_PARTS:
+                    step = whole - length
+                yield axis, length, range(0, whole - length + 1, step)
+
+
+@functools.lru_cache(maxsize=1024)
+def _orders(given: Shape, wanted: Shape) -> tuple[list[Order], np.ndarray, np.ndarray]:
+    """The orders, the plain one first; some places in the wanted tensor; and where each order takes those from."""
+    size = math.prod(wanted)
+    samples = np.arange(size) if size <= _SAMPLES else np.random.default_rng(0).integers(size, size=_SAMPLES)
+    orders: list[Order] = [((size,), (0,))]
+    given, wanted = (tuple(length for length in shape if length > 1) for shape in (given, wanted))
+    if 1 < len(given) <= _MOST_AXES:
+        orders += [(given, axes) for axes in itertools.permutations(range(len(given)))]
+    if 1 < len(wanted) <= _MOST_AXES:
+        for axes in itertools.permutations(range(len(wanted))):
+            orders.append((tuple(wanted[axis] for axis in axes), tuple(map(int, np.argsort(axes)))))
+    places = []
+    for shape, axes in orders:
+        indices = np.unravel_index(samples, [shape[axis] for axis in axes])
+        places.append(np.ravel_multi_index([indices[axes.index(axis)] for axis in range(len(axes))], shape))
+    return orders, samples, np.array(places)

@@ -1,0 +1,252 @@
+"""Judging an engine step by step."""
+
+import dataclasses
+import json
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import recorded
+import zoo
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import trtconform
+from trtconform import Case, GraphBuilder, Precision, Sample, Tolerance, retype, seeded
+from trtconform.arithmetic import TENSOR_CORES
+from trtconform.backends import choice
+from trtconform.backends.base import BuildOptions, KernelTrace, Trace
+from trtconform.backends.cpu.backend import CpuBackend
+from trtconform.cli.main import main
+from trtconform.compare.verdict import OutputVerdict, Verdict
+from trtconform.errors import InputError
+from trtconform.execution.world import World
+from trtconform.graph.loading import load_graph
+from trtconform.graph.signature import Signature
+from trtconform.layers import LayersVerdict, StepVerdict
+from trtconform.reference.layers.graph import StepGraph
+from trtconform.reference.layers.judging import judge_named, judge_trace
+from trtconform.reference.layers.layouts import layouts
+from trtconform.runner.worker import run_here
+
+TRANSFORMER = recorded.transformer()
+INPUTS = TRANSFORMER.samples[0].inputs
+
+
+def on_cpu(model, inputs, precision):
+    """An honest run, with every node's result."""
+    precision = Precision.parse(precision)
+    typed = retype(model, precision).graph
+    backend = CpuBackend()
+    plan = backend.compile(typed, BuildOptions(precision, watched=True))
+    return backend.load(plan, Signature.of(typed), precision, World()).trace(inputs)
+
+
+def steps_of(model, precision):
+    return StepGraph(retype(model, precision).graph, Precision.parse(precision), TENSOR_CORES)
+
+
+def with_weights(model, node_name, change):
+    changed = load_graph(model).clone()
+    weights = next(node for node in changed.graph if node.name == node_name).inputs[1]
+    weights.const_value = ir.tensor(change(weights.const_value.numpy()).astype(np.float32), name=weights.name)
+    return changed
+
+
+FAULTS = {"scaled": lambda weights: weights * 1.05, "rolled": lambda weights: np.roll(weights, 1)}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+def test_honest_layers_pass_and_a_wrong_node_is_named(precision):
+    honest = on_cpu(TRANSFORMER.graph, INPUTS, precision)
+    verdict = trtconform.judge(TRANSFORMER.graph, INPUTS, honest.outputs, precision, layers=honest.named)
+    assert verdict.passed, str(verdict)
+    assert verdict.layers.share == 1
+
+    wrong = on_cpu(with_weights(TRANSFORMER.graph, "k1", FAULTS["scaled"]), INPUTS, precision)
+    verdict = trtconform.judge(TRANSFORMER.graph, INPUTS, wrong.outputs, precision, layers=wrong.named)
+    assert not verdict.passed
+    assert [step.nodes for step in verdict.layers.steps if step.status == "wrong"] == [("k1",)]
+    assert str(verdict).startswith("the engine is wrong: step")
+    assert "'k1' (MatMul)" in str(verdict)
+
+
+def test_half_precision_inside_an_fp32_engine_is_a_wrong_step():
+    half = on_cpu(TRANSFORMER.graph, INPUTS, "tf32")
+    assert judge_named(steps_of(TRANSFORMER.graph, "fp32"), INPUTS, half.named).first_wrong.nodes == ("q0",)
+
+
+def test_a_step_that_spans_the_graph_does_not_count_as_judged():
+    honest = on_cpu(TRANSFORMER.graph, INPUTS, "fp16")
+    layers = trtconform.judge(TRANSFORMER.graph, INPUTS, honest.outputs, "fp16", layers={}).layers
+    assert layers.passed
+    assert layers.share == 0
+    assert not layers.vouches
+
+
+def test_layers_that_are_not_the_graphs_are_refused_or_wrong():
+    honest = on_cpu(TRANSFORMER.graph, INPUTS, "fp16")
+    graph = steps_of(TRANSFORMER.graph, "fp16")
+    with pytest.raises(InputError, match="has no tensor 'q7'"):
+        judge_named(graph, INPUTS, {"q7": honest.named["q0"]})
+    assert "has shape (16, 64)" in judge_named(graph, INPUTS, {"q0": honest.named["q0"][0]}).first_wrong.problem
+
+
+def test_a_mask_widens_no_budget_but_its_own():
+    op = GraphBuilder("masked")
+    masked = op("Mul", op("Sub", 1.0, op.input("mask", [8, 32])), -3e38)
+    op("Add", op("MatMul", op.input("x", [8, 32]), zoo.weight("w", 32, 32)), masked, name="y")
+    model = op.model({"y": [8, 32]})
+    inputs = {"x": seeded.normal("x", (8, 32)), "mask": np.tri(8, 32, 10, np.float32)}
+    y = on_cpu(model, inputs, "bf16").outputs["y"].astype(np.float32)
+    graph = steps_of(model, "bf16")
+    assert judge_named(graph, inputs, {"y": y}).passed
+    assert judge_named(graph, inputs, {"y": np.where(inputs["mask"], y * 1.05, y)}).first_wrong
+
+
+def test_a_comparison_may_tip_only_where_it_is_close():
+    op = GraphBuilder("threshold")
+    op("Greater", op("Mul", op.input("x", [2]), 1 / 3), 1.0, name="y")
+    graph = steps_of(op.model({"y": [2]}, {"y": bool}), "fp16")
+    inputs = {"x": np.array([3.002, 3.5])}
+    assert judge_named(graph, inputs, {"y": np.array([False, True])}).passed
+    assert judge_named(graph, inputs, {"y": np.array([True, True])}).passed
+    assert judge_named(graph, inputs, {"y": np.array([True, False])}).first_wrong
+
+
+def test_an_overflow_inside_a_step_is_the_models_fault():
+    inputs = {"x": seeded.normal("x", (4, 32))}
+    run = on_cpu(zoo.overflowing(), inputs, "fp16")
+    layers = {name: run.named[name] for name in ("scaled", "normal")}
+    verdict = trtconform.judge(zoo.overflowing(), inputs, run.outputs, "fp16", layers=layers)
+    assert not verdict.passed
+    assert verdict.layers.first_wrong is None
+    assert "node 'square' (Mul), whose result reaches" in verdict.layers.first_overflow.problem
+
+
+RIGHT = LayersVerdict((StepVerdict("y", ("y",), ("Add",), "passed", 0.3, 1e-3, 3e-3),), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("output", "layers", "passes"),
+    [
+        ({}, {}, True),
+        ({"usage": {"worst row": 9.0, "ceiling": 0.5}}, {}, False),
+        ({"usage": {"worst row": 1.1, "ceiling": 1.1}}, {}, False),
+        ({"usage": {}, "unstable": True}, {}, False),
+        ({"tolerance": Tolerance(rtol=1e-3)}, {}, False),
+        ({}, {"share": 0.5}, False),
+        ({}, {"same_outputs": False}, False),
+        ({}, {"finite": False}, False),
+        ({}, {"steps": ()}, False),
+    ],
+)
+def test_right_steps_excuse_only_a_small_excess(output, layers, passes):
+    beyond = OutputVerdict("y", ("is 1.1× its budget",), {"worst row": 1.1, "ceiling": 0.5}, error=0.01)
+    verdict = Verdict((dataclasses.replace(beyond, **output),)).with_layers(dataclasses.replace(RIGHT, **layers))
+    assert verdict.passed == passes
+    assert ("this is rounding that the model adds up" in str(verdict)) == passes
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.randoms(), st.integers(0, 2))
+def test_a_tensor_is_found_in_any_order_and_beside_others(shape, random, before):
+    wanted = seeded.normal("wanted", tuple(shape)).astype(np.float64)
+    moved = wanted.transpose(random.sample(range(len(shape)), len(shape)))
+    others = [seeded.normal(f"other{index}", moved.shape) for index in range(2)]
+    array = np.concatenate([*others[:before], moved, *others[before:]], random.randrange(len(shape)))
+    best = min((closest for closest, _ in layouts(array, wanted)), key=lambda layout: layout.distance)
+    assert np.array_equal(best.take(array, wanted.shape), wanted)
+
+
+def chain():
+    op = GraphBuilder("chain")
+    first = op("MatMul", op.input("x", [16, 32]), zoo.weight("first", 32, 32), name="first")
+    second = op("MatMul", first, zoo.weight("second", 32, 32), name="second")
+    weights = op("Softmax", op("Mul", second, 0.8, name="scaled"), axis=-1, name="softmax")
+    op("MatMul", weights, zoo.weight("third", 32, 32), name="y")
+    return op.model({"y": [16, 32]})
+
+
+def as_kernels(run, **changes):
+    """A kernel for each node of an honest run, with nameless tensors of which some are changed."""
+    changed = {name: changes.get(name, np.asarray)(values) for name, values in run.named.items() if name != "y"}
+    kernels = [KernelTrace(f"kernel of {name}", [name], {f"_{name}": values}) for name, values in changed.items()]
+    return Trace(run.outputs, [*kernels, KernelTrace("kernel of y", ["y"], run.outputs)])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param({"first": lambda x: x * 0.8, "second": lambda x: x * 0.8}, id="a scale is applied early"),
+        pytest.param({"scaled": lambda x: x - x.mean(-1, keepdims=True)}, id="an offset that cancels"),
+        pytest.param({"second": lambda x: np.sort(x, None).reshape(x.shape)}, id="an unknown layout"),
+        pytest.param(dict.fromkeys(("first", "second", "scaled", "softmax"), np.zeros_like), id="scratch memory"),
+    ],
+)
+def test_tensors_that_the_graph_does_not_have_fail_no_sound_engine(changes):
+    inputs = {"x": seeded.normal("x", (16, 32))}
+    verdict = judge_trace(steps_of(chain(), "fp16"), inputs, as_kernels(on_cpu(chain(), inputs, "fp16"), **changes))
+    assert verdict.passed, str(verdict)
+    assert verdict.share == 1
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_kernel_does_not_escape_in_an_unknown_layout(fault):
+    inputs = {"x": seeded.normal("x", (16, 32))}
+    run = on_cpu(with_weights(chain(), "second", FAULTS[fault]), inputs, "bf16")
+    trace = as_kernels(run, second=lambda x: np.sort(x, None).reshape(x.shape))
+    wrong = judge_trace(steps_of(chain(), "bf16"), inputs, trace).first_wrong
+    assert "second" in wrong.nodes
+    assert "kernel of second" in wrong.kernels
+    assert "first" not in wrong.nodes
+
+
+@pytest.mark.parametrize("make", [zoo.encoder, zoo.quantized, zoo.selecting])
+def test_check_judges_the_layers_when_asked(make, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    arguments = ["check", str(zoo.saved(make(), tmp_path)), "--precision=fp16", "--backend=cpu", "--no-build"]
+    assert main([*arguments, "--layers"]) == 0
+    assert "right, 100% of the graph" in capsys.readouterr().out
+    layers = json.loads((tmp_path / "reports/results.json").read_text())["tests"][0]["layers"]
+    assert {step["status"] for step in layers["steps"]} == {"passed"}
+
+
+def test_layers_are_off_unless_asked_for_on_the_cpu():
+    assert run_here(TRANSFORMER.replace(layers=None), Precision.FP16, "cpu").layers is None
+
+
+def test_an_unfit_model_gets_two_answers():
+    case = Case("overflowing", zoo.overflowing(), [Sample("normal", {"x": seeded.normal("x", (4, 32))})], layers=True)
+    result = run_here(case, Precision.FP16, "cpu")
+    assert result.failed
+    assert "node 'square'" in result.message
+    assert result.layers.passed
+
+
+@pytest.mark.builder
+def test_tensorrt_builds_a_watched_plan_that_names_the_nodes():
+    builder = choice.open_builder()
+    assert builder.why_not_watched(TRANSFORMER.graph) is None
+    plain, watched = (builder.compile(TRANSFORMER.graph, BuildOptions(Precision.FP32, watched=on)) for on in (0, 1))
+    assert b"[ONNX Layer: softmax1]" in bytes(watched.data)
+    assert watched.origin == "built"
+    assert bytes(watched.data) != bytes(plain.data)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+def test_a_real_engine_is_watched_by_default(precision, tmp_path):
+    result = trtconform.run(zoo.saved(TRANSFORMER.model, tmp_path), precision)
+    assert result.passed, str(result)
+    assert result.layers.vouches
+    assert len(result.builds) == 1
+
+
+@pytest.mark.gpu
+def test_a_plan_from_elsewhere_says_that_it_is_not_watched(tmp_path):
+    plan = choice.open_builder().compile(TRANSFORMER.graph, BuildOptions(Precision.FP32))
+    (tmp_path / "model.plan").write_bytes(plan.data)
+    result = trtconform.run(TRANSFORMER.replace(engine=tmp_path / "model.plan", layers=None), "fp32")
+    assert result.passed, str(result)
+    assert "not judged step by step: a plan that was built elsewhere" in str(result)
