@@ -53,7 +53,8 @@ def fetch_classifier(path):
 
 
 if __name__ == "__main__":
-    folder, codes = Path(sys.argv[1]), []
+    folder = Path(sys.argv[1])
+    codes = []
     folder.mkdir(exist_ok=True)
     for name, fetch in (("all-MiniLM-L6-v2", fetch_encoder), ("resnet18", fetch_classifier)):
         if not (path := folder / f"{name}.onnx").exists():

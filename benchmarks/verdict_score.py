@@ -24,7 +24,8 @@ TORCH_RTOL = {"fp32": 1.3e-6, "tf32": 1.3e-6, "fp16": 1e-3, "bf16": 1.6e-2}
 
 
 def rules(trial, output):
-    actual, oracle = output.astype(np.float64), trial.expectation.outputs["output"].values
+    actual = output.astype(np.float64)
+    oracle = trial.expectation.outputs["output"].values
     baseline_error = np.abs(trial.honest["node by node"].astype(np.float64) - oracle).max()
     return {
         "trtconform": trial.judge(output).passed,
@@ -37,15 +38,18 @@ def rules(trial, output):
 
 def smallest_caught(trial, edit):
     """The last of 1, 1/√2, 1/2, ... at which the fault is still caught."""
-    caught, size = np.inf, 1.0
+    caught = np.inf
+    size = 1.0
     while size > 1e-8 and not trial.judge(trial.victim.edited(lambda matrix: edit(matrix, size))):  # noqa: B023
-        caught, size = size, size / 2**0.5
+        caught = size
+        size /= 2**0.5
     return caught
 
 
 def trials(subjects, precision, backend):
     for make in subjects.values():
-        case, world = make(), World()
+        case = make()
+        world = World()
         engine, _ = build.load_engine(backend, build.build_plan(backend, case, precision, world), precision, world)
         with engine:
             for index, sample in enumerate(case.samples):
@@ -54,14 +58,17 @@ def trials(subjects, precision, backend):
 
 def main(precision):
     os.environ[tf32.REQUEST] = str(int(precision == Precision.TF32))
-    backend, smallest = choice.open_backend("auto"), defaultdict(list)
+    backend = choice.open_backend("auto")
+    smallest = defaultdict(list)
     print(precision, headline(describe(backend.name)))
     for title, subjects in (("calibration", CALIBRATION), ("held out", HELD_OUT)):
         alarms, caught, missed, hidden = Counter(), Counter(), Counter(), Counter()
         honest = faults = 0
         tightest = (1.0, "")
         for trial in trials(subjects, precision, backend):
-            name, honest, faults = trial.victim.case.name, honest + len(trial.honest), faults + len(trial.faults)
+            name = trial.victim.case.name
+            honest += len(trial.honest)
+            faults += len(trial.faults)
             for output in trial.honest.values():
                 alarms.update({rule: int(not passed) for rule, passed in rules(trial, output).items()})
             for output in trial.faults.values():

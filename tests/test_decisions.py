@@ -34,6 +34,7 @@ STEPS = {
     "threshold": (lambda op, x: op("Greater", op("Sigmoid", x), 0.5), bool),
     "after a ReLU": (lambda op, x: op("Greater", op("Reshape", op("Relu", x), [200, 24]), 0.0), bool),
     "cast": (lambda op, x: op("Cast", op("Mul", x, 4.0), to=TensorProto.INT64), np.int64),
+    "quantize": (lambda op, x: op("QuantizeLinear", x, 0.05, np.int8(0), name="y"), np.int8),
     "round": (lambda op, x: op("Round", op("Mul", x, 3.0)), np.float32),
     "sign": (lambda op, x: op("Sign", x), np.float32),
     "gate": (lambda op, x: op("Where", op("Less", x, 0.0), op("Cos", x), -2.0), np.float32),
@@ -46,7 +47,8 @@ STEPS = {
 def test_a_step_tips_only_near_its_edge(name, precision):
     op, logits = after_logits()
     step, dtype = STEPS[name]
-    op("Identity", step(op, logits), name="y")
+    if (result := step(op, logits)) != "y":
+        op("Identity", result, name="y")
     model = op.model({"y": [200, None]}, {"y": dtype})
     expected = Expected(model, X, precision)
     y = on_cpu(model, X, precision)["y"]

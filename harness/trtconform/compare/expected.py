@@ -35,7 +35,7 @@ class Alternatives:
     values: np.ndarray
     """Whole outputs, along the first axis."""
     between: bool = False
-    """For integers that several decisions add up to: those between the least and the largest pass too."""
+    """Where they are too many to list, as for a count: whether all between the least and the largest pass too."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from trtconform.compare.scan import as_rows
 from trtconform.compare.sketch import Sketch
 
 _SIDE = 64
-_HONEST_UP_TO = 16
+_SOUND_UP_TO = 16
 """Times the baseline's RMS error. Each level above is twice the last."""
 
 
@@ -29,7 +29,7 @@ def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def heat_map(actual: tensors.Tensor, expected: ExpectedOutput, axis: int, shards: int) -> dict[str, Any] | None:
-    """Rows of digits, from 0 for an honest error to 8, and 9 where one side is not finite. `axis` runs down."""
+    """Rows of digits, from 0 for a rounding error to 8, and 9 where one side is not finite. `axis` runs down."""
     if (
         tuple(actual.shape) != expected.shape
         or not math.prod(expected.shape)
@@ -37,32 +37,40 @@ def heat_map(actual: tensors.Tensor, expected: ExpectedOutput, axis: int, shards
     ):
         return None
     if expected.sketch:
-        got, wanted, axis = Sketch.of(as_rows(actual)).projections, expected.sketch.projections, 0
+        got = Sketch.of(as_rows(actual)).projections
+        wanted = expected.sketch.projections
+        axis = 0
         across = "nothing, as the golden is a sketch"
     else:
         axis %= max(1, len(expected.shape))
-        got, wanted = (_matrix(each, axis) for each in (actual, expected.values))
+        got, wanted = (_matrix(tensor, axis) for tensor in (actual, expected.values))
         across = "the other axes"
     rows, columns = (np.unique(np.arange(_SIDE) * size // _SIDE) for size in got.shape)
-    errors, energy, count = np.zeros((len(rows), len(columns))), 0.0, 0
+    errors = np.zeros((len(rows), len(columns)))
+    energy = 0.0
     for part in tensors.chunks(got):
-        a, b = (tensors.wide(tensors.to_host(each[part])) for each in (got, wanted))
-        error = _errors(a, b)
+        values = tensors.wide(tensors.to_host(wanted[part]))
+        error = _errors(tensors.wide(tensors.to_host(got[part])), values)
         bins = np.searchsorted(rows, np.arange(part.start, part.stop), "right") - 1
         np.maximum.at(errors, bins, np.maximum.reduceat(error, columns, axis=1))
-        energy, count = energy + float(np.square(b[np.isfinite(b)]).sum()), count + b.size
-    honest = _HONEST_UP_TO * expected.budget.noise.relative * math.sqrt(energy / count) if expected.budget else 0.0
+        energy += float(np.square(values[np.isfinite(values)]).sum())
+    sound = 0.0
+    if expected.budget:
+        sound = _SOUND_UP_TO * expected.budget.noise.relative * math.sqrt(energy / math.prod(got.shape))
     with np.errstate(divide="ignore"):
-        levels = np.clip(np.ceil(np.log2(errors / max(honest, 1e-100))), 0, 8)
+        levels = np.clip(np.ceil(np.log2(errors / max(sound, 1e-100))), 0, 8)
     levels = np.where(np.isinf(errors), 9, levels).astype(int)
     name = expected.axes[axis] if axis < len(expected.axes) else ""
+    if expected.sketch:
+        levels = levels.max(1, keepdims=True)
+    borders = []
+    if expected.shape and not expected.shape[axis] % shards:
+        borders = [index / shards for index in range(1, shards)]
     return {
-        "rows": ["".join(map(str, row)) for row in (levels.max(1, keepdims=True) if expected.sketch else levels)],
-        "down": f"axis {axis}{f' ({name})' * bool(name)}",
+        "rows": ["".join(map(str, row)) for row in levels],
+        "down": f"axis {axis} ({name})" if name else f"axis {axis}",
         "across": across,
-        "borders": [index / shards for index in range(1, shards)]
-        if expected.shape and not expected.shape[axis] % shards
-        else [],
+        "borders": borders,
     }
 
 

@@ -24,7 +24,8 @@ def _summary(expected: ExpectedOutput) -> tuple[np.ndarray, int]:
     """The values or, of a sketch, a few sums for each row; and how many of the output's axes that has."""
     if expected.sketch is None:
         return tensors.wide(tensors.to_host(expected.values)), len(expected.shape)
-    shape, width = expected.shape, row_width(expected.shape)
+    shape = expected.shape
+    width = row_width(shape)
     axes = next(at for at in range(len(shape), -1, -1) if np.prod(shape[at:]) == width)
     if len(expected.sketch.projections) != np.prod(shape[:axes]):
         return np.empty(0), 0

@@ -29,7 +29,7 @@ def row_width(shape: tuple[int, ...]) -> int:
 
 @dataclass(frozen=True)
 class Noise:
-    """An element's honest error: its row's noise times its column's factor, or `relative` times its size if more."""
+    """An element's usual error: its row's noise times its column's factor, or `relative` times its size if more."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -79,37 +79,43 @@ def pairs(actual: Tensor, expected: Tensor) -> Iterator[tuple[slice, Any, Any, A
         with np.errstate(invalid="ignore"):
             got = tensors.wide(actual[part])
             wanted = tensors.wide(expected[part], got)
-            error, misplaced = got - wanted, None
+            error = got - wanted
+        misplaced = None
         if not bool((finite := xp.isfinite(error)).all()):
             misplaced = ~(finite | (got == wanted) | (xp.isnan(got) & xp.isnan(wanted)))
-            error, wanted = xp.where(finite, error, 0.0), xp.where(finite, wanted, 0.0)
+            error = xp.where(finite, error, 0.0)
+            wanted = xp.where(finite, wanted, 0.0)
         yield part, error, wanted, misplaced
 
 
 def scan(actual: Tensor, expected: Tensor, noise: Noise, threshold: float = math.inf) -> Scan:
-    xp, host = tensors.namespace(actual), tensors.to_host
+    """The errors of one matrix against another, in units of `noise`."""
+    xp = tensors.namespace(actual)
+    host = tensors.to_host
     height, width = actual.shape
     result = Scan(np.zeros(height), np.zeros(width), np.zeros(height, bool), np.zeros(width, bool))
-    row_noise, column_factor = (tensors.wide(each, actual) for each in (noise.rows, noise.columns))
+    row_noise, column_factor = (tensors.wide(array, actual) for array in (noise.rows, noise.columns))
     sums = np.zeros(5)
 
     def element(part: slice, offset: object) -> Element:
         row, column = divmod(part.start * width + int(offset), width)  # type: ignore[call-overload]
-        values = (float(tensors.wide(each[row, column : column + 1])[0]) for each in (actual, expected))
+        values = (float(tensors.wide(matrix[row, column : column + 1])[0]) for matrix in (actual, expected))
         return Element(row * width + column, *values)
 
     for part, error, wanted, misplaced in pairs(actual, expected):
         scale = xp.maximum(row_noise[part, None] * column_factor, noise.relative * abs(wanted))
         with np.errstate(over="ignore"):
-            units, signal = error / scale, wanted / scale
+            units = error / scale
+            signal = wanted / scale
             squares = units * units
             sums += [
-                float(each.sum()) for each in (units, units * signal, signal * signal, error * error, wanted * wanted)
+                float(term.sum()) for term in (units, units * signal, signal * signal, error * error, wanted * wanted)
             ]
         result.row_rms[part] = host(squares.sum(1))
         result.column_rms += host(squares.sum(0))
         if (worst := math.sqrt(float(squares.max()))) > result.worst:
-            result.worst, result.worst_element = worst, element(part, squares.argmax())
+            result.worst = worst
+            result.worst_element = element(part, squares.argmax())
         hit = squares > threshold**2
         result.beyond += int(hit.sum())
         if misplaced is not None and bool(misplaced.any()):
@@ -119,11 +125,13 @@ def scan(actual: Tensor, expected: Tensor, noise: Noise, threshold: float = math
         result.rows_hit[part] = host(hit.any(1))
         result.columns_hit |= host(hit.any(0))
 
-    result.row_rms, result.column_rms = np.sqrt(result.row_rms / width), np.sqrt(result.column_rms / height)
+    result.row_rms = np.sqrt(result.row_rms / width)
+    result.column_rms = np.sqrt(result.column_rms / height)
     total, product, signal_energy, error_energy, energy = map(float, sums)
     result.mean = total / (height * width)
     if signal_energy:
-        result.gain, result.gain_uncertainty = product / signal_energy, signal_energy**-0.5
+        result.gain = product / signal_energy
+        result.gain_uncertainty = signal_energy**-0.5
     if error_energy:
         result.relative_rms = math.sqrt(error_energy / energy) if energy else math.inf
     return result

@@ -50,7 +50,7 @@ def compare(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -
     shape = tuple(expected.shape)
     if tuple(actual.shape) != shape:
         return OutputVerdict(name, (f"has shape {tuple(actual.shape)}, expected {shape}",), misshapen=True)
-    exact = not any(tensors.is_float(tensors.dtype_of(each)) for each in (actual, expected))
+    exact = not any(tensors.is_float(tensors.dtype_of(tensor)) for tensor in (actual, expected))
     if tensors.is_torch(actual) or (actual.flags.c_contiguous and expected.flags.c_contiguous) or actual.ndim < 2:
         actual, expected = actual.reshape(-1), expected.reshape(-1)
     stride = math.prod(actual.shape[1:])
@@ -67,13 +67,13 @@ def compare(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -
     else:
         with ThreadPoolExecutor(min(8, resources.threads())) as pool:
             tallies = list(pool.map(tally, parts))
-    wrong = sum(each.wrong for each in tallies)
-    top = max(tallies, key=lambda each: each.usage, default=_Tally())
+    wrong = sum(found.wrong for found in tallies)
+    top = max(tallies, key=lambda found: found.usage, default=_Tally())
     if not wrong:
         return OutputVerdict(name, usage={"tolerance": top.usage})
 
     row, offset = divmod(top.worst, stride)
-    got, wanted = (tensors.to_host(each[row : row + 1]).reshape(-1)[offset].item() for each in (actual, expected))
+    got, wanted = (tensors.to_host(side[row : row + 1]).reshape(-1)[offset].item() for side in (actual, expected))
     share = count_of(wrong, math.prod(shape))
     headline = (
         f"must be exact, but differs in {share}"
@@ -86,7 +86,8 @@ def compare(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -
 
 
 def _unequal(actual: Tensor, expected: Tensor) -> _Tally:
-    got, wanted = tensors.to_host(actual), tensors.to_host(expected)
+    got = tensors.to_host(actual)
+    wanted = tensors.to_host(expected)
     differs = (got.view(np.uint8) if got.dtype == bool else got) != wanted  # an unwritten byte is not True
     count = int(np.count_nonzero(differs))
     return _Tally(count, math.inf, int(differs.argmax())) if count else _Tally()

@@ -13,13 +13,16 @@ def count_of(count: int, total: int, things: str = "elements") -> str:
 
 
 def describe(element: Element, shape: tuple[int, ...]) -> str:
-    index = [int(each) for each in np.unravel_index(element.position, shape)]
-    got, wanted = (f"{each:.9g}" if isinstance(each, float) else each for each in (element.actual, element.expected))
+    index = [int(place) for place in np.unravel_index(element.position, shape)]
+    got, wanted = (
+        f"{value:.9g}" if isinstance(value, float) else value for value in (element.actual, element.expected)
+    )
     return f"at {index}, got {got}, expected {wanted}"
 
 
 def unwritten_line(actual: tensors.Tensor) -> list[str]:
-    count, total = tensors.count_unwritten(actual), math.prod(actual.shape)
+    count = tensors.count_unwritten(actual)
+    total = math.prod(actual.shape)
     by_chance = total / 100 if tensors.dtype_of(actual) in (np.int8, np.uint8) else 0
     if count <= by_chance:
         return []

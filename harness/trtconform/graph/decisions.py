@@ -36,6 +36,8 @@ def decisions(model: ir.Model, types: Types) -> list[ir.Node]:
 def _is_decision(node: ir.Node) -> bool:
     if node.domain or (node.op_type in COMPARISONS and node.inputs[0] is node.inputs[1]):
         return False
+    if node.op_type == "QuantizeLinear":  # inside a graph, its steps are the noise: see `quantized`
+        return node.outputs[0].is_graph_output() and node.outputs[0].dtype in (ir.DataType.INT8, ir.DataType.UINT8)
     if node.op_type == "TopK":  # sorted values move no further than the values do
         indices = node.outputs[1]
         return bool(indices.uses()) or indices.is_graph_output() or not walk.attributes(node).get("sorted", 1)

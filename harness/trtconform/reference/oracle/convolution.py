@@ -18,8 +18,9 @@ def conv(
     strides: Sequence[int] = (),
     **_: Any,
 ) -> list[np.ndarray]:
-    rank, sizes = x.ndim - 2, np.array(x.shape[2:])
-    step, spacing = (np.array(each or [1] * rank) for each in (strides, dilations))
+    rank = x.ndim - 2
+    sizes = np.array(x.shape[2:])
+    step, spacing = (np.array(setting or [1] * rank) for setting in (strides, dilations))
     reach = (np.array(weights.shape[2:]) - 1) * spacing + 1
     before, after = np.array(pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank).reshape(2, rank)
     if auto_pad.startswith("SAME"):

@@ -67,7 +67,8 @@ class Kernel:
             except Exception as error:  # either library may raise anything for a node that it cannot do
                 failures.append(f"{source}: {str(error).strip()[:300]}")
                 continue
-            self.source, self._runner = source, runner
+            self.source = source
+            self._runner = runner
             return results
         raise self._refusal(failures[:2])
 

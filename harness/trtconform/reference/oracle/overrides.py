@@ -98,4 +98,4 @@ REFERENCE_ONLY = frozenset({"Attention"})
 """ONNX Runtime has a double kernel for these, but it is not exact."""
 
 FLOAT32_INSIDE = frozenset({"CausalConvWithState", "DynamicQuantizeLinear", "LinearAttention"})
-"""Not mended. The oracle's description says when a graph has one."""
+"""They have no override. The oracle's description says when a graph has one."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.graph.types import numpy_type
@@ -28,8 +29,9 @@ def quantize(
     saturate: int = 1,
     **_: Any,
 ) -> list[np.ndarray]:
-    dtype = zero.dtype if zero is not None else numpy_type(output_dtype) if output_dtype else np.dtype(np.uint8)
-    steps, shift = x / _spread(scale, x, axis, block_size), 0 if zero is None else _spread(zero, x, axis, block_size)
+    dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
+    steps = x / _spread(scale, x, axis, block_size)
+    shift = 0 if zero is None else _spread(zero, x, axis, block_size)
     if not tensors.is_float(dtype):
         limits = ml_dtypes.iinfo(dtype)
         return [np.clip(np.rint(steps) + shift, limits.min, limits.max).astype(np.int64).astype(dtype)]

@@ -92,6 +92,11 @@ class Tipping:
         self._precision = precision
         every = (*graph.ranked.values(), *graph.nodes)
         self._bounds = {node: list(map(margins.of, deciding_values(node))) for node in every}
+        for node in graph.nodes:
+            if node.op_type == "QuantizeLinear":  # its scale and its quotient are rounded too
+                (values,) = self._bounds[node]
+                margin = values.margin + 4 * precision.roundoff * np.abs(values.exact)
+                self._bounds[node] = [Bounds.around(values.exact, margin)]
         selections = [node for node in graph.nodes if node.op_type in _SELECTIONS]
         self._reordered = set(decisions.downstream(graph.model.graph, selections))
         self._seen: dict[ir.Node, list[Sequence[Any]]] = {node: [] for node in selections}
@@ -119,25 +124,34 @@ class Tipping:
 
     def _leans(self) -> list[Lean]:
         """Enough for every contender of an ArgMax, and for every integer within the bounds of a value."""
-        count = 3
+        count = max(3, self._steps())
         for node in self._graph.nodes:
             values = self._bounds[node][0]
             if node.op_type in ("ArgMax", "ArgMin") and values.exact.size:
                 count = max(count, int(steering.contenders(node, values).sum(ranked_axis(node)).max()) - 1)
-            elif node.op_type in ("Cast", "Floor", "Ceil", "Round"):
-                count = max(count, 2 * math.ceil(min(values.margin.max(initial=0), _MOST_LEANS)) + 1)
         half = min(count, _MOST_LEANS) // 2
         return [Lean(step / half, step + half + 1) for step in range(-half, half + 1)]
 
+    def _steps(self) -> int:
+        """The most integers within the bounds of one value."""
+        margin = 0.0
+        for node in self._graph.nodes:
+            widest = float(self._bounds[node][0].margin.max(initial=0))
+            if node.op_type == "QuantizeLinear":
+                margin = max(margin, widest / self._exact[walk.name_of(node.inputs[1])].min())
+            elif node.op_type in ("Cast", "Floor", "Ceil", "Round"):
+                margin = max(margin, widest)
+        return 2 * math.ceil(min(margin, _MOST_LEANS)) + 1
+
     def _can_tip(self, node: ir.Node, leans: Sequence[Lean]) -> bool:
         bounds = self._bounds[node]
-        if not walk.attributes(node).get("sorted", 1):
+        if node.op_type == "NonMaxSuppression" or not walk.attributes(node).get("sorted", 1):
             return True
         if not any(values.margin.any() for values in bounds):
             return False
         if node.op_type in _SELECTIONS:
             return True
-        inputs = [self._exact[walk.name_of(value)] for value in node.inputs]
+        inputs = [self._exact[walk.name_of(value)] if value else None for value in node.inputs]
         kernel = Kernel(node, self._graph.model.opset_imports)
         exact = self._exact[walk.name_of(node.outputs[0])]
         tipped = (steering.decide(node, inputs, bounds, lean, kernel.run)[0] for lean in leans)
@@ -179,7 +193,7 @@ class Tipping:
             if not listed and not drawn:
                 continue
             if all(np.any([_same(draw, other) for other in (exact, *listed)], 0).all() for draw in drawn):
-                found.alternatives[name] = Alternatives(np.array(listed or drawn))
+                found.alternatives[name] = Alternatives(np.array(listed or drawn), self._steps() > _MOST_LEANS)
             elif tensors.is_float(exact.dtype):
                 found.spread[name] = np.nan_to_num(np.abs(np.array([*listed, *drawn]) - exact), posinf=0.0).max(0)
             else:
@@ -231,7 +245,7 @@ class Tipping:
             centered = bool(attributes.get("center_point_box"))
             settings = self._seen[node][0][2:]
             return pools.non_max_suppression(
-                bounds[0], bounds[1], settings, centered=centered, roundoff=self._precision.roundoff
+                bounds[0], bounds[1], settings, centered=centered, precision=self._precision
             )
         chosen = self._exact[walk.name_of(node.outputs[-1])]
         axis = ranked_axis(node) % chosen.ndim

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from trtconform import tensors
 from trtconform.compare.expected import Pool
+from trtconform.precision import Precision
 from trtconform.reference.tipping.bounds import Bounds
 
 MOST_CANDIDATES = 4096
@@ -47,17 +49,18 @@ def non_zero(possible: np.ndarray, required: np.ndarray) -> Selection | None:
 
 
 def non_max_suppression(
-    boxes: Bounds, scores: Bounds, settings: Sequence[Any], *, centered: bool, roundoff: float
+    boxes: Bounds, scores: Bounds, settings: Sequence[Any], *, centered: bool, precision: Precision
 ) -> Selection | None:
     """`settings` are the operator's other inputs. ONNX lists the boxes by batch, by class and by falling score."""
     most, overlap, least = (
         default if index >= len(settings) or settings[index] is None else settings[index].item()
         for index, default in enumerate((0, 0.0, -np.inf))
     )
+    rounded_overlap, rounded_least = tensors.wide(tensors.convert(np.array([overlap, least]), precision.dtype))
     found = [(np.zeros((0, 3), np.int64), *np.zeros((2, 0), np.int64), np.zeros(0, bool))]
     sure_so_far = possible_so_far = 0
     for batch, label in np.ndindex(scores.exact.shape[:2]):
-        (members,) = np.nonzero(scores.high[batch, label] > least)
+        (members,) = np.nonzero(scores.high[batch, label] > min(least, rounded_least))
         if members.size > MOST_CANDIDATES:
             return None
         if not members.size:
@@ -67,10 +70,10 @@ def non_max_suppression(
         low, high = (ranks[0] for ranks in _ranks(lowest[None], highest[None], members[None]))
         margins = boxes.margin[batch, members].max(1)
         least_iou, most_iou = _overlaps(boxes.exact[batch, members], margins, centered)
-        slack = 8 * roundoff * margins.any()
+        slack = 8 * precision.roundoff if margins.any() or rounded_overlap != overlap else 0.0
         may_suppress = (high[:, None] > low) & (most_iou + slack > overlap) & ~np.eye(members.size, dtype=bool)
         suppresses = (low[:, None] > high) & (least_iou - slack > overlap)
-        sure, possible = _survivors(lowest > least, may_suppress, suppresses)
+        sure, possible = _survivors(lowest > max(least, rounded_least), may_suppress, suppresses)
         earliest = _count_above(low[sure], high)
         latest = _count_above(high[possible], low) - 1
         possible &= earliest < most
