@@ -420,3 +420,16 @@ def test_an_overflow_is_not_blamed_on_a_mask_that_was_harmless():
     inputs = {"x": seeded.normal("x", (16, 16))}
     text = str(judge(op.model({x: [16, 16]}), inputs, {x: np.zeros((16, 16), np.float16)}))
     assert "The first to go wrong is node 'squares1' (Pow), whose result is not finite" in text
+
+
+def test_the_baseline_rounds_after_slices_whose_axes_are_declared():
+    """torch's dynamo exporter declares every weight, and rotary embeddings join two such slices."""
+    op = GraphBuilder("rotary")
+    x = op("Reshape", op.input("x", [64]), [1, 64])
+    axes = op.constant([1], "axes")
+    joined = op("Concat", op("Slice", x, [32], [64], axes), op("Slice", x, [0], [32], axes), axis=1)
+    op("Mul", op("Mul", joined, 6e4, name="large"), 1e-4, name="y")
+    model = op.model({"y": [1, 64]})
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info(axes, onnx.TensorProto.INT64, [1]))
+    verdict = judge(model, {"x": seeded.normal("x", (64,))}, {"y": np.zeros((1, 64), np.float16)})
+    assert "The first to go wrong is node 'large'" in str(verdict)

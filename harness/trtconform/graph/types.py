@@ -68,8 +68,9 @@ def _declared(graph: onnx.GraphProto) -> dict[str, int]:
 
 def _keep_only_types(graph: onnx.GraphProto) -> None:
     """Drop the shapes, which may be stale, and put stand-ins for the operators that ONNX does not know."""
+    weights = {tensor.name for tensor in graph.initializer}  # without its shape, a Slice's axes count as left out
     for value in (*graph.output, *graph.value_info):
-        if _leaf(value.type).HasField("shape"):
+        if _leaf(value.type).HasField("shape") and value.name not in weights:
             _leaf(value.type).ClearField("shape")
     if not all(onnx.defs.has(node.op_type, node.domain) for node in graph.node):
         declared = set(_declared(graph))
