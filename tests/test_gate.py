@@ -343,7 +343,7 @@ def test_the_warm_up_lasts_until_times_and_clocks_have_settled(monkeypatch):
 def test_benchmarks_record_scaling_bandwidth_and_their_method(project):
     project.copy_suites()
     arguments = ("--benchmark-only", "--precision=fp16", "--ranks=1,2", "--benchmark-max-time=0.02")
-    done = project.pytest(*arguments, "-k", "swiglu or all_reduce")
+    done = project.pytest("suites/benchmarks", *arguments, "-k", "swiglu or all_reduce")
     one, two = (done.test(f"test_swiglu_latency[fp16-{each}]")["timing"] for each in ("1rank", "2ranks"))
     assert two["speedup"] == one["median"] / two["median"] and one["items_per_second"] == 64 * one["per_second"]
     assert min(one["seconds"]) <= one["median"] <= one["p90"] <= one["p99"] and one["control"]

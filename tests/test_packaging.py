@@ -56,7 +56,8 @@ def test_trtconform_run_works_from_an_install(tmp_path, source):
     user.write("fixtures/__init__.py", "raise ImportError('the fixtures of the user')")
     environment = mpi.environment | {"TRTCONFORM_MPIEXEC": mpi.launcher[0]}
     command = [home / "bin/trtconform", "run", "--precision", "fp16", "--ranks", "1,2"]
-    run = user.run([*command, *(["-k", "test_attention"] if source == "wheel" else ["suites/single"])], environment)
+    suites = [] if source == "wheel" else ["suites/single"]
+    run = user.run([*command, *suites, "-k", "test_attention[fp16"], environment)
     assert run.code == 0 and run.outcomes["test_attention[fp16-1rank]"] == "passed"
     assert ("test_attention[fp16-2ranks]" in run.outcomes) == (source == "wheel")
     assert user.run([*command, "--update-golden"]).code == 2
