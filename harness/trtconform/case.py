@@ -19,6 +19,7 @@ import onnx_ir as ir
 from trtconform import tensors
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError
+from trtconform.graph.aligning import align
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.saving import to_proto
@@ -147,6 +148,7 @@ class Case:
         engine: The path of a plan that was built elsewhere, to run in place of building one.
         outputs: For each step, outputs that were made elsewhere, to judge in place of running an engine.
         notes: Lines for the reports.
+        against: The model that `source` was optimized, exported or converted from. The expected values are its.
         layers: Whether to judge the engine kernel by kernel too. None leaves it to the backend, as a case file does.
 
     Example:
@@ -171,6 +173,7 @@ class Case:
     engine: str | os.PathLike[str] | None = None
     outputs: Sequence[Precomputed] = ()
     notes: Sequence[str] = ()
+    against: ModelSource | None = None
     layers: bool | None = False
 
     def __post_init__(self) -> None:
@@ -246,6 +249,17 @@ class Case:
         came_sharded = len(self.graphs) > 1 or collectives(self.graph)
         return self._unrolled if came_sharded and not self.reference else self
 
+    @cached_property
+    def original(self) -> Case | None:
+        """The case of `against`, with the names of this case's inputs and outputs. Its notes say how they pair up."""
+        if self.against is None:
+            return None
+        if self.reference or self.ranks > 1:
+            why = "has a reference of its own" if self.reference else "came sharded"
+            raise InputError(f"case {self.name!r} {why}, so it cannot be held against another model. Drop one of them.")
+        graph, notes = align(load_graph(self.against), self.graph)
+        return Case(self.name, graph, notes=[f"{self.name}: {note}" for note in notes])
+
     def register_plugins(self) -> None:
         """Tell this process of the case's plugins."""
         catalog.register(*self.plugins)
@@ -305,7 +319,7 @@ class Case:
             return to_proto(source) if isinstance(source, ir.Model) else source
 
         state = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
-        return state | {"source": portable(self.source), "identity": self.identity}
+        return state | {"source": portable(self.source), "against": portable(self.against), "identity": self.identity}
 
     def __repr__(self) -> str:
         return f"Case({self.name!r})"

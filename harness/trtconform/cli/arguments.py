@@ -62,6 +62,7 @@ def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     own.add_argument("--precision", metavar="LIST", help="any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)")
     own.add_argument("--ranks", metavar="N", help="shard it by --hints, unless it is sharded already")
     own.add_argument("--hints", metavar="FILE", help="Polygraphy's (default MODEL.hints.json or hints.json beside it)")
+    own.add_argument("--against", metavar="SOURCE.onnx", help="the model that it was made from, and must agree with")
     _building(own)
     return own
 

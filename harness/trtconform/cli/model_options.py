@@ -11,7 +11,7 @@ from trtconform.errors import InputError
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
 from trtconform.sources import spec as case_file
-from trtconform.sources.opening import with_hints_beside
+from trtconform.sources.opening import in_own_precision, with_hints_beside
 from trtconform.sources.spec import CaseSpec
 
 
@@ -25,6 +25,7 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         ranks=() if options.ranks is None else _ranks(options.ranks),
         keep_fp32=tuple(options.keep_fp32),
         hints=options.hints,
+        against=getattr(options, "against", None),
         plugins=tuple(options.plugin),
         samples=tuple(options.inputs),
         outputs=tuple(getattr(options, "outputs", ())),
@@ -34,6 +35,8 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         builder=BuilderSettings(workspace=parse_bytes(options.workspace) if options.workspace else None),
     )
     spec = _on_top(typed, options) if options.model.lower().endswith(".toml") else typed
+    if spec is typed and spec.against and not options.precision:
+        spec = in_own_precision(spec)
     return with_hints_beside(spec)
 
 
@@ -41,7 +44,8 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
     """The file's goldens hold only for its own inputs, shapes and precisions."""
     base = case_file.read(typed.path(typed.model))
     typed = typed.relocated(base.folder)
-    replaced = {name: getattr(typed, name) for name in ("ranks", "hints", "samples", "outputs", "engine", "profiles")}
+    names = ("ranks", "hints", "against", "samples", "outputs", "engine", "profiles")
+    replaced = {name: getattr(typed, name) for name in names}
     return dataclasses.replace(
         base,
         **{name: value for name, value in replaced.items() if value},
@@ -51,7 +55,8 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
         plugins=(*base.plugins, *typed.plugins),
         builder=dataclasses.replace(base.builder, workspace=typed.builder.workspace or base.builder.workspace),
         tokens=None if typed.profiles else base.tokens,
-        goldens=base.goldens and not (typed.samples or typed.profiles or typed.keep_fp32 or options.precision),
+        goldens=base.goldens
+        and not (typed.samples or typed.profiles or typed.keep_fp32 or typed.against or options.precision),
     )
 
 

@@ -26,6 +26,7 @@ from trtconform.graph.signature import Signature
 from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
 from trtconform.reference import instability
+from trtconform.reference.against import held_to
 from trtconform.reference.baseline import Baseline, Runs
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_named
@@ -189,12 +190,19 @@ class _Graphs:
         return _Results(evaluation.values, runs, evaluation.values, evaluation.description, evaluation.summation)
 
 
-_graphs = functools.lru_cache(maxsize=1)(_Graphs)
+_graphs = functools.lru_cache(maxsize=2)(_Graphs)
 
 
 def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True) -> Expectation:
     """Without `explain`, a graph that is unstable in the precision is not searched for the cause."""
     case.register_plugins()
+    own = _expect(case, inputs, precision, explain=explain)
+    if case.original is None:
+        return own
+    return held_to(_expect(case.original, inputs, precision, explain=False), own)
+
+
+def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool) -> Expectation:
     graphs = _graphs(case, precision)
     results = graphs.results(inputs)
     outputs = {}

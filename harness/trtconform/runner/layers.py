@@ -10,6 +10,7 @@ from trtconform.errors import BuildError, RunError
 from trtconform.execution import job
 from trtconform.graph.retype import retype
 from trtconform.layers import LayersVerdict
+from trtconform.reference.against import SourceSteps
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_trace
 from trtconform.runner.builders import EngineBuilder
@@ -27,6 +28,7 @@ class Watcher:
         self._engine: Engine | None = None
         self._trace: Trace | None = None
         self._known: dict[tuple[str, str], LayersVerdict] = {}
+        self._source = case.original and SourceSteps(case, case.original, self._precision)
         self._obstacle = self._obstacle_to(build_engine)
         if self._obstacle:
             return
@@ -63,7 +65,12 @@ class Watcher:
                 self._obstacle = f"on the sample {step.sample.name}, {error}"
 
     def judge(self, step: Step, outputs: tensors.Tensors) -> LayersVerdict:
-        """The verdict on the last run. `outputs` are those of the engine itself."""
+        """The verdict on the last run. `outputs` are those of the engine itself.
+
+        A model that differs from the source that it is held against fails there, whatever its engine does.
+        """
+        if self._source and (verdict := self._source.judge(step.sample.inputs)).failed:
+            return dataclasses.replace(verdict, sample=step.sample.name)
         trace, self._trace = self._trace, None
         if trace is None:
             return LayersVerdict(note=self._obstacle or "", sample=step.sample.name)

@@ -50,7 +50,7 @@ def run_steps(
     """
     result = judge.record
     steps = steps or case.steps_on(judge.world.size)
-    for note in case.notes:
+    for note in (*case.notes, *(case.original.notes if case.original else ())):
         result.note(note)
     engine = None
     watcher = None

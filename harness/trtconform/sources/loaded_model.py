@@ -160,6 +160,7 @@ class LoadedModel:
                 goldens=spec.folder / "golden" if own_goldens and spec.goldens else None,
                 engine=spec.engine and spec.path(spec.engine),
                 outputs=self.outputs,
+                against=spec.against and spec.path(spec.against),
                 notes=self._notes(widened=widened),
                 layers=spec.layers,
             )

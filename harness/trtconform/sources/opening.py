@@ -11,6 +11,8 @@ from trtconform._util.files import open_error
 from trtconform.backends import choice
 from trtconform.case import Case
 from trtconform.errors import InputError, SetupError
+from trtconform.graph.loading import load_graph
+from trtconform.graph.retype import own_precision
 from trtconform.precision import Precision
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel
@@ -36,6 +38,12 @@ def with_hints_beside(spec: CaseSpec) -> CaseSpec:
         if max(spec.ranks, default=1) > 1 and not spec.hints and (model.parent / name).is_file():
             return dataclasses.replace(spec, hints=str(model.parent / name))
     return spec
+
+
+def in_own_precision(spec: CaseSpec) -> CaseSpec:
+    """A model that was converted to a half type can agree with its source only in that type."""
+    own = own_precision(load_graph(spec.path(spec.model.replace("{rank}", "0"))))
+    return spec if own == Precision.FP32 else dataclasses.replace(spec, precisions=(own,))
 
 
 def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> LoadedModel:

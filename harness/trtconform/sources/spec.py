@@ -56,6 +56,7 @@ class CaseSpec:
     keep_fp32: tuple[str, ...] = ()
     ranks: tuple[int, ...] = ()
     hints: str | None = None
+    against: str | None = None
     plugins: tuple[str, ...] = ()
     samples: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
@@ -98,6 +99,7 @@ class CaseSpec:
             folder=folder,
             model=move(self.path(self.model)),
             hints=self.hints and move(self.path(self.hints)),
+            against=self.against and move(self.path(self.against)),
             engine=self.engine and move(self.path(self.engine)),
             samples=sources(self.samples),
             outputs=sources(self.outputs),

@@ -28,6 +28,7 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
     """The result's spec has a range for every axis, and skips the optional samples that the model cannot run."""
     progress.report(f"reading {spec.model}")
     loaded = LoadedModel(spec)
+    original = loaded.case(Precision.FP32).original
     model = loaded.case(Precision.FP32).unrolled().graph
     for node in (each for each in walk.all_nodes(model.graph) if each.op_type.startswith(_RANDOM)):
         raise InputError(f"node {walk.label(node)!r} is random, so no output can be judged. Make its result an input.")
@@ -38,11 +39,15 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
     with _memory_limit():
         try:
             engine = open_engine(model, Precision.FP32)
+            source = original and open_engine(original.graph, Precision.FP32)
         except BuildError as error:
             raise InputError(f"{spec.model} cannot be judged: {error}") from None
         for candidate in _candidates(loaded):
             filled: set[str] = set()
             failures = [(step.kind, problem) for step in candidate.steps if (problem := _try(engine, step, filled))]
+            for step in candidate.steps:
+                if source and not failures and (problem := _try(source, step, set())):
+                    failures.append((step.kind, f"{spec.against}: {problem}"))
             problems += (fatal := [problem for kind, problem in failures if kind not in _OPTIONAL])
             if not fatal and (empty := engine.signature.outputs.keys() - filled):
                 problems.append(f"output {min(empty)!r} is empty for every sample, so nothing could be judged. {ASK}")
@@ -78,6 +83,8 @@ def _try(engine: Engine, step: Step, filled: set[str]) -> str | None:
     )
     try:
         outputs = engine.run(inputs)
+    except InputError as error:
+        return str(error)
     except (RunError, MemoryError) as error:
         if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
             raise InputError(f"{what}, need more memory than there is. Use smaller shapes.") from None

@@ -34,7 +34,9 @@ class GoldenFile:
         return self.folder / file_name(self.case.name) / file_name(self.sample.name) / f"{self.precision}.json"
 
     def _made_from(self) -> Json:
-        return {"graph": self.case.digest, "keep_fp32": sorted(self.case.keep_fp32), "inputs": self.sample.digest}
+        case = self.case
+        made_from = {"graph": case.digest, "keep_fp32": sorted(case.keep_fp32), "inputs": self.sample.digest}
+        return made_from | {"against": case.original.digest} if case.original else made_from
 
     def load(self, *, even_if_stale: bool = False) -> Expectation:
         """What the golden expects. Raises a `GoldenError` if it is missing, damaged or stale."""
@@ -44,7 +46,9 @@ class GoldenFile:
         if content["precision"] != self.precision:
             raise GoldenDamaged(f"golden damaged: {self.path} was written for {content['precision']}. {_RESTORE}")
         words = {"graph": "the graph", "keep_fp32": "the nodes kept in fp32", "inputs": "the inputs"}
-        changed = [words[key] for key, value in self._made_from().items() if content["made_from"][key] != value]
+        words["against"] = "the source model"
+        now = self._made_from()
+        changed = [word for key, word in words.items() if content["made_from"].get(key) != now.get(key)]
         if changed and not even_if_stale:
             what = f"{' and '.join(changed)} changed"
             raise GoldenStale(

@@ -36,6 +36,7 @@ class RootCause(StrEnum):
     """Whose fault a failure is."""
 
     PRECISION = "the model in this precision"
+    CONVERSION = "the making of the model from its source"
     SHARDING = "the sharding"
     PLUGIN = "a plugin"
     TENSORRT = "TensorRT"
@@ -74,7 +75,7 @@ class Triage:
     def run(self, *, fails_on_ranks: bool = False) -> Finding | None:
         """None if nothing fails. With `fails_on_ranks` that is known, and no ranks are started."""
         deadline = time.monotonic() + self.seconds
-        as_given = self.case.replace(goldens=None, engine=None, outputs=())
+        as_given = self.case.replace(goldens=None, engine=None, outputs=(), against=None)
         case = as_given.unrolled()
         can_build = (self.backend == "tensorrt" or not choice.why_no_builder()) and not isinstance(case.source, Network)
         with Runner.for_search(self.backend, _WORKERS) as runner:
@@ -84,6 +85,8 @@ class Triage:
             on_cpu = run_on_cpu(case.replace(layers=False), self.precision)
             if not on_cpu.passed:
                 return self._precision(runner if can_build else None, case, on_cpu, deadline)
+            if self.case.against and (finding := self._conversion()):
+                return finding
             if self.ranks > 1 and case.sharding and (finding := self._sharding(case)):
                 return finding
             self._report("running it in TensorRT")
@@ -120,6 +123,11 @@ class Triage:
             where = "in TensorRT" if result.passed else "on the cpu backend"
             lines.append(f"Verified {where}: with this, every sample passes.")
         return Finding(RootCause.PRECISION, lines, kept)
+
+    def _conversion(self) -> Finding | None:
+        result = run_on_cpu(self.case.replace(goldens=None, engine=None, outputs=(), layers=True), self.precision)
+        lines = [f"with no TensorRT, it differs from its source: {result.message}"]
+        return Finding(RootCause.CONVERSION, lines) if result.failed else None
 
     def _sharding(self, case: Case) -> Finding | None:
         """All ranks' graphs are run in one process, with no TensorRT and no NCCL."""

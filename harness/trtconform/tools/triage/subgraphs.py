@@ -118,6 +118,7 @@ class Subgraphs:
             tolerances={name: tolerance for name, tolerance in self._case.tolerances.items() if name in returned},
             sharding=None,
             reference=None,
+            against=None,
         )
 
     def _profiles(self, samples: Mapping[Sample, Sample]) -> list[Profile]:

@@ -1,0 +1,105 @@
+"""Holding a model to the one that it was optimized, exported or converted from."""
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconform import tensors
+from trtconform.arithmetic import TENSOR_CORES
+from trtconform.case import Case
+from trtconform.compare.expected import Expectation, ExpectedOutput
+from trtconform.graph import walk
+from trtconform.graph.retype import retype
+from trtconform.graph.signature import Signature
+from trtconform.layers import LayersVerdict
+from trtconform.precision import Precision
+from trtconform.reference.layers.graph import StepGraph
+from trtconform.reference.layers.judging import judge_named
+from trtconform.reference.layers.ledger import Ledger
+from trtconform.reference.oracle.evaluate import evaluate
+
+_NO_TRACE = 0.02
+"""Of a step's budget. The model runs in float64, so a tensor that no difference reaches uses next to none."""
+
+
+def held_to(source: Expectation, own: Expectation) -> Expectation:
+    """The source's values, with the wider of the two error budgets.
+
+    The model may round more often than its source, or be stable in a precision in which its source is not.
+    """
+
+    def combined(theirs: ExpectedOutput, ours: ExpectedOutput) -> ExpectedOutput:
+        budget = theirs.budget
+        comparable = theirs.shape == ours.shape
+        if (
+            budget
+            and ours.budget
+            and comparable
+            and (source.unstable or ours.budget.relative_rms > budget.relative_rms)
+        ):
+            budget = ours.budget
+        return dataclasses.replace(theirs, dtype=ours.dtype, budget=budget)
+
+    outputs = {name: combined(source.outputs[name], output) for name, output in own.outputs.items()}
+    return Expectation(own.precision, outputs, f"the source model: {source.oracle}", own.unstable)
+
+
+class SourceSteps:
+    """Judges each tensor of a model by the nodes that make the tensor of the same name in its source.
+
+    The model runs in float64 on the precision's weights, so no engine and no backend has a part in the verdict.
+    """
+
+    def __init__(self, case: Case, original: Case, precision: Precision) -> None:
+        self._model = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
+        self._source = StepGraph(retype(original.graph, precision).graph, precision, TENSOR_CORES)
+        made = {value.name for node in self._model.graph for value in walk.results(node)}
+        nodes = self._source.nodes_before(self._source.model.graph.outputs, ())
+        self._shared = [value for node in nodes for value in node.outputs if value.name in made]
+
+    def judge(self, inputs: tensors.Tensors) -> LayersVerdict:
+        """The first wrong step is where the model first computes something else."""
+        inputs = Signature.of(self._model).conform(inputs)
+        values = evaluate(self._model, inputs, also=[walk.name_of(value) for value in self._shared]).values
+        arrays = {value: values[walk.name_of(value)] for value in self._shared}
+        arrays = {value: array for value, array in arrays.items() if getattr(array, "dtype", None) == np.float64}
+        verdict = self._judge(inputs, arrays)
+        while verdict.failed and (namesakes := self._namesakes(inputs, arrays, verdict)):
+            arrays = {value: array for value, array in arrays.items() if value not in namesakes}
+            verdict = self._judge(inputs, arrays)
+        return dataclasses.replace(verdict, note="the steps are its source's") if verdict.failed else verdict
+
+    def _judge(self, inputs: tensors.Tensors, arrays: dict[ir.Value, np.ndarray]) -> LayersVerdict:
+        return judge_named(self._source, inputs, {walk.name_of(value): array for value, array in arrays.items()})
+
+    def _namesakes(
+        self, inputs: tensors.Tensors, arrays: dict[ir.Value, np.ndarray], verdict: LayersVerdict
+    ) -> set[ir.Value]:
+        """The tensors that differ without being wrong, as when an optimizer moves a scale or an exporter reuses a name.
+
+        A later tensor shows that: it is right when computed without them, and either wrong with them or untouched.
+        """
+        wrong = {self._source.values[step.tensor] for step in verdict.steps if step.status != "passed"}
+        ledger = Ledger(self._source, inputs)
+        differing = set()
+        namesakes = set()
+        for value, array in arrays.items():
+            if array.shape != ledger.expect(value).values.shape:
+                if not value.is_graph_output():
+                    namesakes.add(value)
+            elif array.size and not (fit := ledger.fit(value, array)).passed:
+                differing.add(value)
+            elif array.size:
+                step = self._source.nodes_before([value], ledger)
+                before = [result for node in step for result in node.outputs if result in differing]
+                if fit.usage < _NO_TRACE:
+                    namesakes.update(before)
+                elif value in wrong and (suspects := [result for result in before if result in wrong]):
+                    # Only from the last one on: an earlier one may be a fault that this longer step cannot see.
+                    last = suspects[-1]
+                    namesakes.update(
+                        result for result in before if result is last or self._source.depends(result, last)
+                    )
+                ledger.enter(value, array)
+        return {value for value in namesakes if not value.is_graph_output()}
