@@ -65,6 +65,13 @@ def test_no_green_report_is_left(project, reports, file, text, arguments, headin
     assert main(["accept", str(reports), "--baselines", str(project.folder / "baselines")]) == 2
 
 
+@pytest.mark.parametrize("model", ["missing.onnx", "typo.toml"])
+def test_nor_by_a_check_that_is_refused(project, reports, model):
+    project.write("typo.toml", "modle = 'a.onnx'")
+    assert main(["check", str(project.folder / model), "--report-dir", str(reports)]) == 2
+    assert contents(reports).keys().isdisjoint(REPORTS)
+
+
 def test_the_folder_that_is_named_is_the_one_that_is_cleared(project, reports):
     shutil.copytree(reports, project.folder / "named")
     before = contents(reports)

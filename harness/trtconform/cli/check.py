@@ -15,6 +15,7 @@ from trtconform.errors import GoldenError, InputError, NeedsGpu, SetupError, Sha
 from trtconform.precision import Precision
 from trtconform.reporting import environment, views
 from trtconform.reporting.model_table import tabulate
+from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
 from trtconform.result import BUILD_ONLY, CaseResult, Error
 from trtconform.runner.run import Runner
@@ -38,12 +39,11 @@ class _Test(NamedTuple):
 def check(options: argparse.Namespace) -> int:
     """0 if every output is right, 1 if one is not, 2 for bad input, and 3 if one could not be judged."""
     folder = Path(options.report_dir)
+    PreviousReports.set_aside(folder)  # whatever happens now, no earlier run's reports are left
     with progress.shown(), contextlib.ExitStack() as stack:
         spec = spec_from(options)
         backend = "cpu" if spec.outputs else choice.resolve(options.backend)
         results = Results(environment.describe(backend))
-        if (folder / "results.json").exists():
-            views.publish(results, folder)  # whatever happens now, no earlier run's reports are left
         precision_given = bool(options.precision) or options.model.lower().endswith(".toml")
         model = open_model(spec, backend, precision_given=precision_given)
 
