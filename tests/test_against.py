@@ -48,6 +48,7 @@ def test_the_first_node_that_differs_is_named(precision):
     result = held(layers(faulty=1, folded=True), layers(), precision, layers=True)
     assert result.failed
     assert result.layers.first_wrong.nodes == ("out1",)
+    assert "the model differs from its source" in result.message
     assert "'out1' (MatMul)" in result.message
 
 
@@ -80,6 +81,17 @@ def test_a_conversion_may_be_stable_where_its_source_is_not(tmp_path, monkeypatc
     onnx.save(zoo.mlp(4), "other.onnx")
     assert main(["check", "model.onnx", "--against", "other.onnx", "--no-build"]) == 1
     assert main(["check", "model.onnx", "--against", "missing.onnx"]) == 2
+
+
+def test_a_converter_may_round_what_retyping_keeps_in_fp32():
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    op = GraphBuilder("positions")
+    x = op.input("x", [16, 32])
+    positions = op("Slice", zoo.weight("positions", 20, 32), [0], op("Shape", x, end=1))
+    op("Add", x, positions, name="y")
+    source = op.model({"y": [16, 32]})
+    assert held(convert_float_to_float16(op.model({"y": [16, 32]})), source, "fp16", layers=True).passed
 
 
 def test_a_golden_is_stale_when_the_source_changes(tmp_path):

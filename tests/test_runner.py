@@ -121,7 +121,7 @@ def test_check_keeps_the_ids_of_the_case_file(tmp_path, monkeypatch):
     assert main(["check", str(zoo.saved(zoo.mlp(), tmp_path)), "--precision=fp16", "--inputs=x.npy", "--no-build"]) == 0
     (test,) = json.loads((tmp_path / "reports/results.json").read_text())["tests"]
     assert test["id"] == "model.trtconform.toml::test_outputs[fp16-1rank]"
-    assert any("not dynamic" in note and "axis 0 of 'x' is 4" in note for note in test["notes"])
+    assert any("not dynamic" in note and "(batch is 4)" in note for note in test["notes"])
 
 
 @pytest.mark.parametrize("command", ["check", "init"])

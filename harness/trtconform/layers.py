@@ -63,6 +63,7 @@ class LayersVerdict:
         sample: The name of the inputs, in a case.
         same_outputs: False if the steps are those of a watched twin whose outputs differ from the engine's.
         finite: False if an output has NaN or infinity.
+        of_source: Whether the steps hold the model to the one that it was made from, and not an engine to the model.
 
     Example:
         >>> verdict = trtconform.judge("model.onnx", inputs, outputs, "fp16", layers=captured)
@@ -75,6 +76,7 @@ class LayersVerdict:
     sample: str | None = None
     same_outputs: bool = True
     finite: bool = True
+    of_source: bool = False
 
     @property
     def first_wrong(self) -> StepVerdict | None:

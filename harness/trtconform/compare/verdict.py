@@ -135,7 +135,9 @@ class Verdict:
     def __str__(self) -> str:
         failures_first = sorted(self.outputs, key=lambda output: (not output.wrong, output.passed))
         lines = [str(output) for output in failures_first] or ["there was no output to check"]
-        if self.layers and self.layers.first_wrong:
+        if self.layers and self.layers.of_source:
+            lines.insert(0, f"the model differs from its source: {self.layers}")
+        elif self.layers and self.layers.first_wrong:
             lines.insert(0, f"the engine is wrong: {self.layers}")
         elif self.layers and self.layers.vouches and self.wrong:
             lines.append(f"the engine is right, and the model is not fit for this precision: {self.layers}")

@@ -41,6 +41,15 @@ class Retyped:
         """The graph as ONNX's message."""
         return to_proto(self.graph)
 
+    def notes(self) -> list[str]:
+        """A line for each constant that lost values."""
+        fates = {"clamped to the type's range": self.clamped, "flushed to zero": self.flushed}
+        return [
+            f"constant {name!r}: {count:,} {'value' if count == 1 else 'values'} {fate}"
+            for fate, counts in fates.items()
+            for name, count in counts.items()
+        ]
+
 
 def own_precision(model: ir.Model) -> Precision:
     """That of most of its weights or, if it has next to none, of its inputs."""

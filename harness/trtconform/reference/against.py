@@ -12,6 +12,7 @@ from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.graph import walk
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
+from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.layers import LayersVerdict
 from trtconform.precision import Precision
 from trtconform.reference.layers.graph import StepGraph
@@ -52,11 +53,18 @@ class SourceSteps:
     """
 
     def __init__(self, case: Case, original: Case, precision: Precision) -> None:
+        self._roundoff = precision.roundoff
         self._model = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
         self._source = StepGraph(retype(original.graph, precision).graph, precision, TENSOR_CORES)
-        made = {value.name for node in self._model.graph for value in walk.results(node)}
+        types = {value.name: dtype for value, dtype in element_types(self._model).items() if value.producer()}
         nodes = self._source.nodes_before(self._source.model.graph.outputs, ())
-        self._shared = [value for node in nodes for value in node.outputs if value.name in made]
+        self._shared = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value.name in types and not (types[value.name] in HALF_TYPES and self._source.types.get(value) == FLOAT)
+        ]
+        """Without those that the model rounds and the source does not: their steps have no budget for that."""
 
     def judge(self, inputs: tensors.Tensors) -> LayersVerdict:
         """The first wrong step is where the model first computes something else."""
@@ -68,7 +76,7 @@ class SourceSteps:
         while verdict.failed and (namesakes := self._namesakes(inputs, arrays, verdict)):
             arrays = {value: array for value, array in arrays.items() if value not in namesakes}
             verdict = self._judge(inputs, arrays)
-        return dataclasses.replace(verdict, note="the steps are its source's") if verdict.failed else verdict
+        return dataclasses.replace(verdict, of_source=True)
 
     def _judge(self, inputs: tensors.Tensors, arrays: dict[ir.Value, np.ndarray]) -> LayersVerdict:
         return judge_named(self._source, inputs, {walk.name_of(value): array for value, array in arrays.items()})
@@ -79,6 +87,7 @@ class SourceSteps:
         """The tensors that differ without being wrong, as when an optimizer moves a scale or an exporter reuses a name.
 
         A later tensor shows that: it is right when computed without them, and either wrong with them or untouched.
+        One that is off by less than a rounding on the whole is left to the next step too.
         """
         wrong = {self._source.values[step.tensor] for step in verdict.steps if step.status != "passed"}
         ledger = Ledger(self._source, inputs)
@@ -90,6 +99,8 @@ class SourceSteps:
                     namesakes.add(value)
             elif array.size and not (fit := ledger.fit(value, array)).passed:
                 differing.add(value)
+                if fit.error < self._roundoff:  # such as a converter's floor for tiny weights
+                    namesakes.add(value)
             elif array.size:
                 step = self._source.nodes_before([value], ledger)
                 before = [result for node in step for result in node.outputs if result in differing]

@@ -11,6 +11,7 @@ from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
 from trtconform.errors import BuildError
 from trtconform.execution.world import World
+from trtconform.graph import walk
 from trtconform.graph.loading import ModelSource
 from trtconform.graph.signature import Profile, Signature
 from trtconform.plugins.network import Network
@@ -75,16 +76,17 @@ class _Building(Generic[B]):
 
     def _note_fixed_axes(self, case: Case, signature: Signature) -> None:
         """Faults of dynamic shapes cannot show along an axis that has one size in all samples."""
-        fixed = [
-            f"axis {axis} of {name!r} is {span.min[axis]}"
-            for profile in signature.profiles
-            for name, span in profile.items()
-            for axis, size in enumerate(signature.inputs[name].shape or ())
-            if size is None and span.min[axis] == span.max[axis]
-        ]
+        fixed = {}
+        for value in walk.real_inputs(case.graph.graph):
+            name = walk.name_of(value)
+            for span in (profile[name] for profile in signature.profiles if name in profile):
+                for axis, title in enumerate(walk.axis_names(value)):
+                    if (signature.inputs[name].shape or ())[axis] is None and span.min[axis] == span.max[axis]:
+                        fixed[title or f"axis {axis} of {name!r}"] = span.min[axis]
         if fixed:
+            sizes = ", ".join(f"{axis} is {size}" for axis, size in fixed.items())
             self.record.note(
-                f"{case.name}: the engine is not dynamic where its samples do not vary ({', '.join(fixed)}). "
+                f"{case.name}: the engine is not dynamic where its samples do not vary ({sizes}). "
                 "Give a range with --shape or a profile."
             )
 
