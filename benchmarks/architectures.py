@@ -115,12 +115,10 @@ ARCHITECTURES = {
     "bart": hf("bart", SEQ2SEQ, token_pairs),
     "clip-vision": hf("clip_vision_model", VISION, _IMAGE),
     "mixer": Architecture(lambda: timm.models.MlpMixer(40, 64, num_blocks=2, embed_dim=96), pixels(64)),
-    "nfnet": from_timm("test_nfnet"),
     "mobilevit": from_timm("mobilevit_xxs"),
     "densenet": Architecture(lambda: torchvision.models.DenseNet(16, (2, 3, 2), 32, num_classes=40), pixels(64)),
     "mnasnet": from_torchvision("mnasnet0_5"),
     "segformer-b0": hf("segformer", {}, pixels(128, "pixel_values")),
-    "llama-12": hf("llama", DECODER, num_hidden_layers=12),
     "distilgpt2": trained("distilbert/distilgpt2", "ForCausalLM"),
     "SmolLM2-135M-Instruct": trained("HuggingFaceTB/SmolLM2-135M-Instruct", "ForCausalLM"),
     "distilbert-sst2": trained(

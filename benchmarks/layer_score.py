@@ -29,7 +29,7 @@ from trtconform.runner import worker
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.run import Runner
 
-HELD_OUT = {"distilbert", "roberta", "gpt-neox", "phi3", "opt", "bart", "clip-vision", "mixer", "nfnet", "mobilevit"}
+HELD_OUT = {"distilbert", "roberta", "gpt-neox", "phi3", "opt", "bart", "clip-vision", "mixer", "mobilevit"}
 HELD_OUT |= {"densenet", "mnasnet"}
 """The limits were set without these, and without the trained models."""
 TRAINED = {"distilgpt2", "SmolLM2-135M-Instruct", "distilbert-sst2", "t5-small", "whisper-tiny", "dinov2-small"}

@@ -2,17 +2,19 @@
 
 import dataclasses
 import json
+import math
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 import recorded
+import runs
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trtconform
-from trtconform import Case, GraphBuilder, Precision, Sample, Tolerance, retype, seeded
+from trtconform import Case, CaseResult, GraphBuilder, Precision, Sample, Status, Tolerance, retype, seeded
 from trtconform.arithmetic import TENSOR_CORES
 from trtconform.backends import choice
 from trtconform.backends.base import BuildOptions, KernelTrace, Trace
@@ -21,6 +23,7 @@ from trtconform.cli.main import main
 from trtconform.compare.verdict import OutputVerdict, Verdict
 from trtconform.errors import InputError
 from trtconform.execution.world import World
+from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import load_graph
 from trtconform.graph.signature import Signature
 from trtconform.layers import LayersVerdict, StepVerdict
@@ -28,6 +31,8 @@ from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_named, judge_trace
 from trtconform.reference.layers.layouts import layouts
 from trtconform.runner.worker import run_here
+from trtconform.tools.gate import verdict as gate
+from trtconform.tools.triage.reducing import reduce
 
 TRANSFORMER = recorded.transformer()
 INPUTS = TRANSFORMER.samples[0].inputs
@@ -67,7 +72,7 @@ def test_honest_layers_pass_and_a_wrong_node_is_named(precision):
     verdict = trtconform.judge(TRANSFORMER.graph, INPUTS, wrong.outputs, precision, layers=wrong.named)
     assert not verdict.passed
     assert [step.nodes for step in verdict.layers.steps if step.status == "wrong"] == [("k1",)]
-    assert str(verdict).startswith("the engine is wrong: step")
+    assert str(verdict).startswith("the engine is wrong, and the first wrong step is")
     assert "'k1' (MatMul)" in str(verdict)
 
 
@@ -172,7 +177,7 @@ def as_kernels(run, **changes):
     """A kernel for each node of an honest run, with nameless tensors of which some are changed."""
     changed = {name: changes.get(name, np.asarray)(values) for name, values in run.named.items() if name != "y"}
     kernels = [KernelTrace(f"kernel of {name}", [name], {f"_{name}": values}) for name, values in changed.items()]
-    return Trace(run.outputs, [*kernels, KernelTrace("kernel of y", ["y"], run.outputs)])
+    return Trace(run.outputs, [*kernels, KernelTrace("kernel of y", ["y"], {"y": run.outputs["y"]})])
 
 
 @pytest.mark.parametrize(
@@ -202,6 +207,50 @@ def test_a_wrong_kernel_does_not_escape_in_an_unknown_layout(fault):
     assert "first" not in wrong.nodes
 
 
+def test_an_output_in_the_middle_of_the_graph_is_one_step_among_the_others():
+    inputs = {"x": seeded.normal("x", (16, 32))}
+    model = mark_outputs(load_graph(chain()), ["first"])
+    trace = as_kernels(on_cpu(model, inputs, "fp16"))
+    verdict = judge_trace(steps_of(model, "fp16"), inputs, trace)
+    assert [step.nodes for step in verdict.steps] == [("first",), ("second",), ("scaled",), ("softmax",), ("y",)]
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(1, True), (64, False)])
+def test_only_a_thin_fp16_product_may_round_after_each_term(rows, passes):
+    x = seeded.normal("x", (rows, 1024)).astype(np.float16)
+    weights = zoo.weight("w", 1024, 256).astype(np.float16)
+    op = GraphBuilder("product")
+    op("MatMul", op.input("x", [rows, 1024]), weights.astype(np.float32), name="y")
+    y = sum(np.outer(column, row) for column, row in zip(x.T, weights, strict=True))
+    assert judge_named(steps_of(op.model({"y": [rows, 256]}), "fp16"), {"x": x}, {"y": y}).passed == passes
+
+
+def test_a_recorded_sound_engine_passes_kernel_by_kernel():
+    case, precision, trace = recorded.load("transformer")
+    verdict = judge_trace(steps_of(case.graph, precision), case.samples[0].inputs, trace)
+    assert verdict.vouches, str(verdict)
+    assert verdict.share == 1
+    assert {"q0", "k0", "v0"} <= {step.tensor.removesuffix("/biased") for step in verdict.steps}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("node", ["k0", "v1", "out0", "up1", "down1"])
+def test_a_recorded_engine_fails_at_the_node_in_which_the_graph_differs(node, fault):
+    case, precision, trace = recorded.load("transformer")
+    graph = steps_of(with_weights(case.graph, node, FAULTS[fault]), precision)
+    wrong = judge_trace(graph, case.samples[0].inputs, trace).first_wrong
+    assert node in wrong.nodes
+    assert len(wrong.kernels) <= 3
+
+
+def test_a_recorded_fault_of_tensorrt_is_located():
+    case, precision, trace = recorded.load("group_norm")
+    wrong = judge_trace(steps_of(case.graph, precision), case.samples[0].inputs, trace).first_wrong
+    assert "InstanceNormalization" in wrong.operators
+    assert "Conv" not in wrong.operators
+    assert "Gnor" in wrong.kernels[-1]
+
+
 @pytest.mark.parametrize("make", [zoo.encoder, zoo.quantized, zoo.selecting])
 def test_check_judges_the_layers_when_asked(make, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -222,6 +271,29 @@ def test_an_unfit_model_gets_two_answers():
     assert result.failed
     assert "node 'square'" in result.message
     assert result.layers.passed
+
+
+def test_cutting_down_begins_with_the_nodes_of_the_wrong_step():
+    case = TRANSFORMER
+    wrong = on_cpu(with_weights(case.graph, "up1", FAULTS["scaled"]), INPUTS, "fp16")
+    failure = CaseResult.ended(Status.WRONG_VALUES, "")
+    failure.layers = judge_named(steps_of(case.graph, "fp16"), INPUTS, wrong.named)
+    tried = []
+
+    def run(smaller):
+        tried.append([node.name for node in smaller.graph.graph])
+        return failure if "up1" in tried[-1] else CaseResult()
+
+    assert len(reduce(run, case, failure, math.inf).case.graph.graph) == 1
+    assert tried[0] == ["up1"]
+
+
+def test_the_gate_fails_a_test_that_is_no_longer_watched_and_none_that_newly_is():
+    plain = runs.run(runs.entry(timing=None))
+    watched = runs.run(runs.entry(timing=None) | {"layers": CaseResult(layers=RIGHT).as_json()["layers"]})
+    assert gate.judge([plain], [watched], gate.Thresholds())["verdict"] == "passed"
+    (finding,) = gate.judge([watched], [plain], gate.Thresholds())["findings"]
+    assert finding["text"] == "is no longer judged kernel by kernel"
 
 
 @pytest.mark.builder

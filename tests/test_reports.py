@@ -1,5 +1,6 @@
 """The reports: the page in a real browser, the Markdown and the JUnit file."""
 
+import math
 import shutil
 from xml.etree import ElementTree
 
@@ -10,8 +11,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from runs import check, entry, node_test, run, timing
 
+from trtconform import CaseResult
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.compare.heat import heat_map
+from trtconform.layers import LayersVerdict, StepVerdict
 from trtconform.reporting import junit, markdown, page
 from trtconform.tools.gate.verdict import Thresholds, judge
 
@@ -92,6 +95,16 @@ def test_five_thousand_results_are_drawn_a_page_at_a_time_and_filtered(visit):
     tab.select_option("select[aria-label=workload]", "")
     tab.click("#tests .more:visible")
     assert tab.locator(".test").count() == 200
+
+
+def test_the_page_shows_each_step_and_a_click_gives_its_nodes(visit):
+    right = StepVerdict("a", ("<b>first</b>",), ("MatMul",), "passed", 0.3, 3e-4, 1e-3, kernels=("gemm",))
+    wrong = StepVerdict("b", ("second",), ("Add",), "wrong", math.inf, 0.2, 1e-3, "has NaN")
+    layers = CaseResult(layers=LayersVerdict((right, wrong), 1.0)).as_json()["layers"]
+    tab = visit(run(entry(outcome="failed", timing=None) | {"layers": layers}))
+    assert "step 2: tensor b has NaN" in tab.inner_text(".layers pre")
+    tab.click(".layers circle.now")
+    assert "<b>first</b> (MatMul)" in tab.inner_text(".layers pre")
 
 
 def test_the_page_shows_errors_and_folds_the_constants(visit):

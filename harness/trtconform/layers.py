@@ -115,9 +115,9 @@ class LayersVerdict:
         covered = f"they cover {int(self.share * 100)}% of the graph"
         if first := self.first_wrong:
             wrong = sum(step.status == "wrong" for step in self.steps)
-            text = f"step {self.steps.index(first) + 1} of {count} is wrong: {first}"
+            text = f"the first wrong step is {self.steps.index(first) + 1} of {count}: {first}"
             if wrong > 1:
-                text += f"\n  {wrong - 1} later {_plural(wrong - 1, 'step')} too"
+                text += f"\n  later steps that are wrong too: {wrong - 1}"
         elif first := self.first_overflow:
             text = f"no step is at fault, but step {self.steps.index(first) + 1} of {count} overflows: {first}"
         else:

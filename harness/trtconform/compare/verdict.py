@@ -138,7 +138,7 @@ class Verdict:
         if self.layers and self.layers.of_source:
             lines.insert(0, f"the model differs from its source: {self.layers}")
         elif self.layers and self.layers.first_wrong:
-            lines.insert(0, f"the engine is wrong: {self.layers}")
+            lines.insert(0, f"the engine is wrong, and {self.layers}")
         elif self.layers and self.layers.vouches and self.wrong:
             lines.append(f"the engine is right, and the model is not fit for this precision: {self.layers}")
         elif self.layers and self.layers.steps:

@@ -13,7 +13,7 @@ The outputs are known by name. So every node lies in some step, and a kernel tha
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,7 +71,13 @@ class _Search:
         self._graph = graph
         self._trace = trace
         self._ledger = Ledger(graph, inputs)
-        self._outputs = {graph.values[name]: array for name, array in trace.outputs.items()}
+        self._last_writers = {
+            name: index
+            for index, kernel in enumerate(trace.kernels)
+            for name in kernel.tensors
+            if name in trace.outputs
+        }
+        self._misshapen: list[StepVerdict] = []
         self._suspects: dict[ir.Value, int] = {}
         """Oldest first, each with the number of right steps that followed from it."""
         self._writers: dict[ir.Value, int] = {}
@@ -85,24 +91,16 @@ class _Search:
         self._kernel = index
         own = self._nodes_of(kernel)
         arrays = [array for name, array in kernel.tensors.items() if array.size and name not in self._trace.outputs]
-        self._writers |= {self._graph.values[name]: index for name in kernel.tensors if name in self._trace.outputs}
         if len(arrays) > 1:  # one of them may be computed from another
             arrays.sort(key=lambda array: self._depth(array, own))
         for array in arrays:
             self._place(array, own)
+        self._enter_outputs([name for name, writer in self._last_writers.items() if writer == index])
 
     def finish(self) -> LayersVerdict:
-        """Judge the outputs, and drop the suspects that nothing bore out."""
-        misshapen = []
-        for value in sorted(self._outputs, key=self._graph.position):
-            self._kernel = self._writers.get(value, len(self._trace.kernels) - 1)
-            array = self._outputs[value]
-            if value.producer() is None or not isinstance(expected := self._ledger.expect(value).values, np.ndarray):
-                continue
-            if array.shape != expected.shape:
-                misshapen.append(self._ledger.enter(value, array))
-            elif array.size:
-                self._enter_output(value, array)
+        """Judge the outputs that no kernel named, and drop the suspects that nothing bore out."""
+        self._kernel = len(self._trace.kernels) - 1
+        self._enter_outputs(self._trace.outputs.keys() - self._last_writers.keys())
         ledger = self._ledger
         unproven = [value for value, support in self._suspects.items() if not support]
         entries = ledger.entries
@@ -110,9 +108,9 @@ class _Search:
         for value, entry in entries.items():
             if value not in unproven and value not in self._ledger:
                 self._ledger.enter(value, entry.array)
-        return self._verdict(misshapen)
+        return self._verdict()
 
-    def _verdict(self, misshapen: Sequence[StepVerdict]) -> LayersVerdict:
+    def _verdict(self) -> LayersVerdict:
         kernels = self._trace.kernels
         runs: dict[ir.Node, list[int]] = defaultdict(list)
         for index, kernel in enumerate(kernels):
@@ -128,7 +126,7 @@ class _Search:
             involved = {index for node in computing for index in runs[node] if index < writer} | {writer}
             names = tuple(kernels[index].name for index in sorted(involved) if index >= 0)
             steps.append(dataclasses.replace(entry.step, kernels=names))
-        return self._ledger.verdict([*steps, *misshapen])
+        return self._ledger.verdict([*steps, *self._misshapen])
 
     def _nodes_of(self, kernel: KernelTrace) -> list[ir.Node]:
         return list(dict.fromkeys(node for name in kernel.nodes for node in self._named.get(name, ())))
@@ -231,9 +229,19 @@ class _Search:
         self._writers[value] = self._kernel
         return match.layout
 
+    def _enter_outputs(self, names: Iterable[str]) -> None:
+        for value in sorted((self._graph.values[name] for name in sorted(names)), key=self._graph.position):
+            array = self._trace.outputs[walk.name_of(value)]
+            if value.producer() is None or not isinstance(expected := self._ledger.expect(value).values, np.ndarray):
+                continue
+            if array.shape != expected.shape:
+                self._misshapen.append(self._ledger.enter(value, array))
+            elif array.size:
+                self._enter_output(value, array)
+
     def _enter_output(self, value: ir.Value, array: np.ndarray) -> None:
-        if value in self._ledger:
-            self._adopt(self._ledger.without([value]))
+        """It takes the place of any inner tensor that was entered as the same."""
+        self._suspects.pop(value, None)
         nearest = np.inf
         for ledger in self._hypotheses([value]):
             found = ledger.fit(value, array)

@@ -30,6 +30,7 @@ _TF32_ROUNDING = 2.0**-11  # the operands may be truncated
 _TRUNCATION_PER_TERM = 2.0**-26  # tensor cores round their fp32 running sum toward zero
 _TERMS_PER_INSTRUCTION = 16
 _FAST_TANH = 2.0**-18  # the hardware's, which fp32 kernels use too
+_THIN = 8
 _DRAWS = 4
 
 
@@ -282,11 +283,11 @@ def _quantization(call: _Call) -> Any:
     return _discrete(dataclasses.replace(call, noises=[noise, *call.noises[1:]]))
 
 
-def _accumulation(call: _Call, terms: int) -> float:
+def _accumulation(call: _Call, terms: int, per_rounding: int = _TERMS_PER_INSTRUCTION) -> float:
     """The variance that the roundings of a running sum add, as a share of the sum of its terms' squares."""
     variance = FP32_ROUNDING**2 * terms / 2
     if call.arithmetic.fp16_accumulator and storage_of(call.operator.dtypes[0]) == np.float16:
-        variance += call.rounding**2 * terms / _TERMS_PER_INSTRUCTION / 2
+        variance += call.rounding**2 * terms / per_rounding / 2
     return variance
 
 
@@ -302,10 +303,13 @@ def _product(call: _Call) -> Any:
     if not is_continuous(call.result) or (call.operator.kind == "Einsum" and len(call.values) != 2):
         return NotImplemented
     terms = call.terms()
+    # A product with a few rows or columns may be left to the ordinary cores, which round after each term.
+    is_thin = call.result.size * terms <= _THIN * max(call.values[0].size, call.values[1].size)
+    accumulation = _accumulation(call, terms, 1) if is_thin else 0.0
     if call.operator.kind == "Conv":  # at each position of the filter, the channels are padded to whole instructions
         channels = call.values[1].shape[1]
         terms += terms // channels * (-channels % _TERMS_PER_INSTRUCTION)
-    accumulation = _accumulation(call, terms)
+    accumulation = max(accumulation, _accumulation(call, terms))
     if call.tf32 and call.rounding == FP32_ROUNDING:
         accumulation += _TF32_ROUNDING**2
     folding = call.rounding**2 if len(call.noisy) < 2 else 0  # a scale may be folded into the weights
