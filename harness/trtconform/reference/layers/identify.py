@@ -71,12 +71,8 @@ class _Search:
         self._graph = graph
         self._trace = trace
         self._ledger = Ledger(graph, inputs)
-        self._last_writers = {
-            name: index
-            for index, kernel in enumerate(trace.kernels)
-            for name in kernel.tensors
-            if name in trace.outputs
-        }
+        writers = {name: index for index, kernel in enumerate(trace.kernels) for name in kernel.tensors}
+        self._last_writers = {name: writers[name] for name in trace.outputs if name in writers}
         self._misshapen: list[StepVerdict] = []
         self._suspects: dict[ir.Value, int] = {}
         """Oldest first, each with the number of right steps that followed from it."""
@@ -241,6 +237,9 @@ class _Search:
 
     def _enter_output(self, value: ir.Value, array: np.ndarray) -> None:
         """It takes the place of any inner tensor that was entered as the same."""
+        entry = self._ledger.entries.get(value)
+        if entry and value not in self._suspects and np.array_equal(entry.array, array):
+            return
         self._suspects.pop(value, None)
         nearest = np.inf
         for ledger in self._hypotheses([value]):
