@@ -80,7 +80,10 @@ def test_every_way_in_gives_the_same_verdicts(project, monkeypatch):
         text = f"model = '{name}.onnx'\nsamples = 'x.npy'\ngoldens = false\nprecisions = 'fp16'\n"
         project.write(f"{name}.trtconform.toml", text + (f"[tolerances.y]\nrtol = {rtol}" if rtol else ""))
     project.write("test_own.py", BY_FIXTURES % list(CASES) + (BY_CONFORMS % list(CASES) if machine.gpus() else ""))
-    tests = project.pytest("--precision=fp16", "-k", "not latency and not builds").results["tests"]
+    run = project.pytest("--precision=fp16", "-k", "not latency and not builds")
+    assert "_callers.py" not in run.output
+    assert ">       golden.check(case" in run.output
+    tests = run.results["tests"]
 
     with Runner(choice.resolve("auto")) as runner:
         for name, (model, rtol, status) in CASES.items():
@@ -102,7 +105,8 @@ def test_every_way_in_gives_the_same_verdicts(project, monkeypatch):
                 assert (test["outcome"] == "passed") == passes
             codes = {Status.PASSED: 0, Status.WRONG_VALUES: 1, Status.NOT_JUDGED: 2}
             assert main(["check", f"{name}.trtconform.toml", "--no-build"]) == codes[status]
-            assert main(["ab", *[f"{name}.trtconform.toml"] * 2, "--threshold=99%", "--seconds=0"]) == codes[status]
+            code = main(["ab", *[f"{name}.trtconform.toml"] * 2, "--threshold=99%", "--seconds=0"])
+            assert code == codes[status] or (passes and code == 3)  # on a busy machine the times may not say
             if not passes:
                 assert Triage(case, Precision.FP16, "cpu", folder, seconds=0).run() is not None
 

@@ -133,6 +133,8 @@ def _hide_harness_frames(error: pytest.ExceptionInfo[BaseException]) -> None:
     """End the traceback at the caller's line, or for an error in one of our fixtures, at that fixture."""
     frames = error.traceback
     for index, frame in enumerate(frames):
+        if frame.name.startswith("pytest_"):  # one of our hooks, around the test
+            continue
         if Path(frame.path).is_relative_to(_PACKAGE) and not Path(frame.path).is_relative_to(_PACKAGE / "bundle"):
             kept = index + 1 if index == 0 or "_pytest" in Path(frames[index - 1].path).parts else index
             frames[kept - 1]._rawentry.tb_next = None

@@ -11,9 +11,8 @@ from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
 from trtconform.errors import BuildError
 from trtconform.execution.world import World
-from trtconform.graph import walk
 from trtconform.graph.loading import ModelSource
-from trtconform.graph.signature import Profile, Signature
+from trtconform.graph.signature import Profile
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import BETWEEN_ENGINES
 from trtconform.precision import Precision
@@ -68,27 +67,9 @@ class _Building(Generic[B]):
             self.record.note(
                 f"{case.name} has no sharding, so its {world.size} ranks each had a copy of the whole graph"
             )
-        if not case.profiles:
-            self._note_fixed_axes(case, built.signature)
         if self.save_plans and "tensorrt" in self.builder.identity():
             self._save(built, self.save_plans, world)
         return built
-
-    def _note_fixed_axes(self, case: Case, signature: Signature) -> None:
-        """Faults of dynamic shapes cannot show along an axis that has one size in all samples."""
-        fixed = {}
-        for value in walk.real_inputs(case.graph.graph):
-            name = walk.name_of(value)
-            for span in (profile[name] for profile in signature.profiles if name in profile):
-                for axis, title in enumerate(walk.axis_names(value)):
-                    if (signature.inputs[name].shape or ())[axis] is None and span.min[axis] == span.max[axis]:
-                        fixed[title or f"axis {axis} of {name!r}"] = span.min[axis]
-        if fixed:
-            sizes = ", ".join(f"{axis} is {size}" for axis, size in fixed.items())
-            self.record.note(
-                f"{case.name}: the engine is not dynamic where its samples do not vary ({sizes}). "
-                "Give a range with --shape or a profile."
-            )
 
     def _save(self, built: Built, folder: Path, world: World) -> None:
         rank = f"-rank{world.rank}of{world.size}" if built.signature.ranks > 1 else ""

@@ -12,7 +12,7 @@ from trtconform._util.toml import suggestion
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import GIVEN, Case, Precomputed, Sample, Step
 from trtconform.errors import InputError
-from trtconform.graph import fp32_regions
+from trtconform.graph import fp32_regions, walk
 from trtconform.graph.footprint import least_bytes
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
@@ -68,9 +68,26 @@ class LoadedModel:
             notes.append(
                 f"{self.spec.title} is in {self.own_precision}; for other precisions it is widened and retyped"
             )
+        if not (self.ranges or self.spec.outputs) and (fixed := self._fixed_axes()):
+            sizes = ", ".join(f"{axis} is {size}" for axis, size in fixed.items())
+            notes.append(
+                f"{self.spec.title}: the engine is not dynamic where its samples do not vary ({sizes}). "
+                "Give a range with --shape or [[profiles]]."
+            )
         if self.sharded:
             notes.append(f"{self.spec.title} came sharded, so it is held against itself and not the unsharded model")
         return notes + [f"{self.spec.title}: the sample {name!r} is left out" for name in self.spec.skip]
+
+    def _fixed_axes(self) -> dict[str, int]:
+        """The dynamic axes that have one size in all samples. Faults of dynamic shapes cannot show along them."""
+        fixed = {}
+        for value in walk.real_inputs(self.files.graph.graph):
+            name = walk.name_of(value)
+            for axis, title in enumerate(walk.axis_names(value)):
+                sizes = {step.sample.inputs[name].shape[axis] for step in self.steps}
+                if (self.signature.inputs[name].shape or ())[axis] is None and len(sizes) == 1:
+                    fixed[title or f"axis {axis} of {name!r}"] = sizes.pop()
+        return fixed
 
     def _ranges(self) -> list[dict[str, Range]]:
         """By profile. With samples of the user's own and no profile, there are none and nothing is generated."""
