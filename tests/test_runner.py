@@ -17,6 +17,7 @@ from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Precomputed
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.result import BUILD_ONLY
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here
 from trtconform.tools.triage.blame import Triage
@@ -36,7 +37,7 @@ def undefined():
 
 def empty():
     op = GraphBuilder("empty")
-    op("Slice", op.input("x", [4, 32]), [0], [0], name="y")
+    op("Slice", op.input("x", [4, 32]), [0], [0], [0], name="y")
     return op.model({"y": [0, 32]})
 
 
@@ -198,6 +199,16 @@ def test_a_crash_is_a_result_and_that_of_the_oracle_is_not_the_engines():
 def test_bad_arguments_are_refused(arguments, words):
     with pytest.raises(InputError, match=words):
         trtconform.run(**{"case": Case("mlp", zoo.mlp(), steps=[Step(sample())])} | arguments)
+
+
+@pytest.mark.builder
+def test_a_worker_takes_the_same_plugin_twice():
+    plugin = Plugin("Ramp", creator="rule_breakers:CreatorOfHonest", reference=lambda x: x)
+    op = GraphBuilder("ramp")
+    op.nodes.append(plugin.node([op.input("x", [2, 3, 4, 8])], ["y"]))
+    case = Case("ramp", op.model({"y": [2, 3, 4, 8]}), plugins=[plugin])
+    with Runner(BUILD_ONLY) as runner:
+        assert [runner.run(case, Precision.FP32).status for _ in range(2)] == [Status.BUILT] * 2
 
 
 SHARDED = """

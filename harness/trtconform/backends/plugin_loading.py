@@ -1,6 +1,7 @@
 """Loading a user's plugins, with or without TensorRT."""
 
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Iterable
@@ -65,6 +66,10 @@ def portable_sources(plugins: Iterable[Plugin]) -> list[Library | str]:
     return found
 
 
+_load_once = functools.cache(load_plugin)
+"""A text may name a new creator each time it is resolved, which TensorRT would take for a clash."""
+
+
 @dataclass(frozen=True)
 class PortablePlugins:
     """What a worker has to load to have the plugins that some graphs use."""
@@ -87,8 +92,8 @@ class PortablePlugins:
     def load(self) -> None:
         """In the worker."""
         for text, folder in self.named:
-            load_plugin(text, folder)
+            _load_once(text, folder)
         for creator in self.creators:
-            load_plugin(creator)
+            _load_once(creator)
         if self.pickled:
             catalog.register(*cloudpickle.loads(self.pickled))
