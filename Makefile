@@ -15,6 +15,8 @@ PINS := $(if $(and $(filter 9.0,$(CAPABILITY)),$(findstring rtx,$(EXTRAS))),tens
 run: .venv/installed-$(EXTRAS)
 	@$(BIN)/pytest $(if $(filter -v% --verbose,$(ARGS)),,--quiet) $(ARGS)
 
+# The tests start hundreds of processes, each of which would otherwise compile the package.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: lint
 	$(BIN)/pytest tests --benchmark-disable --numprocesses 2 --dist worksteal $(ARGS)
 	$(BIN)/pytest suites --benchmark-disable $(ARGS)

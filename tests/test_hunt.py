@@ -11,17 +11,19 @@ import time
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import FINDINGS
-from trtconform import Precision
+from trtconform import Precision, retype, tensors
 from trtconform.backends import choice, machine
 from trtconform.case import Precomputed
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.graph.signature import Signature
 from trtconform.precision import DEFAULT_PRECISIONS
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.run import Runner
@@ -41,12 +43,25 @@ def recipe_of(seed, trial):
 
 
 @given(st.integers(0, 10**6), st.integers(0, 10**6))
-def test_a_generated_graph_is_valid_and_an_honest_engine_passes(seed, trial):
+def test_a_generated_graph_is_valid_and_tells_a_sound_engine_from_a_wrong_one(seed, trial):
     recipe = recipe_of(seed, trial)
     made, case = realize(recipe)
     assert made == recipe and case.digest == realize(recipe_of(seed, trial))[1].digest
-    onnx.checker.check_model(case.unrolled().model, full_check=True)
-    assert not run_on_cpu(case.unrolled(), recipe.precision).failed
+    whole = case.unrolled().replace(samples=case.samples[:1])
+    onnx.checker.check_model(whole.model, full_check=True)
+
+    # Unlike the baseline, this engine fuses what it can, computes in fp32, and rounds only its outputs.
+    session = onnxruntime.InferenceSession(whole.model.SerializeToString())
+    types = Signature.of(retype(whole.graph, recipe.precision, keep_fp32=whole.keep_fp32).graph).outputs
+    fused = dict(zip(types, session.run(None, dict(whole.samples[0].inputs)), strict=True))
+
+    def judged(change):
+        outputs = {name: tensors.convert(change(values), types[name].dtype) for name, values in fused.items()}
+        return run_on_cpu(whole.replace(outputs=[Precomputed(outputs)]), recipe.precision)
+
+    sound = judged(lambda values: values)
+    assert not sound.failed, f"{recipe}: {sound}"
+    assert not sound.passed or judged(lambda values: 1.5 * values + 1).failed, str(recipe)
 
 
 def test_the_graphs_vary_and_are_the_same_in_every_process():

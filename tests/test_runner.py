@@ -17,6 +17,8 @@ from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Precomputed
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.reporting import digest
+from trtconform.reporting.results import make_entry
 from trtconform.result import BUILD_ONLY
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here
@@ -137,6 +139,16 @@ def test_an_output_that_is_always_empty_is_refused(tmp_path, monkeypatch, capsys
     assert not (tmp_path / "golden").exists()
 
 
+def test_two_checks_in_one_folder_keep_their_own_verdicts(project):
+    zoo.saved(zoo.mlp(), project.folder)
+    right = open_engine(zoo.mlp(), Precision.FP32).run({"x": X})["y"]
+    for name, values in {"x": X, "right": right, "zeros": 0 * right}.items():
+        np.save(project.folder / name, values)
+    check = [sys.executable, "-m", "trtconform", "check", "model.onnx", "--inputs=x.npy"]
+    both = [subprocess.Popen([*check, f"--outputs={name}.npy"], cwd=project.folder) for name in ("zeros", "right")]
+    assert [process.wait(120) for process in both] == [1, 0]
+
+
 def test_an_output_that_is_empty_in_one_sample_is_judged_by_the_others():
     case = Case("mlp", zoo.mlp(), [sample("none", X[:0]), sample()])
     result = run_here(case, Precision.FP16, "cpu")
@@ -169,6 +181,8 @@ def test_ranks_are_sharded_or_said_to_be_copies():
     assert {check.rank for check in sharded.checks} == {0, 1}
     assert [build.copy for build in (*sharded.builds, *copies.builds)] == [False, False, True, True]
     assert "each had a copy of the whole graph" in str(copies)
+    (row,) = digest.grid([make_entry("test", "passed", None, 0, copies.as_json())])[1:]
+    assert row[-1].startswith("ok as copies")
 
 
 def test_a_crash_is_a_result_and_that_of_the_oracle_is_not_the_engines():

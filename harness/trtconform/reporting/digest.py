@@ -80,7 +80,8 @@ def _cell(tests: Sequence[Json]) -> str:
         return f"{_cell([test for test in tests if test['outcome'] != 'xfailed'])}; {known} known to fail"
     passed = [test for test in tests if test["outcome"] == "passed"]
     if any(map(evidence.judged, passed)):
-        words = ["ok"]
+        builds = [build for test in passed for build in test["builds"]]
+        words = ["ok as copies" if builds and all(build.get("copy") for build in builds) else "ok"]
         if (error := evidence.error(*passed)) is not None:
             words.append(f"error {relative_error(error)}")
         if (headroom := evidence.headroom(*passed)) is not None:
