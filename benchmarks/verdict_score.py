@@ -1,6 +1,6 @@
 """Faults caught and false alarms, for trtconform and for its peers' default rules, on the same outputs.
 
-python -m benchmarks.verdict_score fp16
+python -m benchmarks.verdict_score PRECISION [held-out]
 """
 
 import os
@@ -56,12 +56,12 @@ def trials(subjects, precision, backend):
                 yield Trial.of(case, index, precision, engine.run(sample.inputs)["output"])
 
 
-def main(precision):
+def main(precision, groups):
     os.environ[tf32.REQUEST] = str(int(precision == Precision.TF32))
     backend = choice.open_backend("auto")
     smallest = defaultdict(list)
     print(precision, headline(describe(backend.name)))
-    for title, subjects in (("calibration", CALIBRATION), ("held out", HELD_OUT)):
+    for title, subjects in groups.items():
         alarms, caught, missed, hidden = Counter(), Counter(), Counter(), Counter()
         honest = faults = 0
         tightest = (1.0, "")
@@ -89,4 +89,5 @@ def main(precision):
 
 
 if __name__ == "__main__":
-    main(Precision.parse(sys.argv[1]))
+    calibration = {} if sys.argv[2:] == ["held-out"] else {"calibration": CALIBRATION}
+    main(Precision.parse(sys.argv[1]), calibration | {"held out": HELD_OUT})

@@ -200,3 +200,19 @@ def test_a_golden_keeps_what_may_tip(tmp_path):
         update(golden)
         assert assess(on_cpu(model, inputs, "bf16"), golden.load())
         assert update(golden) is None
+
+
+def test_decisions_beside_a_sequence_and_a_list_of_fixed_length():
+    op, logits = after_logits()
+    first = op(
+        "SequenceAt",
+        op("SplitToSequence", logits, [4, 20], axis=1),
+        op("Min", op("ArgMax", op("Reshape", logits, [-1]), keepdims=0), 0),
+    )
+    op("Neg", first, name="y")
+    count = int((LOGITS > 1).sum())
+    op("Reshape", op("NonZero", op("Greater", logits, 1.0)), [2 * count], name="where")
+    model = op.model({"y": [200, 4], "where": [2 * count]}, {"where": np.int64})
+    outputs = {"y": -LOGITS[:, :4].astype(np.float16), "where": np.ravel(np.nonzero(LOGITS > 1))}
+    assert judge(model, X, outputs)
+    assert not judge(model, X, outputs | {"where": outputs["where"][::-1]})

@@ -260,7 +260,9 @@ def test_the_ceiling_holds_however_wide_the_budget_is():
     noise = dataclasses.replace(expected.budget.noise, rows=expected.budget.noise.rows * 1e4)
     wide = dataclasses.replace(expected, budget=dataclasses.replace(expected.budget, noise=noise))
     verdict = assess({"output": output[::-1]}, dataclasses.replace(expectation, outputs={"output": wide}))
-    assert not verdict and "ceiling" in str(verdict)
+    assert not verdict
+    assert "ceiling" in str(verdict)
+    assert "the graph is too sensitive for fp16" in str(verdict)
 
 
 def test_explicit_tolerances_replace_the_budget():

@@ -135,6 +135,9 @@ class _Rule:
         over = sorted(((share, check) for check, share in found.usage.items() if share > 1), reverse=True)
         if not over:
             return lines
+        if [check for _, check in over] == ["ceiling"]:
+            advice = f"rounding alone explains this: the graph is too sensitive for {self.precision}"
+            found = dataclasses.replace(found, details=[advice])
         where = f" in the {which}" if which == _SMALL else ""
         checks = ", ".join(f"{check} {share:.3g}×" for share, check in over)
         return [

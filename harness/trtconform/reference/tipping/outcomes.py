@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.compare.expected import Alternatives, Pool, Records, Ties
+from trtconform.errors import BuildError
 from trtconform.graph import decisions, walk
 from trtconform.graph.decisions import LISTS, deciding_values, ranked_axis
 from trtconform.graph.extract import extract, inputs_of
@@ -24,6 +25,7 @@ from trtconform.reference.tipping.steering import Compute, Lean
 Arrays = dict[str, np.ndarray]
 
 _SELECTIONS = LISTS | {"TopK"}
+_MAKE_SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceErase"}
 _MOST_LEANS = 33
 _MOST_RUNS_OF_A_POOL = 16
 _DRAWS = 4
@@ -53,6 +55,9 @@ class Decisions:
         """By output, a ranking of which that is all. Its ties are judged from the scores."""
         self.nodes = [node for node in found if node not in self.ranked.values()]
         moved = {*self.nodes, *decisions.downstream(model.graph, self.nodes)}
+        for node in reversed(model.graph):  # only tensors can be fed, so a sequence is made again
+            if node.op_type in _MAKE_SEQUENCES and not moved.isdisjoint(node.outputs[0].consumers()):
+                moved.add(node)
         self.tail = [node for node in model.graph if node in moved]
         self.sources = [value for value in inputs_of(self.tail) if not value.is_initializer()]
         self.results = [walk.name_of(node.outputs[-1]) for node in self.nodes]
@@ -158,7 +163,7 @@ class Tipping:
         return any(not np.array_equal(result, exact, equal_nan=True) for result in tipped)
 
     def _run(self, lean: Lean | None, forced: tuple[ir.Node, np.ndarray] | None = None, *, select: bool) -> Arrays:
-        """The outputs. Selections tip too if `select`, but one that is `forced` takes the indices given."""
+        """The outputs, if any. Selections tip too if `select`; one that is `forced` takes the indices given."""
         nodes = {walk.name_of(node.outputs[-1]): node for node in self._graph.nodes}
 
         def steer(copy: ir.Node, inputs: Sequence[Any], compute: Compute) -> Sequence[Any]:
@@ -174,7 +179,10 @@ class Tipping:
         graph = self._graph
         tail = extract(graph.model, graph.tail, self._outputs, graph.types)
         feeds = {name: self._exact[name] for name in map(walk.name_of, graph.sources)}
-        return evaluate(tail, feeds, steer=steer).values
+        try:
+            return evaluate(tail, feeds, steer=steer).values
+        except BuildError:  # a list of another length may not fit what it is combined with
+            return {}
 
     def _decide(self, node: ir.Node, inputs: Sequence[Any], lean: Lean, compute: Compute) -> Sequence[Any]:
         if node.op_type == "NonMaxSuppression" or inputs[0].dtype != np.float64 or not inputs[0].size:
@@ -189,7 +197,9 @@ class Tipping:
         draws = [self._run(Lean(seed=f"draw/{draw}"), select=True) for draw in range(_DRAWS)]
         for name in names:
             exact = self._exact[name]
-            listed, drawn = ([run[name] for run in kind if _differs(run[name], exact)] for kind in (runs, draws))
+            listed, drawn = (
+                [run[name] for run in kind if _differs(run.get(name, exact), exact)] for kind in (runs, draws)
+            )
             if not listed and not drawn:
                 continue
             if all(np.any([_same(draw, other) for other in (exact, *listed)], 0).all() for draw in drawn):
@@ -203,7 +213,7 @@ class Tipping:
         """An output has a record for each selected index if reversing the indices reverses it."""
         for lean in leans:
             self._run(lean, select=False)
-        if not (selection := self._selection(node)):
+        if not self._seen[node] or not (selection := self._selection(node)):
             return
         candidates, pool = selection
         chosen = self._exact[walk.name_of(node.outputs[-1])]
@@ -214,6 +224,8 @@ class Tipping:
         )
         runs = [[self._run(lean, (node, taken), select=False) for taken in indices] for lean in leans]
         reverse = self._run(None, (node, np.flip(indices[0], axis).copy()), select=False)
+        if not reverse or not all(run for own in runs for run in own):
+            return
         for name, forward in runs[0][0].items():
             counts = (chosen.shape[axis], indices[0].shape[axis])
             slot_axis = _slot_axis(self._exact[name], forward, reverse[name], len(pool.required), counts)
@@ -274,6 +286,7 @@ def _covering(bounds: Bounds, seen: Sequence[np.ndarray]) -> Bounds:
     moved = [
         bounds.moved_to(tensors.wide(values), in_place=True) for values in seen if values.shape == bounds.exact.shape
     ]
+    moved.append(bounds)
     return Bounds(np.min([own.low for own in moved], 0), bounds.exact, np.max([own.high for own in moved], 0))
 
 
