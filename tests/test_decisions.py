@@ -216,3 +216,17 @@ def test_decisions_beside_a_sequence_and_a_list_of_fixed_length():
     outputs = {"y": -LOGITS[:, :4].astype(np.float16), "where": np.ravel(np.nonzero(LOGITS > 1))}
     assert judge(model, X, outputs)
     assert not judge(model, X, outputs | {"where": outputs["where"][::-1]})
+
+
+def test_an_engine_is_not_blamed_for_the_near_ties_of_an_earlier_selection():
+    op, logits = after_logits()
+    top_k(op, op("Reshape", logits, [-1]), 500)
+    rescored = op("Gather", seeded.normal("second stage", (200 * 24,)), "best")
+    op.nodes.append(helper.make_node("TopK", [rescored, op.constant([400])], ["y", "places"]))
+    op("Gather", "best", "places", name="chosen")
+    model = op.model({"y": [400], "chosen": [400]}, {"chosen": np.int64})
+    assert judge(model, X, on_cpu(model, X, "fp32"), "fp32")
+    verdict = judge(model, X, on_cpu(model, X, "bf16"), "bf16")
+    assert not verdict
+    assert all(output.unstable for output in verdict.outputs if output.wrong)
+    assert "near ties at node 'top' (TopK)" in str(verdict)

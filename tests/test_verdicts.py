@@ -435,3 +435,16 @@ def test_the_baseline_rounds_after_slices_whose_axes_are_declared():
     model.graph.value_info.append(onnx.helper.make_tensor_value_info(axes, onnx.TensorProto.INT64, [1]))
     verdict = judge(model, {"x": seeded.normal("x", (64,))}, {"y": np.zeros((1, 64), np.float16)})
     assert "The first to go wrong is node 'large'" in str(verdict)
+
+
+def test_the_gpus_tanh_is_allowed_after_an_fp32_product():
+    case = DELICATE["tanh-k32"]()
+    expected = Expected(case.model, case.samples[0].inputs, "fp32")
+    exact = expected.values["output"]
+    approximate, coarse = (
+        {"output": (exact * (1 + seeded.normal("tanh", exact.shape, size))).astype(np.float32)}
+        for size in (4.3e-6, 4e-5)
+    )
+    assert expected.judge(approximate)
+    assert not expected.judge(approximate, arithmetic=Arithmetic.ieee())
+    assert not expected.judge(coarse)

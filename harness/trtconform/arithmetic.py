@@ -11,7 +11,8 @@ class Arithmetic:
 
     Args:
         fp16_accumulator: An fp16 matrix product or convolution may keep its running sum in fp16.
-        truncating_accumulator: An fp32 running sum may be rounded toward zero, as tensor cores do.
+        truncating_accumulator: An fp32 running sum may be rounded toward zero, as tensor cores do, and a Tanh in
+            a graph with products may be the GPU's approximation.
 
     Example:
         >>> trtconform.judge("model.onnx", inputs, torch_outputs, "fp16", arithmetic=Arithmetic.ieee())

@@ -70,7 +70,21 @@ def assess(
             verdict = rule.by_budget(name, actual, expected)
         exact = expectation.outputs[name]
         verdicts.append(dataclasses.replace(verdict, vacuous=exact.vacuous, all_zero=exact.all_zero))
-    return Verdict(tuple(verdicts))
+    return Verdict(tuple(_unless_selection_is_open(verdict, expectation) for verdict in verdicts))
+
+
+def _unless_selection_is_open(verdict: OutputVerdict, expectation: Expectation) -> OutputVerdict:
+    """Such an output does not pass, but the engine need not be at fault."""
+    expected = expectation.outputs.get(verdict.name)
+    if not (expected and expected.open_selection and (verdict.usage or verdict.misshapen) and verdict.wrong):
+        return verdict
+    if verdict.tolerance:
+        return verdict
+    reason = (
+        f"cannot be judged: in {expectation.precision}, near ties at {expected.open_selection} may change what later "
+        "nodes select. Keep what it ranks in fp32, or end the graph there. Against the oracle's selection it"
+    )
+    return dataclasses.replace(verdict, problems=(reason, *verdict.problems), unstable=True)
 
 
 def _wrong_form(actual: Tensor, expected: ExpectedOutput) -> str | None:

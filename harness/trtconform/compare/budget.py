@@ -16,6 +16,8 @@ from trtconform.tensors import Tensor
 _SPARSE_BELOW = 16
 _MOST_LEVELS = 3
 """How many times the small values are split off from the rest."""
+_LARGEST_DRAW = 4.0
+"""Of one cause of errors, in standard deviations."""
 _LOST = 0.3
 """Small values of which the baseline loses this share are the remains of a cancellation, or have underflowed."""
 
@@ -248,8 +250,9 @@ def _noise_over_runs(oracle: np.ndarray, runs: Sequence[np.ndarray]) -> np.ndarr
         energy = np.trace(products, axis1=1, axis2=2)
         products /= np.maximum(energy, np.finfo(float).tiny)[:, None, None]
         alignment = (freedom * (products**2).sum((1, 2)) - 1) / (freedom - 1)
-        causes = 1 / np.clip(alignment, 1 / width, 1)
-        noise[chunks[0][0]] = np.maximum(overall, np.sqrt(energy / freedom / width) * few(causes))
+        main_cause = np.clip(alignment - 1 / width, 0, 1) ** 0.25  # its share of the RMS
+        inflation = np.maximum(few(width), np.hypot(1, _LARGEST_DRAW * main_cause))
+        noise[chunks[0][0]] = np.maximum(overall, np.sqrt(energy / freedom / width) * inflation)
     return noise
 
 

@@ -101,6 +101,8 @@ class ExpectedOutput:
     ties: Ties | None = None
     alternatives: Alternatives | None = None
     records: Records | None = None
+    open_selection: str | None = None
+    """A node whose near ties can change the output in ways that are not listed here."""
     also_as: np.dtype | None = None
     """Another type that it may come in."""
 

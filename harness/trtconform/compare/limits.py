@@ -21,6 +21,8 @@ TRUNCATION_PER_TERM = 0.25 * Precision.FP32.roundoff
 """Tensor cores round their fp32 running sum toward zero. It shrinks by up to 0.15 roundoffs a term."""
 TRUNCATION_SCATTER = 0.6
 """The RMS of the errors that are left besides the shrinkage, as a share of it."""
+TANH_ERROR = 1e-5
+"""A Tanh that is fused into an fp32 product is the GPU's approximation, with an RMS error of 4.3e-6 of its value."""
 _FP16_STEP = 16
 """An fp16 accumulator is rounded after this many terms."""
 

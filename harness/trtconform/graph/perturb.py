@@ -13,12 +13,14 @@ OPERANDS = {**dict.fromkeys(TENSOR_CORE_OPERATORS, (0,)), "Attention": (0, 2)}
 """By operator, the inputs whose errors go through its products."""
 FUNCTIONS = ("Sigmoid", "Gelu")
 """Kernels find their small values as a difference of two that are near 1."""
+APPROXIMATED = ("Tanh",)
+"""Their error is in proportion to their value."""
 _GELU_IS_ZERO = 5.0
 
 
 @dataclass(frozen=True)
 class Site:
-    """One place with an error. It is ``amplitude * sin(frequency * log|x|)``, which looks random."""
+    """One place with an error. It is ``amplitude * sin(frequency * (1 + log|x|))``, which looks random."""
 
     operator: str
     label: str
@@ -31,6 +33,7 @@ class Site:
     """A product's operand is multiplied by this plus the error. A function has none: the error is added to it."""
     grid: str | None = None
     """A half result is multiplied by this before it is rounded, and divided by it after: it rounds to other steps."""
+    after_softmax: bool = False
 
 
 @dataclass
@@ -55,7 +58,8 @@ class Perturber:
             inputs = (walk.name_of(amplitude), walk.name_of(frequency), gain.name if gain else None)
             self.sites.append(Site(node.op_type, walk.label(node), dtype, *inputs))
             size = op("Min", op("Max", op("Abs", x), op.constant(1e-30)), op.constant(1e30))
-            return op("Mul", op("Sin", op("Mul", op("Log", size), frequency)), amplitude)
+            phase = op("Mul", op("Add", op("Log", size), op.constant(1.0)), frequency)
+            return op("Mul", op("Sin", phase), amplitude)
 
         if node.op_type in OPERANDS:
             for index in OPERANDS[node.op_type]:
@@ -63,6 +67,7 @@ class Perturber:
                 assert x is not None
                 gain = scalar("gain")
                 moved = op("Mul", x, op("Add", error(x, gain), gain))
+                self.sites[-1] = replace(self.sites[-1], after_softmax=_comes_from_softmax(x))
                 types[moved] = dtype
                 node.replace_input_with(index, moved)
             node.prepend(op)
@@ -73,10 +78,19 @@ class Perturber:
                 (widened,) = narrowed.outputs[0].consumers()
                 redirect(node.outputs[0], names, "Mul", node.outputs[0], grid)
                 types[redirect(widened.outputs[0], names, "Div", widened.outputs[0], grid)] = dtype
-        elif node.op_type in FUNCTIONS:
+        elif node.op_type in FUNCTIONS or (node.op_type in APPROXIMATED and dtype == FLOAT):
             x = walk.reads(node)[0]
             change = error(x, None)
             if node.op_type == "Gelu":
                 change = op("Mul", change, op("Min", op("Abs", x), op.constant(_GELU_IS_ZERO)))
+            elif node.op_type in APPROXIMATED:
+                change = op("Mul", change, op(node.op_type, x))
             node.prepend(op)
             types[redirect(node.outputs[0], names, "Add", node.outputs[0], change)] = dtype
+
+
+def _comes_from_softmax(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is not None and node.op_type == "Cast":
+        return _comes_from_softmax(walk.reads(node)[0])
+    return node is not None and node.op_type == "Softmax"

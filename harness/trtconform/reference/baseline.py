@@ -11,10 +11,10 @@ import onnx_ir as ir
 from trtconform import seeded, tensors
 from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.compare.budget import Budget, measure_budget
-from trtconform.compare.limits import ONE_ROUNDING, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
+from trtconform.compare.limits import ONE_ROUNDING, TANH_ERROR, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
 from trtconform.execution.world import World
 from trtconform.graph import quantized
-from trtconform.graph.perturb import OPERANDS, Perturber, Site
+from trtconform.graph.perturb import APPROXIMATED, OPERANDS, Perturber, Site
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, numpy_type
@@ -128,8 +128,12 @@ class Baseline:
         roundoff = float(ml_dtypes.finfo(numpy_type(site.dtype)).eps) / 2
         if site.operator == "Sigmoid":  # ONNX Runtime's is that far off, however small its value is
             return Precision.FP32.roundoff
+        if site.operator in APPROXIMATED:
+            return 0.0
         if site.operator == "Gelu":  # ONNX defines it by 1 + erf, and each step may be rounded
             return roundoff / 4
+        if site.after_softmax and site.dtype == ir.DataType.FLOAT16:  # fused attention sums and rescales them in fp16
+            return roundoff
         if site.dtype == FLOAT and self._precision == Precision.TF32:
             roundoff = Precision.TF32.roundoff
         return ONE_ROUNDING * roundoff
@@ -144,6 +148,8 @@ class Baseline:
         sizes = self._rounded_anew(run)
         spared = seeded.integers(f"truncation/{run}", (len(self._sites),), 2) * (run % 3 == 2)
         for site, is_spared in zip(self._sites, spared, strict=True):
+            if site.operator in APPROXIMATED:
+                sizes[site.amplitude] = _PEAK * TANH_ERROR
             if site.gain:
                 shrinkage = TRUNCATION_PER_TERM * evaluation.products.get(site.label, 0)
                 sizes[site.gain] = 1.0 if is_spared else 1 - shrinkage

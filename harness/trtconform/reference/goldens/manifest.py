@@ -43,6 +43,8 @@ def encode(expectation: Expectation, keep: Callable[[str, str, np.ndarray], Json
         if output.alternatives:
             arrays["alternatives"] = output.alternatives.values
             entry["between"] = output.alternatives.between
+        if output.open_selection:
+            entry["open_selection"] = output.open_selection
         if output.records:
             entry["records"] = _encode_records(output.records, arrays)
         outputs[name] = entry | {"files": {role: keep(name, role, values) for role, values in arrays.items()}}
@@ -69,6 +71,7 @@ def decode(manifest: Json, fetch: Callable[[Json], np.ndarray]) -> Expectation:
             ties=Ties(arrays["scores"], entry["ranked_axis"], arrays["tie-margins"]) if "scores" in arrays else None,
             alternatives=Alternatives(arrays["alternatives"], entry["between"]) if "between" in entry else None,
             records=_decode_records(entry["records"], arrays) if "records" in entry else None,
+            open_selection=entry.get("open_selection"),
         )
     return Expectation(Precision(manifest["precision"]), outputs, manifest["oracle"], manifest["unfit"])
 

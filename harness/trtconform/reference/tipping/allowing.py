@@ -20,6 +20,7 @@ def with_outcomes(
     name: str, output: ExpectedOutput, outcomes: Outcomes, runs: Runs, precision: Precision
 ) -> ExpectedOutput:
     """`output`, which was measured with the oracle's decisions."""
+    output = replace(output, open_selection=outcomes.unlisted.get(name))
     if name in outcomes.ties:
         return replace(output, budget=None, ties=outcomes.ties[name])
     if name in outcomes.alternatives:

@@ -16,7 +16,7 @@ from trtconform.graph.decisions import LISTS, deciding_values, ranked_axis
 from trtconform.graph.extract import extract, inputs_of
 from trtconform.graph.types import Types, element_types
 from trtconform.precision import Precision
-from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.reference.oracle.evaluate import Steer, evaluate
 from trtconform.reference.oracle.kernels import Kernel
 from trtconform.reference.tipping import pools, steering
 from trtconform.reference.tipping.bounds import Bounds, Margins, is_computed, lineage
@@ -28,7 +28,28 @@ _SELECTIONS = LISTS | {"TopK"}
 _MAKE_SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceErase"}
 _MOST_LEANS = 33
 _MOST_RUNS_OF_A_POOL = 16
+_NODES_OF_ALL_LEANS = 3000
+"""A long tail is run in fewer ways."""
 _DRAWS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """Some nodes and all that follow from them, with the tensors that they take from the rest of the graph."""
+
+    nodes: list[ir.Node]
+    sources: list[ir.Value]
+    outputs: list[ir.Value]
+
+    @classmethod
+    def after(cls, model: ir.Model, first: Sequence[ir.Node]) -> "Tail":
+        members = {*first, *decisions.downstream(model.graph, first)}
+        for node in reversed(model.graph):  # only tensors can be fed, so a sequence is made again
+            if node.op_type in _MAKE_SEQUENCES and not members.isdisjoint(node.outputs[0].consumers()):
+                members.add(node)
+        nodes = [node for node in model.graph if node in members]
+        sources = [value for value in inputs_of(nodes) if not value.is_initializer()]
+        return cls(nodes, sources, [value for value in model.graph.outputs if value.producer() in members])
 
 
 class Decisions:
@@ -54,12 +75,7 @@ class Decisions:
         }
         """By output, a ranking of which that is all. Its ties are judged from the scores."""
         self.nodes = [node for node in found if node not in self.ranked.values()]
-        moved = {*self.nodes, *decisions.downstream(model.graph, self.nodes)}
-        for node in reversed(model.graph):  # only tensors can be fed, so a sequence is made again
-            if node.op_type in _MAKE_SEQUENCES and not moved.isdisjoint(node.outputs[0].consumers()):
-                moved.add(node)
-        self.tail = [node for node in model.graph if node in moved]
-        self.sources = [value for value in inputs_of(self.tail) if not value.is_initializer()]
+        self.tail = Tail.after(model, self.nodes)
         self.results = [walk.name_of(node.outputs[-1]) for node in self.nodes]
         lineages = [list(lineage(value)) for node in found for value in deciding_values(node)]
         rounded = [line[-1] for line in lineages if is_computed(line[-1]) and line[-1] in self.types]
@@ -67,7 +83,7 @@ class Decisions:
         """What the baseline has to return."""
         operands = [value for line in lineages for step in line[:-1] for value in _reads(step.producer())]
         settings = [value for node in found for value in walk.reads(node)]
-        self.needed = [*map(walk.name_of, dict.fromkeys([*self.sources, *operands, *settings])), *self.results]
+        self.needed = [*map(walk.name_of, dict.fromkeys([*self.tail.sources, *operands, *settings])), *self.results]
         """What the oracle has to return."""
 
 
@@ -86,6 +102,8 @@ class Outcomes:
     """Where decisions mix, and their outcomes cannot be listed: how far each element moved. For records, each field."""
     doubtful: list[ir.Value] = dataclasses.field(default_factory=list)
     """The rounded tensors whose bounds let a decision tip."""
+    unlisted: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For an output that may rightly be yet otherwise: the selection that makes it so."""
 
 
 class Tipping:
@@ -105,7 +123,6 @@ class Tipping:
         selections = [node for node in graph.nodes if node.op_type in _SELECTIONS]
         self._reordered = set(decisions.downstream(graph.model.graph, selections))
         self._seen: dict[ir.Node, list[Sequence[Any]]] = {node: [] for node in selections}
-        self._outputs = [value for value in graph.model.graph.outputs if value.producer() in set(graph.tail)]
 
     def outcomes(self) -> Outcomes:
         found = Outcomes()
@@ -117,15 +134,27 @@ class Tipping:
             doubtful = [node for node in self._graph.nodes if self._can_tip(node, leans)]
             for node in (*doubtful, *self._graph.ranked.values()):
                 found.doubtful += [list(lineage(value))[-1] for value in deciding_values(node)]
-            if not doubtful or not self._outputs:
+            if not doubtful or not self._graph.tail.outputs:
                 return found
             reached = {*doubtful, *decisions.downstream(self._graph.model.graph, doubtful)}
             if selections := [node for node in self._seen if node in reached]:
-                others = any(node.op_type not in _SELECTIONS for node in self._graph.nodes)
+                others = any(node.op_type not in _SELECTIONS for node in doubtful)
                 self._add_records(selections[-1], [None, *leans] if others else [None], found)
-            if names := [name for name in map(walk.name_of, self._outputs) if name not in found.records]:
+            if names := [name for name in map(walk.name_of, self._graph.tail.outputs) if name not in found.records]:
                 self._add_alternatives(names, leans, found)
+            self._add_unlisted(selections, found)
         return found
+
+    def _add_unlisted(self, selections: Sequence[ir.Node], found: Outcomes) -> None:
+        """Only the last selection is matched by its records, and no list of another length is an alternative."""
+        for node in selections:
+            selection = self._selection(node)
+            if selection and not (selection[1].latest >= 0)[~selection[1].required].any():
+                continue
+            for name in map(walk.name_of, Tail.after(self._graph.model, [node]).outputs):
+                matched = name in found.records
+                if (matched and node is not selections[-1]) or (not matched and node.op_type in LISTS):
+                    found.unlisted.setdefault(name, walk.describe(node))
 
     def _leans(self) -> list[Lean]:
         """Enough for every contender of an ArgMax, and for every integer within the bounds of a value."""
@@ -134,7 +163,7 @@ class Tipping:
             values = self._bounds[node][0]
             if node.op_type in ("ArgMax", "ArgMin") and values.exact.size:
                 count = max(count, int(steering.contenders(node, values).sum(ranked_axis(node)).max()) - 1)
-        half = min(count, _MOST_LEANS) // 2
+        half = max(1, min(count, _MOST_LEANS, _NODES_OF_ALL_LEANS // max(1, len(self._graph.tail.nodes))) // 2)
         return [Lean(step / half, step + half + 1) for step in range(-half, half + 1)]
 
     def _steps(self) -> int:
@@ -162,26 +191,46 @@ class Tipping:
         tipped = (steering.decide(node, inputs, bounds, lean, kernel.run)[0] for lean in leans)
         return any(not np.array_equal(result, exact, equal_nan=True) for result in tipped)
 
-    def _run(self, lean: Lean | None, forced: tuple[ir.Node, np.ndarray] | None = None, *, select: bool) -> Arrays:
-        """The outputs, if any. Selections tip too if `select`; one that is `forced` takes the indices given."""
+    def _run(self, lean: Lean | None, *, select: bool = True, also: Sequence[ir.Value] = ()) -> Arrays:
+        """The outputs and the tensors in `also`. Selections tip only if `select`."""
+        tail = self._graph.tail
+        inner = [value for value in also if value not in tail.sources and value not in tail.outputs]
+        found = self._evaluate(
+            dataclasses.replace(tail, outputs=[*tail.outputs, *inner]), self._exact, self._steer(lean, select)
+        )
+        return found and {name: self._exact[name] for name in map(walk.name_of, tail.sources)} | found
+
+    def _force(self, tail: Tail, start: Arrays, lean: Lean | None, selection: ir.Node, indices: np.ndarray) -> Arrays:
+        """The outputs of the `tail` that begins with a selection, if that takes these indices."""
+        others = self._steer(lean, select=False)
+
+        def steer(copy: ir.Node, inputs: Sequence[Any], compute: Compute) -> Sequence[Any]:
+            if copy.outputs[-1].name == selection.outputs[-1].name:
+                return steering.with_indices(selection, inputs[0], indices)
+            return others(copy, inputs, compute)
+
+        return self._evaluate(tail, start, steer)
+
+    def _steer(self, lean: Lean | None, select: bool) -> Steer:
         nodes = {walk.name_of(node.outputs[-1]): node for node in self._graph.nodes}
 
         def steer(copy: ir.Node, inputs: Sequence[Any], compute: Compute) -> Sequence[Any]:
             node = nodes.get(walk.name_of(copy.outputs[-1]))
-            if forced and node is forced[0]:
-                return steering.with_indices(node, inputs[0], forced[1])
             if node in self._seen:
                 self._seen[node].append(inputs)
             if node is None or lean is None or (node in self._seen and not select):
                 return compute(inputs)
             return self._decide(node, inputs, lean, compute)
 
-        graph = self._graph
-        tail = extract(graph.model, graph.tail, self._outputs, graph.types)
-        feeds = {name: self._exact[name] for name in map(walk.name_of, graph.sources)}
+        return steer
+
+    def _evaluate(self, tail: Tail, known: Mapping[str, np.ndarray], steer: Steer) -> Arrays:
+        """Nothing if it cannot be run so: a list of another length may not fit what it is combined with."""
+        model = extract(self._graph.model, tail.nodes, tail.outputs, self._graph.types)
+        feeds = {name: known[name] for name in map(walk.name_of, tail.sources)}
         try:
-            return evaluate(tail, feeds, steer=steer).values
-        except BuildError:  # a list of another length may not fit what it is combined with
+            return evaluate(model, feeds, steer=steer).values
+        except BuildError:
             return {}
 
     def _decide(self, node: ir.Node, inputs: Sequence[Any], lean: Lean, compute: Compute) -> Sequence[Any]:
@@ -193,8 +242,8 @@ class Tipping:
 
     def _add_alternatives(self, names: Sequence[str], leans: Sequence[Lean], found: Outcomes) -> None:
         """If random tips give only values that the leans gave, each element has few outcomes, and these are all."""
-        runs = [self._run(lean, select=True) for lean in leans]
-        draws = [self._run(Lean(seed=f"draw/{draw}"), select=True) for draw in range(_DRAWS)]
+        runs = [self._run(lean) for lean in leans]
+        draws = [self._run(Lean(seed=f"draw/{draw}")) for draw in range(_DRAWS)]
         for name in names:
             exact = self._exact[name]
             listed, drawn = (
@@ -203,7 +252,7 @@ class Tipping:
             if not listed and not drawn:
                 continue
             if all(np.any([_same(draw, other) for other in (exact, *listed)], 0).all() for draw in drawn):
-                found.alternatives[name] = Alternatives(np.array(listed or drawn), self._steps() > _MOST_LEANS)
+                found.alternatives[name] = Alternatives(np.array(listed or drawn), self._steps() > len(leans))
             elif tensors.is_float(exact.dtype):
                 found.spread[name] = np.nan_to_num(np.abs(np.array([*listed, *drawn]) - exact), posinf=0.0).max(0)
             else:
@@ -211,9 +260,13 @@ class Tipping:
 
     def _add_records(self, node: ir.Node, leans: Sequence[Lean | None], found: Outcomes) -> None:
         """An output has a record for each selected index if reversing the indices reverses it."""
-        for lean in leans:
-            self._run(lean, select=False)
-        if not self._seen[node] or not (selection := self._selection(node)):
+        last = Tail.after(self._graph.model, [node])
+        if not last.outputs:
+            return
+        starts = [self._run(lean, select=False, also=last.sources) for lean in leans]
+        if not all(starts):
+            return
+        if not (selection := self._selection(node)):
             return
         candidates, pool = selection
         chosen = self._exact[walk.name_of(node.outputs[-1])]
@@ -222,8 +275,11 @@ class Tipping:
         indices = (
             [candidates[:, batch].reshape(chosen.shape) for batch in batches] if pool.fixed_length else [candidates]
         )
-        runs = [[self._run(lean, (node, taken), select=False) for taken in indices] for lean in leans]
-        reverse = self._run(None, (node, np.flip(indices[0], axis).copy()), select=False)
+        runs = [
+            [self._force(last, start, lean, node, taken) for taken in indices]
+            for start, lean in zip(starts, leans, strict=True)
+        ]
+        reverse = self._force(last, starts[0], None, node, np.flip(indices[0], axis).copy())
         if not reverse or not all(run for own in runs for run in own):
             return
         for name, forward in runs[0][0].items():
@@ -255,7 +311,7 @@ class Tipping:
             return pools.non_zero((low != 0) | (high != 0), (low > 0) | (high < 0))
         if node.op_type == "NonMaxSuppression":
             centered = bool(attributes.get("center_point_box"))
-            settings = self._seen[node][0][2:]
+            settings = [self._exact[walk.name_of(value)] if value else None for value in node.inputs[2:]]
             return pools.non_max_suppression(
                 bounds[0], bounds[1], settings, centered=centered, precision=self._precision
             )
