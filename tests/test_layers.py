@@ -207,6 +207,20 @@ def test_a_wrong_kernel_does_not_escape_in_an_unknown_layout(fault):
     assert "first" not in wrong.nodes
 
 
+@pytest.mark.parametrize(("order", "steps"), [(np.arange(16).reshape(2, 8).T.ravel(), 10), (np.arange(16) * 7 % 16, 1)])
+def test_rows_in_another_order_through_many_kernels_fail_no_sound_engine(order, steps):
+    op = GraphBuilder("rows")
+    x = op.input("x", [16, 32])
+    for name in (*"abcdefghi", "y"):
+        x = op("MatMul", x, zoo.weight(name, 32, 32), name=name)
+    model = op.model({"y": [16, 32]})
+    inputs = {"x": seeded.normal("x", (16, 32))}
+    trace = as_kernels(on_cpu(model, inputs, "fp16"), **dict.fromkeys("abcdefghi", lambda x: x[order]))
+    verdict = judge_trace(steps_of(model, "fp16"), inputs, trace)
+    assert verdict.passed, str(verdict)
+    assert len(verdict.steps) == steps
+
+
 def test_an_output_in_the_middle_of_the_graph_is_one_step_among_the_others():
     inputs = {"x": seeded.normal("x", (16, 32))}
     model = mark_outputs(load_graph(chain()), ["first"])

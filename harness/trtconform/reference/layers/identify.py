@@ -23,11 +23,11 @@ from trtconform import seeded, tensors
 from trtconform.backends.base import KernelTrace, Trace
 from trtconform.graph import walk
 from trtconform.layers import LayersVerdict, StepVerdict
-from trtconform.reference.layers.fit import Fit
+from trtconform.reference.layers.fit import RMS_LIMIT, Fit
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.layouts import Layout, layouts
 from trtconform.reference.layers.ledger import Ledger
-from trtconform.reference.layers.noise import RESHAPES, is_continuous
+from trtconform.reference.layers.noise import RESHAPES, Estimate, is_continuous
 
 _SAME = 0.15
 _ALIKE = 0.4
@@ -37,6 +37,7 @@ _TRIED = 6
 _UNNAMED_NODES = 24
 """The inspector leaves some nodes out. So many before those that it names are searched too."""
 _SMALLEST_SUSPECT = 8
+_EXTREMES = 8
 _OPEN_SUSPECTS = 3
 _HORIZON = 6
 """After so many right steps that follow from it, a suspect is wrong for good."""
@@ -179,10 +180,14 @@ class _Search:
                 yield self._ledger.without(suspects[-count:])
 
     def _suspects_before(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        """Those that may still be dropped. One that is wrong for good would go with any that lies before it."""
+        depends = self._graph.depends
+        settled = [suspect for suspect, support in self._suspects.items() if support >= _HORIZON]
         return [
             suspect
-            for suspect, support in self._suspects.items()
-            if support < _HORIZON and any(self._graph.depends(value, suspect) for value in values)
+            for suspect in self._suspects
+            if any(depends(value, suspect) for value in values)
+            and not any(wrong is suspect or depends(wrong, suspect) for wrong in settled)
         ]
 
     def _recognise(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
@@ -219,6 +224,8 @@ class _Search:
         if value in ledger or value.producer() is None or part.size < _SMALLEST_SUSPECT:
             return None
         if not is_continuous(ledger.expect(value).values) or ledger.fit(value, part).passed:
+            return None
+        if match.layout.distance > _SAME and _is_reordered(part, ledger.expect(value)):
             return None
         ledger.enter(value, part)
         self._suspects[value] = 0
@@ -321,6 +328,18 @@ class _Search:
                 break
             value = source
         return value, array
+
+
+def _is_reordered(array: np.ndarray, expected: Estimate) -> bool:
+    """Whether it has the right values in an order that is not known. Its extremes tell: others' would differ.
+
+    Any number of kernels that treat each row alike would bear out such a suspect, so it must not become one.
+    """
+    extremes = np.r_[:_EXTREMES, -_EXTREMES:0]
+    places = np.argsort(expected.values, None)[extremes]
+    noise = 0.0 if expected.noise is None else expected.noise.flat[places].max()
+    differences = np.sort(array.astype(np.float64), None)[extremes] - expected.values.flat[places]
+    return bool((np.abs(differences) <= RMS_LIMIT * noise).all())
 
 
 def _is_filled(array: np.ndarray, parts: Sequence[Layout]) -> bool:

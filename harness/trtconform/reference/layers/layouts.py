@@ -92,6 +92,11 @@ def _orders(given: Shape, wanted: Shape) -> tuple[list[Order], np.ndarray, np.nd
     if 1 < len(wanted) <= _MOST_AXES:
         for axes in itertools.permutations(range(len(wanted))):
             orders.append((tuple(wanted[axis] for axis in axes), tuple(map(int, np.argsort(axes)))))
+    for axis, length in enumerate(wanted):  # two axes that the graph has merged, such as batch and sequence, swapped
+        for factor in (factor for factor in range(2, math.isqrt(length) + 1) if length % factor == 0):
+            for inner in {factor, length // factor}:
+                split = (math.prod(wanted[:axis]), length // inner, inner, math.prod(wanted[axis + 1 :]))
+                orders.append((split, (0, 2, 1, 3)))
     places = []
     for shape, axes in orders:
         indices = np.unravel_index(samples, [shape[axis] for axis in axes])

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 from scipy import special
 
 from trtconform import seeded
@@ -31,6 +32,7 @@ _TRUNCATION_PER_TERM = 2.0**-26  # tensor cores round their fp32 running sum tow
 _TERMS_PER_INSTRUCTION = 16
 _FAST_TANH = 2.0**-18  # the hardware's, which fp32 kernels use too
 _THIN = 8
+_QUANTIZED_SUM = 2.0**-11  # the running sum of an fp8 product has fewer bits than fp32
 _DRAWS = 4
 
 
@@ -299,6 +301,13 @@ def _shared_error(call: _Call) -> float:
     return float(np.fmin(relative, 8 * call.rounding)) / 2
 
 
+def _is_dequantized(value: ir.Value | None) -> bool:
+    node = value.producer() if value else None
+    if node is not None and node.op_type in (*RESHAPES, "Transpose"):
+        return _is_dequantized(node.inputs[0])
+    return node is not None and node.op_type == "DequantizeLinear"
+
+
 def _product(call: _Call) -> Any:
     if not is_continuous(call.result) or (call.operator.kind == "Einsum" and len(call.values) != 2):
         return NotImplemented
@@ -312,6 +321,8 @@ def _product(call: _Call) -> Any:
     accumulation = max(accumulation, _accumulation(call, terms))
     if call.tf32 and call.rounding == FP32_ROUNDING:
         accumulation += _TF32_ROUNDING**2
+    if any(map(_is_dequantized, call.operator.inputs[:2])):
+        accumulation += _QUANTIZED_SUM**2
     folding = call.rounding**2 if len(call.noisy) < 2 else 0  # a scale may be folded into the weights
     has_bias = len(call.values) > 2 and call.values[2] is not None
 
