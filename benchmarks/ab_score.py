@@ -1,6 +1,7 @@
 """How often ``trtconform ab`` is right: ``python -m benchmarks.ab_score cpu|tensorrt [BUSY PROCESSES] [TRIALS]``.
 
-A trial is the command's own duel, with engines loaded anew; only the process and the plans are kept between trials.
+A trial is the command's own time_in_turns, with engines loaded anew; only the process and the plans are kept between
+trials.
 """
 
 import statistics
@@ -11,7 +12,7 @@ from collections import Counter
 from benchmarks.noise import busy
 from benchmarks.workloads import chain
 from trtconform import Precision
-from trtconform.tools.timing.ab import duel
+from trtconform.tools.timing.ab import time_in_turns
 from trtconform.tools.timing.candidates import Entry, Local
 
 SETUPS = {
@@ -36,7 +37,7 @@ if __name__ == "__main__":
             b, start = contender(backend, layers), time.monotonic()
             duels = []
             while len(duels) < trials:
-                duels += [duel(a, b, threshold, 10) for _ in range(min(50, trials - len(duels)))]
+                duels += [time_in_turns(a, b, threshold, 10) for _ in range(min(50, trials - len(duels)))]
                 print(f"{len(duels)} trials: {dict(Counter(each.verdict for each in duels))}", file=sys.stderr)
             print(
                 f"{label}: {dict(Counter(each.verdict for each in duels))}; median ratio "

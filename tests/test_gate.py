@@ -19,7 +19,7 @@ from trtconform.cli.main import main
 from trtconform.execution.world import World
 from trtconform.parallel.collectives import Collective
 from trtconform.tools.gate import latency
-from trtconform.tools.timing.ab import duel
+from trtconform.tools.timing.ab import time_in_turns
 from trtconform.tools.timing.bandwidth import bandwidth
 from trtconform.tools.timing.latency import Effort, warm
 from trtconform.tools.timing.statistics import median_interval
@@ -263,7 +263,7 @@ class Scripted:
 )
 def test_a_duel_decides_only_what_the_times_can(monkeypatch, ratio, spread, verdict):
     monkeypatch.setattr("trtconform.tools.timing.ab._TRIAL_SECONDS", 0)
-    result = duel(Scripted(1, 1, spread), Scripted(ratio, 2, spread), 0.05, 0 if spread > 0.1 else math.inf)
+    result = time_in_turns(Scripted(1, 1, spread), Scripted(ratio, 2, spread), 0.05, 0 if spread > 0.1 else math.inf)
     assert result.verdict == verdict and result.interval[0] <= ratio <= result.interval[1]
 
 

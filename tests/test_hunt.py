@@ -66,7 +66,7 @@ def test_a_generated_graph_is_valid_and_tells_a_sound_engine_from_a_wrong_one(se
 
 def test_the_graphs_vary_and_are_the_same_in_every_process():
     recipes = [recipe_of(0, trial) for trial in range(150)]
-    assert {step.piece for each in recipes for step in each.steps} == set(PATTERNS)
+    assert {step.pattern for each in recipes for step in each.steps} == set(PATTERNS)
     assert {(each.precision, each.ranks) for each in recipes} == {(p, n) for p in DEFAULT_PRECISIONS for n in (1, 2)}
     script = "from test_hunt import *; print([realize(recipe_of(0, n))[1].digest for n in range(30)])"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
@@ -115,7 +115,7 @@ def test_an_approximation_is_a_close_call_and_a_visible_error_is_a_fault(error, 
 
 
 def transposed_convolutions(count):
-    """Trials of two pieces, without what TensorRT-RTX refuses."""
+    """Trials of two patterns, without what TensorRT-RTX refuses."""
     texts = (str(generate(0, trial, [Precision.BF16], [1])) for trial in itertools.count())
     found = (
         trial

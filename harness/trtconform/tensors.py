@@ -20,14 +20,17 @@ _DEVICE_CHUNK = 1 << 22
 
 
 def is_torch(tensor: Tensor) -> bool:
+    """Whether it is a torch tensor."""
     return type(tensor).__module__.startswith("torch")
 
 
 def namespace(tensor: Tensor) -> ModuleType:
+    """torch or NumPy, whichever the tensor belongs to."""
     return sys.modules["torch"] if is_torch(tensor) else np
 
 
 def dtype_of(tensor: Tensor) -> np.dtype:
+    """Its NumPy type, in the machine's byte order."""
     if not is_torch(tensor):
         return tensor.dtype.newbyteorder("=") if not tensor.dtype.isnative else tensor.dtype
     name = str(tensor.dtype).removeprefix("torch.")
@@ -35,10 +38,12 @@ def dtype_of(tensor: Tensor) -> np.dtype:
 
 
 def is_float(dtype: np.dtype) -> bool:
+    """Also for bf16 and the 8-bit floats."""
     return "float" in dtype.name
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
+    """As a NumPy array."""
     if not is_torch(tensor):
         return np.asarray(tensor)
     raw = tensor.detach().contiguous().reshape(-1).view(sys.modules["torch"].uint8).cpu().numpy()
@@ -83,6 +88,7 @@ def unwritten(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def count_unwritten(tensor: Tensor) -> int:
+    """How many elements still hold what `unwritten` fills an output with."""
     pattern = int(bits(unwritten((1,), dtype_of(tensor)))[0])
     flat = bits(tensor).reshape(-1)
     return sum(int((flat[part] == pattern).sum()) for part in chunks(flat))

@@ -99,7 +99,8 @@ class Reader:
 
     def convert(self, kind: Any, value: Any, keys: tuple[str, ...], rule: object = None) -> Any:
         """The `value` that the file has under `keys`, as the type `kind`."""
-        origin, inner = get_origin(kind), get_args(kind)
+        origin = get_origin(kind)
+        inner = get_args(kind)
         if origin is UnionType and inner[1] is type(None):
             return self.convert(inner[0], value, keys, rule)
         if origin is tuple:

@@ -20,6 +20,8 @@ from trtconform.settings import BuilderSettings
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """What a build depends on, besides the graph."""
+
     precision: Precision
     profiles: Sequence[Profile] = ()
     workspace: int | None = None
@@ -41,7 +43,7 @@ class Plan:
     plugins: Mapping[str, str] = field(default_factory=dict)
     """By name, how each plugin of the graph runs."""
     kernels: dict[int, bytes] | None = None
-    """For a plan that is loaded many times: where its pieces leave what they compiled, for the next load."""
+    """For a plan that is loaded many times: where its engines leave what they compiled, for the next load."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Trace:
 
 
 class Builder(Protocol):
+    """Makes plans from graphs."""
+
     def identity(self) -> Mapping[str, Any]:
         """Everything besides graph and options that decides what a plan is: versions and hardware."""
 
@@ -74,12 +78,16 @@ class Builder(Protocol):
 
 
 class Iteration(NamedTuple):
+    """The times of one run."""
+
     seconds: float
     enqueue: float
     """The host's seconds to queue the engine; 0 where nothing is queued."""
 
 
 class Stopwatch(Protocol):
+    """Times an engine whose inputs are in place."""
+
     def iterate(self) -> Iteration:
         """Run the engine once more. On several ranks, all call this."""
 
@@ -154,6 +162,8 @@ class Engine(ABC):
 
 
 class Backend(Builder, Protocol):
+    """A builder that can also run its plans."""
+
     name: str
     arithmetic: Arithmetic
     """The allowances that its engines get in their error budgets."""

@@ -46,7 +46,8 @@ def gpus() -> tuple[Gpu, ...]:
     found = []
     for index in range(count.value):
         name = ctypes.create_string_buffer(256)
-        major, minor = ctypes.c_int(), ctypes.c_int()
+        major = ctypes.c_int()
+        minor = ctypes.c_int()
         failed = driver.cuDeviceGetName(name, len(name), index)
         for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
             failed |= driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, index)

@@ -1,5 +1,6 @@
 """Loading a user's plugins, with or without TensorRT."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,7 +14,7 @@ import cloudpickle
 import onnx_ir as ir
 
 from trtconform.backends import machine
-from trtconform.errors import SetupError
+from trtconform.errors import SetupError, TrtconformError
 from trtconform.plugins import catalog, sources
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Library, Plugin
@@ -36,7 +37,6 @@ def load_plugin(source: Any, folder: Path | None = None) -> None:
     found = source
     if isinstance(source, str | Path):
         found = sources.resolve(str(source), folder)
-        _named[str(source), (folder or Path.cwd()).absolute()] = None
     if inspect.ismodule(found):
         catalog.register(*(each for each in vars(found).values() if isinstance(each, Plugin)))
     elif isinstance(found, Plugin):
@@ -47,6 +47,8 @@ def load_plugin(source: Any, folder: Path | None = None) -> None:
         from trtconform.backends.tensorrt.plugins import registry
 
         registry.load(found)
+    if isinstance(source, str | Path):
+        _named[str(source), (folder or Path.cwd()).absolute()] = None
 
 
 def portable_sources(plugins: Iterable[Plugin]) -> list[Library | str]:
@@ -92,7 +94,8 @@ class PortablePlugins:
     def load(self) -> None:
         """In the worker."""
         for text, folder in self.named:
-            _load_once(text, folder)
+            with contextlib.suppress(TrtconformError):  # it may be another case's; a plugin that is lacking is named
+                _load_once(text, folder)
         for creator in self.creators:
             _load_once(creator)
         if self.pickled:

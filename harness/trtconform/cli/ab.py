@@ -27,7 +27,7 @@ from trtconform.runner.worker import run_here
 from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model
-from trtconform.tools.timing.ab import CONFIDENCE, ABResult, duel
+from trtconform.tools.timing.ab import CONFIDENCE, ABResult, time_in_turns
 from trtconform.tools.timing.candidates import Entry, Local, Remote
 
 _EXIT_CODES = {"passed": 0, "slower": 1, "inconclusive": 3}
@@ -51,7 +51,7 @@ def ab(given: argparse.Namespace) -> int:
             for entry, python in zip(entries, pythons, strict=True)
         ]
         progress.report("timing in turns")
-        result = duel(a, b, threshold, given.seconds)
+        result = time_in_turns(a, b, threshold, given.seconds)
         progress.report("judging the outputs")
         judged = [_judge(entry, side.outputs()) for entry, side in zip(entries, sides, strict=True)]
         environments = [side.environment() for side in sides]
@@ -73,7 +73,7 @@ def _setting(entry: Entry) -> str:
 
 def _conclusion(result: ABResult) -> Iterator[str]:
     low, high = result.interval or (0, np.inf)
-    yield f"B / A = {result.ratio:.3f} ({CONFIDENCE:.0%} interval {low:.3f} to {high:.3f}, from {result.bouts} bouts)"
+    yield f"B / A = {result.ratio:.3f} ({CONFIDENCE:.0%} interval {low:.3f} to {high:.3f}, from {result.trials} trials)"
     limit = f"{100 * result.threshold:g}%"
     yield {
         "passed": f"passed: B is not slower by more than {limit}",

@@ -17,6 +17,8 @@ _BLOCK = 64
 
 @dataclass(frozen=True)
 class Comparison:
+    """The share of each limit that an output uses, and where its errors are."""
+
     usage: dict[str, float]
     misplaced: str | None
     """What is wrong with the NaNs and infinities."""
@@ -40,6 +42,7 @@ def _noise(expected: ExpectedOutput, height: int) -> Noise:
 
 
 def examine_whole(actual: Tensor, expected: ExpectedOutput, limits: Limits) -> Comparison:
+    """Against expected values that are all at hand."""
     height, width = actual.shape
     found = scan(actual, as_rows(expected.values), _noise(expected, height), limits.element)
     bad_rows = found.rows_hit | (found.row_rms > limits.row)
@@ -57,6 +60,7 @@ def examine_whole(actual: Tensor, expected: ExpectedOutput, limits: Limits) -> C
 
 
 def examine_sketch(actual: Tensor, expected: ExpectedOutput, limits: Limits) -> Comparison:
+    """Against a golden that holds only a sketch."""
     assert expected.sketch is not None
     height, width = actual.shape
     noise = _noise(expected, height)

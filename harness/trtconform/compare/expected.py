@@ -88,6 +88,8 @@ class Records:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpectedOutput:
+    """One output's expected values, and how far it may be from them."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     """The type that the engine must return."""
@@ -147,6 +149,8 @@ def _by_groups(budget: Budget, matrix: tensors.Tensor) -> Budget:
 
 @dataclass(frozen=True)
 class Expectation:
+    """What is expected of all outputs, for one sample in one precision."""
+
     precision: Precision
     outputs: dict[str, ExpectedOutput]
     oracle: str

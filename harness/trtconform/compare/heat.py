@@ -23,6 +23,7 @@ def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Infinite for another shape, or where just one side is NaN."""
     if actual.shape != expected.shape:
         return math.inf
     return float(_errors(tensors.wide(actual), tensors.wide(expected)).max(initial=0))

@@ -91,6 +91,7 @@ def misordered(actual: np.ndarray, expected: np.ndarray, ranks: int) -> list[str
 
 
 def tf32_inside(precision: Precision, relative_rms: float, bad_rows: np.ndarray, gain: float) -> list[str]:
+    """A hint, for errors that are spread evenly and of the size of TF32's."""
     diffuse = bad_rows.mean() > 0.9 and abs(gain) < 0.95 * relative_rms
     if precision == Precision.FP32 and diffuse and _TF32_ERRORS[0] < relative_rms < _TF32_ERRORS[1]:
         return ["errors of the size that TF32 or fp16 inside an fp32 engine gives; try NVIDIA_TF32_OVERRIDE=0"]

@@ -19,6 +19,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def row_width(shape: tuple[int, ...]) -> int:
+    """The length of a row of `as_rows`."""
     width = 1
     for size in reversed(shape):
         if width >= _NARROWEST_ROW:
@@ -38,6 +39,8 @@ class Noise:
 
 @dataclass(frozen=True)
 class Element:
+    """One value of an output, with the expected one."""
+
     position: int
     """In the flattened output."""
     actual: float

@@ -14,6 +14,8 @@ _SAMPLED_VALUES = 1 << 15
 
 @dataclass(frozen=True)
 class Sketch:
+    """A few whole rows, and sums over all elements."""
+
     rows: np.ndarray
     """The rows at `sampled_rows`, whole."""
     projections: np.ndarray
@@ -33,10 +35,12 @@ def sampled_rows(height: int, width: int) -> np.ndarray:
 
 
 def group_size(height: int) -> int:
+    """How many rows share their sums."""
     return -(-height // MOST_GROUPS)
 
 
 def sum_groups(values: np.ndarray) -> np.ndarray:
+    """The sum of each group of rows."""
     return np.add.reduceat(values, np.arange(0, len(values), group_size(len(values))))
 
 

@@ -52,7 +52,8 @@ def compare(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -
         return OutputVerdict(name, (f"has shape {tuple(actual.shape)}, expected {shape}",), misshapen=True)
     exact = not any(tensors.is_float(tensors.dtype_of(tensor)) for tensor in (actual, expected))
     if tensors.is_torch(actual) or (actual.flags.c_contiguous and expected.flags.c_contiguous) or actual.ndim < 2:
-        actual, expected = actual.reshape(-1), expected.reshape(-1)
+        actual = actual.reshape(-1)
+        expected = expected.reshape(-1)
     stride = math.prod(actual.shape[1:])
 
     def tally(part: slice) -> _Tally:

@@ -28,6 +28,7 @@ _ALONE_SECONDS = 180
 
 
 def command() -> list[str]:
+    """The one that starts an agent."""
     return [sys.executable, "-P", "-m", __spec__.name]
 
 
@@ -47,6 +48,8 @@ class _Log:
 
 
 class Agent:
+    """Runs one rank as its child, and relays between that and the controller."""
+
     def __init__(self, orders: Message) -> None:
         launch = detect()
         self.rank = launch.rank if launch and orders["size"] > 1 else 0
@@ -153,6 +156,8 @@ class Agent:
 
 
 def main() -> int:
+    """Serve the orders in the environment."""
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # the child inherits this until it can answer the signal
     signal.signal(signal.SIGINT, lambda *_: None)  # the controller decides what Ctrl-C means
     agent = Agent(json.loads(os.environ.pop(ORDERS)))
     signal.signal(signal.SIGTERM, lambda *_: agent.terminate())

@@ -12,6 +12,8 @@ Message = dict[str, Any]
 
 
 class Channel:
+    """One end of a connection that carries messages."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.open = True

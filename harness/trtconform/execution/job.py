@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class RunningJob:
+    """The job that this worker is in."""
+
     client: RankClient
     world: World
     retired: bool = False

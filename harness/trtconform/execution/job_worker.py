@@ -56,6 +56,7 @@ def _pickled(error: BaseException, rank: int) -> bytes:
 
 
 def main() -> None:
+    """Run jobs until the executor says to stop."""
     client = RankClient()
     client.channel.send("ready")
     with progress.sent_to(lambda step: client.channel.send("progress", text=step)):

@@ -21,6 +21,8 @@ _SETTINGS_OF_THE_LAUNCH = ("OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix")
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place among those that a launcher started."""
+
     launcher: str
     rank: int
     size: int
@@ -30,6 +32,7 @@ class Launch:
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
+    """None if no launcher started this process."""
     for name, rank, size, local in _LAUNCHERS:
         if environment.get(rank, "").isdigit() and environment.get(size, "").isdigit():
             if local not in environment and "SLURM_STEP_NUM_TASKS" in environment:

@@ -18,6 +18,8 @@ _INSTALL = "Install trtconform's [mpi] extra, or your system's MPI."
 
 @dataclass(frozen=True)
 class Launcher:
+    """An mpiexec, and the family of MPI that it belongs to."""
+
     command: tuple[str, ...]
     open_mpi: bool
 
@@ -51,6 +53,7 @@ def is_open_mpi_launcher(path: str) -> bool | None:
 
 
 def first_line(library_version: str) -> str:
+    """The name and version in all that an MPI library says of itself."""
     return " ".join(library_version.strip().splitlines()[0].partition(",")[0].split())
 
 
@@ -63,6 +66,7 @@ def library() -> str:
 
 
 def mismatch(launcher: str, library_version: str) -> str:
+    """The message for a launcher of another MPI than the library."""
     return (
         f"the launcher and the MPI library do not match: {launcher} started the ranks, but mpi4py loads "
         f"{first_line(library_version)}. Use that library's own mpirun; `trtconform doctor` shows which it is."
@@ -76,6 +80,7 @@ def is_foreign(launcher: str) -> bool:
 
 @functools.cache
 def find_launcher() -> Launcher:
+    """The one in TRTCONFORM_MPIEXEC, or else the first on the PATH that fits the library."""
     if chosen := shlex.split(os.environ.get("TRTCONFORM_MPIEXEC", "")):
         if not shutil.which(chosen[0]):
             raise SetupError(f"TRTCONFORM_MPIEXEC names {chosen[0]!r}, which is not a program. Correct or unset it.")

@@ -55,6 +55,8 @@ class Round:
 
 @dataclass(frozen=True)
 class Timeouts:
+    """How long to wait for ranks, and how often to show their stacks meanwhile."""
+
     timeout: float = math.inf
     stacks_every: float = math.inf
     show: Callable[[str], None] = print

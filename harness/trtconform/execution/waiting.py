@@ -17,6 +17,7 @@ _lookouts: list[Lookout] = []
 
 @contextmanager
 def watched_by(lookout: Lookout) -> Iterator[None]:
+    """Have `wait_until` ask this whether waiting is pointless."""
     _lookouts.append(lookout)
     try:
         yield
@@ -25,6 +26,7 @@ def watched_by(lookout: Lookout) -> Iterator[None]:
 
 
 def wait_until(done: Callable[[], object], what: str, peers: Collection[int]) -> None:
+    """Poll `done`. Raises `PeerStopped` if one of the `peers` will never come."""
     start = time.monotonic()
     reason = None
     deadline = 0.0

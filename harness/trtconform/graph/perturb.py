@@ -54,7 +54,8 @@ class Perturber:
             return value
 
         def error(x: ir.Value, gain: ir.Value | None) -> ir.Value:
-            amplitude, frequency = scalar("amplitude"), scalar("frequency")
+            amplitude = scalar("amplitude")
+            frequency = scalar("frequency")
             inputs = (walk.name_of(amplitude), walk.name_of(frequency), gain.name if gain else None)
             self.sites.append(Site(node.op_type, walk.label(node), dtype, *inputs))
             size = op("Min", op("Max", op("Abs", x), op.constant(1e-30)), op.constant(1e30))

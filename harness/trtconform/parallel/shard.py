@@ -1,7 +1,11 @@
 """Splitting a graph over ranks with Polygraphy's sharder, and checking that it did."""
 
+import hashlib
+import importlib.metadata
+import io
 import subprocess
 import sys
+import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -123,9 +127,20 @@ def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
         raise InputError(
             "trtconform shards only models of up to 900 MiB. Shard it with Polygraphy, and give the result."
         )
+    whole = model.SerializeToString()
+    hints = hints if isinstance(hints, str) else hints.to_json()
+    versions = [importlib.metadata.version(name) for name in ("polygraphy", "onnx-graphsurgeon", "onnx")]
+    key = {"sharded": hashlib.sha256(whole).hexdigest(), "hints": hints, "versions": versions}
+    with zipfile.ZipFile(io.BytesIO(Cache().fetch(key, lambda: _shard_files(whole, hints)).data)) as archive:
+        graphs = [load_graph(onnx.ModelProto.FromString(archive.read(name))) for name in archive.namelist()]
+    return [_with_interface(graph, model) for graph in graphs]
+
+
+def _shard_files(whole: bytes, hints: str) -> memoryview:
+    """A zip file of the graphs that Polygraphy's command writes."""
     with Cache().scratch() as folder:
-        onnx.save(model, folder / "whole.onnx")
-        (folder / "hints.json").write_text(hints if isinstance(hints, str) else hints.to_json(), encoding="utf-8")
+        (folder / "whole.onnx").write_bytes(whole)
+        (folder / "hints.json").write_text(hints, encoding="utf-8")
         start = "import sys; from polygraphy.tools import main; sys.exit(main())"
         arguments = ["multi-device", "shard", "whole.onnx", "-s", "hints.json", "-o", "sharded.onnx"]
         try:
@@ -142,7 +157,10 @@ def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
         paths = sorted(folder.glob("sharded*.onnx"), key=lambda path: (len(path.name), path.name))
         if done.returncode or not paths:
             raise ShardingError(f"Polygraphy's sharder failed:\n{(done.stdout + done.stderr)[-2000:]}")
-        return [_with_interface(load_graph(onnx.load(path)), model) for path in paths]
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for path in paths:
+                archive.writestr(path.name, onnx.load(path).SerializeToString())
+        return buffer.getbuffer()
 
 
 def require_collectives(model: onnx.ModelProto, expected: Mapping[str, int], remedy: str) -> None:

@@ -14,6 +14,8 @@ from trtconform.sources.loaded_model import LoadedModel
 
 
 class CaseFile(pytest.Module):
+    """Collects the tests of one case file."""
+
     def _getobj(self) -> ModuleType:
         try:
             spec = case_file.read(self.path)

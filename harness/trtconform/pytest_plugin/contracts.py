@@ -41,7 +41,8 @@ class CheckPlugin:
             pytest.skip("the contract check needs a GPU")
         report = check_plugin(plugin, samples, fields, **{"precision": self.precision, **options})
         record = self.record
-        record.workload, record.backend = record.workload or f"{plugin.name} contract", self.backend
+        record.workload = record.workload or f"{plugin.name} contract"
+        record.backend = self.backend
         for rule in (*report.kept, *report.broken):
             headroom = -math.inf if rule in report.broken else report.headroom if rule == Rule.VALUES else 1.0
             record.add_check(None, rule, "contract", rule not in report.broken, headroom, {})

@@ -186,7 +186,8 @@ def _trtconform_lookahead(request: pytest.FixtureRequest, trtconform_settings: S
 
     if reason := why_no_builder():
         pytest.skip(reason)
-    config, items = request.config, request.session.items
+    config = request.config
+    items = request.session.items
     if LOOKAHEAD not in config.stash:
         config.stash[LOOKAHEAD] = Lookahead(backend_name(config), trtconform_settings)
         config.add_cleanup(config.stash[LOOKAHEAD].close)

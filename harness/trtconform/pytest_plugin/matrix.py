@@ -15,10 +15,12 @@ _RANKS = "trtconform_ranks"
 
 
 def uses_trtconform(item: pytest.Item) -> bool:
+    """Whether a test has one of our fixtures, or the ``ranks`` marker."""
     return "trtconform_record" in getattr(item, "fixturenames", ()) or item.get_closest_marker("ranks") is not None
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
+    """Make a test for each precision and each rank count."""
     # The closure has this fixture only if `precision` is ours, and not a project's own fixture or parameter.
     if "_trtconform_precision" in metafunc.fixturenames and not _parametrized_by_hand(metafunc):
         metafunc.parametrize("precision", _precisions(metafunc), indirect=True, ids=str)
@@ -89,6 +91,7 @@ def ranks_of(item: pytest.Item) -> int | None:
 
 
 def precision_of(item: pytest.Item) -> str | None:
+    """None for a test that has no precision."""
     value = item.callspec.params.get("precision") if hasattr(item, "callspec") else None
     return str(value) if isinstance(value, str) else None
 

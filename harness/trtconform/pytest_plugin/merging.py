@@ -20,21 +20,25 @@ Said = list[tuple[int, Message]]
 def report(
     item: pytest.Item, when: When, outcome: Any = "passed", longrepr: Any = None, **more: Any
 ) -> pytest.TestReport:
+    """One that this process makes for a test that ran elsewhere."""
     return pytest.TestReport(
         item.nodeid, item.location, dict.fromkeys(item.keywords, 1), outcome, longrepr, when, **more
     )
 
 
 def refused(item: pytest.Item, why: str) -> list[pytest.TestReport]:
+    """The reports of a test that could not be started."""
     return [report(item, "setup", "failed", why), report(item, "teardown")]
 
 
 def not_run(item: pytest.Item, why: str) -> list[pytest.TestReport]:
+    """The reports of a test that an earlier fault kept from running."""
     skip = (str(item.path), (item.location[1] or 0) + 1, f"not run: {why}")
     return [report(item, "setup", "skipped", skip, **{NOT_RUN_ATTRIBUTE: True}), report(item, "teardown")]
 
 
 def merge(item: pytest.Item, result: Round, size: int) -> list[pytest.TestReport]:
+    """The reports of a test, from what its ranks said."""
     said = [(rank, message) for rank in range(size) for message in result.of_kind(rank, "report")]
     body = [(rank, message) for rank, message in said if message["when"] != "teardown"]
     endings = [(rank, message) for rank, message in body if message["when"] == "call" or message["outcome"] != "passed"]

@@ -28,6 +28,8 @@ from trtconform.precision import DEFAULT_PRECISIONS, Precision
 
 @dataclass(frozen=True)
 class Settings:
+    """The values of the options, as the ``trtconform_settings`` fixture gives them."""
+
     backend: str = "auto"
     precision: tuple[Precision, ...] = DEFAULT_PRECISIONS
     ranks: tuple[int, ...] | None = None
@@ -120,6 +122,7 @@ PATH_FLAGS = {
 
 
 def mentioned(args: Sequence[str], flag: str) -> bool:
+    """Whether a flag is among the arguments, in either spelling."""
     return any(str(arg).partition("=")[0] == flag for arg in args)
 
 

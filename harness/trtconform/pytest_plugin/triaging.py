@@ -14,6 +14,8 @@ from trtconform.tools.triage.blame import Triage
 
 @dataclass(frozen=True)
 class TriageHook:
+    """Gives the lines that triage adds to a failure's message."""
+
     backend: str
     precision: Precision
     world: World

@@ -129,7 +129,7 @@ class Judge:
             self.record.note(f"{case.name} in {self.precision}: equal batch rows differ in their last bits")
 
     def check_against(self, case: Case, sample: Sample, outputs: Tensors, others: Tensors, *, named: str) -> Verdict:
-        """Fail unless `outputs` are as close to another engine's as two honest results are to each other."""
+        """Fail unless `outputs` are as close to another engine's as two sound results are to each other."""
         expectation = self.expectation(case, sample)
         verdict = assess(outputs, expectation, ranks=self.world.size, against=others, arithmetic=self.record.arithmetic)
         return self._conclude(case, sample, named, verdict, outputs, expectation, others)

@@ -71,7 +71,8 @@ class Watcher:
         """
         if self._source and (verdict := self._source.judge(step.sample.inputs)).failed:
             return dataclasses.replace(verdict, sample=step.sample.name)
-        trace, self._trace = self._trace, None
+        trace = self._trace
+        self._trace = None
         if trace is None:
             return LayersVerdict(note=self._obstacle or "", sample=step.sample.name)
         digest = tensors.digest(trace.outputs)

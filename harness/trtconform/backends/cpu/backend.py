@@ -35,6 +35,8 @@ _RETURNED_TYPES = {"FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT8", "UINT8", "I
 
 
 class CpuBackend:
+    """Computes each node in float32, and rounds its result to the type that the graph declares."""
+
     name = "cpu"
     arithmetic = Arithmetic.ieee()
     watches_by_default = False
@@ -72,6 +74,8 @@ class CpuBackend:
 
 
 class CpuEngine(Engine):
+    """The stages of one emulated graph."""
+
     clock = "host clock"
 
     def __init__(self, emulation: ir.Model, signature: Signature, world: World) -> None:

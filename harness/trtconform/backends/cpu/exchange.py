@@ -12,10 +12,12 @@ _REDUCTIONS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX,
 
 def exchange(collective: Collective, source: np.ndarray, comm: MPI.Intracomm) -> np.ndarray:
     """This rank's result. Where a rank receives nothing, the result looks unwritten."""
-    source, group = np.asarray(source, order="C"), collective.group
+    source = np.asarray(source, order="C")
+    group = collective.group
     if not any(comm.allgather(group)):
         return _among_all(collective, source, comm, collective.root)
-    group, rank = group or tuple(range(comm.Get_size())), comm.Get_rank()
+    group = group or tuple(range(comm.Get_size()))
+    rank = comm.Get_rank()
     part = comm.Split(min(group), group.index(rank)) if rank in group else comm.Split(MPI.UNDEFINED)
     if rank not in group:
         return tensors.unwritten(collective.result_shape(source.shape), source.dtype)
@@ -27,7 +29,8 @@ def exchange(collective: Collective, source: np.ndarray, comm: MPI.Intracomm) ->
 
 
 def _among_all(collective: Collective, source: np.ndarray, comm: MPI.Comm, root: int) -> np.ndarray:
-    operation, size = collective.operation, comm.Get_size()
+    operation = collective.operation
+    size = comm.Get_size()
     _require_equal_shapes(operation, comm.allgather(source.shape))
     result = tensors.unwritten(collective.result_shape(source.shape), source.dtype)
     if operation in REDUCING:

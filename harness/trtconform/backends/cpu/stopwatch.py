@@ -23,7 +23,8 @@ def _waited() -> float:
 
 def _on_a_core(timed: Callable[[], float]) -> float:
     """Its seconds, less those in which the core was another process's."""
-    start, before = time.perf_counter(), _waited()
+    start = time.perf_counter()
+    before = _waited()
     seconds = timed()
     waited = _waited() - before
     return min(seconds, max(time.perf_counter() - start - waited, 1e-9)) if waited else seconds

@@ -7,8 +7,15 @@ from pathlib import Path
 
 from trtconform._util.cache import Cache
 
-_LOAD, _DYNAMIC, _STACK = 1, 2, 0x6474E551
-_NEEDED, _STRTAB, _SYMTAB, _STRSZ, _SYMENT, _SONAME = 1, 5, 6, 10, 11, 14
+_LOAD = 1
+_DYNAMIC = 2
+_STACK = 0x6474E551
+_NEEDED = 1
+_STRTAB = 5
+_SYMTAB = 6
+_STRSZ = 10
+_SYMENT = 11
+_SONAME = 14
 
 
 def give_alias(name: str, alias: str) -> None:

@@ -19,6 +19,8 @@ from trtconform.precision import Precision
 
 
 class TensorRTBackend(TensorRTBuilder):
+    """Builds with TensorRT and runs on this rank's GPU."""
+
     name = "tensorrt"
     arithmetic = TENSOR_CORES
     watches_by_default = True

@@ -25,6 +25,8 @@ _RECIPE = 2
 
 
 class TensorRTBuilder:
+    """With `cut_at_plugins`, plugins run between engines even where TensorRT could build them in."""
+
     def __init__(self, cache: Cache | None = None, *, cut_at_plugins: bool = False) -> None:
         self.cache = cache or Cache()
         self.device = 0

@@ -43,7 +43,8 @@ class Draft:
             self.builder = trt.Builder(LOG)
         except TypeError:  # how the bindings report a null pointer
             raise BuildError(explain(f"{compat.NAME} could not start its builder.")) from None
-        self.network, self.config = compat.create_network(self.builder), self.builder.create_builder_config()
+        self.network = compat.create_network(self.builder)
+        self.config = self.builder.create_builder_config()
         if self.network is None or self.config is None:
             raise BuildError(explain(f"{compat.NAME} could not create a network."))
         if any(collective.ranks > 1 for collective in collectives(model)):
@@ -52,7 +53,7 @@ class Draft:
         self._weights = define(network, model, self.network, precision) if network else self._parse(model)
 
     def _parse(self, model: ir.Model) -> Any:
-        if foreign := catalog.candidates(model):
+        if plugins := catalog.candidates(model):
             compat.prepare_for_plugins()
             compat.enable_aliasing(self.config)
         parser = trt.OnnxParser(self.network, LOG)
@@ -62,11 +63,12 @@ class Draft:
             return parser
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
         lines = dict.fromkeys(f"  node {each.node_name()!r} ({each.node_operator()}): {each.desc()}" for each in errors)
-        hint = [f"If a node is a plugin, load its module or library. {registry.listing()}"] * bool(foreign)
+        hint = [f"If a node is a plugin, load its module or library. {registry.listing()}"] if plugins else []
         raise BuildError(explain("\n".join([f"{compat.NAME}'s parser refused the graph:", *lines, *hint])))
 
 
 def build(model: ir.Model, options: BuildOptions) -> memoryview:
+    """The plan of a graph, with no cache."""
     draft = Draft(model, options.precision)
     config = draft.config
     draft.network.name = options.name or draft.network.name
@@ -82,7 +84,7 @@ def build(model: ir.Model, options: BuildOptions) -> memoryview:
     shapes = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
     if unknown := [name for name in shapes if name not in options.values]:
         raise InputError(f"input {unknown[0]!r} is a shape, so building needs its values. Give the case samples.")
-    for profile in options.profiles or [{}] * bool(shapes):
+    for profile in options.profiles or ([{}] if shapes else []):
         _add_profile(draft, profile, {name: options.values[name] for name in shapes})
     plan = draft.builder.build_serialized_network(draft.network, config)
     if plan is None and not machine.gpus() and "CUDA_SUCCESS" in LOG.explain(""):

@@ -19,19 +19,24 @@ from trtconform.status import Status
 
 
 def require(succeeded: object, problem: str) -> None:
+    """Raise a `RunError` with TensorRT's log, unless a call succeeded."""
     if not succeeded:
         raise RunError(explain(f"{compat.NAME} {problem}"))
 
 
 def depends_on_data(shape: tuple[int, ...]) -> bool:
+    """Whether TensorRT knows this output's shape only once the engine runs."""
     return -1 in shape
 
 
 class Context:
+    """A deserialized engine with its execution context."""
+
     def __init__(
         self, plan: memoryview, stream: torch.cuda.Stream, *, has_collectives: bool, kernels: bytes | None = None
     ) -> None:
-        self.has_collectives, self._stream = has_collectives, stream
+        self.has_collectives = has_collectives
+        self._stream = stream
         self._runtime = trt.Runtime(LOG)
         self.engine = self._runtime.deserialize_cuda_engine(plan)
         hint = compat.load_hint(machine.gpus()[stream.device.index].capability)
@@ -52,7 +57,9 @@ class Context:
 
     def bind(self, buffers: Mapping[str, Buffer], profile: int) -> "dict[str, Buffer | OutputAllocator]":
         """Take its inputs from `buffers`, and return new buffers for its outputs."""
-        native, self._on_host, self._in_place = self.native, [], []
+        native = self.native
+        self._on_host = []
+        self._in_place = []
         if self.engine.num_optimization_profiles > 1 and native.active_optimization_profile != profile:
             chosen = native.set_optimization_profile_async(profile, self._stream.cuda_stream)
             require(chosen, f"could not switch to profile {profile}.")
@@ -118,7 +125,8 @@ class InPlace(Buffer):
 
     def __init__(self, source: Buffer) -> None:
         super().__init__(source.dtype, source.shape, source.memory.device)
-        self._source, self._stale = source, True
+        self._source = source
+        self._stale = True
 
     def blank(self) -> None:
         self._stale = True
@@ -134,7 +142,8 @@ class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
 
     def __init__(self, dtype: np.dtype, device: torch.device) -> None:
         trt.IOutputAllocator.__init__(self)
-        self._dtype, self._device = dtype, device
+        self._dtype = dtype
+        self._device = device
         self._memory: torch.Tensor | None = None
         self._shape: tuple[int, ...] | None = None
 

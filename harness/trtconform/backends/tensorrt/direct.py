@@ -17,7 +17,8 @@ def exchange(collective: Collective, source: np.ndarray, communicator: Communica
     """All ranks of `world`, which are those of `communicator`, take part."""
     import nccl.core
 
-    operation, dtype = collective.operation, tensors.dtype_of(source)
+    operation = collective.operation
+    dtype = tensors.dtype_of(source)
     carried = getattr(torch, nccl_type(type_name(dtype), reducing=operation in REDUCING))
     device = torch.device("cuda", torch.cuda.current_device())
     sent, received = (Buffer(dtype, shape, device) for shape in (source.shape, collective.result_shape(source.shape)))

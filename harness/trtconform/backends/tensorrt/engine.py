@@ -24,6 +24,8 @@ from trtconform.graph.signature import Signature
 
 
 class TensorRTEngine(Engine):
+    """A loaded plan on one GPU."""
+
     clock = "CUDA events"
 
     def __init__(self, plan: Plan, signature: Signature, world: World, device: int) -> None:
@@ -32,22 +34,22 @@ class TensorRTEngine(Engine):
         self.device = torch.device("cuda", device)
         self.stream = torch.cuda.Stream(self.device)
         self.communicator: Communicator | None = None
-        pieces = PartitionedPlan.unpack(plan.data) or PartitionedPlan(
+        partitioned = PartitionedPlan.unpack(plan.data) or PartitionedPlan(
             [EnginePartition(plan.data, signature.ranks > 1)], {}
         )
         self._kept = kept = plan.kernels
         self.steps: list[Context | HostedPlugin] = [
             Context(
-                piece.plan,
+                partition.plan,
                 self.stream,
-                has_collectives=piece.has_collectives,
+                has_collectives=partition.has_collectives,
                 kernels=None if kept is None else kept.get(at, b""),
             )
-            if isinstance(piece, EnginePartition)
-            else HostedPlugin(piece, self.stream)
-            for at, piece in enumerate(pieces.steps)
+            if isinstance(partition, EnginePartition)
+            else HostedPlugin(partition, self.stream)
+            for at, partition in enumerate(partitioned.steps)
         ]
-        self._weights = {name: self._upload(array) for name, array in pieces.weights.items()}
+        self._weights = {name: self._upload(array) for name, array in partitioned.weights.items()}
         self._launch: _Bindings | None = None
         self._turn = threading.Lock()
 
@@ -154,8 +156,11 @@ def _shapes(inputs: Mapping[str, np.ndarray], profile: int) -> str:
 
 class _Bindings:
     def __init__(self, engine: TensorRTEngine, given: Mapping[str, Buffer], made: Mapping[str, Any]) -> None:
-        self._engine, self._made, self._buffers = engine, made, {**given, **made}
-        self.stream, self.queue = engine.stream, engine.queue
+        self._engine = engine
+        self._made = made
+        self._buffers = {**given, **made}
+        self.stream = engine.stream
+        self.queue = engine.queue
 
     def run(self) -> float:
         self.blank()
@@ -170,7 +175,8 @@ class _Bindings:
             output.blank()
 
     def stopwatch(self, *, flush_l2: bool = False) -> Stopwatch:
-        engine, buffers = self._engine, [each for each in self._buffers.values() if isinstance(each, Buffer)]
+        engine = self._engine
+        buffers = [each for each in self._buffers.values() if isinstance(each, Buffer)]
         memory = sum(step.device_bytes for step in engine.steps) + sum(each.size for each in buffers)
         alone = engine.signature.ranks == 1
         return GpuStopwatch(

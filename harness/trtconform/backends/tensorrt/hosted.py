@@ -18,15 +18,17 @@ from trtconform.errors import PluginError
 class HostedPlugin:
     """It is made from its serialized fields and attached to a context, as when TensorRT loads a plan."""
 
-    def __init__(self, piece: PluginPartition, stream: torch.cuda.Stream) -> None:
-        self._piece = piece
+    def __init__(self, partition: PluginPartition, stream: torch.cuda.Stream) -> None:
+        self._partition = partition
         self._stream = stream
-        creator = Creator(registry.require(piece.identity))
-        self._loaded = creator.create(piece.layer, piece.fields, "RUNTIME")
-        self._sizer = creator.create(piece.layer, piece.given, "BUILD")  # only this phase has to know its shapes
+        creator = Creator(registry.require(partition.identity))
+        self._loaded = creator.create(partition.layer, partition.fields, "RUNTIME")
+        self._sizer = creator.create(
+            partition.layer, partition.given, "BUILD"
+        )  # only this phase has to know its shapes
         self._plugin = self._loaded.attach(Resources(self._allocate))
-        self._workspace = self._allocate(piece.workspace)
-        self.device_bytes = piece.workspace
+        self._workspace = self._allocate(partition.workspace)
+        self.device_bytes = partition.workspace
         self._copies: list[tuple[Buffer, Buffer]] = []
 
     def _allocate(self, size: int) -> torch.Tensor:
@@ -35,9 +37,9 @@ class HostedPlugin:
         return memory
 
     def bind(self, buffers: Mapping[str, Buffer], profile: int) -> dict[str, Buffer]:
-        piece = self._piece
-        inputs = [buffers[name] for name in piece.inputs]
-        slots = piece.slots[profile]
+        partition = self._partition
+        inputs = [buffers[name] for name in partition.inputs]
+        slots = partition.slots[profile]
         input_slots = slots[: len(inputs)]
         output_slots = slots[len(inputs) :]
         shapes = self._sizer.output_shapes(input_slots, [each.shape for each in inputs])
@@ -46,17 +48,21 @@ class HostedPlugin:
             for slot, shape in zip(output_slots, shapes, strict=True)
         ]
         # An aliased input is copied first, as TensorRT may do: it could be needed again, here or in the next run.
-        self._copies = [(output, inputs[at]) for output, at in zip(outputs, piece.aliased, strict=True) if at >= 0]
+        self._copies = [(output, inputs[at]) for output, at in zip(outputs, partition.aliased, strict=True) if at >= 0]
         for output, source in self._copies:
             if (output.shape, output.dtype) != (source.shape, source.dtype):
-                raise PluginError(f"plugin {piece.identity} aliases an input to an output of another shape or type.")
-        given = [outputs[piece.aliased.index(at)] if at in piece.aliased else each for at, each in enumerate(inputs)]
+                raise PluginError(
+                    f"plugin {partition.identity} aliases an input to an output of another shape or type."
+                )
+        given = [
+            outputs[partition.aliased.index(at)] if at in partition.aliased else each for at, each in enumerate(inputs)
+        ]
         sides = ((input_slots, given), (output_slots, outputs))
         described = ([(slot, each.shape, each.address) for slot, each in zip(*side, strict=True)] for side in sides)
         self._call = Call(next(described), next(described), self._workspace.data_ptr())
-        self._plugin.set_tactic(piece.tactic)
+        self._plugin.set_tactic(partition.tactic)
         self._plugin.on_shape_change(self._call)
-        return dict(zip(piece.outputs, outputs, strict=True))
+        return dict(zip(partition.outputs, outputs, strict=True))
 
     def enqueue(self) -> None:
         for output, source in self._copies:

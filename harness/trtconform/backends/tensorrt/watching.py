@@ -44,7 +44,8 @@ def watch(context: Context, run: Callable[[], Mapping[str, np.ndarray]], most_by
     require(context.native.set_debug_listener(listener), "refused a debug listener.")
     context.native.unfused_tensors_debug_state = True
     outputs = run()
-    received, listener.tensors = listener.tensors, {}
+    received = listener.tensors
+    listener.tensors = {}
     if listener.bytes > most_bytes:
         raise RunError(f"the tensors between its kernels take {listener.bytes >> 20:,} MiB. Use smaller shapes.")
     inspector = context.engine.create_engine_inspector()

@@ -24,6 +24,8 @@ _RESTORE = "Restore it from version control, or write it again with --update-gol
 
 @dataclass(frozen=True)
 class GoldenFile:
+    """The golden of one sample in one precision."""
+
     folder: Path
     case: Case
     sample: Sample
@@ -90,6 +92,7 @@ class _NewerGolden(GoldenError):
 
 
 def read_manifest(path: Path) -> Json:
+    """Its content, if that is as it was written."""
     if problem := open_error(path):
         raise GoldenDamaged(f"golden damaged: {problem}")
     try:
@@ -104,6 +107,7 @@ def read_manifest(path: Path) -> Json:
 
 
 def read_array(folder: Path, entry: Json) -> np.ndarray:
+    """The array that a manifest's entry names, if it has the hash given there."""
     path = folder / Path(entry["file"]).name
     if not path.exists():
         raise GoldenDamaged(f"golden damaged: its manifest names {path}, which is gone. {_RESTORE}")

@@ -18,6 +18,7 @@ def conv(
     strides: Sequence[int] = (),
     **_: Any,
 ) -> list[np.ndarray]:
+    """ONNX's Conv, in the type of its inputs."""
     rank = x.ndim - 2
     sizes = np.array(x.shape[2:])
     step, spacing = (np.array(setting or [1] * rank) for setting in (strides, dilations))

@@ -36,6 +36,8 @@ _THREADS_FROM = 1 << 16
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The oracle's values, and how they were computed."""
+
     values: dict[str, np.ndarray]
     summation: Summation
     fallbacks: tuple[str, ...]

@@ -29,6 +29,7 @@ def quantize(
     saturate: int = 1,
     **_: Any,
 ) -> list[np.ndarray]:
+    """ONNX's QuantizeLinear."""
     dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
     steps = x / _spread(scale, x, axis, block_size)
     shift = 0 if zero is None else _spread(zero, x, axis, block_size)
@@ -42,5 +43,6 @@ def quantize(
 def dequantize(
     x: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, *, axis: int = 1, block_size: int = 0, **_: Any
 ) -> list[np.ndarray]:
+    """ONNX's DequantizeLinear."""
     shift = 0 if zero is None else _spread(zero, x, axis, block_size)
     return [(x.astype(np.float64) - shift) * _spread(scale, x, axis, block_size)]

@@ -17,6 +17,7 @@ _EXACT = {"ReduceMax", "ReduceMin", "GlobalMaxPool"}
 
 
 def reduction_length(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
+    """How many terms a node adds up for one result."""
     first = inputs[0] if inputs else None
     if not isinstance(first, np.ndarray) or first.dtype != np.float64 or not first.size or not first.ndim:
         return 1

@@ -307,7 +307,8 @@ class Tipping:
             for index, own in enumerate(self._bounds[node])
         ]
         if node.op_type == "NonZero":
-            low, high = bounds[0].low, bounds[0].high
+            low = bounds[0].low
+            high = bounds[0].high
             return pools.non_zero((low != 0) | (high != 0), (low > 0) | (high < 0))
         if node.op_type == "NonMaxSuppression":
             centered = bool(attributes.get("center_point_box"))

@@ -66,7 +66,8 @@ def non_max_suppression(
         if not members.size:
             continue
         members = members[np.argsort(-scores.exact[batch, label, members], kind="stable")]
-        lowest, highest = scores.low[batch, label, members], scores.high[batch, label, members]
+        lowest = scores.low[batch, label, members]
+        highest = scores.high[batch, label, members]
         low, high = (ranks[0] for ranks in _ranks(lowest[None], highest[None], members[None]))
         margins = boxes.margin[batch, members].max(1)
         least_iou, most_iou = _overlaps(boxes.exact[batch, members], margins, centered)
@@ -103,7 +104,8 @@ def _survivors(passes: np.ndarray, may_suppress: np.ndarray, suppresses: np.ndar
 
 def _overlaps(boxes: np.ndarray, margins: np.ndarray, centered: bool) -> tuple[np.ndarray, np.ndarray]:
     """For each pair of boxes, the least and the largest intersection over union."""
-    first, second = boxes[:, :2], boxes[:, 2:]
+    first = boxes[:, :2]
+    second = boxes[:, 2:]
     if centered:
         first, second = first - second / 2, first + second / 2
         margins = 1.5 * margins

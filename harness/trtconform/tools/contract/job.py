@@ -16,6 +16,8 @@ INSIDE = "TRTCONFORM_CONTRACT"
 
 @dataclass(frozen=True)
 class Trial:
+    """One sample, with what is expected for it."""
+
     name: str
     inputs: list[np.ndarray]
     expectation: Expectation
@@ -30,6 +32,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Job:
+    """All that a worker needs to check one plugin."""
+
     identity: Identity
     sources: list[Library | str]
     fields: dict[str, Any]
@@ -53,11 +57,15 @@ class Begun:
 
 @dataclass(frozen=True)
 class Kept:
+    """The event that a rule was tried and held."""
+
     rule: Rule
 
 
 @dataclass(frozen=True)
 class Broken:
+    """The event that a rule was broken."""
+
     rule: Rule
     seen: str
     see_output: bool = False
@@ -66,6 +74,8 @@ class Broken:
 
 @dataclass(frozen=True)
 class Unchecked:
+    """The event that a rule could not be tried."""
+
     rule: Rule
     reason: str
 
@@ -79,11 +89,15 @@ class Raised:
 
 @dataclass(frozen=True)
 class Headroom:
+    """The event that an output was judged."""
+
     share: float
 
 
 @dataclass(frozen=True)
 class Serialized:
+    """The event that the plugin gave its fields to be serialized."""
+
     state: bytes
     """The fields and the setup, pickled apart, since loading them loads TensorRT."""
 

@@ -20,6 +20,8 @@ _LEAST_DELAY = 0.05
 
 
 class Probes:
+    """Tries a plugin against the rules."""
+
     def __init__(self, subject: PluginUnderTest) -> None:
         self.subject = subject
         self.trials = subject.job.trials

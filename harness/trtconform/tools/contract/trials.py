@@ -36,6 +36,7 @@ def make_trials(
     *,
     by_budget: bool,
 ) -> list[Trial]:
+    """The samples in the precision's types, each with its expected outputs."""
     if not isinstance(plugin, Plugin) or plugin.reference is None:
         raise InputError(f"{plugin!r} is no Plugin with a reference. Write Plugin(name, creator=..., reference=...).")
     bound = reference.with_fields(

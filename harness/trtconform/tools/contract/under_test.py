@@ -22,6 +22,8 @@ LAYER = "contract"
 
 
 class PluginUnderTest:
+    """Makes, runs and judges the instances of the plugin that is being checked."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
         for source in job.sources:

@@ -1,4 +1,4 @@
-"""A graph as a list of pieces and named choices, from which it can be made again, and made simpler."""
+"""A graph as a list of patterns and named choices, from which it can be made again, and made simpler."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from trtconform.tools.fuzz.sampled_graph import InvalidGraph, SampledGraph, Valu
 Choices = tuple[tuple[str, Any], ...]
 """Those that are not the plainest option."""
 _LENGTHS = (1, 1, 1, 2, 2, 2, 3, 4)
-"""Mostly short: a later piece can hide a fault, and a short graph is quick to try and to cut down."""
+"""Mostly short: a later pattern can hide a fault, and a short graph is quick to try and to cut down."""
 _PLAINNESS = (2, 6, 6)
 """Some graphs have nearly every feature. Most have few, as one can switch off the fusion that another breaks."""
 _ALWAYS_VARIED = ("kind", "differing", "function", "layout", "batch_axis")
@@ -31,11 +31,11 @@ _MOST_FUSED = ("attention",) * 8 + ("convolution", "products") * 2
 class Step:
     """One pattern of a recipe, with its choices."""
 
-    piece: str
+    pattern: str
     choices: Choices = ()
 
     def __str__(self) -> str:
-        return f"{self.piece}({_listed(self.choices)})"
+        return f"{self.pattern}({_listed(self.choices)})"
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ def realize(recipe: Recipe, name: str = "hunt", *, seed: str | None = None) -> t
     results = []
     for at, step in enumerate(recipe.steps):
         pick = _Picker(step.choices, seed and f"{seed}/{at}", plain)
-        results.append(x := PATTERNS[step.piece](Context(g, pick, shared, recipe.ranks), x))
-        steps.append(Step(step.piece, pick.made))
+        results.append(x := PATTERNS[step.pattern](Context(g, pick, shared, recipe.ranks), x))
+        steps.append(Step(step.pattern, pick.made))
     if len(results) == 1 or shared("returns", "the last", "the last", "every piece") == "the last":
         results = results[-1:]
     return Recipe(tuple(steps), shared.made, recipe.precision, recipe.ranks), g.case(name, *results)
@@ -133,9 +133,9 @@ def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequ
 
 
 def compose(name: str, *steps: tuple[str, Mapping[str, Any]], **shared: Any) -> Case:
-    """The case of these pieces, each with its choices."""
+    """The case of these patterns, each with its choices."""
     asked = Recipe(
-        tuple(Step(piece, tuple(sorted(own.items()))) for piece, own in steps), tuple(sorted(shared.items()))
+        tuple(Step(pattern, tuple(sorted(own.items()))) for pattern, own in steps), tuple(sorted(shared.items()))
     )
     made, case = realize(asked, name)
     if made != asked:

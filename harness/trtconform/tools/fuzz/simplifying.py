@@ -28,7 +28,7 @@ def _with_only(recipe: Recipe, kept: list[tuple[int, str]]) -> Recipe:
     def those(at: int, choices: Choices) -> Choices:
         return tuple(each for each in choices if (at, each[0]) in kept)
 
-    steps = tuple(Step(step.piece, those(at, step.choices)) for at, step in enumerate(recipe.steps))
+    steps = tuple(Step(step.pattern, those(at, step.choices)) for at, step in enumerate(recipe.steps))
     return replace(recipe, steps=steps, shared=those(-1, recipe.shared))
 
 
@@ -38,7 +38,7 @@ def _without_a_step(recipe: Recipe) -> Iterator[Recipe]:
 
 
 def simplify(recipe: Recipe, fails: Callable[[Recipe], bool], deadline: float) -> Recipe:
-    """Until no piece can go, and no choice can be the plainest."""
+    """Until no pattern can go, and no choice can be the plainest."""
 
     def still(candidate: Recipe) -> Recipe | None:
         made = settled(candidate) if time.monotonic() < deadline else None

@@ -52,11 +52,13 @@ def _named(kind: str, names: set[str]) -> str:
 
 def wider_tolerances(before: Json, after: Json) -> Iterator[str]:
     """The outputs that are held to less. A file without ``tolerance`` gives nothing to compare."""
-    old, new = _by_output(before), _by_output(after)
+    old = _by_output(before)
+    new = _by_output(after)
     for output in old:
         if output not in new:
             continue
-        was, now = _tolerances(old[output]), _tolerances(new[output])
+        was = _tolerances(old[output])
+        now = _tolerances(new[output])
         if was and now:
             wider = not all(any(rtol <= most[0] and atol <= most[1] for most in was) for rtol, atol in now)
         elif was or now:
@@ -98,7 +100,8 @@ def _limit(tolerances: set[tuple[float, float]]) -> str:
 
 def lost_headroom(before: Json, after: Json, share: float) -> Iterator[str]:
     """The worst of the outputs that have lost this `share` of their headroom."""
-    old, new = _headrooms(before), _headrooms(after)
+    old = _headrooms(before)
+    new = _headrooms(after)
     for key in sorted(old.keys() & new.keys(), key=lambda key: (new[key], str(key))):
         if old[key] - new[key] > max(_LEAST_LOST_HEADROOM, share * old[key]):
             yield f"lost accuracy: the headroom of {key[0]!r} fell from {old[key]:.0%} to {new[key]:.0%}"

@@ -44,7 +44,7 @@ def accept(runs: Sequence[Json], folder: Path, *, add: bool = False, force: bool
                 "the run checked nothing: no test of trtconform's ran. See its summary.md for the reasons."
             )
         if failures and not force:
-            raise InputError(f"the run has {digest.plural(failures, 'failure')}. Mend them, or pass --force.")
+            raise InputError(f"the run has {digest.plural(failures, 'failure')}. Fix them, or pass --force.")
     pinned = runs_of(results.read(path)) if add and path.exists() else []
     newest, *others = [*reversed(runs), *pinned]
     if any(run["environment"] != newest["environment"] for run in others):

@@ -78,7 +78,8 @@ def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: floa
         verdict = "passed"
     else:
         verdict = "inconclusive"
-    low, high = math.exp(change - reach(1)), math.exp(change + reach(1))
+    low = math.exp(change - reach(1))
+    high = math.exp(change + reach(1))
     return Change(math.exp(change), low, high, math.exp(shift), verdict, rounds)
 
 

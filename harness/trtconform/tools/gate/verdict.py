@@ -189,7 +189,8 @@ def _timings(runs: Sequence[Json]) -> dict[str, list[Json]]:
 
 
 def _not_comparable(name: str, before: Json, after: Json) -> Finding | None:
-    old, new = before["timing"], after["timing"]
+    old = before["timing"]
+    new = after["timing"]
     if any(map(digest.is_shared, (before, after))):
         return Finding(NOTE, name, "its ranks share a GPU or CPU, so its time does not gate")
     if _by_reference(before) or _by_reference(after):

@@ -31,7 +31,7 @@ class ABResult:
     """B's time over A's."""
     interval: tuple[float, float] | None
     seconds: tuple[float, float]
-    bouts: int
+    trials: int
     """The number of trials."""
     threshold: float
 
@@ -49,8 +49,8 @@ class ABResult:
         return "passed" if high < 1 + self.threshold else "inconclusive"
 
 
-def duel(a: Candidate, b: Candidate, threshold: float, patience: float) -> ABResult:
-    """Trials follow each other until the answer is clear, or for `patience` seconds once there is an interval."""
+def time_in_turns(a: Candidate, b: Candidate, threshold: float, most_seconds: float) -> ABResult:
+    """Trials follow each other until the answer is clear, or for `most_seconds` seconds once there is an interval."""
     start = time.monotonic()
     trials: list[tuple[float, float]] = []
     while True:
@@ -61,7 +61,7 @@ def duel(a: Candidate, b: Candidate, threshold: float, patience: float) -> ABRes
         of_a, of_b = map(statistics.median, zip(*trials, strict=True))
         interval = median_interval(ratios, CONFIDENCE)
         result = ABResult(statistics.median(ratios), interval, (of_a, of_b), len(trials), threshold)
-        if result.clear or (result.interval and time.monotonic() - start > patience):
+        if result.clear or (result.interval and time.monotonic() - start > most_seconds):
             return result
 
 

@@ -1,4 +1,4 @@
-"""The sides of a duel: a model or a plan, in this process or in another Python environment."""
+"""The sides of an A/B timing: a model or a plan, in this process or in another Python environment."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +23,8 @@ _WARM_UP_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Entry:
+    """What one side runs."""
+
     source: Case | Path
     """A path is a plan's."""
     inputs: dict[str, np.ndarray]
@@ -33,8 +35,11 @@ class Entry:
 
 
 class Local:
+    """A side that runs in this process."""
+
     def __init__(self, entry: Entry) -> None:
-        self._entry, self._backend = entry, choice.open_backend(entry.backend)
+        self._entry = entry
+        self._backend = choice.open_backend(entry.backend)
         self._engine: Engine | None = None
         self._backend.enter(World())
         for source in entry.plugins:
@@ -42,7 +47,8 @@ class Local:
         self._plan: Plan
         if isinstance(entry.source, Case):
             built = build_plan(self._backend, entry.source, entry.precision, World())
-            self._plan, self._signature = built.plan, built.signature
+            self._plan = built.plan
+            self._signature = built.signature
         else:
             from trtconform.backends.tensorrt.prebuilt import open_plan
 
@@ -50,14 +56,12 @@ class Local:
         self._plan = replace(self._plan, kernels={})
 
     def reload(self) -> None:
-        """An engine and its stream can be a percent faster than their twins for life, so every bout has new ones.
+        """Two loads of one plan can differ by a percent for as long as they last, so every trial loads it anew.
 
-        They are made before the old ones go, so that they cannot get the same memory.
+        The new engine is made before the old one goes, so that it cannot get the same memory.
         """
-        old, self._engine = (
-            self._engine,
-            self._backend.load(self._plan, self._signature, self._entry.precision, World()),
-        )
+        old = self._engine
+        self._engine = self._backend.load(self._plan, self._signature, self._entry.precision, World())
         self._launch = self._engine.prepare(self._entry.inputs)
         self._watch = self._launch.stopwatch(flush_l2=self._entry.flush_l2)
         if old is None:

@@ -77,7 +77,7 @@ def time_launch(launch: Bindings, world: World, effort: Effort) -> dict[str, Any
     }
 
 
-def warm(watch: Stopwatch, world: World, patience: float) -> tuple[int, bool, float]:
+def warm(watch: Stopwatch, world: World, most_seconds: float) -> tuple[int, bool, float]:
     """Run until three windows in a row agree in time and clock. Returns the rounds, whether so, and a round's cost."""
     begun = time.perf_counter()
     rounds = 0
@@ -99,9 +99,9 @@ def warm(watch: Stopwatch, world: World, patience: float) -> tuple[int, bool, fl
         settled = all(rank[0] for rank in by_rank)
         spent = max(rank[1] for rank in by_rank)
         cost = max(rank[2] for rank in by_rank)
-        if settled or (spent > patience and rounds >= 3):
+        if settled or (spent > most_seconds and rounds >= 3):
             return rounds, settled, max(cost, 1e-9)
-        count = math.ceil(min(_WINDOW_SECONDS, patience / 4) / max(cost, 1e-6)) or 1
+        count = math.ceil(min(_WINDOW_SECONDS, most_seconds / 4) / max(cost, 1e-6)) or 1
 
 
 def summarize(seconds: list[float]) -> dict[str, Any]:

@@ -1,14 +1,14 @@
-"""The pieces that graphs are made of. Each takes the tensor so far, or None, and returns the next.
+"""The patterns that graphs are made of. Each takes the tensor so far, or None, and returns the next.
 
-No piece has a step in its result, as Floor or ArgMax would: an honest rounding could then tip it.
+No pattern has a step in its result, as Floor or ArgMax would: a mere rounding could then tip it.
 """
 
 from trtconform.tools.fuzz.patterns import attention, control, images, layouts, norms, products
 from trtconform.tools.fuzz.patterns.base import Pattern
 
 PATTERNS: dict[str, Pattern] = {
-    piece.__name__: piece
-    for piece in (
+    pattern.__name__: pattern
+    for pattern in (
         attention.attention,
         attention.rotary,
         norms.normalization,

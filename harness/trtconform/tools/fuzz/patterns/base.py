@@ -1,4 +1,4 @@
-"""What all pieces share: their choices, and the forms in which they take a tensor."""
+"""What all patterns share: their choices, and the forms in which they take a tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Context:
 
     g: SampledGraph
     pick: Pick
-    """The piece's own choices."""
+    """The pattern's own choices."""
     shared: Pick
     """Those of the whole graph."""
     ranks: int

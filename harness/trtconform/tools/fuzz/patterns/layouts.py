@@ -1,4 +1,4 @@
-"""Pieces that move values and compute nothing."""
+"""Patterns that move values and compute nothing."""
 
 import numpy as np
 
