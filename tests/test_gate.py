@@ -201,6 +201,11 @@ def test_results_of_the_first_release_are_read_whole(command, tmp_path):
     code, said = command("gate", old, "windows.json", "--threshold", "50%")
     assert code == 0 and "1 benchmark compared" in said
     assert command("report", old)[0] == 0 and "attention" in (tmp_path / "reports/summary.md").read_text()
+    assert "earlier error budget" not in said
+    (tmp_path / "new.json").write_text(old.read_text().replace('"headroom"', '"measure": 2, "headroom"'))
+    code, said = command("gate", old, "new.json", "--threshold", "50%")
+    assert code == 0
+    assert "earlier error budget" in said
 
 
 @pytest.mark.parametrize(

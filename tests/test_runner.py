@@ -167,6 +167,13 @@ def test_a_wrong_step_hides_no_later_one():
     assert "on r: output 'b' has NaN" in result.message
 
 
+def test_a_pass_under_a_tolerance_has_its_measured_error():
+    case = Case("mlp", zoo.mlp(), [sample()], tolerances={"y": Tolerance(atol=0.1)})
+    (check,) = run_here(case, Precision.FP16, "cpu").checks
+    assert check.passed
+    assert 1e-4 < check.error < 1e-3
+
+
 def test_all_zero_expected_values_get_a_note():
     result = run_here(Case("mlp", zoo.mlp(), [sample(x=0 * X)]), Precision.FP32, "cpu")
     assert result.passed

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trtconform.arithmetic import Arithmetic
     from trtconform.backends.base import Engine
     from trtconform.backends.plugin_loading import load_plugin
-    from trtconform.case import Case, Reference, Sample, Step
+    from trtconform.case import Case, Precomputed, Reference, Sample, Step
     from trtconform.compare.tolerance import Tolerance
     from trtconform.compare.verdict import Verdict
     from trtconform.errors import Mismatch, TrtconformError
@@ -63,6 +63,7 @@ _HOMES = {
     "PlanBuilder": "runner.builders",
     "Plugin": "plugins.plugin",
     "Precision": "precision",
+    "Precomputed": "case",
     "Reference": "case",
     "Rule": "tools.contract.rules",
     "Sample": "case",
@@ -105,6 +106,7 @@ __all__ = [
     "PlanBuilder",
     "Plugin",
     "Precision",
+    "Precomputed",
     "Reference",
     "Rule",
     "Sample",

@@ -121,11 +121,18 @@ class Step(NamedTuple):
 
 
 class Precomputed(NamedTuple):
-    """The outputs of one step, made elsewhere."""
+    """The outputs of one step, made elsewhere.
+
+    Args:
+        values: An array for each output.
+        relative_error: What the format of their file has added, as printing six digits does.
+
+    Example:
+        >>> trtconform.run(Case("served", "model.onnx", [sample], outputs=[Precomputed({"y": y})]), "fp16")
+    """
 
     values: tensors.Tensors
     relative_error: float = 0.0
-    """What the format of their file has added."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,7 @@
 """Holding outputs against what is expected of them."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 
 import ml_dtypes
@@ -13,7 +14,7 @@ from trtconform.compare.comparison import Comparison, examine_sketch, examine_wh
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import Limits
 from trtconform.compare.magnitudes import select
-from trtconform.compare.scan import as_rows
+from trtconform.compare.scan import as_rows, pairs
 from trtconform.compare.sketch import Sketch
 from trtconform.compare.tolerance import Tolerance, compare
 from trtconform.compare.verdict import OutputVerdict, Verdict
@@ -112,7 +113,18 @@ def _by_tolerance(name: str, actual: Tensor, expected: ExpectedOutput, tolerance
             f"the golden of {name!r} is a sketch, to which no element-wise tolerance applies. Use the error budget, "
             "or trtconform.judge, which keeps every value."
         )
-    return dataclasses.replace(compare(name, actual, expected.values, tolerance), tolerance=tolerance)
+    verdict = compare(name, actual, expected.values, tolerance)
+    return dataclasses.replace(verdict, tolerance=tolerance, error=_relative_rms(actual, expected.values))
+
+
+def _relative_rms(actual: Tensor, expected: Tensor) -> float | None:
+    """Over the elements that are finite on both sides. None if those are all zero as expected, or there are none."""
+    errors = 0.0
+    values = 0.0
+    for _, error, wanted, _ in pairs(actual.reshape(-1), expected.reshape(-1)):
+        errors += float((error * error).sum())
+        values += float((wanted * wanted).sum())
+    return math.sqrt(errors / values) if 0 < values < math.inf else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -60,6 +60,7 @@ class Judge:
     """In a worker: the seconds allowed for judging one step, if not those of the job."""
     _loaded: dict[tuple[Case, str], Expectation] = field(default_factory=dict)
     _seen: dict[tuple[str, str], list[OutputVerdict]] = field(default_factory=dict)
+    _on_the_spot: set[tuple[str, str]] = field(default_factory=set)
     _triaged: set[Case] = field(default_factory=set)
 
     def check(
@@ -158,6 +159,7 @@ class Judge:
             if not case.goldens:
                 self.record.samples.setdefault(case.name, []).extend({sample.name, *(own.name for own in case.samples)})
             self._loaded[case, sample.name] = self.world.once(lambda: self._load(case, sample))
+            self._on_the_spot = self.world.once(lambda: self._on_the_spot)
             self.record.oracle = self._loaded[case, sample.name].oracle
         return self._loaded[case, sample.name]
 
@@ -173,6 +175,7 @@ class Judge:
                 if sample.needs_golden:
                     raise
             self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
+        self._on_the_spot.add((case.name, sample.name))
         try:
             expectation = expect(case, sample.inputs, self.precision, explain=not self.searching)
         except (BuildError, RunError, InputError) as error:
@@ -222,6 +225,8 @@ class Judge:
         if self.searching:
             self.record.evidence = self.record.evidence or evidence_of(verdict, outputs, expected)
             raise Mismatch(str(verdict), failure=verdict.result)
+        if (case.name, sample.name) in self._on_the_spot and against == "golden":
+            against = "oracle"  # the check keeps the word that pinned baselines have
         subject = f"{case.name} {sample.name} in {self.precision}, against the {against}"
         raise Mismatch(f"{subject}: {verdict}{finding}", failure=verdict.result)
 

@@ -108,6 +108,12 @@ def lost_headroom(before: Json, after: Json, share: float) -> Iterator[str]:
             return
 
 
+def in_another_measure(before: Json, after: Json) -> bool:
+    """Whether the error budget is measured in another way than in the baseline, so that no headroom is compared."""
+    was, now = ({key[-1] for key in _headrooms(test)} for test in (before, after))
+    return bool(was and now) and was.isdisjoint(now)
+
+
 def _headrooms(test: Json) -> dict[tuple[str, ...], float]:
     """The least among the ranks, by output, sample, what it is held against, and the version of the measure."""
     ordered = sorted(

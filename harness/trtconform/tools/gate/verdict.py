@@ -21,6 +21,7 @@ INCONCLUSIVE = "inconclusive"
 PASSED = "passed"
 NOTE = "note"
 EXIT_CODES = {PASSED: 0, FAILED: 1, INCONCLUSIVE: 3}
+_OLD_MEASURE = "the baseline is of an earlier error budget, so no headroom is compared. Run `trtconform accept`."
 _PASSES = ("passed", "xpassed")
 _STRENGTH = {"tensorrt": 3, "cpu": 2, BUILD_ONLY: 1}
 _LEAST_GROWTH = 1 << 16
@@ -91,6 +92,8 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
         if same_backend:
             losses += accuracy.lost_headroom(before, after, thresholds.headroom)
             losses += accuracy.lost_layers(before, after)
+            if accuracy.in_another_measure(before, after):
+                findings.append(Finding(NOTE, None, _OLD_MEASURE))
         findings += [Finding(FAILED, name, loss) for loss in losses]
         if len(machines) == 1:
             findings += _memory(name, before, after, thresholds)
