@@ -3,6 +3,8 @@ PYTHON ?= python3
 ARGS ?=
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Modules are compiled when they are first imported, and kept for the hundreds of processes that follow.
+export PYTHONDONTWRITEBYTECODE :=
 
 # With a GPU, TensorRT-RTX runs the engines (EXTRAS=mpi,tensorrt chooses TensorRT); with none it only builds them.
 CAPABILITY := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]')
@@ -15,10 +17,9 @@ PINS := $(if $(and $(filter 9.0,$(CAPABILITY)),$(findstring rtx,$(EXTRAS))),tens
 run: .venv/installed-$(EXTRAS)
 	@$(BIN)/pytest $(if $(filter -v% --verbose,$(ARGS)),,--quiet) $(ARGS)
 
-# The tests start hundreds of processes, each of which would otherwise compile the package.
-test: export PYTHONDONTWRITEBYTECODE :=
+# Many tests wait for other processes, so there are more workers than a small machine has cores.
 test: lint
-	$(BIN)/pytest tests --benchmark-disable --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest tests --benchmark-disable --numprocesses 4 --dist worksteal $(ARGS)
 	$(BIN)/pytest suites --benchmark-disable $(ARGS)
 
 # Collects every suite, and runs a few tests, with the lowest version of each dependency that pyproject.toml allows.
@@ -39,5 +40,5 @@ lint: .venv/installed-$(EXTRAS),dev
 
 .venv/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[$*]" $(PINS)
+	$(BIN)/pip install --quiet --no-compile -e ".[$*]" $(PINS)
 	touch $@

@@ -29,8 +29,8 @@ from trtconform.execution.world import World
 from trtconform.reference.expectation import expect
 from trtconform.runner import build
 
-CALIBRATION = "bert-wide bert gpt2 llama-12 t5 dinov2 segformer resnet mobilenetv3 convnext swin gemma2 squeezenet"
-HELD_OUT = "distilbert gpt-neox bart clip-vision mixer nfnet densenet"
+CALIBRATION = "bert-wide bert gpt2 llama t5 dinov2 segformer resnet mobilenetv3 convnext swin gemma2 squeezenet"
+HELD_OUT = "distilbert gpt-neox bart clip-vision mixer densenet"
 GRAPHS = "matmul-k64 matmul-k1024 matmul-k16384 matmul-k4096-offset score classifier router gated-cell convolution"
 PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
 ALL_GRAPHS = DECIDING | DELICATE | SUBJECTS

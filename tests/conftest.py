@@ -47,7 +47,9 @@ def private_cache(tmp_path_factory):
     """Plans are really built, whatever earlier runs left in the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         if "TRTCONFORM_CACHE" not in os.environ:
-            patch.setenv("TRTCONFORM_CACHE", str(tmp_path_factory.mktemp("cache")))
+            own = tmp_path_factory.getbasetemp()
+            shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+            patch.setenv("TRTCONFORM_CACHE", str(shared / "cache"))
         yield
 
 

@@ -8,6 +8,7 @@ import zoo
 from trtconform import Case, GraphBuilder, Precision, Sample, retype, seeded
 from trtconform.cli.main import main
 from trtconform.errors import GoldenStale, InputError
+from trtconform.reference.against import SourceSteps
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.runner.worker import run_here
@@ -92,6 +93,16 @@ def test_a_converter_may_round_what_retyping_keeps_in_fp32():
     op("Add", x, positions, name="y")
     source = op.model({"y": [16, 32]})
     assert held(convert_float_to_float16(op.model({"y": [16, 32]})), source, "fp16", layers=True).passed
+
+
+def test_a_converters_floor_for_tiny_weights_is_no_fault():
+    def scaled(tiny):
+        op = GraphBuilder("scaled")
+        op("Mul", op("Tanh", op.input("x", [16, 32])), [tiny, *[1.0] * 31], name="y")
+        return op.model({"y": [16, 32]})
+
+    case = Case("model", scaled(1e-6), against=scaled(1e-9))
+    assert SourceSteps(case, case.original, Precision.FP16).judge(SAMPLES[0].inputs).passed
 
 
 def test_a_golden_is_stale_when_the_source_changes(tmp_path):

@@ -287,4 +287,5 @@ def test_options_go_on_top_of_a_case_file(command, tmp_path):
 
 def test_a_released_case_file_passes_against_its_released_goldens(project):
     shutil.copytree(Path(__file__).with_name("released") / "case-1", project.folder / "case")
-    assert project.pytest("-k", "outputs").outcomes == {"test_outputs[fp16-1rank]": "passed"}
+    # TensorRT-RTX 1.6 gets this model's If wrong, and the test is about the files.
+    assert project.pytest("-k", "outputs", "--backend=cpu").outcomes == {"test_outputs[fp16-1rank]": "passed"}

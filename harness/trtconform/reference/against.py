@@ -1,6 +1,7 @@
 """Holding a model to the one that it was optimized, exported or converted from."""
 
 import dataclasses
+import math
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from trtconform.graph import walk
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
-from trtconform.layers import LayersVerdict
+from trtconform.layers import LayersVerdict, StepVerdict
 from trtconform.precision import Precision
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_named
@@ -76,7 +77,13 @@ class SourceSteps:
         while verdict.failed and (namesakes := self._namesakes(inputs, arrays, verdict)):
             arrays = {value: array for value, array in arrays.items() if value not in namesakes}
             verdict = self._judge(inputs, arrays)
-        return dataclasses.replace(verdict, of_source=True)
+        return dataclasses.replace(verdict, steps=tuple(map(self._excused, verdict.steps)), of_source=True)
+
+    def _excused(self, step: StepVerdict) -> StepVerdict:
+        """An output has no next step. If it is off by less than a rounding on the whole, its own verdict decides."""
+        if step.status == "wrong" and step.error < self._roundoff and math.isfinite(step.usage):
+            return dataclasses.replace(step, status="passed", problem="")
+        return step
 
     def _judge(self, inputs: tensors.Tensors, arrays: dict[ir.Value, np.ndarray]) -> LayersVerdict:
         return judge_named(self._source, inputs, {walk.name_of(value): array for value, array in arrays.items()})

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from scipy import special
+import scipy
 
 from trtconform import seeded
 from trtconform.arithmetic import Arithmetic
@@ -362,7 +362,7 @@ def _softmax(call: _Call) -> Any:
     axis = call.operator.attributes.get("axis", -1 if call.operator.opset >= 13 else 1)
     if call.operator.opset < 13 and axis % x.ndim != x.ndim - 1:
         return NotImplemented
-    logarithm = special.log_softmax(x, axis)
+    logarithm = scipy.special.log_softmax(x, axis)
     distance = np.nan_to_num(x - x.max(axis, keepdims=True), neginf=0)
     own = np.hypot(call.noise(0), call.rounding * distance)
     probability = np.exp(logarithm)
