@@ -18,9 +18,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="try every fault of a rank with both MPI libraries, under mpirun and self-started (default: in one way)",
     )
+    parser.addoption("--slow", action="store_true", help="also run the few longest tests")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line("markers", "usually(*setups): the only setups that run without --all-rank-faults")
     config.addinivalue_line("markers", "gpu: needs a GPU and TensorRT")
     config.addinivalue_line("markers", "builder: needs a TensorRT that can build")
@@ -36,6 +38,8 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
         items[:] = filter(is_usual, items)
     for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow", False):
+            item.add_marker(pytest.mark.skip(reason="pass --slow"))
         if item.get_closest_marker("gpu") and not machine.gpus():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
         if item.get_closest_marker("builder") and (reason := choice.why_no_builder()):

@@ -127,6 +127,7 @@ def transposed_convolutions(count):
 
 @pytest.mark.builder
 @pytest.mark.skipif(not (machine.tensorrt_version() or "").startswith(("1.6", "1.7")), reason="a fault of TensorRT-RTX")
+@pytest.mark.slow
 def test_two_graphs_with_one_fault_give_one_report_with_a_control_and_the_seed_replays(project):
     command = [*HUNT, "--seed=0", "--precision=bf16", "--ranks=1", f"--only={(trials := transposed_convolutions(2))}"]
     run = project.run(command)

@@ -89,6 +89,7 @@ def test_an_index_outside_the_table_is_left_out():
     ],
     ids=["scatter", "flash"],
 )
+@pytest.mark.slow
 def test_the_plugins_around_the_kernels_keep_the_contract(plugin, samples, fields):
     report = check_plugin(plugin, samples, fields, precision="fp16", device=DEVICE)
     assert report.passed and len(report.kept) >= 14, str(report)

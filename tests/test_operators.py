@@ -116,6 +116,7 @@ def test_a_reason_is_one_line_without_the_preamble():
 
 
 @pytest.mark.builder
+@pytest.mark.slow
 def test_the_suite_takes_a_sample_unless_it_is_named(project):
     project.copy_suites()
     run = project.pytest("suites/operators", "--operators", "relu,Det,And", "--precision", "fp32,bf16")

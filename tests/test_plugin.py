@@ -235,6 +235,7 @@ class TestTheShippedSuites:
             "fp16.json: the graph changed" in run.output and "golden/swiglu: no test of this run used it" in run.output
         )
 
+    @pytest.mark.slow
     def test_benchmarks_are_saved_and_compared_from_one_rank(self, project):
         arguments = (
             "suites/benchmarks/test_latency.py::test_attention_latency",
@@ -267,6 +268,7 @@ class TestTheShippedSuites:
         saved = np.load(project.folder / "out/suites/single/test_attention/test_attention-bf16-1rank/seq9/output.npy")
         assert (saved.shape, saved.dtype) == ((9, 3, 128), np.float32)
 
+    @pytest.mark.slow
     def test_ranks_on_machines_that_share_no_files(self, project):
         """MPICH's launcher takes two names of this machine for two machines."""
         other, mpi = Project(project.folder / "elsewhere"), find_mpi("mpich")

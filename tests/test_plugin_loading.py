@@ -169,6 +169,7 @@ def repeat(x, times):
     return np.concatenate([x] * times)
 
 
+@pytest.mark.slow
 def test_a_compiled_plugin_goes_through_the_contract_check(library):
     plugin, device = Plugin("Repeat", creator=Library(library), reference=repeat), "cuda" if machine.gpus() else "cpu"
     samples = [(seeded.normal("x", (rows, 5)),) for rows in (1, 7, 64)]

@@ -72,6 +72,7 @@ def test_a_sound_model_has_no_finding(tmp_path):
     ("name", "words"),
     [("CrashesWhenConfigured", "crashed"), pytest.param("SkipsTheLastElement", "wrong values", marks=pytest.mark.gpu)],
 )
+@pytest.mark.slow
 def test_a_plugins_fault_is_the_plugins(tmp_path, name, words):
     plugin = Plugin(
         "Ramp", creator=f"rule_breakers:CreatorOf{name}", reference=lambda x: x + np.arange(3.0)[:, None, None]

@@ -311,6 +311,7 @@ def test_a_lucky_baseline_on_a_tiny_output_raises_no_false_alarm():
         assert assess({"output": fused}, expectation), seed
 
 
+@pytest.mark.slow
 def test_the_score_on_graphs_that_were_not_calibrated_on():
     trials = [Trial.of(make(), 0, precision) for make in HELD_OUT.values() for precision in Precision]
     assert [alarm for trial in trials for alarm in trial.false_alarms().values()] == []
