@@ -14,6 +14,7 @@ from trtconform.cli.model_options import spec_from
 from trtconform.errors import GoldenError, InputError, NeedsGpu, SetupError, ShardingError, TrtconformError
 from trtconform.precision import Precision
 from trtconform.reporting import environment, views
+from trtconform.reporting.digest import plural
 from trtconform.reporting.model_table import tabulate
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
@@ -66,8 +67,7 @@ def check(options: argparse.Namespace) -> int:
 
 def describe(model: LoadedModel) -> str:
     """Its size, the ranges of its axes and its samples, in a line."""
-    nodes = len(model.files.graph.graph)
-    size = f"{model.spec.title}: {nodes:,} {'node' if nodes == 1 else 'nodes'}"
+    size = f"{model.spec.title}: {plural(len(model.files.graph.graph), 'node')}"
     ranges = [", ".join(f"{name} {low} to {high}" for name, (low, _, high) in own.items()) for own in model.ranges]
     samples = ", ".join(dict.fromkeys(step.sample.name for step in model.steps))
     return "; ".join([size, *filter(None, ranges), f"samples {samples}"])

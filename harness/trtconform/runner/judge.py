@@ -197,7 +197,7 @@ class Judge:
         *,
         finding: str = "",
     ) -> Verdict:
-        """CaseResult a verdict, and raise it if an output is wrong. `others` took the place of the expected values."""
+        """Record a verdict, and raise it if an output is wrong. `others` took the place of the expected values."""
         expected = dict(expectation.outputs)
         for name in expected.keys() & (others or {}).keys():
             expected[name] = replace(expected[name], values=(others or {})[name], sketch=None)
