@@ -1,6 +1,10 @@
-"""What a case may ask of TensorRT's builder."""
+"""What a case may ask of TensorRT's builder, and of its engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+
+from trtconform.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +25,30 @@ class BuilderSettings:
     optimization_level: int | None = None
     max_aux_streams: int | None = None
     flags: tuple[str, ...] = ()
+
+
+class Stage(StrEnum):
+    """One thing that happens to an engine in its life, after which its answers must be the same. It equals its name.
+
+    Example:
+        >>> Case("mlp", "mlp.onnx", samples, lifecycle=[Stage.THREADS, Stage.CUDA_GRAPH])
+    """
+
+    REBUILD = "rebuild"
+    TIMING_CACHE = "timing-cache"
+    FRESH_PROCESS = "fresh-process"
+    PROFILES = "profiles"
+    THREADS = "threads"
+    CUDA_GRAPH = "cuda-graph"
+    WEIGHT_STREAMING = "weight-streaming"
+    REFIT = "refit"
+
+    @classmethod
+    def chosen(cls, choice: bool | Sequence[str]) -> list["Stage"]:
+        """All for True, none for False, or those that are named."""
+        if isinstance(choice, bool):
+            return list(cls) if choice else []
+        names = [choice] if isinstance(choice, str) else choice
+        if unknown := [name for name in names if name not in list(cls)]:
+            raise InputError(f"an engine's life has no stage {unknown[0]!r}. Use any of {', '.join(cls)}.")
+        return [cls(name) for name in names]

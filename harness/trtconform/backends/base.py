@@ -1,7 +1,7 @@
 """What every backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
@@ -11,11 +11,21 @@ import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.arithmetic import Arithmetic
-from trtconform.errors import RunError
+from trtconform.errors import RunError, SetupError
 from trtconform.execution.world import World
 from trtconform.graph.signature import Profile, Signature, ValueRange
 from trtconform.precision import Precision
 from trtconform.settings import BuilderSettings
+from trtconform.status import Status
+
+GIVEN_PLAN = "given"
+"""The origin of a plan that was built elsewhere."""
+
+
+class Unavailable(SetupError):
+    """This backend or this TensorRT lacks a feature, so what needs it is not run."""
+
+    failure = Status.NOT_JUDGED
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,10 @@ class BuildOptions:
     values: Mapping[str, ValueRange] = field(default_factory=dict)
     watched: bool = False
     """Whether the engine is to hand over its inner tensors. Ask `Backend.why_not_watched` first, and never time it."""
+    anew: bool = False
+    """Whether to build even if the plan cache has the plan."""
+    timing_cache: str | None = None
+    """The file of TensorRT's timing cache to read and extend, in place of the one that all builds share."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +129,25 @@ class Bindings(Protocol):
     def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]: ...
 
 
+class Lifecycle(Protocol):
+    """What users do with a loaded plan, besides running it in one context. Each may raise `Unavailable`."""
+
+    def in_turns(self, runs: Sequence[tuple[tensors.Tensors, int]]) -> Iterator[tuple[int, tensors.Tensors]]:
+        """Run inputs in their profiles, with a context for each profile. Yields a run's position and outputs."""
+
+    def at_once(self, runs: Sequence[tuple[tensors.Tensors, int]]) -> Iterator[tuple[int, tensors.Tensors]]:
+        """The same in several contexts at the same time, each with a thread and a stream of its own."""
+
+    def replayed(self, runs: Sequence[tuple[tensors.Tensors, int]]) -> Iterator[tuple[int, tensors.Tensors]]:
+        """The same by replaying CUDA graphs that were captured while the buffers held other data."""
+
+    def stream_weights(self, share: float) -> None:
+        """Keep only this share of the streamable weights on the GPU."""
+
+    def refit(self, model: ir.Model) -> None:
+        """Give the engine this model's weights."""
+
+
 class Engine(ABC):
     """A loaded plan, as ``build_engine`` returns it. If its graph has collectives, all ranks must run it together.
 
@@ -146,6 +179,10 @@ class Engine(ABC):
     def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
         """Run an engine that was built `watched`. It is a `RunError` if its tensors take more than `most_bytes`."""
         raise RunError("this engine cannot be watched.")
+
+    def lifecycle(self) -> Lifecycle:
+        """Raises `Unavailable` unless this is one of TensorRT's engines."""
+        raise Unavailable("only the tensorrt backend has execution contexts, streams and refitting")
 
     @abstractmethod
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings: ...

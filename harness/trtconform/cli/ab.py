@@ -15,6 +15,7 @@ from trtconform._util import progress
 from trtconform._util.files import open_error
 from trtconform._util.parsing import parse_share
 from trtconform.backends import choice, tf32
+from trtconform.backends.plan_files import is_plan
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case, Precomputed, Sample
 from trtconform.cli.model_options import spec_from
@@ -29,9 +30,9 @@ from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model
 from trtconform.tools.timing.ab import CONFIDENCE, ABResult, time_in_turns
 from trtconform.tools.timing.candidates import Entry, Local, Remote
+from trtconform.tools.timing.kernels import slowdown
 
 _EXIT_CODES = {"passed": 0, "slower": 1, "inconclusive": 3}
-_PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 _REMOTE_SECONDS = 3600.0
 
 
@@ -54,11 +55,12 @@ def ab(given: argparse.Namespace) -> int:
         result = time_in_turns(a, b, threshold, given.seconds)
         progress.report("judging the outputs")
         judged = [_judge(entry, side.outputs()) for entry, side in zip(entries, sides, strict=True)]
+        grown = slowdown(a.kernels(), b.kernels()) if result.verdict == "slower" and backend == "tensorrt" else []
         environments = [side.environment() for side in sides]
     print(headline(environments[1]))
     for letter, name, entry, seconds, (_, text) in zip("AB", names, entries, result.seconds, judged, strict=True):
         print(f"{letter}: {digest.duration(seconds)}  {name}, {_setting(entry)}; {text}")
-    for line in (*(f"changed: {each}" for each in differences(*environments)), *_conclusion(result)):
+    for line in (*(f"changed: {each}" for each in differences(*environments)), *_conclusion(result), *grown):
         print(line)
     if not all(right for right, _ in judged):
         print("failed: the time of a wrong answer is no result")
@@ -95,15 +97,14 @@ def _python(name: str | None) -> str | None:
 def _entries(names: list[str], given: argparse.Namespace, backend: str) -> list[Entry]:
     """Both sides get the same inputs if they take them. A model is opened first, as it says what is valid."""
     made: dict[str, Entry] = {}
-    for name in sorted(dict.fromkeys(names), key=lambda each: each.lower().endswith(_PLAN_SUFFIXES)):
+    for name in sorted(dict.fromkeys(names), key=is_plan):
         spec = spec_from(argparse.Namespace(**vars(given), model=name, ranks=None, hints=None))
         if given.precision and len(spec.precisions) > 1:
             raise InputError("ab times one precision. Name one, as in --precision fp16.")
         if given.precision and spec.precisions == (Precision.TF32,):
             os.environ[tf32.REQUEST] = "1"
         shared = next((each.inputs for each in made.values()), None)
-        is_plan = name.lower().endswith(_PLAN_SUFFIXES)
-        source, inputs, precision = _plan(spec, backend, shared) if is_plan else _model(spec, given, shared)
+        source, inputs, precision = _plan(spec, backend, shared) if is_plan(name) else _model(spec, given, shared)
         made[name] = Entry(source, inputs, precision, backend, tuple(given.plugin), given.flush_l2)
     return [made[name] for name in names]
 

@@ -8,11 +8,11 @@ import torch
 from trtconform._util.cache import Cache
 from trtconform.arithmetic import TENSOR_CORES
 from trtconform.backends import machine, tf32
-from trtconform.backends.base import Engine, Plan
+from trtconform.backends.base import GIVEN_PLAN, Engine, Plan
 from trtconform.backends.tensorrt import nccl, prebuilt
 from trtconform.backends.tensorrt.builder import TensorRTBuilder
 from trtconform.backends.tensorrt.engine import TensorRTEngine
-from trtconform.errors import SetupError
+from trtconform.errors import RunError, SetupError
 from trtconform.execution.world import World
 from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
@@ -45,10 +45,25 @@ class TensorRTBackend(TensorRTBuilder):
         return shared
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
-        tf32.require(precision)
-        engine = TensorRTEngine(plan, signature, world, self.device)
+        if plan.origin == GIVEN_PLAN:
+            engine = self._load_as_built(plan, signature, world)
+        else:
+            tf32.require(precision)
+            engine = TensorRTEngine(plan, signature, world, self.device)
         self._engines.add(engine)
         return engine
+
+    def _load_as_built(self, plan: Plan, signature: Signature, world: World) -> Engine:
+        """A plan gets a context only under the NVIDIA_TF32_OVERRIDE of its build, and does not say which that was."""
+        problems = []
+        for allowed, setting in ((True, " unset"), (False, "=0")):
+            tf32.allow(allowed)
+            try:
+                return TensorRTEngine(plan, signature, world, self.device)
+            except RunError as error:
+                problems.append(f"with NVIDIA_TF32_OVERRIDE{setting}, {error}")
+        tf32.configure()
+        raise RunError("\n".join(problems))
 
     def open_plan(self, path: Path) -> tuple[Plan, Signature]:
         return prebuilt.open_plan(path)

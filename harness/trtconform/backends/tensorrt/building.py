@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from trtconform.backends import machine
 from trtconform.backends.base import BuildOptions
-from trtconform.backends.tensorrt import compat
+from trtconform.backends.tensorrt import compat, timing_cache
 from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.definition import define
+from trtconform.backends.tensorrt.heartbeat import Heartbeat
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.plugins import registry
@@ -47,7 +49,8 @@ class Draft:
         self.config = self.builder.create_builder_config()
         if self.network is None or self.config is None:
             raise BuildError(explain(f"{compat.NAME} could not create a network."))
-        if any(collective.ranks > 1 for collective in collectives(model)):
+        if operations := [collective.operation for collective in collectives(model) if collective.ranks > 1]:
+            compat.require_collectives(operations)
             compat.enable_collectives(self.config)
         network = network_of(model)
         self._weights = define(network, model, self.network, precision) if network else self._parse(model)
@@ -76,17 +79,20 @@ def build(model: ir.Model, options: BuildOptions) -> memoryview:
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     _apply(options.settings, config)
-    if options.watched:
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-        if not draft.network.mark_unfused_tensors_as_debug_tensors():
-            raise BuildError(explain(f"{compat.NAME} would not mark the tensors between its kernels."))
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # so that each kernel names its ONNX nodes
+    if options.watched and not draft.network.mark_unfused_tensors_as_debug_tensors():
+        raise BuildError(explain(f"{compat.NAME} would not mark the tensors between its kernels."))
     inputs = map(draft.network.get_input, range(draft.network.num_inputs))
     shapes = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
     if unknown := [name for name in shapes if name not in options.values]:
         raise InputError(f"input {unknown[0]!r} is a shape, so building needs its values. Give the case samples.")
     for profile in options.profiles or ([{}] if shapes else []):
         _add_profile(draft, profile, {name: options.values[name] for name in shapes})
-    plan = draft.builder.build_serialized_network(draft.network, config)
+    heartbeat = Heartbeat()
+    if compat.TIMES_TACTICS:
+        config.progress_monitor = heartbeat
+    with timing_cache.attached(config, _timing_cache_file(options)):
+        plan = draft.builder.build_serialized_network(draft.network, config)
     if plan is None and not machine.gpus() and "CUDA_SUCCESS" in LOG.explain(""):
         raise NeedsGpu(f"{compat.NAME} needs a GPU to build this graph with these settings")
     if plan is None:
@@ -95,6 +101,12 @@ def build(model: ir.Model, options: BuildOptions) -> memoryview:
             text, failure=Status.BUILD_ERROR if _INTERNAL.search(text) and not _REFUSAL.search(text) else None
         )
     return memoryview(plan).cast("B")
+
+
+def _timing_cache_file(options: BuildOptions) -> Path | None:
+    if options.timing_cache:
+        return Path(options.timing_cache)
+    return None if options.anew else timing_cache.shared_file()
 
 
 def _apply(settings: BuilderSettings, config: Any) -> None:

@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 from trtconform.backends import machine, tf32
+from trtconform.backends.base import Unavailable
 from trtconform.backends.tensorrt.alias import give_alias
 from trtconform.errors import SetupError
 
@@ -23,6 +25,8 @@ VERSION: str = trt.__version__
 _RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
 if not IS_RTX and _RELEASE < (10, 0):
     raise SetupError(f"TensorRT {VERSION} has no strongly typed networks. Install TensorRT 10 or later.")
+TIMES_TACTICS = not IS_RTX
+"""TensorRT times its kernels while it builds, which takes long. TensorRT-RTX compiles them when it loads a plan."""
 BUILDS_PLUGINS = not IS_RTX or _RELEASE >= (1, 7)
 TAKES_V2_PLUGINS = not IS_RTX and hasattr(trt.INetworkDefinition, "add_plugin_v2")
 
@@ -55,10 +59,24 @@ def register_standard_plugins(logger: Any) -> None:
         raise SetupError("TensorRT could not register its own plugins. Reinstall it.")
 
 
+def require_collectives(operations: Iterable[str]) -> None:
+    """TensorRT 10.16 has five of the eight, and earlier versions have none."""
+    known = trt.CollectiveOperation.__members__ if hasattr(trt, "CollectiveOperation") else {}
+    if not known:
+        raise Unavailable(f"{NAME} {VERSION} has no collectives. Install TensorRT 10.16 or TensorRT-RTX 1.6, or later.")
+    if missing := sorted({operation for operation in operations if operation.upper() not in known}):
+        raise Unavailable(f"{NAME} {VERSION} has no {' and no '.join(missing)}. Install TensorRT 11 or later.")
+
+
+@functools.cache
+def prepare_for_nccl() -> None:
+    """TensorRT 10.16 opens ``libnccl.so``, and pip's package has only ``libnccl.so.2``. Call once that is loaded."""
+    if not IS_RTX:
+        give_alias("libnccl.so.2", "libnccl.so")
+
+
 def enable_collectives(config: Any) -> None:
     """Switch on the preview feature, where collectives are one."""
-    if not hasattr(trt.IExecutionContext, "set_communicator"):
-        raise SetupError(f"{NAME} {VERSION} has no collectives. Install TensorRT 10.16 or TensorRT-RTX 1.6, or later.")
     for name, feature in trt.PreviewFeature.__members__.items():
         if name.startswith("MULTIDEVICE"):
             config.set_preview_feature(feature, True)
@@ -67,7 +85,7 @@ def enable_collectives(config: Any) -> None:
 def create_context(engine: Any, kernels: bytes | None = None) -> tuple[Any, Any]:
     """A context, and what has to live as long as it does. Given `kernels`, even none, it keeps those it compiles."""
     if not IS_RTX:
-        return engine.create_execution_context(), None
+        return _without_nvtx(engine.create_execution_context()), None
     # By default RTX swaps in shape-specialized kernels whenever a background thread has compiled them. Bits and
     # times would then change from one run to the next, and the kernels that do the real work might never be checked.
     config = engine.create_runtime_config()
@@ -77,7 +95,23 @@ def create_context(engine: Any, kernels: bytes | None = None) -> tuple[Any, Any]
     cache = None if kernels is None else config.create_runtime_cache()
     if cache is not None and (not kernels or cache.deserialize(kernels)):
         config.set_runtime_cache(cache)
-    return engine.create_execution_context(config), (config, cache)
+    return _without_nvtx(engine.create_execution_context(config)), (config, cache)
+
+
+def _without_nvtx(context: Any) -> Any:
+    """Plans describe their kernels in detail, which would otherwise go into an NVTX range at every launch."""
+    if context is not None:
+        context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+    return context
+
+
+def is_stripped(engine: Any, logger: Any) -> bool:
+    """Whether a deserialized plan lacks its weights."""
+    if not engine.refittable:
+        return False
+    if hasattr(engine, "get_engine_stat"):
+        return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
+    return bool(trt.Refitter(engine, logger).get_missing_weights())
 
 
 def kernels_of(settings: Any) -> bytes:

@@ -1,5 +1,6 @@
 """One of TensorRT's plans, loaded, with one execution context."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,9 @@ import torch
 
 from trtconform import tensors
 from trtconform.backends import machine
-from trtconform.backends.tensorrt import compat
+from trtconform.backends.tensorrt import compat, prebuilt
 from trtconform.backends.tensorrt.buffers import Buffer, allocate
 from trtconform.backends.tensorrt.compat import trt
-from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import RunError
@@ -37,19 +37,36 @@ class Context:
     ) -> None:
         self.has_collectives = has_collectives
         self._stream = stream
-        self._runtime = trt.Runtime(LOG)
+        self._runtime = prebuilt.runtime()
         self.engine = self._runtime.deserialize_cuda_engine(plan)
         hint = compat.load_hint(machine.gpus()[stream.device.index].capability)
         require(self.engine, f"could not load the plan. {hint}")
-        self.native, self._settings = compat.create_context(self.engine, kernels)
-        require(self.native, "could not create an execution context.")
+        self.create_native(kernels)
         scratch = getattr(self.engine, "device_memory_size_v2", None)
         self.device_bytes = plan.nbytes + (self.engine.device_memory_size if scratch is None else scratch)
         """Its weights, which are most of the plan, and its scratch memory."""
+
+    def create_native(self, kernels: bytes | None = None) -> None:
+        """Make its ``trt.IExecutionContext``."""
+        self.native, self._settings = compat.create_context(self.engine, kernels)
+        require(self.native, "could not create an execution context.")
         self._on_host: list[Buffer] = []
         self._in_place: list[InPlace] = []
         self.listener: Any = None
         """A debug listener, which has to live as long as the context has it."""
+        self.profiler: Any = None
+
+    def drop_native(self) -> None:
+        """Destroy its ``trt.IExecutionContext``, and keep the engine."""
+        self.native = None  # in this order: it depends on the settings
+        self._settings = None
+
+    def sibling(self, stream: torch.cuda.Stream) -> "Context":
+        """Another context of the same deserialized engine."""
+        other = copy.copy(self)
+        other._stream = stream
+        other.create_native()
+        return other
 
     def _names(self, mode: Any) -> list[str]:
         names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))
@@ -114,9 +131,8 @@ class Context:
         require(self.native.execute_async_v3(self._stream.cuda_stream), "could not enqueue the engine.")
 
     def close(self) -> None:
-        self.native = None  # in this order: each depends on the next
-        self._settings = None
-        self.engine = None
+        self.drop_native()
+        self.engine = None  # before its runtime
         self._runtime = None
 
 

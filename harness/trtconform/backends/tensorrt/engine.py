@@ -1,5 +1,6 @@
 """A TensorRT engine on a stream of its own or, for a graph cut at its plugins, several with the plugins between."""
 
+import copy
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 
 from trtconform import tensors
-from trtconform.backends.base import Bindings, Engine, Plan, Stopwatch, Trace
+from trtconform.backends.base import Bindings, Engine, Lifecycle, Plan, Stopwatch, Trace
+from trtconform.backends.tensorrt import profiling
 from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.context import Context, require
 from trtconform.backends.tensorrt.hosted import HostedPlugin
@@ -50,26 +52,42 @@ class TensorRTEngine(Engine):
             for at, partition in enumerate(partitioned.steps)
         ]
         self._weights = {name: self._upload(array) for name, array in partitioned.weights.items()}
-        self._launch: _Bindings | None = None
+        self._launch: GpuBindings | None = None
         self._turn = threading.Lock()
 
+    def sibling(self) -> "TensorRTEngine":
+        """The same deserialized plan, with another context and stream. Close it first."""
+        other = copy.copy(self)
+        other.stream = torch.cuda.Stream(self.device)
+        other.steps = [step.sibling(other.stream) for step in self.steps]
+        other._kept = None
+        other._launch = None
+        other._turn = threading.Lock()
+        return other
+
+    def lifecycle(self) -> Lifecycle:
+        from trtconform.backends.tensorrt.lifecycle import EngineLifecycle
+
+        return EngineLifecycle(self)
+
     @property
-    def _contexts(self) -> list[Context]:
+    def contexts(self) -> list[Context]:
+        """One, unless its graph is cut at its plugins."""
         return [step for step in self.steps if isinstance(step, Context)]
 
     @property
     def native(self) -> Any:
         """The ``trt.ICudaEngine``; the first, if there are several."""
-        return next((each.engine for each in self._contexts), None)
+        return next((each.engine for each in self.contexts), None)
 
     @property
     def context(self) -> Any:
         """Its ``trt.IExecutionContext``."""
-        return next((each.native for each in self._contexts), None)
+        return next((each.native for each in self.contexts), None)
 
     def set_communicator(self, communicator: Communicator) -> None:
         """All ranks call this, once."""
-        for context in self._contexts:
+        for context in self.contexts:
             if context.has_collectives:
                 capsule = communicator.capsule()
                 self.world.barrier()
@@ -82,7 +100,7 @@ class TensorRTEngine(Engine):
             return super().run(inputs, on_device=on_device, profile=profile)
 
     def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
-        return watch(self._contexts[0], lambda: self.run(inputs, profile=profile), most_bytes)
+        return watch(self.contexts[0], lambda: self.run(inputs, profile=profile), most_bytes)
 
     def _upload(self, array: np.ndarray) -> Buffer:
         buffer = Buffer(array.dtype, array.shape, self.device)
@@ -95,15 +113,19 @@ class TensorRTEngine(Engine):
         if self.signature.ranks > 1 and len(set(shapes := self.world.allgather(_shapes(inputs, profile)))) > 1:
             raise RunError(f"the ranks run one sharded engine on different shapes: {shapes}. Give all the same shapes.")
         given: dict[str, Any] = self._weights | {name: self._upload(array) for name, array in inputs.items()}
+        return self.bind(given, profile)
+
+    def bind(self, given: Mapping[str, Buffer], profile: int) -> "GpuBindings":
+        """Take the inputs, and any weights between its partitions, from buffers that are filled."""
         made: dict[str, Any] = {}
         for step in self.steps:
-            made |= step.bind(given | made, profile)
+            made |= step.bind({**given, **made}, profile)
         for name in self.signature.outputs:
             require(name in made or name in given, f"built an engine without {name!r}.")
-        self._launch = _Bindings(self, given, made)
+        self._launch = GpuBindings(self, given, made, profile)
         return self._launch
 
-    def require_current(self, launch: "_Bindings") -> None:
+    def require_current(self, launch: "GpuBindings") -> None:
         if launch is not self._launch:
             raise RunError("the engine was closed or given other inputs after this launch was prepared. Prepare again.")
 
@@ -154,9 +176,15 @@ def _shapes(inputs: Mapping[str, np.ndarray], profile: int) -> str:
     return f"{sorted(array.shape for array in inputs.values())} in profile {profile}"
 
 
-class _Bindings:
-    def __init__(self, engine: TensorRTEngine, given: Mapping[str, Buffer], made: Mapping[str, Any]) -> None:
+class GpuBindings:
+    """An engine with its inputs in place."""
+
+    def __init__(
+        self, engine: TensorRTEngine, given: Mapping[str, Buffer], made: Mapping[str, Any], profile: int
+    ) -> None:
         self._engine = engine
+        self.given = given
+        self._profile = profile
         self._made = made
         self._buffers = {**given, **made}
         self.stream = engine.stream
@@ -182,10 +210,28 @@ class _Bindings:
         return GpuStopwatch(
             self,
             flush_l2=flush_l2,
-            capturable=alone and len(buffers) == len(self._buffers),
+            capturable=alone and self.sizes_are_known,
             memory=memory,
             agree=lambda value: value if alone else max(engine.world.allgather(value)),
         )
+
+    @property
+    def sizes_are_known(self) -> bool:
+        """False if the shape of an output depends on the data, so that the host has to wait for it."""
+        return all(isinstance(buffer, Buffer) for buffer in self._buffers.values())
+
+    def kernel_times(self) -> list[dict[str, Any]]:
+        """In a second context, which leaves this one's outputs alone. None on several ranks, or if it does not fit."""
+        if self._engine.signature.ranks > 1:
+            return []
+        try:
+            with self._engine.sibling() as twin:
+                twin.bind(self.given, self._profile)
+                torch.cuda.synchronize(twin.device)
+                return [kernel for step in twin.steps for kernel in profiling.kernel_times(step, twin.stream)]
+        except RunError:
+            LOG.clear()
+            return []
 
     def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]:
         return {name: self._buffers[name].read(on_device) for name in self._engine.signature.outputs}

@@ -21,6 +21,7 @@ class HostedPlugin:
     def __init__(self, partition: PluginPartition, stream: torch.cuda.Stream) -> None:
         self._partition = partition
         self._stream = stream
+        self.layer = partition.layer
         creator = Creator(registry.require(partition.identity))
         self._loaded = creator.create(partition.layer, partition.fields, "RUNTIME")
         self._sizer = creator.create(
@@ -30,6 +31,10 @@ class HostedPlugin:
         self._workspace = self._allocate(partition.workspace)
         self.device_bytes = partition.workspace
         self._copies: list[tuple[Buffer, Buffer]] = []
+
+    def sibling(self, stream: torch.cuda.Stream) -> "HostedPlugin":
+        """The same plugin in another context."""
+        return HostedPlugin(self._partition, stream)
 
     def _allocate(self, size: int) -> torch.Tensor:
         memory = allocate(size, np.dtype(np.float32), self._stream.device)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtconform.backends import machine
+from trtconform.backends.tensorrt import compat
 from trtconform.errors import InputError, PeerStopped, RunError, SetupError
 from trtconform.execution.waiting import wait_until
 from trtconform.execution.world import World
@@ -120,6 +121,8 @@ def _connect(world: World) -> Any:
 
     identifier = nccl.core.UniqueId.from_bytes(world.once(lambda: bytes(nccl.core.get_unique_id())))
     try:
-        return nccl.core.Communicator.init(world.size, world.rank, identifier)
+        communicator = nccl.core.Communicator.init(world.size, world.rank, identifier)
     except Exception as error:  # nccl4py's errors share no base class
         raise RunError(f"NCCL could not connect the ranks: {error}. Run with NCCL_DEBUG=WARN for the cause.") from None
+    compat.prepare_for_nccl()
+    return communicator

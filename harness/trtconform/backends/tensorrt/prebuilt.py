@@ -1,15 +1,26 @@
 """A plan that was built elsewhere."""
 
+import os
 from pathlib import Path
+from typing import Any
 
 from trtconform._util.files import open_error
-from trtconform.backends.base import Plan
+from trtconform.backends.base import GIVEN_PLAN, Plan
+from trtconform.backends.plan_files import ALLOW_HOST_CODE
 from trtconform.backends.tensorrt import compat
 from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import InputError
 from trtconform.graph.signature import ShapeRange, Signature, TensorSpec
+
+
+def runtime() -> Any:
+    """A ``trt.Runtime``. It runs the host code in a plan only if the user has asked for that."""
+    made = trt.Runtime(LOG)
+    if os.environ.get(ALLOW_HOST_CODE) == "1":
+        made.engine_host_code_allowed = True
+    return made
 
 
 def open_plan(path: Path) -> tuple[Plan, Signature]:
@@ -19,12 +30,43 @@ def open_plan(path: Path) -> tuple[Plan, Signature]:
     LOG.clear()
     compat.prepare_for_plugins()
     data = path.read_bytes()
-    runtime = trt.Runtime(LOG)
-    if (engine := runtime.deserialize_cuda_engine(data)) is None:
+    loader = runtime()
+    if (engine := loader.deserialize_cuda_engine(data)) is None:
         problem = f"{compat.NAME} {compat.VERSION} cannot load {path}. Give a plan that it built for this GPU."
+        if not loader.engine_host_code_allowed:
+            problem += (
+                " A plan that is version-compatible, or has plugin libraries inside, holds host code: if you trust"
+                f" it, pass --allow-host-code, or set {ALLOW_HOST_CODE}=1."
+            )
         raise InputError(LOG.explain(problem))
+    try:
+        _require_weights(engine, path)
+        return Plan(memoryview(data), GIVEN_PLAN), _signature(engine, path)
+    finally:
+        del engine  # before its runtime
+
+
+def _require_weights(engine: Any, path: Path) -> None:
+    if compat.is_stripped(engine, LOG):
+        raise InputError(
+            f"{path} was built without its weights (STRIP_PLAN, or trtexec's --stripWeights). Refit it, serialize "
+            "it with its weights, and give that plan."
+        )
+
+
+def _require_linear(engine: Any, name: str, path: Path) -> None:
+    for profile in range(engine.num_optimization_profiles):
+        if (layout := engine.get_tensor_format(name, profile)) != trt.TensorFormat.LINEAR:
+            raise InputError(
+                f"{path} has {name!r} in the format {layout.name}, and only LINEAR inputs and outputs can be judged. "
+                "Build it with trtexec's chw formats, or run it yourself and give its results with --outputs."
+            )
+
+
+def _signature(engine: Any, path: Path) -> Signature:
     sides: tuple[dict[str, TensorSpec], ...] = ({}, {})
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+        _require_linear(engine, name, path)
         shape = tuple(None if size < 0 else size for size in engine.get_tensor_shape(name))
         side = sides[engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT]
         side[name] = TensorSpec(DTYPES[engine.get_tensor_dtype(name).name], shape)
@@ -33,5 +75,4 @@ def open_plan(path: Path) -> tuple[Plan, Signature]:
         {name: ShapeRange(*map(tuple, engine.get_tensor_profile_shape(name, index))) for name in dynamic}
         for index in range(engine.num_optimization_profiles if dynamic else 0)
     ]
-    del engine  # before its runtime
-    return Plan(memoryview(data), "given"), Signature(sides[0], sides[1], profiles)
+    return Signature(sides[0], sides[1], profiles)

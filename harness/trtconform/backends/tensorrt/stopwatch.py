@@ -3,7 +3,6 @@
 import functools
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -11,19 +10,19 @@ import torch
 
 from trtconform.backends import clocks
 from trtconform.backends.base import Iteration
+from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.log import LOG
+from trtconform.backends.tensorrt.streams import Work
 from trtconform.errors import TrtconformError
 
 _SHORT_BELOW = 1e-3
 """Seconds. A shorter engine runs as a CUDA graph, in which its kernels follow each other more closely."""
-_CYCLES_PER_SECOND = 2e9
 _LEAST_HOLD = 3e-4
 _LONGEST_HOLD = 0.02
 _CONTROL_SIDE = 2048
 _MANY = 64
 _overheads: dict[tuple[str, bool], float] = {}
 """What the events themselves add, by GPU and by whether they enclose a graph."""
-Work = Callable[[], object]
 
 
 class Timed(Protocol):
@@ -34,6 +33,8 @@ class Timed(Protocol):
     def timed(self, work: Work, before: Work) -> float: ...
 
     def queue(self) -> None: ...
+
+    def kernel_times(self) -> list[dict[str, Any]]: ...
 
 
 class GpuStopwatch:
@@ -57,22 +58,11 @@ class GpuStopwatch:
         self._enqueue = min(each.enqueue for each in first)
         if capturable and min(each.seconds for each in first) - self._enqueue < _SHORT_BELOW:
             try:
-                self._replay = self._captured(engine.queue)
+                self._replay = streams.captured(engine.stream, engine.queue)
             except (RuntimeError, TrtconformError):  # it waits for the host, and is timed as a long one is
                 LOG.clear()
         self._hold = agree(_LEAST_HOLD if self._replay else min(_LONGEST_HOLD, 2 * self._enqueue + _LEAST_HOLD))
         self._overhead = self._own_overhead()
-
-    def _captured(self, work: Work, times: int = 1) -> Work:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._engine.stream), warnings.catch_warnings(action="ignore"):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                for _ in range(times):
-                    work()
-            finally:
-                graph.capture_end()
-        return functools.partial(_on, self._engine.stream, graph.replay)
 
     def _own_overhead(self) -> float:
         """Around nothing or, for a graph, what one small kernel takes beyond its share of many."""
@@ -84,15 +74,16 @@ class GpuStopwatch:
         if not self._agree(key not in _overheads):  # each round is a step that all ranks take
             return _overheads[key]
         if self._replay:
-            one, many = (typical(self._captured(lambda: torch.cuda._sleep(2000), n)) for n in (1, _MANY + 1))
+            small = functools.partial(streams.hold_up, self._engine.stream, 1e-6)
+            one = typical(streams.captured(self._engine.stream, small))
+            many = typical(streams.captured(self._engine.stream, small, _MANY + 1))
             return _overheads.setdefault(key, one - (many - one) / _MANY)
         return _overheads.setdefault(key, typical(lambda: None))
 
     def _hold_up(self) -> None:
-        with torch.cuda.stream(self._engine.stream):
-            if self._flood is not None:
-                self._flood.max()  # reading leaves no dirty lines for the engine to write back
-            torch.cuda._sleep(int(self._hold * _CYCLES_PER_SECOND))
+        if self._flood is not None:
+            streams.on(self._engine.stream, self._flood.max)  # reading leaves no dirty lines to write back
+        streams.hold_up(self._engine.stream, self._hold)
 
     def _between_events(self, work: Work) -> float:
         return max(self._engine.timed(work, self._hold_up) - self._overhead, 1e-9)
@@ -115,16 +106,12 @@ class GpuStopwatch:
 
     def control(self) -> float:
         operand = self._operand
-        return self._between_events(lambda: _on(self._engine.stream, lambda: operand @ operand @ operand))
+        return self._between_events(lambda: streams.on(self._engine.stream, lambda: operand @ operand @ operand))
 
     def state(self) -> dict[str, Any]:
         return clocks.read(self._uuid)
 
     def facts(self) -> dict[str, Any]:
         l2 = "warm" if self._flood is None else "flushed"
-        return {"l2": l2, "cuda_graph": self._replay is not None, "device_bytes": self._memory}
-
-
-def _on(stream: torch.cuda.Stream, work: Work) -> None:
-    with torch.cuda.stream(stream):
-        work()
+        kernels = self._engine.kernel_times()
+        return {"l2": l2, "cuda_graph": self._replay is not None, "device_bytes": self._memory, "kernels": kernels}

@@ -14,6 +14,7 @@ from trtconform.reporting.results import FAILURES, Json
 from trtconform.result import BUILD_ONLY, BY_REFERENCE
 from trtconform.status import Status
 from trtconform.tools.gate import accuracy, baselines, latency
+from trtconform.tools.timing import kernels
 from trtconform.tools.timing.statistics import LEAST_ROUNDS
 
 FAILED = "failed"
@@ -105,6 +106,9 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
             quantiles = np.quantile(before["timing"]["seconds"], np.linspace(0, 1, 41)).tolist()
             timings[name] = dataclasses.asdict(change) | {"baseline": quantiles}
             findings += _latency(name, change, thresholds)
+            if change.verdict == "slower" and after["timing"].get("kernels"):
+                lines = kernels.slowdown(before["timing"].get("kernels", ()), after["timing"]["kernels"])
+                findings += [Finding(FAILED, name, line) for line in lines]
     if added := new.keys() - old.keys():
         findings.append(Finding(NOTE, None, f"{digest.plural(len(added), 'test')} not in the baseline"))
     changes = differences(was, now)

@@ -78,6 +78,9 @@ class Local:
         self._watch.iterate()
         return self._launch.outputs(False)
 
+    def kernels(self) -> list[dict[str, Any]]:
+        return self._watch.facts().get("kernels", [])
+
     def environment(self) -> dict[str, Any]:
         return describe(self._backend.name)
 
@@ -120,6 +123,9 @@ class Remote:
 
     def outputs(self) -> dict[str, np.ndarray]:
         return self._call("outputs")
+
+    def kernels(self) -> list[dict[str, Any]]:
+        return self._call("kernels")
 
     def environment(self) -> dict[str, Any]:
         return self._call("environment")
