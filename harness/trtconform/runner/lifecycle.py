@@ -55,25 +55,32 @@ def check_lifecycle(
     record = build_engine.record
     life = _Life(case, engine, build_engine, list(dict.fromkeys(steps)), judge_step)
     problems: list[str] = []
-    not_run = []
+    passed = []
+    not_run: dict[str, list[Stage]] = {}
     for stage in stages:
         job.stage("running")
         progress.report(f"{case.name} in {build_engine.precision}: the stage {stage}")
         try:
             problem = life.problem_in(stage)
         except Unavailable as reason:
-            not_run.append(f"{case.name}: the stage {stage} was not run: {reason}")
-            record.note(not_run[-1])
+            not_run.setdefault(str(reason), []).append(stage)
             continue
         except (BuildError, RunError) as error:
             raise type(error)("\n".join([*problems, f"in the stage {stage}, {error}"]), failure=error.failure) from None
         record.add_check(None, stage, "lifecycle", problem is None, -math.inf if problem else 1.0, {})
         if problem:
             problems.append(f"{case.name} in {build_engine.precision}, in the stage {stage}: {problem}")
+        else:
+            passed.append(stage)
+    reasons = [f"{case.name}: not run: {', '.join(own)}: {reason}" for reason, own in not_run.items()]
+    if passed and len(stages) > 1:
+        record.note(f"{case.name} in {build_engine.precision}: the same answers after {', '.join(passed)}")
+    for reason in reasons:
+        record.note(reason)
     if problems:
         raise Mismatch("\n".join(problems))
-    if not_run and len(not_run) == len(stages):
-        raise Unavailable("\n".join(not_run))
+    if not passed:
+        raise Unavailable("\n".join(reasons))
 
 
 @dataclasses.dataclass
