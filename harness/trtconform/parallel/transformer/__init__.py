@@ -1,0 +1,1 @@
+"""Tensor and context parallelism for transformers, found from the graph alone."""

@@ -1,0 +1,102 @@
+"""Finding a transformer's attention layers and MLPs, whichever exporter wrote them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtconform.graph import walk
+from trtconform.parallel.transformer.labels import ACTIVATIONS, CONTRACTED, POINTWISE, QUANTIZING, RESHAPING, labels_of
+from trtconform.parallel.transformer.shapes import Shapes
+
+_BETWEEN_PRODUCTS = POINTWISE | QUANTIZING | RESHAPING | {"CastLike", "Transpose", "Slice", "Split", "Conv"}
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """`core` is its Softmax or its Attention node."""
+
+    core: ir.Node
+    projection: ir.Node | None
+    """The linear layer that takes its result."""
+
+
+class Layers:
+    """What a graph is made of."""
+
+    def __init__(self, graph: ir.Graph, shapes: Shapes) -> None:
+        self._graph = graph
+        self._shapes = shapes
+        self._variable = self.made_from(set(walk.real_inputs(graph)))
+        self.linears = [node for node in graph if self._is_linear(node)]
+        self.attentions = list(self._attentions())
+        self.mlps = list(self._mlps())
+        """The second linear layer of each."""
+
+    def made_from(self, sources: set[ir.Value]) -> set[ir.Value]:
+        """`sources`, and all that is computed from their values, and not just from their shapes or types."""
+        found = set(sources)
+        for node in self._graph:
+            read = node.inputs[:1] if node.op_type == "CastLike" else walk.reads(node)
+            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(read):
+                found.update(node.outputs)
+        return found
+
+    def width(self, linear: ir.Node) -> int:
+        """How many input features it has."""
+        axes = labels_of(linear, self._shapes).inputs[1]
+        return self._shapes[linear.inputs[1]][axes.index(CONTRACTED)]
+
+    def _is_linear(self, node: ir.Node) -> bool:
+        if node.op_type not in ("MatMul", "Gemm") or not self._shapes.covers(node):
+            return False
+        data, weight = node.inputs[:2]
+        is_matrix = len(self._shapes[weight]) == 2 and len(self._shapes[data]) >= 2
+        return is_matrix and data in self._variable and weight not in self._variable
+
+    def _is_mixing(self, node: ir.Node) -> bool:
+        return node.op_type in ("MatMul", "Einsum") and self._variable.issuperset(node.inputs)
+
+    def _attentions(self) -> Iterator[AttentionLayer]:
+        for node in self._graph:
+            mixing = None
+            if node.op_type == "Attention":
+                mixing = node
+            elif node.op_type == "Softmax":
+                mixing = _next(node, self._is_mixing)
+            if mixing is not None:
+                yield AttentionLayer(node, _next(mixing, self._is_linear))
+
+    def _mlps(self) -> Iterator[ir.Node]:
+        """Two linear layers with an activation between them, of which the second restores the width."""
+        source = {node.outputs[0]: node for node in self.linears}
+        activated: set[ir.Value | None] = set()
+        for node in self._graph:
+            operands = [value for value in node.inputs if value in source]
+            if node.op_type in _BETWEEN_PRODUCTS and operands:
+                source |= dict.fromkeys(node.outputs, source[operands[0]])
+                if node.op_type in ACTIVATIONS or not activated.isdisjoint(operands):
+                    activated.update(node.outputs)
+        projections = {layer.projection for layer in self.attentions}
+        for node in self.linears:
+            data = walk.reads(node)[0]
+            outputs = self._shapes[node.outputs[0]][-1]
+            if data in activated and node not in projections and self.width(source[data]) == outputs:
+                yield node
+
+
+def _next(start: ir.Node, is_wanted: Callable[[ir.Node], bool]) -> ir.Node | None:
+    """The nearest such node that the first result of `start` reaches with no other product between."""
+    reached = list(start.outputs[0].consumers())
+    for node in reached:
+        if is_wanted(node):
+            return node
+        if node.op_type in _BETWEEN_PRODUCTS:
+            reached += [successor for successor in node.successors() if successor not in reached]
+    return None
+
+
+def tally(noun: str, total: int, causes: Sequence[str]) -> str:
+    """As in "11 of 12 MLPs (the cause)", given the cause for each that is left whole."""
+    counted = f"{total - len(causes)} of {total} {noun}{'' if total == 1 else 's'}"
+    return f"{counted} ({causes[0]})" if causes else counted
