@@ -31,6 +31,13 @@ def test_swiglu_latency(swiglu, build_engine, golden, latency):
     golden.check(swiglu, largest, latency(build_engine(swiglu), largest.inputs, items=len(largest.inputs["input"])))
 
 
+@pytest.mark.ranks(1, 2, on_request=(4, 8))
+def test_layer_latency(sharded_layer, build_engine, golden, latency):
+    largest = sharded_layer.samples[-1]
+    tokens = largest.inputs["input"][..., 0].size
+    golden.check(sharded_layer, largest, latency(build_engine(sharded_layer), largest.inputs, items=tokens))
+
+
 @pytest.mark.ranks(1)
 def test_normalization_latency(normalization, build_engine, golden, latency):
     largest = normalization.samples[-1]
