@@ -1,7 +1,9 @@
 """Which nodes, and which inputs and outputs of a node, stay in fp32 when a graph is retyped."""
 
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+import fnmatch
+import glob
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import onnx
 import onnx_ir as ir
@@ -9,22 +11,52 @@ import onnx_ir as ir
 from trtconform.errors import InputError
 from trtconform.graph import walk
 
+AUTO = "auto"
+"""In ``keep_fp32``: the nodes that the runner finds. By itself it marks none."""
+
 _MAKE_DATA_FROM_SHAPES = {"ConstantOfShape", "Expand", "Tile", "Where"}
 
 
 def marked_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[str]:
-    """The labels of the nodes that `patterns` name, exactly or with shell wildcards."""
-    labels = [walk.label(node) for node in walk.all_nodes(graph)]
-    marked: set[str] = set()
+    """The labels of the nodes that `patterns` name, exactly or with shell wildcards, and of their Q/DQ nodes.
+
+    A pattern that fits no node's name is tried on operator types, and on the paths and classes of torch's modules.
+    """
+    nodes = list(walk.all_nodes(graph))
+    by_name: dict[str, list[ir.Node]] = {}
+    by_kind: dict[str, list[ir.Node]] = {}
+    for node in nodes if patterns else ():
+        by_name.setdefault(walk.label(node), []).append(node)
+        for kind in (node.op_type, *chain.from_iterable(modules(node))):
+            by_kind.setdefault(kind, []).append(node)
+    marked: set[ir.Node] = set()
     for pattern in patterns:
-        found = {label for label in labels if label == pattern or fnmatchcase(label, pattern)}
-        if not found:
+        found = _matching(by_name, pattern) or _matching(by_kind, pattern)
+        if not found and pattern != AUTO:
+            examples = [walk.label(node) for node in nodes[:3]]
+            examples += [path for node in nodes[-1:] for path, _ in modules(node)[-1:]]
             raise InputError(
-                f"keep_fp32: no node is named {pattern!r}. Give node names or wildcards; the graph begins with "
-                f"{', '.join(map(repr, labels[:5]))}."
+                f"keep_fp32: no node is named {pattern!r}. Give {AUTO}, or node names, operator types or module paths, "
+                f"with or without wildcards, such as {', '.join(map(repr, examples))}."
             )
-        marked |= found
-    return marked
+        marked.update(found)
+    for operator in ("DequantizeLinear", "QuantizeLinear"):  # a cast in between would keep TensorRT from fusing them
+        marked |= {source for node in marked for source in node.predecessors() if source.op_type == operator}
+    return set(map(walk.label, marked))
+
+
+def _matching(nodes: Mapping[str, list[ir.Node]], pattern: str) -> list[ir.Node]:
+    names = fnmatch.filter(nodes, pattern) if glob.has_magic(pattern) else []
+    return [node for name in (pattern, *names) for node in nodes.get(name, ())]
+
+
+def modules(node: ir.Node) -> list[tuple[str, str]]:
+    """The path and the class of each torch module that a node came from, the outermost first.
+
+    torch's dynamo exporter writes them as ``: Net/layers.0: net.Block/layers.0.norm: net.Norm/pow_1: aten.pow``.
+    """
+    scopes = [scope.partition(": ") for scope in node.metadata_props.get("namespace", "").split("/")[:-1]]
+    return [(path, qualified.rpartition(".")[2]) for path, _, qualified in scopes if path]
 
 
 def shape_arithmetic(graph: ir.Graph) -> set[ir.Node]:

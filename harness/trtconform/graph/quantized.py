@@ -1,11 +1,40 @@
-"""Graphs that quantize their activations."""
+"""Graphs with QuantizeLinear and DequantizeLinear nodes."""
 
 import onnx_ir as ir
 
 from trtconform.graph import walk
 from trtconform.graph.editing import Names, NewNodes
+from trtconform.graph.types import element_types
+from trtconform.precision import Precision
 
 _DITHER = 2.0**-7
+_DEQUANTIZING = ("DequantizeLinear", "MatMulNBits", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv")
+_PRECISIONS = {"FLOAT8": Precision.FP8, "INT8": Precision.INT8, "INT4": Precision.INT4}
+
+
+def is_quantized(model: ir.Model) -> bool:
+    """Whether it computes from quantized weights or activations."""
+    return any(node.op_type.endswith(_DEQUANTIZING) for node in walk.all_nodes(model.graph))
+
+
+def quantized_precisions(model: ir.Model) -> set[Precision]:
+    """Those of the tensors that it dequantizes. Unsigned types count as the signed ones."""
+    types = element_types(model)
+    stored = [node.inputs[0] for node in walk.all_nodes(model.graph) if node.op_type == "DequantizeLinear"]
+    names = {types[value].name for value in stored if value in types}
+    return {precision for part, precision in _PRECISIONS.items() if any(part in name for name in names)}
+
+
+def after_quantizers(model: ir.Model) -> set[str]:
+    """The names of the tensors that depend on a quantized activation, and so have the noise of its steps."""
+    sources = set(quantizers(model))
+    found: set[str] = set()
+    for node in model.graph if sources else ():
+        inner = [child for graph in walk.subgraphs(node) for child in walk.all_nodes(graph)]
+        inherits = node.op_type not in ("Shape", "Size") and not found.isdisjoint(map(walk.name_of, walk.reads(node)))
+        if inherits or not sources.isdisjoint((node, *inner)):
+            found.update(map(walk.name_of, node.outputs))
+    return found
 
 
 def quantizers(model: ir.Model) -> list[ir.Node]:

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from trtconform._util.shrinking import shrink
 from trtconform.precision import Precision
 from trtconform.tools.fuzz.recipes import Choices, Recipe, Step, realize
 from trtconform.tools.fuzz.sampled_graph import InvalidGraph
-from trtconform.tools.triage.shrinking import shrink
 
 
 def settled(recipe: Recipe) -> Recipe | None:

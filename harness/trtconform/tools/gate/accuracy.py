@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from trtconform.reporting import evidence, layers, operators
+from trtconform.reporting import evidence, layers, loss, operators
 from trtconform.reporting.results import Json
 
 _LEAST_LOST_HEADROOM = 0.1
 _MOST_NAMES = 5
+_LOSS_GROWTH = 1.1
+_LEAST_LOSS = 1e-6
 _ALL_OUTPUTS = (None, "all")
 """The sample and output of the one check that release 0.1 recorded for a passing ``conforms``."""
 
@@ -31,6 +33,27 @@ def lost_layers(before: Json, after: Json) -> Iterator[str]:
     """Whether the engine is still judged kernel by kernel, if it was."""
     if layers.judged(before) and not layers.judged(after):
         yield "is no longer judged kernel by kernel"
+
+
+def grown_loss(before: Json, after: Json) -> Iterator[str]:
+    """Whether quantizing costs more than it did. No engine has a part in that, so any two backends compare."""
+    old = loss.of(before)
+    new = loss.of(after)
+    if old and not new:
+        yield "no longer shows what quantizing cost. Give its float model with --against, or accept that."
+    if not (old and new):
+        return
+    was = {output.output: output for output in old.outputs}
+    for now in (output for output in new.outputs if output.output in was):
+        then = was[now.output]
+        figures = {"relative error": (then.error, now.error), "KL divergence": (then.kl, now.kl)}
+        if now.error is None and then.top1 is not None and now.top1 is not None:
+            figures = {"share of differing values": (1 - then.top1, 1 - now.top1)}
+        for figure, (first, second) in figures.items():
+            growth = _LOSS_GROWTH**2 if figure == "KL divergence" else _LOSS_GROWTH  # it goes with the error's square
+            if first is not None and second is not None and second > growth * first + _LEAST_LOSS:
+                yield f"loses more by quantizing: the {figure} of {now.output!r} grew from {first:.3g} to {second:.3g}"
+                return
 
 
 def newly_wrong(before: Json, after: Json) -> str | None:

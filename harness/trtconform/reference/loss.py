@@ -1,0 +1,127 @@
+"""Measuring what quantizing cost: a case's graph against its float model, both by the oracle."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconform import tensors
+from trtconform._util import progress
+from trtconform.case import Case, Sample
+from trtconform.compare import similarity
+from trtconform.graph import fp32_regions, walk
+from trtconform.graph.qdq import PRODUCTS
+from trtconform.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
+from trtconform.reference.oracle.evaluate import evaluate
+
+_MOST_LAYERS = 5
+_MOVE_VALUES = ("Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
+_BEFORE_AN_OUTPUT = (*_MOVE_VALUES, "QuantizeLinear", "DequantizeLinear")
+
+
+@functools.lru_cache(maxsize=1)  # it is the same in every precision
+def measure_loss(case: Case, samples: tuple[Sample, ...]) -> Loss:
+    """The loss of a case that has an `unquantized`. The layers are ranked on the sample that loses most."""
+    assert case.unquantized is not None
+    case.register_plugins()
+    parent = case.unquantized.graph
+    totals = {walk.name_of(value): _Totals(value) for value in parent.graph.outputs}
+    errors = {}
+    for sample in samples:
+        progress.report(f"{case.name}: measuring what quantizing cost on the sample {sample.name}")
+        actual = evaluate(case.graph, sample.inputs).values
+        expected = evaluate(parent, sample.inputs).values
+        errors[sample] = max(total.add(actual[name], expected[name]) for name, total in totals.items())
+    limit = DEFAULT_MAX_LOSS if case.max_loss is None else case.max_loss
+    layers = _layer_losses(case.graph, parent, max(samples, key=errors.__getitem__))
+    return Loss(tuple(total.loss() for total in totals.values()), layers, limit if np.isfinite(limit) else None)
+
+
+class _Totals:
+    """One output's values, over the samples."""
+
+    def __init__(self, output: ir.Value) -> None:
+        self._name = walk.name_of(output)
+        self._are_logits = _are_logits(output)
+        self._actual: list[np.ndarray] = []
+        self._expected: list[np.ndarray] = []
+        self._agreements: list[np.ndarray] = []
+        self._divergences: list[np.ndarray] = []
+
+    def add(self, actual: np.ndarray, expected: np.ndarray) -> float:
+        """Returns this sample's relative error."""
+        actual = tensors.to_host(actual)
+        expected = tensors.to_host(expected)
+        if actual.shape != expected.shape:  # of a selection, say: no value has its counterpart
+            actual = np.full(expected.shape, np.nan)
+        if not tensors.is_float(expected.dtype):
+            self._agreements.append(np.ravel(actual == expected))
+            return 0.0
+        self._actual.append(actual.ravel())
+        self._expected.append(expected.ravel())
+        if self._are_logits and expected.ndim and expected.shape[-1] > 1:
+            self._agreements.append(np.ravel(similarity.same_top1(actual, expected)))
+            self._divergences.append(np.ravel(similarity.kl_divergence(actual, expected)))
+        return similarity.relative_error(actual, expected)
+
+    def loss(self) -> OutputLoss:
+        top1 = _mean(self._agreements)
+        if not self._expected:
+            return OutputLoss(self._name, None, top1=top1)
+        pair = (np.concatenate(self._actual), np.concatenate(self._expected))
+        return OutputLoss(
+            self._name, similarity.relative_error(*pair), similarity.cosine(*pair), top1, _mean(self._divergences)
+        )
+
+
+def _mean(parts: Sequence[np.ndarray]) -> float | None:
+    return float(np.concatenate(parts).mean()) if any(part.size for part in parts) else None
+
+
+def _are_logits(output: ir.Value) -> bool:
+    """By its name, or because it comes straight from a linear layer."""
+    if "logit" in walk.name_of(output).lower():
+        return True
+    node = _source(output, _BEFORE_AN_OUTPUT)
+    if node and node.op_type == "Add" and any(value.is_initializer() for value in walk.reads(node)):
+        node = next(filter(None, (_source(value, _BEFORE_AN_OUTPUT) for value in walk.reads(node))), None)
+    return node is not None and node.op_type in ("MatMul", "Gemm")
+
+
+def _source(value: ir.Value | None, skipped: Sequence[str]) -> ir.Node | None:
+    """The node that makes a value, looking through some operators."""
+    node = value.producer() if value is not None else None
+    return _source(node.inputs[0], skipped) if node and node.op_type in skipped else node
+
+
+def _layer_losses(model: ir.Model, parent: ir.Model, sample: Sample) -> tuple[LayerLoss, ...]:
+    """Each quantized product's result is replaced by the float model's, so that no loss is handed on."""
+    by_result = {walk.name_of(node.outputs[0]): node for node in parent.graph if node.op_type in PRODUCTS}
+    by_label = {walk.label(node): node for node in by_result.values()}
+    twins = {}
+    for node in model.graph:
+        sources = [_source(value, _MOVE_VALUES) for value in node.inputs[:2]] if node.op_type in PRODUCTS else []
+        if any(source and source.op_type.endswith("DequantizeLinear") for source in sources):
+            result = walk.name_of(node.outputs[0])
+            if twin := by_result.get(result) or by_label.get(walk.label(node)):
+                twins[result] = twin
+    if not twins:
+        return ()
+    exact = evaluate(parent, sample.inputs, also=[walk.name_of(twin.outputs[0]) for twin in twins.values()]).values
+    losses = []
+
+    def steer(node: ir.Node, inputs: Sequence[Any], compute: Callable[[Sequence[Any]], Sequence[Any]]) -> Sequence[Any]:
+        results = compute(inputs)
+        twin = twins.get(walk.name_of(node.outputs[0]))
+        if twin is None or (expected := exact[walk.name_of(twin.outputs[0])]).shape != results[0].shape:
+            return results
+        module = "".join(path for path, _ in fp32_regions.modules(twin)[-1:])
+        losses.append(
+            LayerLoss(walk.label(twin), twin.op_type, module, similarity.relative_error(results[0], expected))
+        )
+        return [expected]
+
+    evaluate(model, sample.inputs, steer=steer)
+    return tuple(sorted(losses, key=lambda layer: -layer.error)[:_MOST_LAYERS])

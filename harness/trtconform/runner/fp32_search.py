@@ -1,0 +1,174 @@
+"""``keep_fp32 = "auto"``: finding a small set of nodes that have to stay in fp32.
+
+Those that overflow are read off the oracle's values, and those in a type that TensorRT refuses off its parser. Only if
+the graph is still inaccurate is there a search, in which the runner tries sets of nodes on the cpu backend.
+"""
+
+import functools
+import glob
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from trtconform import tensors
+from trtconform._util import progress
+from trtconform._util.shrinking import shrink
+from trtconform.backends import choice
+from trtconform.case import Case, Sample
+from trtconform.compare.limits import CEILINGS
+from trtconform.compare.similarity import relative_error
+from trtconform.compare.verdict import Verdict
+from trtconform.errors import Mismatch
+from trtconform.graph import fp32_regions, walk
+from trtconform.graph.fp32_regions import AUTO
+from trtconform.graph.quantized import after_quantizers
+from trtconform.graph.retype import retype
+from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
+from trtconform.plugins import catalog
+from trtconform.precision import Precision
+from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.reference.ranges import RangeWatcher
+from trtconform.runner.judge import Judge
+from trtconform.runner.worker import run_here
+
+_SECONDS = 300.0
+_OF_THE_CEILING = 0.5
+"""The share that the cpu backend may use. A sound engine may have twice its error."""
+_UNRELATED = 2.0
+"""Values tip from one quantization step to the next in any precision. They do not explain an error beyond this."""
+
+_known: WeakKeyDictionary[Case, dict[Precision, Case]] = WeakKeyDictionary()
+
+
+def with_nodes_found(case: Case, precision: Precision) -> Case:
+    """For a case with ``auto`` in `keep_fp32`: the same with the nodes in its place, and a note that lists them."""
+    known = _known.setdefault(case, {})
+    if precision not in known:
+        named = case.replace(keep_fp32=[pattern for pattern in case.keep_fp32 if pattern != AUTO])
+        known[precision] = named if precision.dtype.itemsize > 2 else _search(named, precision)
+    return known[precision]
+
+
+def keeping(case: Case, labels: Collection[str]) -> Case:
+    """The case with these nodes in fp32 too."""
+    return case.replace(keep_fp32=(*case.keep_fp32, *map(glob.escape, labels)))
+
+
+def fewest_nodes(case: Case, suffice: Callable[[Case], bool], deadline: float) -> list[str] | None:
+    """The labels of few nodes with which in fp32 a case passes `suffice`. None if it does not even with all.
+
+    Whole operator types are ruled out first: the same few go wrong in every layer of a model.
+    """
+    operators = _float_nodes(case)
+
+    def holds(labels: Sequence[str]) -> bool:
+        progress.report(f"{case.name}: trying {len(labels)} nodes in fp32")
+        return suffice(keeping(case, labels))
+
+    def of(kinds: Collection[str]) -> list[str]:
+        return [label for label, operator in operators.items() if operator in kinds]
+
+    if not holds(list(operators)):
+        return None
+    kinds, _ = shrink(list(dict.fromkeys(operators.values())), lambda kinds: holds(of(kinds)), deadline)
+    return shrink(of(kinds), holds, deadline)[0]
+
+
+def _search(case: Case, precision: Precision) -> Case:
+    progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
+    case.register_plugins()
+    whole = case.unrolled().replace(against=None, engine=None, outputs=(), goldens=None, layers=False, sharding=None)
+    exact = {}
+    overflowing: set[str] = set()
+    for sample in whole.samples:
+        watcher = RangeWatcher()
+        is_fp16 = precision.compute == Precision.FP16
+        exact[sample.name] = evaluate(whole.graph, sample.inputs, steer=watcher if is_fp16 else None).values
+        overflowing |= watcher.labels
+    reasons = {"for overflow": overflowing, "for a type that TensorRT refuses": _refused(case, precision)}
+
+    def suffice(trial: Case) -> bool:
+        judge = functools.partial(_Accuracy, exact=exact)
+        return not run_here(trial, precision, "cpu", judge).failed
+
+    first = keeping(whole, set().union(*reasons.values()))
+    if whole.samples and not suffice(first):
+        reasons["for accuracy"] = set(fewest_nodes(first, suffice, time.monotonic() + _SECONDS) or ())
+    patterns = _patterns(case, {label.partition("@rank")[0] for labels in reasons.values() for label in labels})
+    found = case.replace(keep_fp32=(*case.keep_fp32, *patterns))
+    if precision.quantized and not patterns:
+        return found
+    return found.replace(notes=[*case.notes, _note(found, precision, reasons)])
+
+
+@dataclass(repr=False, kw_only=True)
+class _Accuracy(Judge):
+    """Asks only whether the graph is accurate enough to be judged. That takes one run, where a budget takes many."""
+
+    exact: Mapping[str, tensors.Tensors]
+
+    def check(self, case: Case, sample: Sample, outputs: tensors.Tensors, **more: Any) -> Verdict:
+        if case.tolerances:
+            return super().check(case, sample, outputs, **more)
+        noisy = after_quantizers(case.graph)
+        for name, expected in self.exact[sample.name].items():
+            if not tensors.is_float(tensors.dtype_of(expected)) or outputs[name].shape != expected.shape:
+                continue  # a decision may tip in any precision
+            error = relative_error(tensors.to_host(outputs[name]), tensors.to_host(expected))
+            if error > (_UNRELATED if name in noisy else _OF_THE_CEILING * CEILINGS[self.precision.compute]):
+                raise Mismatch(f"output {name!r} is off by {error:.2g} of the values' RMS")
+        return Verdict(())
+
+
+def _float_nodes(case: Case) -> dict[str, str]:
+    """By label, the operators of the nodes that retyping changes."""
+    floats = {value for value, dtype in element_types(case.graph).items() if dtype in (FLOAT, *HALF_TYPES)}
+    return {
+        walk.label(node): node.op_type
+        for node in walk.all_nodes(case.graph.graph)
+        if node.op_type != "Constant" and not floats.isdisjoint((*node.inputs, *node.outputs))
+    }
+
+
+def _refused(case: Case, precision: Precision) -> set[str]:
+    """The nodes of the operators that TensorRT's parser takes in fp32 and not in the precision."""
+    if choice.why_no_builder() or catalog.candidates(case.graph):
+        return set()
+    from trtconform.backends.tensorrt.refusals import refused_operators
+
+    operators = _float_nodes(case)
+    tried: set[str] = set()
+    while True:
+        labels = {label for label, operator in operators.items() if operator in tried}
+        refused = refused_operators(retype(case.graph, precision, keep_fp32=keeping(case, labels).keep_fp32).graph)
+        if refused <= tried:
+            return {label for label in labels if operators[label] not in refused}
+        tried |= refused
+
+
+def _patterns(case: Case, labels: set[str]) -> list[str]:
+    """For `keep_fp32`, in the graph's order: an operator type where all its nodes are meant, and else their labels."""
+    operators = _float_nodes(case)
+    nodes = list(walk.all_nodes(case.graph.graph))
+    partly = {node.op_type for node in nodes if walk.label(node) not in labels} | set(map(walk.label, nodes))
+    chosen = (label for label in operators if label in labels)
+    return list(
+        dict.fromkeys(glob.escape(label) if operators[label] in partly else operators[label] for label in chosen)
+    )
+
+
+def _note(case: Case, precision: Precision, reasons: Mapping[str, set[str]]) -> str:
+    subject = f"{case.name} in {precision}"
+    if not any(reasons.values()):
+        return f"{subject}: no further node has to stay in fp32" if case.keep_fp32 else f"{subject}: no node needs fp32"
+    marked = fp32_regions.marked_nodes(case.graph.graph, case.keep_fp32)
+    counts = Counter(operator for label, operator in _float_nodes(case).items() if label in marked)
+    kinds = ", ".join(f"{count} {operator}" for operator, count in counts.most_common())
+    why = " and ".join(reason for reason, labels in reasons.items() if labels)
+    listed = json.dumps(case.keep_fp32, ensure_ascii=False)
+    share = f"{counts.total()} of {len(case.graph.graph)} nodes"
+    return f"{subject}: {share} stay in fp32, {why} ({kinds}): keep_fp32 = {listed}"
