@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from trtconform.compare.budget import few
-from trtconform.reference.layers.noise import REACH, Estimate, is_continuous
-from trtconform.reference.layers.operators import rounding_of, storage_of, underflow_of
+from trtconform.reference.layers.arrays import as_array
+from trtconform.reference.layers.estimates import REACH, Estimate, is_continuous
+from trtconform.reference.layers.operators import FP32_ROUNDING, rounding_of, storage_of, underflow_of
 
 RMS_LIMIT = 2.0
 """In units of the noise. docs/layers.md says how this and the others were calibrated."""
@@ -22,6 +24,8 @@ class Fit:
 
     usage: float
     """The share of the tightest limit that it uses."""
+    level: float
+    """The RMS of its errors, in units of the noise."""
     error: float
     """The RMS of its errors over the RMS of the expected values."""
     width: float
@@ -36,13 +40,19 @@ class Fit:
         return self.usage <= 1
 
 
-def fit(actual: np.ndarray, expected: Estimate, dtype: ir.DataType | None) -> Fit:
-    """`actual` has the shape of `expected`, which the graph declares to be of type `dtype`."""
-    got = actual.astype(np.float64)
+def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
+    """`actual` has the shape of `expected`, which the graph declares to be of type `dtype`.
+
+    A quantized tensor is held to the values before their rounding: its errors are how far those would have to move.
+    """
+    got = actual.astype(np.float64, copy=False)
     wanted = expected.values.astype(np.float64, copy=False)
-    noise = np.zeros(wanted.shape) if expected.noise is None else expected.noise
+    noise = np.zeros_like(wanted, np.float64) if expected.noise is None else expected.noise
     with np.errstate(all="ignore"):
-        deviation = np.asarray(got - wanted)
+        deviation = as_array(got - wanted)
+        if expected.unrounded:
+            deviation = as_array(expected.unrounded.excess(got))
+            noise = expected.unrounded.noise + FP32_ROUNDING
         misplaced = np.zeros((), bool)
         if not (finite := np.isfinite(deviation)).all():
             misplaced = ~finite & ~_may_be_infinite(got, wanted, noise, dtype)
@@ -50,10 +60,11 @@ def fit(actual: np.ndarray, expected: Estimate, dtype: ir.DataType | None) -> Fi
             wanted = np.where(finite, wanted, 0.0)
         if is_continuous(expected.values):
             noise = np.maximum(noise, rounding_of(dtype) * np.abs(wanted) + underflow_of(dtype))
-            usage, where = _usage(np.square(deviation / noise))
+        if is_continuous(expected.values) or expected.unrounded:
+            level, usage, where = _usage(np.square(deviation / noise))
         else:
             misplaced = misplaced | (np.abs(deviation) > noise)
-            usage, where = 0.0, ""
+            level, usage, where = 0.0, 0.0, ""
     size = float(np.linalg.norm(wanted.ravel()))
     distance = float(np.linalg.norm(deviation.ravel()))
     error = distance / size if size else float(distance > 0)
@@ -66,7 +77,8 @@ def fit(actual: np.ndarray, expected: Estimate, dtype: ir.DataType | None) -> Fi
         )
     else:
         detail = f"is {usage:.3g}× the budget of its step {where}; its RMS error is {error:.2g} of the values' RMS"
-    return Fit(usage, error, _width(wanted, noise) if finite.any() else math.inf, detail, deviation, np.asarray(noise))
+    width = _width(wanted, noise) if finite.any() else math.inf
+    return Fit(usage, level, error, width, detail, deviation, as_array(noise))
 
 
 def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dtype: ir.DataType | None) -> np.ndarray:
@@ -77,24 +89,26 @@ def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dty
     return (got == wanted) | np.isnan(wanted) | overflowed
 
 
-def _usage(squares: np.ndarray) -> tuple[float, str]:
-    """From the squared errors in units of the noise: the share of the tightest limit, and which that is."""
-    overall = math.sqrt(squares.mean()) / (RMS_LIMIT * few(squares.size))
+def _usage(squares: np.ndarray) -> tuple[float, float, str]:
+    """From the squared errors in units of the noise: their RMS, the share of the tightest limit, and which that is."""
+    level = math.sqrt(squares.mean())
+    overall = level / (RMS_LIMIT * few(squares.size))
     if overall > 1:
-        return overall, "overall"
+        return level, overall, "overall"
     worst = np.unravel_index(squares.argmax(), squares.shape)
     shares = [(overall, "overall"), (math.sqrt(squares[worst]) / REACH, f"at {list(map(int, worst))}")]
     for axis, length in enumerate(squares.shape):
-        slices = squares.mean(tuple(other for other in range(squares.ndim) if other != axis))
-        share = math.sqrt(slices.max()) / (_SLICE_LIMIT * few(squares.size // length))
-        shares.append((share, f"at index {slices.argmax()} of axis {axis}"))
-    return max(shares)
+        if length > 1:
+            slices = np.asarray(squares.mean(tuple(other for other in range(squares.ndim) if other != axis)))
+            share = math.sqrt(slices.max()) / (_SLICE_LIMIT * few(squares.size // length))
+            shares.append((share, f"at index {slices.argmax()} of axis {axis}"))
+    return level, *max(shares)
 
 
 def _width(wanted: np.ndarray, noise: np.ndarray) -> float:
     stride = wanted.size // 4096 | 1
-    sizes = np.abs(wanted.ravel()[::stride])
-    noises = np.ravel(noise)[::stride]
+    sizes = np.abs(np.asarray(wanted.ravel()[::stride]))
+    noises = np.asarray(np.ravel(noise)[::stride])
     if not sizes.any():
         return 0.0 if noises.max() < 1 else math.inf
     return RMS_LIMIT * float(np.median(noises[sizes > 0] / sizes[sizes > 0]))

@@ -1,6 +1,6 @@
 """What all samples share: a typed graph in float64, and how its tensors depend on each other."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import onnx_ir as ir
 
@@ -46,12 +46,19 @@ class StepGraph:
         """The nodes that depend on the values of the inputs."""
         self.selects = any(node.op_type in _SHAPE_FROM_VALUES for node in walk.all_nodes(graph))
         """Whether a value that tips can change a shape."""
+        self.float_nodes = {node for node in graph if self._gives_floats(node)}
         self.arithmetic_nodes = {node for node in self.nodes_before(graph.outputs, ()) if self._computes(node)}
         """Those that compute floats from the inputs, and lead to an output."""
 
     def depends(self, value: ir.Value, on: ir.Value) -> bool:
         """Whether `on` is among the tensors that `value` is computed from."""
         return bool(self._ancestors[value] & self._bits[on])
+
+    def following(self, values: Iterable[ir.Value]) -> Callable[[ir.Value], bool]:
+        """A test of whether a tensor is one of `values`, or is computed from one."""
+        own = set(values)
+        bits = sum(self._bits[value] for value in own)
+        return lambda value: value in own or bool(self._ancestors[value] & bits)
 
     def position(self, value: ir.Value) -> int:
         """That of the node which makes a tensor; -1 for an input or a weight."""
@@ -70,5 +77,8 @@ class StepGraph:
         return sorted(nodes, key=self.order.__getitem__)
 
     def _computes(self, node: ir.Node) -> bool:
-        is_float = any(tensors.is_float(numpy_type(dtype)) for dtype in self.operators[node].dtypes if dtype)
+        is_float = node in self.float_nodes or node.op_type == "QuantizeLinear"
         return is_float and node.op_type not in MOVES and node in self.varying
+
+    def _gives_floats(self, node: ir.Node) -> bool:
+        return any(tensors.is_float(numpy_type(dtype)) for dtype in self.operators[node].dtypes if dtype)

@@ -13,21 +13,24 @@ The outputs are known by name. So every node lies in some step, and a kernel tha
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import seeded, tensors
+from trtconform import tensors
 from trtconform.backends.base import KernelTrace, Trace
 from trtconform.graph import walk
 from trtconform.layers import LayersVerdict, StepVerdict
-from trtconform.reference.layers.fit import RMS_LIMIT, Fit
+from trtconform.reference.layers.arrays import is_array
+from trtconform.reference.layers.estimates import Estimate, is_continuous
+from trtconform.reference.layers.fit import RMS_LIMIT
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.layouts import Layout, layouts
 from trtconform.reference.layers.ledger import Ledger
-from trtconform.reference.layers.noise import RESHAPES, Estimate, is_continuous
+from trtconform.reference.layers.noise import RESHAPES
+from trtconform.reference.layers.suspects import Suspect, are_harmless
 
 _SAME = 0.15
 _ALIKE = 0.4
@@ -41,10 +44,6 @@ _EXTREMES = 8
 _OPEN_SUSPECTS = 3
 _HORIZON = 6
 """After so many right steps that follow from it, a suspect is wrong for good."""
-_HONEST = 1.4
-"""A suspect has no effect if it has no more than random errors of so many times its noise would."""
-_NEGLIGIBLE = 0.6
-"""Nor if it moves the very next tensor by no more than so many times the noise of that."""
 
 
 @dataclass(frozen=True)
@@ -75,13 +74,16 @@ class _Search:
         writers = {name: index for index, kernel in enumerate(trace.kernels) for name in kernel.tensors}
         self._last_writers = {name: writers[name] for name in trace.outputs if name in writers}
         self._misshapen: list[StepVerdict] = []
-        self._suspects: dict[ir.Value, int] = {}
-        """Oldest first, each with the number of right steps that followed from it."""
+        self._suspects: dict[ir.Value, Suspect] = {}
+        """Oldest first."""
         self._writers: dict[ir.Value, int] = {}
         self._kernel = 0
         self._named: dict[str, list[ir.Node]] = defaultdict(list)
         for node in graph.order:
             self._named[node.name or f"node_of_{node.outputs[0].name}"].append(node)
+        self._last_kernels: dict[ir.Node | None, int] = {
+            node: index for index, kernel in enumerate(trace.kernels) for node in self._nodes_of(kernel)
+        }
 
     def visit(self, index: int, kernel: KernelTrace) -> None:
         """Enter what can be recognised of a kernel's results."""
@@ -99,7 +101,7 @@ class _Search:
         self._kernel = len(self._trace.kernels) - 1
         self._enter_outputs(self._trace.outputs.keys() - self._last_writers.keys())
         ledger = self._ledger
-        unproven = [value for value, support in self._suspects.items() if not support]
+        unproven = [value for value, suspect in self._suspects.items() if not suspect.support]
         entries = ledger.entries
         self._ledger = ledger.without(unproven)
         for value, entry in entries.items():
@@ -147,8 +149,8 @@ class _Search:
 
     def _matches(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node]) -> Iterator[tuple[_Match, _Match]]:
         for value in self._candidates(ledger, own):
-            wanted = ledger.estimate(value).values
-            if isinstance(wanted, np.ndarray) and tensors.is_float(wanted.dtype) == tensors.is_float(array.dtype):
+            wanted = ledger.estimate(value).values if ledger.size(value) <= array.size else None
+            if is_array(wanted) and tensors.is_float(wanted.dtype) == tensors.is_float(array.dtype):
                 for closest, plain in layouts(array, wanted) if wanted.size else ():
                     yield _Match(value, closest, array, wanted.shape), _Match(value, plain, array, wanted.shape)
 
@@ -182,7 +184,7 @@ class _Search:
     def _suspects_before(self, values: Sequence[ir.Value]) -> list[ir.Value]:
         """Those that may still be dropped. One that is wrong for good would go with any that lies before it."""
         depends = self._graph.depends
-        settled = [suspect for suspect, support in self._suspects.items() if support >= _HORIZON]
+        settled = [value for value, suspect in self._suspects.items() if suspect.support >= _HORIZON]
         return [
             suspect
             for suspect in self._suspects
@@ -223,19 +225,27 @@ class _Search:
         value, part = self._unmoved(ledger, match.value, match.take())
         if value in ledger or value.producer() is None or part.size < _SMALLEST_SUSPECT:
             return None
-        if not is_continuous(ledger.expect(value).values) or ledger.fit(value, part).passed:
+        expected = ledger.expect(value)
+        alike = match.layout.distance <= _SAME
+        is_quantized = alike and expected.unrounded is not None
+        if not (is_continuous(expected.values) or is_quantized) or ledger.fit(value, part).passed:
             return None
-        if match.layout.distance > _SAME and _is_reordered(part, ledger.expect(value)):
+        if not alike and _is_reordered(part, expected):
             return None
         ledger.enter(value, part)
-        self._suspects[value] = 0
+        self._suspects[value] = Suspect(
+            alike,
+            begins=any(self._graph.depends(node.outputs[0], value) for node in own),
+            unfinished=self._last_kernels.get(value.producer(), -1) > self._kernel,
+            support=_HORIZON if is_quantized else 0,  # nothing can be folded into it
+        )
         self._writers[value] = self._kernel
         return match.layout
 
     def _enter_outputs(self, names: Iterable[str]) -> None:
         for value in sorted((self._graph.values[name] for name in sorted(names)), key=self._graph.position):
             array = self._trace.outputs[walk.name_of(value)]
-            if value.producer() is None or not isinstance(expected := self._ledger.expect(value).values, np.ndarray):
+            if value.producer() is None or not is_array(expected := self._ledger.expect(value).values):
                 continue
             if array.shape != expected.shape:
                 self._misshapen.append(self._ledger.enter(value, array))
@@ -261,7 +271,7 @@ class _Search:
 
     def _adopt(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._suspects = {value: support for value, support in self._suspects.items() if value in ledger}
+        self._suspects = {value: suspect for value, suspect in self._suspects.items() if value in ledger}
 
     def _accept(self, value: ir.Value, array: np.ndarray) -> None:
         """Enter a tensor that is within its budget. It clears the suspects that it follows from, or bears them out."""
@@ -271,11 +281,14 @@ class _Search:
             groups += [[suspect] for suspect in suspects[-_OPEN_SUSPECTS:]]
         for group in groups:
             if nearest := self._nearest(value, group):
-                ledger = self._ledger.without(group)
-                if ledger.fit(value, array).passed and self._have_no_effect(nearest, value, ledger):
+                # One that was borne out does not go along with a later one that is harmless.
+                unproven = [key for key, suspect in self._suspects.items() if key in group and not suspect.support]
+                ledger = self._ledger.without([*nearest, *unproven])
+                judged = {suspect: (self._suspects[suspect], self._ledger.entries[suspect]) for suspect in nearest}
+                if (found := ledger.fit(value, array)).passed and are_harmless(judged, value, found, ledger):
                     self._adopt(ledger)
         for suspect in self._nearest(value, self._suspects_before([value])):
-            self._suspects[suspect] += 1
+            self._suspects[suspect].support += 1
         self._ledger.enter(value, array)
         self._writers[value] = self._kernel
 
@@ -289,33 +302,6 @@ class _Search:
         nodes = self._graph.nodes_before([value], earlier | self._suspects.keys())
         read = {source for node in nodes for source in self._graph.sources[node]}
         return [suspect for suspect in suspects if suspect in read]
-
-    def _have_no_effect(self, suspects: Sequence[ir.Value], value: ir.Value, ledger: Ledger) -> bool:
-        """Whether the way to `value` cancels the suspects' deviations, as a softmax cancels an offset, or ignores them.
-
-        `ledger` is without the suspects.
-        """
-        entries = {suspect: self._ledger.entries[suspect] for suspect in suspects}
-        fits = {suspect: ledger.fit(suspect, entry.array) for suspect, entry in entries.items()}
-        if not all(np.isfinite(found.usage) for found in fits.values()):
-            return True
-        undisturbed = ledger.expect(value).values.astype(np.float64)
-        noise = ledger.fit(value, undisturbed).noise
-
-        def effect(deviation_of: Callable[[Fit], np.ndarray]) -> float:
-            """In units of the noise."""
-            trial = ledger.without(suspects)
-            for suspect, entry in entries.items():
-                array = np.asarray(ledger.expect(suspect).values + deviation_of(fits[suspect]))
-                trial.assume(suspect, dataclasses.replace(entry, array=array, noise=None))
-            with np.errstate(all="ignore"):
-                change = (trial.expect(value).values.astype(np.float64) - undisturbed) / noise
-                return float(np.sqrt(np.mean(np.square(np.nan_to_num(change)))))
-
-        actual = effect(lambda found: found.deviation)
-        if actual <= _NEGLIGIBLE and not any(self._suspects[suspect] for suspect in suspects):
-            return True
-        return actual <= effect(lambda found: _HONEST * found.noise * np.sign(seeded.normal("", found.noise.shape)))
 
     def _unmoved(self, ledger: Ledger, value: ir.Value, array: np.ndarray) -> tuple[ir.Value, np.ndarray]:
         """Back through reshapes and transposes, so that the other users of those values start from them too."""
@@ -336,9 +322,10 @@ def _is_reordered(array: np.ndarray, expected: Estimate) -> bool:
     Any number of kernels that treat each row alike would bear out such a suspect, so it must not become one.
     """
     extremes = np.r_[:_EXTREMES, -_EXTREMES:0]
-    places = np.argsort(expected.values, None)[extremes]
-    noise = 0.0 if expected.noise is None else expected.noise.flat[places].max()
-    differences = np.sort(array.astype(np.float64), None)[extremes] - expected.values.flat[places]
+    values = np.asarray(expected.values).ravel()
+    places = np.argsort(values)[extremes]
+    noise = 0.0 if expected.noise is None else np.asarray(expected.noise).flat[places].max()
+    differences = np.sort(array.astype(np.float64), None)[extremes] - values[places]
     return bool((np.abs(differences) <= RMS_LIMIT * noise).all())
 
 

@@ -1,11 +1,10 @@
 """Judging an engine's inner tensors, whether their names in the graph are known or not."""
 
-import numpy as np
-
 from trtconform import tensors
 from trtconform.backends.base import Trace
 from trtconform.errors import InputError
 from trtconform.layers import LayersVerdict
+from trtconform.reference.layers.arrays import is_array
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.identify import judge_kernels
 from trtconform.reference.layers.ledger import Ledger
@@ -34,7 +33,7 @@ def judge_named(graph: StepGraph, inputs: tensors.Tensors, layers: tensors.Tenso
         array = tensors.to_host(layers[value.name or ""])
         if array.dtype.kind in "OSUMmc" or array.dtype.name.startswith("void"):
             raise InputError(f"layer {value.name!r} holds {array.dtype} values. Give numbers.")
-        if not isinstance(ledger.expect(value).values, np.ndarray):
+        if not is_array(ledger.expect(value).values):
             raise InputError(f"layer {value.name!r} is not a tensor in the graph. Leave it out.")
         steps.append(ledger.enter(value, array))
     return ledger.verdict(steps)

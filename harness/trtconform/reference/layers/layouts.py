@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtconform.reference.layers.arrays import DeviceArray
+
 Shape = tuple[int, ...]
 Order = tuple[Shape, Shape]
 """A shape to give the engine's values, and how to transpose them then."""
@@ -42,13 +44,16 @@ def layouts(array: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[Layout, Lay
     """For each part of `array` that has the size of `wanted`: the order that fits best, and the plainest one."""
     array = np.atleast_1d(array)
     flat = array.reshape(-1)
+    expected = None
     for axis, length, starts in _parts(array.shape, wanted.size):
         shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
         orders, samples, places = _orders(shape, wanted.shape)
         inner = math.prod(shape[axis + 1 :])
         outer, rest = np.divmod(places, length * inner)
         first = outer * array.shape[axis] * inner + rest
-        expected = wanted.flat[samples].astype(np.float64)
+        if expected is None:
+            expected = np.asarray(wanted.ravel()[samples] if isinstance(wanted, DeviceArray) else wanted.flat[samples])
+            expected = expected.astype(np.float64)
         for start in starts:
             distances = distance(flat[first + start * inner].astype(np.float64), expected)
             best = int(distances.argmin())

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -14,10 +15,13 @@ from trtconform import tensors
 from trtconform.graph import walk
 from trtconform.graph.types import FLOAT, HALF_TYPES
 from trtconform.layers import LayersVerdict, StepVerdict
+from trtconform.reference.layers import blocks, probes
+from trtconform.reference.layers.arrays import narrowed
+from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.fit import Fit, fit
 from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.noise import Estimate, estimate, is_continuous
-from trtconform.reference.layers.operators import rounding_of, storage_of, underflow_of
+from trtconform.reference.layers.noise import estimate
+from trtconform.reference.layers.operators import Operator, rounding_of, storage_of, underflow_of
 from trtconform.reference.oracle.reductions import PRODUCTS
 
 _MEMORY = 512 << 20
@@ -38,10 +42,6 @@ class Entry:
     step: StepVerdict
     nodes: Sequence[ir.Node]
 
-    def estimate(self, continuous: bool) -> Estimate:
-        noise = None if self.noise is None else self.noise.astype(np.float64)
-        return Estimate(self.array.astype(np.float64) if continuous else self.array, noise)
-
 
 class Ledger:
     """Estimates any tensor of the graph from the nearest ones that were entered."""
@@ -51,6 +51,7 @@ class Ledger:
         self.entries: dict[ir.Value, Entry] = {}
         self._inputs = {graph.values[name]: array for name, array in graph.signature.conform(inputs).items()}
         self._recent: dict[ir.Value, Estimate] = {}
+        self._bytes = 0
         self._saturates = False
 
     def __contains__(self, value: object) -> bool:
@@ -58,34 +59,19 @@ class Ledger:
 
     def estimate(self, value: ir.Value) -> Estimate:
         """The engine's own tensor if that was entered, and else what follows from those that were."""
-        return self._at_hand(value) or self.expect(value)
+        return blocks.whole(self._lookup(value))
+
+    def size(self, value: ir.Value) -> int:
+        """How many elements a tensor has. It may be too many to ask for them."""
+        return int(getattr(self._lookup(value).values, "size", 0))
 
     def expect(self, value: ir.Value) -> Estimate:
         """What follows from the tensors before this one."""
-        if value.producer() is None or (value in self._recent and value not in self.entries):
-            return self._at_hand(value) or Estimate(None)
-        nodes = self._pending(value)
-        last_use = {source: node for node in nodes for source in self.graph.reads[node]}
-        local = {source: self._recent[source] for source in last_use if source in self._recent}
-        for node in nodes:
-            operator = self.graph.operators[node]
-            operands = [self._operand(source, local) for source in operator.inputs]
-            results = estimate(operator, operands, self.graph.arithmetic, tf32=self.graph.tf32)
-            for result, made in zip(operator.outputs, results, strict=False):
-                if result is value or result not in self.entries:
-                    local[result] = self._saturated(result, made) if self._saturates else made
-                if result not in self.entries:
-                    self._recent[result] = local[result]
-            for source in self.graph.reads[node]:
-                if last_use[source] is node:
-                    local.pop(source, None)
-            if self.graph.order[node] % _LEAST_KEPT == 0 or node is nodes[-1]:
-                self._evict()
-        return local[value]
+        return blocks.whole(self._expect(value))
 
     def fit(self, value: ir.Value, array: np.ndarray) -> Fit:
         """How well `array` would do as this tensor."""
-        return fit(array, self.expect(value), self.graph.types.get(value))
+        return fit(self._widened(array), self.expect(value), self.graph.types.get(value))
 
     def enter(self, value: ir.Value, array: np.ndarray, kernels: Sequence[str] = ()) -> StepVerdict:
         """Judge the step that ends in this tensor. Later steps start from `array`, whether it is right or not."""
@@ -99,7 +85,7 @@ class Ledger:
             return dataclasses.replace(step, status="wrong", usage=np.inf, problem=problem)
         if not array.size:
             return step
-        found = fit(array, expected, self.graph.types.get(value))
+        found = fit(self._widened(array), expected, self.graph.types.get(value))
         products = sum(node.op_type in PRODUCTS for node in nodes)
         step = dataclasses.replace(
             step,
@@ -112,6 +98,8 @@ class Ledger:
             overflow = self._overflow(value, nodes, expected)
             step = dataclasses.replace(step, status="overflow" if overflow else "wrong")
             step = dataclasses.replace(step, problem=overflow or found.detail)
+        elif is_continuous(expected.values) and step.sharp:
+            step = self._probed(step, value, nodes, found)
         if not is_continuous(expected.values):
             array = tensors.convert(array, expected.values.dtype)
         self.assume(value, Entry(array, self._noise_of(value, array, expected, found), step, nodes))
@@ -126,11 +114,8 @@ class Ledger:
         """A ledger in which these tensors were never entered, nor those that follow from them."""
         fork = copy.copy(self)
         fork._forget(values)
-        fork.entries = {
-            value: entry
-            for value, entry in self.entries.items()
-            if value not in values and not any(self.graph.depends(value, gone) for gone in values)
-        }
+        gone = self.graph.following(values)
+        fork.entries = {value: entry for value, entry in self.entries.items() if not gone(value)}
         return fork
 
     def verdict(self, steps: Iterable[StepVerdict]) -> LayersVerdict:
@@ -147,6 +132,42 @@ class Ledger:
         operators = tuple(node.op_type for node in shown)
         return StepVerdict(walk.name_of(value), labels, operators, "passed", 0.0, 0.0, 0.0, kernels=tuple(kernels))
 
+    def _lookup(self, value: ir.Value | None) -> Estimate:
+        if value is None or not value.name:
+            return Estimate(None)
+        return self._at_hand(value) or self._expect(value)
+
+    def _expect(self, value: ir.Value) -> Estimate:
+        if value.producer() is None or (value in self._recent and value not in self.entries):
+            return self._at_hand(value) or Estimate(None)
+        nodes = self._pending(value)
+        last_use = {source: node for node in nodes for source in self.graph.reads[node]}
+        local = {source: self._recent[source] for source in last_use if source in self._recent}
+        for node in nodes:
+            operator = self.graph.operators[node]
+            operands = [local[source] if source in local else self._lookup(source) for source in operator.inputs]
+            compute = functools.partial(_compute, self.graph, operator, self._saturates)
+            results = blocks.in_blocks(operator, operands, compute)
+            for result, made in zip(operator.outputs, results, strict=False):
+                if result is value or result not in self.entries:
+                    local[result] = made
+                if result not in self.entries:
+                    self._remember(result, made)
+            for source in self.graph.reads[node]:
+                if last_use[source] is node:
+                    local.pop(source, None)
+        return local[value]
+
+    def _probed(self, step: StepVerdict, value: ir.Value, nodes: Sequence[ir.Node], found: Fit) -> StepVerdict:
+        """A step that is within its noise is still wrong if its errors are those of one node's fault."""
+        usage, fault = probes.worst(self.graph, nodes, value, found, self._lookup)
+        if usage > step.usage:
+            step = dataclasses.replace(step, usage=usage, limit=step.error / usage)
+        if usage <= 1:
+            return step
+        problem = f"is off as if {fault}; its RMS error is {found.error:.2g} of the values' RMS"
+        return dataclasses.replace(step, status="wrong", problem=problem)
+
     def _noise_of(self, value: ir.Value, array: np.ndarray, expected: Estimate, found: Fit) -> np.ndarray | None:
         """A later kernel may use this tensor before it was rounded, or compute it again.
 
@@ -155,18 +176,20 @@ class Ledger:
         if expected.noise is None and found.passed and not found.deviation.any():
             return None
         noise = np.abs(found.deviation) if found.passed else np.zeros(array.shape)
+        if expected.unrounded and found.passed:
+            noise = np.abs(self._widened(array) - self._widened(expected.values))
         if is_continuous(expected.values):
             dtype = self.graph.types.get(value)
-            size = np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0)
+            size = np.nan_to_num(np.abs(self._widened(array)), posinf=0)
             is_exact = True if expected.noise is None else expected.noise == 0
             noise = np.maximum(noise, np.where(is_exact, 0.0, rounding_of(dtype) * size + underflow_of(dtype)))
-        return np.asarray(tensors.convert(noise, np.dtype(np.float32))) if noise.any() else None
+        kept = np.dtype(ml_dtypes.bfloat16 if is_continuous(expected.values) else np.float32)
+        return narrowed(noise, kept) if noise.any() else None
 
     def _overflow(self, value: ir.Value, nodes: Sequence[ir.Node], expected: Estimate) -> str:
         """The first value of a step that does not fit its type, if the step's result depends on that."""
         for result in (result for node in nodes for result in walk.results(node)):
-            values = self.expect(result).values
-            if is_continuous(values) and (beyond := self._beyond(result, values)).any():
+            if largest := max(_excess(self.graph, result, part) for part in blocks.parts(self._expect(result))):
                 break
         else:
             return ""
@@ -178,40 +201,31 @@ class Ledger:
         node = result.producer()
         assert node is not None
         return (
-            f"is spoilt by {walk.describe(node)}, whose result reaches {np.abs(values[beyond]).max():.3g} and does not "
+            f"is spoilt by {walk.describe(node)}, whose result reaches {largest:.3g} and does not "
             f"fit in {storage_of(self.graph.types.get(result)).name}. Keep it in fp32, or use a wider precision"
         )
 
-    def _beyond(self, value: ir.Value, values: np.ndarray) -> np.ndarray:
-        largest = float(ml_dtypes.finfo(storage_of(self.graph.types.get(value))).max)
-        return np.isfinite(values) & (np.abs(values) > largest)
-
-    def _saturated(self, value: ir.Value, made: Estimate) -> Estimate:
-        if not is_continuous(made.values):
-            return made
-        return Estimate(np.where(self._beyond(value, made.values), np.copysign(np.inf, made.values), made.values))
-
     def _at_hand(self, value: ir.Value) -> Estimate | None:
-        if value in self.entries:
-            return self.entries[value].estimate(self._is_float(value, self.entries[value].array))
+        if entry := self.entries.get(value):
+            array = self._widened(entry.array) if self._is_float(value, entry.array) else entry.array
+            return Estimate(array, None if entry.noise is None else self._widened(entry.noise))
         if value in self._inputs:
             array = self._inputs[value]
-            return Estimate(array.astype(np.float64) if self._is_float(value, array) else array)
+            return Estimate(self._widened(array) if self._is_float(value, array) else array)
         if value.producer() is None and value.const_value is not None:
             return Estimate(value.const_value.numpy())
         if value in self._recent:
             self._recent[value] = self._recent.pop(value)
         return self._recent.get(value)
 
+    def _widened(self, array: np.ndarray) -> Any:
+        """In float64, where the work is done."""
+        return array.astype(np.float64)
+
     def _is_float(self, value: ir.Value, array: np.ndarray) -> bool:
         if value in self.graph.types:
             return self.graph.types[value] in (*HALF_TYPES, FLOAT, ir.DataType.DOUBLE)
         return tensors.is_float(array.dtype)
-
-    def _operand(self, value: ir.Value | None, local: Mapping[ir.Value, Estimate]) -> Estimate:
-        if value is None or not value.name:
-            return Estimate(None)
-        return local.get(value) or self.estimate(value)
 
     def _pending(self, value: ir.Value) -> list[ir.Node]:
         """In order, the nodes that have to be computed for a tensor."""
@@ -225,16 +239,42 @@ class Ledger:
         return sorted(nodes, key=self.graph.order.__getitem__)
 
     def _forget(self, changed: Sequence[ir.Value]) -> None:
-        self._recent = {
-            value: kept
-            for value, kept in self._recent.items()
-            if value not in changed and not any(self.graph.depends(value, source) for source in changed)
-        }
+        stale = self.graph.following(changed)
+        self._recent = {value: kept for value, kept in self._recent.items() if not stale(value)}
+        self._bytes = sum(map(_bytes, self._recent.values()))
 
-    def _evict(self) -> None:
+    def _remember(self, value: ir.Value, made: Estimate) -> None:
         """Keep the estimates that were used last."""
-        total = 0
-        for count, value in enumerate(reversed(list(self._recent))):
-            total += 2 * getattr(self._recent[value].values, "nbytes", 0)
-            if count > _MOST_KEPT or (total > _MEMORY and count > _LEAST_KEPT):
-                del self._recent[value]
+        self._bytes += _bytes(made) - _bytes(self._recent.pop(value, Estimate(None)))
+        self._recent[value] = made
+        while len(self._recent) > _MOST_KEPT or (self._bytes > _MEMORY and len(self._recent) > _LEAST_KEPT):
+            self._bytes -= _bytes(self._recent.pop(next(iter(self._recent))))
+
+
+def _bytes(made: Estimate) -> int:
+    return int(getattr(made.values, "nbytes", 0) + getattr(made.noise, "nbytes", 0) * (4 if made.unrounded else 1))
+
+
+def _compute(graph: StepGraph, operator: Operator, saturating: bool, inputs: Sequence[Estimate]) -> list[Estimate]:
+    results = estimate(operator, inputs, graph.arithmetic, tf32=graph.tf32)
+    if not saturating:
+        return results
+    return [_saturated(graph, value, made) for value, made in zip(operator.outputs, results, strict=False)]
+
+
+def _beyond(graph: StepGraph, value: ir.Value, values: np.ndarray) -> np.ndarray:
+    largest = float(ml_dtypes.finfo(storage_of(graph.types.get(value))).max)
+    return np.isfinite(values) & (np.abs(values) > largest)
+
+
+def _excess(graph: StepGraph, value: ir.Value, made: Estimate) -> float:
+    """The largest element, if that does not fit the tensor's type, and else 0."""
+    if not is_continuous(made.values) or not made.values.size:
+        return 0.0
+    return float(np.where(_beyond(graph, value, made.values), np.abs(made.values), 0.0).max())
+
+
+def _saturated(graph: StepGraph, value: ir.Value, made: Estimate) -> Estimate:
+    if not is_continuous(made.values):
+        return made
+    return Estimate(np.where(_beyond(graph, value, made.values), np.copysign(np.inf, made.values), made.values))

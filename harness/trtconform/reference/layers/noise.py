@@ -5,43 +5,32 @@ its inputs, and adds that of its own rounding. So a mask of -65,504 widens no bu
 tip just where its operands are within their noise of each other.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import scipy
 
 from trtconform import seeded
 from trtconform.arithmetic import Arithmetic
 from trtconform.compare.scan import as_rows
 from trtconform.graph import walk
+from trtconform.reference.layers.arrays import DeviceArray, as_array, is_array, is_representable
+from trtconform.reference.layers.estimates import REACH, UNKNOWN, Estimate, Unrounded, is_continuous
 from trtconform.reference.layers.operators import CONTROL_FLOW, FP32_ROUNDING, Operator, storage_of, underflow_of
+from trtconform.reference.oracle.quantization import _spread as spread
 from trtconform.reference.oracle.reductions import PRODUCTS, reduction_length
-
-REACH = 12.0
-"""In units of its noise, how far off one element may be."""
-UNKNOWN = 1e60
-"""The noise of an element that may be anything. Unlike infinity, it can be multiplied by zero."""
 
 _TF32_ROUNDING = 2.0**-11  # the operands may be truncated
 _TRUNCATION_PER_TERM = 2.0**-26  # tensor cores round their fp32 running sum toward zero
 _TERMS_PER_INSTRUCTION = 16
 _FAST_TANH = 2.0**-18  # the hardware's, which fp32 kernels use too
+_FP16_ROUNDING = 2.0**-12
 _THIN = 8
 _QUANTIZED_SUM = 2.0**-11  # the running sum of an fp8 product has fewer bits than fp32
 _DRAWS = 4
-
-
-class Estimate(NamedTuple):
-    """A tensor in float64, or in its own type if that is discrete."""
-
-    values: Any
-    noise: Any = None
-    """None if an engine must have just these values. For a discrete tensor, by how much an element may tip."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +41,8 @@ class _Call:
     results: Sequence[Any]
     arithmetic: Arithmetic
     tf32: bool
+    unrounded: Unrounded | None
+    """That of the first input."""
 
     @property
     def result(self) -> np.ndarray:
@@ -72,7 +63,8 @@ class _Call:
         return self.operator(*(changed.get(index, value) for index, value in enumerate(self.values)))
 
     def terms(self) -> int:
-        return reduction_length(self.operator.node, self.values, self.result)
+        shapes = [np.broadcast_to(0.0, item.shape) if is_continuous(item) else item for item in self.values]
+        return reduction_length(self.operator.node, shapes, self.result)
 
 
 def estimate(operator: Operator, inputs: Sequence[Estimate], arithmetic: Arithmetic, *, tf32: bool) -> list[Estimate]:
@@ -80,7 +72,11 @@ def estimate(operator: Operator, inputs: Sequence[Estimate], arithmetic: Arithme
     values = [operand.values for operand in inputs]
     noises: list[Any]
     with np.errstate(all="ignore"):
-        call = _Call(operator, values, [operand.noise for operand in inputs], operator(*values), arithmetic, tf32)
+        unrounded = inputs[0].unrounded if inputs else None
+        noises = [operand.noise for operand in inputs]
+        call = _Call(operator, values, noises, operator(*values), arithmetic, tf32, unrounded)
+        if operator.kind == "QuantizeLinear" and call.result.size and is_continuous(values[0]):
+            return [_quantized(call)]
         if operator.kind in SHAPE_ONLY or not any(map(_size, call.results)):
             noises = [None] * len(call.results)
         elif operator.kind in MOVES and operator.attributes.get("reduction", "none") == "none":
@@ -93,11 +89,6 @@ def estimate(operator: Operator, inputs: Sequence[Estimate], arithmetic: Arithme
     return [Estimate(*pair) for pair in zip(call.results, noises, strict=True)]
 
 
-def is_continuous(array: Any) -> bool:
-    """Whether the engine has this tensor in a float type of 16 bits or more."""
-    return isinstance(array, np.ndarray) and array.dtype == np.float64
-
-
 def _no_rule(call: _Call) -> Any:
     return NotImplemented
 
@@ -107,7 +98,7 @@ def _size(array: Any) -> int:
 
 
 def _zeros(array: Any) -> Any:
-    return [_zeros(item) for item in array] if isinstance(array, list) else np.zeros(np.shape(array))
+    return [_zeros(item) for item in array] if isinstance(array, list) else np.zeros_like(array, np.float64)
 
 
 def _wide(array: np.ndarray) -> np.ndarray:
@@ -115,11 +106,13 @@ def _wide(array: np.ndarray) -> np.ndarray:
 
 
 def _cleaned(noise: Any, result: np.ndarray) -> np.ndarray | None:
-    if noise is None or not np.any(noise):
+    """On a GPU nothing is looked at first, as that would wait for it."""
+    on_gpu = isinstance(result, DeviceArray)
+    if noise is None or (not on_gpu and not np.any(noise)):
         return None
     noise = np.fmin(np.broadcast_to(noise, result.shape), UNKNOWN)
-    if is_continuous(result) and not np.isfinite(result).all():
-        noise = np.where(np.isfinite(result), noise, 0.0)
+    if on_gpu or (is_continuous(result) and not np.isfinite(result).all()):
+        return as_array(np.where(np.isfinite(result), noise, 0.0))
     return np.asarray(noise)
 
 
@@ -134,9 +127,9 @@ def _stored_unless_exact(call: _Call, variance: Any) -> Any:
     if not is_continuous(call.result):
         return np.sqrt(variance)
     noise = _stored(call, variance)
-    if np.all(variance):
+    if not isinstance(variance, DeviceArray) and np.all(variance):
         return noise
-    fits = call.result.astype(storage_of(call.operator.dtypes[0])).astype(np.float64) == call.result
+    fits = is_representable(call.result, storage_of(call.operator.dtypes[0]))
     return np.where(fits & (variance == 0), 0.0, noise)
 
 
@@ -226,6 +219,11 @@ def _saturating(call: _Call) -> Any:
     return _stored(call, _passed_on(call) + max(call.rounding, _FAST_TANH) ** 2)
 
 
+def _odd(call: _Call) -> Any:
+    """These saturate too, but are small only near 0, where no kernel is coarser than fp16's own instruction."""
+    return _stored(call, _passed_on(call) + max(min(call.rounding, _FP16_ROUNDING), _FAST_TANH) ** 2, 2)
+
+
 def _gated(call: _Call) -> Any:
     """The input times a saturating function of it."""
     return _stored(call, _passed_on(call) + np.square(max(call.rounding, _FAST_TANH) * call.values[0]), 2)
@@ -272,17 +270,39 @@ def _where(call: _Call) -> Any:
 
 
 def _dequantization(call: _Call) -> Any:
-    variance = 0.0
-    if call.noises[0] is not None:
-        zero = {2: _zeros(call.values[2])} if len(call.values) > 2 and call.values[2] is not None else {}
-        variance = np.square(call.replacing({0: call.noises[0]} | zero)[0])
-    return _stored(call, variance)
+    if call.unrounded is None and call.noises[0] is None:
+        return _stored(call, 0.0)
+    tips = call.noises[0] if call.unrounded is None else _tips(call.unrounded)
+    return _stored(call, np.square(call.replacing({0: tips} | _no_zero_point(call))[0]))
 
 
-def _quantization(call: _Call) -> Any:
+def _no_zero_point(call: _Call) -> dict[int, Any]:
+    return {2: np.zeros(call.values[2].shape)} if len(call.values) > 2 and call.values[2] is not None else {}
+
+
+def _tips(unrounded: Unrounded) -> Any:
+    """The RMS by which a rounded value is off: its step times the root of its chance to tip, or more if it may skip."""
+    distance = unrounded.margin() / np.maximum(unrounded.noise, 1e-30)
+    chance = np.maximum(np.exp(-np.square(distance) / 2) / 2, (distance < REACH) * (1.1 / REACH) ** 2)
+    skips = REACH * unrounded.noise > unrounded.step
+    return np.sqrt(chance * np.square(unrounded.step) + skips * np.square(unrounded.noise))
+
+
+def _quantized(call: _Call) -> Estimate:
     """The division by the scale is rounded, so even an exact input may tip."""
-    noise = np.hypot(call.noise(0), call.operator.input_rounding * call.values[0] / 2)
-    return _discrete(dataclasses.replace(call, noises=[noise, *call.noises[1:]]))
+    x = call.values[0]
+    attributes = call.operator.attributes
+    scale, *zero = (
+        spread(np.asarray(values), x, attributes.get("axis", 1), attributes.get("block_size", 0))
+        for values in call.values[1:]
+        if values is not None
+    )
+    quotient = x / scale
+    noise = np.hypot(call.noise(0) / scale, call.operator.input_rounding * quotient)
+    unrounded = Unrounded.of(quotient + sum(zero), np.fmin(np.abs(noise), UNKNOWN), call.result.dtype)
+    reach = REACH * unrounded.noise
+    tips = (reach >= unrounded.margin()) * unrounded.step * np.maximum(np.ceil(reach / unrounded.step), 1)
+    return Estimate(call.result, tips, unrounded if attributes.get("saturate", 1) else None)
 
 
 def _accumulation(call: _Call, terms: int, per_rounding: int = _TERMS_PER_INSTRUCTION) -> float:
@@ -362,9 +382,9 @@ def _softmax(call: _Call) -> Any:
     axis = call.operator.attributes.get("axis", -1 if call.operator.opset >= 13 else 1)
     if call.operator.opset < 13 and axis % x.ndim != x.ndim - 1:
         return NotImplemented
-    logarithm = scipy.special.log_softmax(x, axis)
-    distance = np.nan_to_num(x - x.max(axis, keepdims=True), neginf=0)
-    own = np.hypot(call.noise(0), call.rounding * distance)
+    distance = x - x.max(axis, keepdims=True)
+    logarithm = distance - np.log(np.exp(distance).sum(axis, keepdims=True))
+    own = np.sqrt(np.square(call.noise(0)) + np.square(call.rounding * np.nan_to_num(distance, neginf=0)))
     probability = np.exp(logarithm)
 
     def swing(noise: np.ndarray) -> np.ndarray:
@@ -426,7 +446,7 @@ def _sampled(call: _Call) -> list[Any]:
         varied = {index: np.hypot(call.noise(index), rounding * call.values[index]) for index in floats}
     varied = {index: call.noises[index] for index in call.noisy} | varied
     if not all(is_continuous(call.values[index]) for index in varied):
-        return [UNKNOWN if isinstance(result, np.ndarray) else None for result in call.results]
+        return [UNKNOWN if is_array(result) else None for result in call.results]
     draws = []
     for draw in range(_DRAWS if varied else 0):
         signs = {index: np.sign(seeded.normal(f"step/{draw}/{index}", noise.shape)) for index, noise in varied.items()}
@@ -434,12 +454,12 @@ def _sampled(call: _Call) -> list[Any]:
     roundings = 4 + _accumulation(call, call.terms()) / call.rounding**2 + _inner_roundings(call)
     noises: list[Any] = []
     for index, result in enumerate(call.results):
-        if not isinstance(result, np.ndarray) or not result.size:
+        if not is_array(result) or not result.size:
             noises.append(None)
         elif not is_continuous(result) or any(draw[index].shape != result.shape for draw in draws):
             noises.append(UNKNOWN if call.noisy or call.operator.kind == "DynamicQuantizeLinear" else None)
         else:
-            moved = sum((np.square(draw[index] - result) for draw in draws), np.zeros(result.shape)) / _DRAWS
+            moved = sum((np.square(draw[index] - result) for draw in draws), _zeros(result)) / _DRAWS
             variance = _at_least_its_row(moved) + roundings * call.rounding**2 * _at_least_its_row(np.square(result))
             noises.append(np.sqrt(variance) + underflow_of(call.operator.dtypes[index]))
     return noises
@@ -488,14 +508,14 @@ _RULES: dict[str, Callable[[_Call], Any]] = {
         (_selection, "Neg Abs Relu Clip Max Min MaxPool GlobalMaxPool ReduceMax ReduceMin Dropout"),
         (_discrete, "Floor Ceil Round Sign ThresholdedRelu Not And Or Xor IsNaN IsInf"),
         (_function, "Sqrt Reciprocal LeakyRelu PRelu Tan Atan Asin Acos Sinh Cosh Asinh Acosh Atanh Softsign"),
-        (_saturating, "Sigmoid Tanh Erf Log Softplus Elu Selu Celu HardSigmoid"),
+        (_odd, "Tanh Erf"),
+        (_saturating, "Sigmoid Log Softplus Elu Selu Celu HardSigmoid"),
         (_gated, "Gelu Swish Mish HardSwish"),
         (_wave, "Sin Cos"),
         (_exponential, "Exp Pow"),
         (_comparison, "Equal Less LessOrEqual Greater GreaterOrEqual"),
         (_cast, "Cast CastLike"),
         (_where, "Where"),
-        (_quantization, "QuantizeLinear"),
         (_dequantization, "DequantizeLinear"),
         (_product, "MatMul Gemm Conv ConvTranspose Einsum"),
         (_reduction, "ReduceSum ReduceMean CumSum AveragePool GlobalAveragePool"),

@@ -1,0 +1,117 @@
+"""Attention in blocks of queries, so that its scores and their noise never exist as a whole."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtconform.reference.layers.arrays import DeviceArray, is_array
+from trtconform.reference.layers.estimates import Estimate, is_continuous
+from trtconform.reference.layers.operators import Operator
+
+Compute = Callable[[Sequence[Estimate]], list[Estimate]]
+
+BLOCK = {False: 1 << 20, True: 1 << 24}
+"""The elements of one block, on the host and on a GPU."""
+_MOST_SCORES = {False: 1 << 30, True: 1 << 34}
+"""Beyond so many in one attention, judging it would take minutes."""
+_LEAST_ROWS = 16
+_POINTWISE = frozenset({"Add", "Sub", "Mul", "Div", "Where", "Cast", "Tanh", "IsNaN", "Identity", "Max", "Min", "Clip"})
+
+
+class TooManyScores(Exception):
+    """An attention is too large to be judged as a step."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """In place of the values of an `Estimate`: a tensor that is computed some rows at a time, when they are needed."""
+
+    shape: tuple[int, ...]
+    rows: int
+    """Of each block, along the last axis but one."""
+    block: Callable[[int], Estimate]
+    """From the given row on."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __iter__(self) -> Iterator[Estimate]:
+        return map(self.block, range(0, self.shape[-2], self.rows))
+
+
+def parts(estimate: Estimate) -> Iterator[Estimate]:
+    """Its blocks, or itself."""
+    return iter(estimate.values) if isinstance(estimate.values, Scores) else iter([estimate])
+
+
+def whole(estimate: Estimate) -> Estimate:
+    """With all its values at hand."""
+    return _joined(list(estimate.values)) if isinstance(estimate.values, Scores) else estimate
+
+
+def changed(estimate: Estimate, change: Callable[[Estimate], Estimate]) -> Estimate:
+    """`change` treats each element alone."""
+    scores = estimate.values
+    if isinstance(scores, Scores):
+        return Estimate(Scores(scores.shape, scores.rows, lambda start: change(scores.block(start))))
+    return change(estimate)
+
+
+def in_blocks(operator: Operator, inputs: Sequence[Estimate], compute: Compute) -> list[Estimate]:
+    """What `compute` gives, but scores stay in blocks from the product that makes them to the one that uses them."""
+    blocked = [operand.values for operand in inputs if isinstance(operand.values, Scores)]
+    if not blocked:
+        return _begin(inputs, compute) if operator.kind == "MatMul" else compute(inputs)
+    scores = blocked[0]
+    if operator.kind == "Shape":
+        return compute([Estimate(np.broadcast_to(0.0, scores.shape))])
+    if operator.kind == "MatMul" and is_array(inputs[1].values) and inputs[1].values.ndim > 1:
+        return [_joined([compute([block, inputs[1]])[0] for block in scores])]
+    is_softmax = operator.kind == "Softmax" and operator.attributes.get("axis") in (-1, len(scores.shape) - 1)
+    is_softmax |= operator.kind == "Softmax" and "axis" not in operator.attributes and operator.opset >= 13
+    alike = all((other.shape, other.rows) == (scores.shape, scores.rows) for other in blocked)
+    if not alike or not (is_softmax or operator.kind in _POINTWISE):
+        return compute([whole(operand) for operand in inputs])
+    shape = np.broadcast_shapes(*(operand.values.shape for operand in inputs if operand.values is not None))
+
+    @functools.lru_cache(maxsize=1)
+    def block(start: int) -> Estimate:
+        return compute([_rows(operand, start, scores.rows) for operand in inputs])[0]
+
+    return [Estimate(Scores(shape, scores.rows, block))]
+
+
+def _begin(inputs: Sequence[Estimate], compute: Compute) -> list[Estimate]:
+    queries, keys = (operand.values for operand in inputs)
+    if not is_continuous(queries) or min(queries.ndim, keys.ndim) < 3 or keys.shape[-1] <= keys.shape[-2]:
+        return compute(inputs)
+    shape = (*np.broadcast_shapes(queries.shape[:-2], keys.shape[:-2]), queries.shape[-2], keys.shape[-1])
+    size = math.prod(shape)
+    on_gpu = isinstance(queries, DeviceArray)
+    if size <= 2 * BLOCK[on_gpu] or shape[-2] <= _LEAST_ROWS:
+        return compute(inputs)
+    if size > _MOST_SCORES[on_gpu]:
+        raise TooManyScores(f"an attention has {size:,} scores, and the limit is {_MOST_SCORES[on_gpu]:,}")
+    rows = max(_LEAST_ROWS, BLOCK[on_gpu] * shape[-2] // size)
+    return [Estimate(Scores(shape, rows, lambda start: compute([_rows(inputs[0], start, rows), inputs[1]])[0]))]
+
+
+def _rows(estimate: Estimate, start: int, count: int) -> Estimate:
+    if isinstance(estimate.values, Scores):
+        return estimate.values.block(start)
+    if estimate.values is None or estimate.values.ndim < 2 or estimate.values.shape[-2] == 1:
+        return estimate
+    rows = (..., slice(start, start + count), slice(None))
+    return Estimate(estimate.values[rows], None if estimate.noise is None else estimate.noise[rows])
+
+
+def _joined(blocks: Sequence[Estimate]) -> Estimate:
+    values = np.concatenate([block.values for block in blocks], -2)
+    if all(block.noise is None for block in blocks):
+        return Estimate(values)
+    noises = [np.zeros(block.values.shape) if block.noise is None else block.noise for block in blocks]
+    return Estimate(values, np.concatenate(noises, -2))

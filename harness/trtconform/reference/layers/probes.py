@@ -1,0 +1,133 @@
+"""Finding a node that is a little off, in a step whose noise is as large as the effect of that.
+
+Rounding errors point in all directions, and a wrong scale in one. So each node of a step is given that fault in turn,
+and the step's errors are projected on what this does to its result. The same finds a Q/DQ pair that was left out.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconform.compare.scan import as_rows
+from trtconform.graph import walk
+from trtconform.reference.layers import blocks
+from trtconform.reference.layers.estimates import Estimate, is_continuous
+from trtconform.reference.layers.fit import Fit
+from trtconform.reference.layers.graph import StepGraph
+from trtconform.reference.layers.operators import CONTROL_FLOW, Operator
+
+_GAIN = 0.05
+"""By how much a node is scaled. A fault is reported from half of a probe's size on."""
+_SYSTEMATIC = 0.25
+"""In units of the noise, the RMS of the honest errors that may all point one way, as those of a rounded scale do."""
+_STANDARD_ERRORS = 4.0
+_SAFE = 2.0
+"""A value that is so many times its noise from the edge of its step is all but sure not to tip."""
+_MOST_PROBED = 48
+_NARROW = 1e-4
+"""Nothing hides within a narrower relative limit."""
+
+Lookup = Callable[[ir.Value | None], Estimate]
+
+
+class Projection(NamedTuple):
+    """How much of a change lies in a tensor's errors."""
+
+    share: float
+    """1 if the errors are that change and noise, and 0 if they have nothing to do with it."""
+    effect: float
+    """The RMS of the change, in units of the noise."""
+    rest: float
+    """The RMS of the other errors, in the same units."""
+    rows: float
+    """How many rows the change is spread over. The errors within a row are not independent."""
+
+    @property
+    def usage(self) -> float:
+        """Above 1 if the change is both too large for rounding and too clear for chance."""
+        limit = _SYSTEMATIC + _STANDARD_ERRORS * self.rest / math.sqrt(self.rows)
+        return abs(self.share) * min(2.0, self.effect / limit)
+
+
+def project(found: Fit, change: Any) -> Projection:
+    """`change` is how the expected values of `found` would differ if some node were at fault."""
+    with np.errstate(all="ignore"):
+        direction = np.nan_to_num(change / found.noise, posinf=0, neginf=0)
+        errors = np.nan_to_num(found.deviation / found.noise, posinf=0, neginf=0)
+        products = (np.square(direction), direction * errors, np.square(errors))
+        sums = [as_rows(product).sum(1) for product in products]
+        energies, overlaps, squares = np.asarray(np.concatenate(sums, 0)).reshape(3, -1)
+    energy = float(energies.sum())
+    if not 1e-12 < energy < 1e100:
+        return Projection(0.0, 0.0, 0.0, 1.0)
+    share = float(overlaps.sum()) / energy
+    rest = math.sqrt(max(0.0, squares.sum() - share**2 * energy) / direction.size)
+    return Projection(share, math.sqrt(energy / direction.size), rest, 1 / float(np.square(energies / energy).sum()))
+
+
+def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fit, lookup: Lookup) -> tuple[float, str]:
+    """Of the step of `nodes` that ends in `value`: the usage of the probe that fits its errors best, and what it says.
+
+    `lookup` gives the estimate of any tensor in the step.
+    """
+    kinds = {graph.operators[node].kind for node in nodes}
+    too_long = len(graph.arithmetic_nodes.intersection(nodes)) > _MOST_PROBED
+    if too_long or kinds & CONTROL_FLOW or graph.selects or found.width < _NARROW or found.level <= _SYSTEMATIC:
+        return 0.0, ""
+    exact = blocks.whole(lookup(value)).values
+    usages = [(0.0, "")]
+    for node, result, describe in _probes(graph, nodes, lookup):
+        changed = _propagated(graph, nodes, {node.outputs[0]: result}, lookup)
+        if value in changed:
+            with np.errstate(all="ignore"):
+                projection = project(found, blocks.whole(changed[value]).values - exact)
+            usages.append((projection.usage, describe(projection.share)))
+    return max(usages)
+
+
+def _probes(
+    graph: StepGraph, nodes: Sequence[ir.Node], lookup: Lookup
+) -> Iterator[tuple[ir.Node, Estimate, Callable[[float], str]]]:
+    """A node, its result with a fault, and the words for a share of that fault."""
+    for node in nodes:
+        name = walk.describe(node)
+        operator = graph.operators[node]
+        if node in graph.arithmetic_nodes and operator.kind != "QuantizeLinear":
+            yield (
+                node,
+                blocks.changed(lookup(node.outputs[0]), _scaled),
+                lambda share, name=name: f"the result of {name} were {1 + share * _GAIN:.3g} times what it should be",  # type: ignore[misc]
+            )
+        if operator.kind == "DequantizeLinear" and (unrounded := (source := lookup(node.inputs[0])).unrounded):
+            safe = unrounded.margin() > _SAFE * unrounded.noise
+            skipped = np.where(safe, unrounded.values, source.values.astype(np.float64))
+            result = operator(skipped, *(lookup(read).values for read in node.inputs[1:]))[0]
+            yield node, Estimate(result), lambda _, name=name: f"{name} had other steps, or had been left out"  # type: ignore[misc]
+
+
+def _scaled(estimate: Estimate) -> Estimate:
+    return Estimate(estimate.values * (1 + _GAIN)) if is_continuous(estimate.values) else estimate
+
+
+def _propagated(
+    graph: StepGraph, nodes: Sequence[ir.Node], changed: dict[ir.Value, Estimate], lookup: Lookup
+) -> dict[ir.Value, Estimate]:
+    """Add the floats that follow from those which are `changed`. Indices and decisions stay as they were."""
+    for node in nodes:
+        operator = graph.operators[node]
+        follows = not changed.keys().isdisjoint(graph.sources[node])
+        if follows and (node in graph.float_nodes or operator.kind == "QuantizeLinear"):
+            operands = [changed[read] if read in changed else lookup(read) for read in operator.inputs]
+            changed.update(zip(operator.outputs, blocks.in_blocks(operator, operands, _values(operator)), strict=False))
+    return changed
+
+
+def _values(operator: Operator) -> blocks.Compute:
+    def compute(inputs: Sequence[Estimate]) -> list[Estimate]:
+        with np.errstate(all="ignore"):
+            return [Estimate(result) for result in operator(*(operand.values for operand in inputs))]
+
+    return compute

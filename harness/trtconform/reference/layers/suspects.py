@@ -1,0 +1,83 @@
+"""Whether a tensor that is outside its budget may be passed over, when a later one fits both with it and without."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconform import seeded
+from trtconform.reference.layers.fit import RMS_LIMIT, Fit
+from trtconform.reference.layers.ledger import Entry, Ledger
+from trtconform.reference.layers.probes import Projection, project
+
+_HONEST = 1.4
+"""Its deviation is cancelled if it has no more effect than random errors of so many times its noise would."""
+_NEGLIGIBLE = 0.6
+"""In units of the later tensor's noise, the effect up to which that tensor's fit does not bear it out."""
+_DECISIVE = 6.0
+"""In standard errors, the effect from which the later tensor shows all the same whether it was made from it."""
+_MARGINAL = 1.5
+"""The share of its budget up to which a suspect without effect is taken for rounding."""
+
+
+@dataclass
+class Suspect:
+    """A tensor that was entered although it is outside its budget."""
+
+    alike: bool
+    """Whether it is too like the graph's tensor to be another."""
+    begins: bool
+    """Whether its kernel has a part in later nodes too."""
+    unfinished: bool
+    """Whether a later kernel has a part in its node."""
+    support: int = 0
+    """The number of right steps that followed from it."""
+
+
+def are_harmless(
+    suspects: Mapping[ir.Value, tuple[Suspect, Entry]], value: ir.Value, found: Fit, ledger: Ledger
+) -> bool:
+    """`ledger` is without the suspects, and `found` is how the later tensor `value` fits there."""
+    fits = {tensor: ledger.fit(tensor, entry.array) for tensor, (_, entry) in suspects.items()}
+    if not all(np.isfinite(own.usage) for own in fits.values()):
+        return True
+    undisturbed = _floats(ledger, value)
+
+    def effect(deviation_of: Callable[[Fit], Any]) -> Projection:
+        trial = ledger.without(list(suspects))
+        for tensor, (_, entry) in suspects.items():
+            array = np.asarray(ledger.expect(tensor).values + deviation_of(fits[tensor]))
+            trial.assume(tensor, dataclasses.replace(entry, array=array, noise=None))
+        with np.errstate(all="ignore"):
+            return project(found, _floats(trial, value) - undisturbed)
+
+    actual = effect(lambda own: own.deviation)
+    honest = effect(lambda own: _HONEST * own.noise * np.sign(seeded.normal("", own.noise.shape)))
+    cancelled = actual.effect <= honest.effect
+    if not cancelled and (actual.effect > _NEGLIGIBLE or any(suspect.support for suspect, _ in suspects.values())):
+        return False
+    plainly_off = [tensor for tensor, own in fits.items() if suspects[tensor][0].alike and own.usage > _MARGINAL]
+    is_float = ledger.expect(value).unrounded is None
+    if not cancelled and is_float and actual.effect * undisturbed.size**0.5 >= _DECISIVE:
+        return not plainly_off or abs(actual.share - 1) > 0.5
+    return all(_is_a_stage(*suspects[tensor], fits[tensor]) for tensor in plainly_off)
+
+
+def _floats(ledger: Ledger, value: ir.Value) -> Any:
+    expected = ledger.expect(value)
+    return expected.unrounded.values if expected.unrounded else expected.values.astype(np.float64)
+
+
+def _is_a_stage(suspect: Suspect, entry: Entry, found: Fit) -> bool:
+    """Whether an honest kernel has a reason to write it so: less its mean, without its bias, or normalized."""
+    allowed = _MARGINAL * RMS_LIMIT * np.linalg.norm(found.noise.ravel())
+    deviation = found.deviation
+    axes = [axis for axis, length in enumerate(deviation.shape) if length > 1]
+    if any(np.linalg.norm((deviation - deviation.mean(axis, keepdims=True)).ravel()) <= allowed for axis in axes):
+        return True
+    if suspect.unfinished and len(axes) == 1:  # in a single row, a bias can be any deviation
+        return True
+    return suspect.begins and abs(np.square(entry.array.astype(np.float64)).mean() - 1) < 0.02
