@@ -149,9 +149,11 @@ class _Search:
 
     def _matches(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node]) -> Iterator[tuple[_Match, _Match]]:
         for value in self._candidates(ledger, own):
-            wanted = ledger.estimate(value).values if ledger.size(value) <= array.size else None
-            if is_array(wanted) and tensors.is_float(wanted.dtype) == tensors.is_float(array.dtype):
-                for closest, plain in layouts(array, wanted) if wanted.size else ():
+            if not 0 < ledger.size(value) <= array.size:
+                continue
+            wanted = ledger.estimate(value).values
+            if tensors.is_float(wanted.dtype) == tensors.is_float(array.dtype):
+                for closest, plain in layouts(array, wanted):
                     yield _Match(value, closest, array, wanted.shape), _Match(value, plain, array, wanted.shape)
 
     def _closest(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> list[_Match]:
