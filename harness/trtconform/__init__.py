@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trtconform.graph.retype import retype
     from trtconform.graph.signature import ShapeRange
     from trtconform.layers import LayersVerdict
+    from trtconform.parallel.placement import Partial, Replicate, Shard
     from trtconform.parallel.shard import ContextParallel, TensorParallel
     from trtconform.plugins.fields import Field
     from trtconform.plugins.network import Network
@@ -60,14 +61,17 @@ _HOMES = {
     "Library": "plugins.plugin",
     "Mismatch": "errors",
     "Network": "plugins.network",
+    "Partial": "parallel.placement",
     "PlanBuilder": "runner.builders",
     "Plugin": "plugins.plugin",
     "Precision": "precision",
     "Precomputed": "case",
     "Reference": "case",
+    "Replicate": "parallel.placement",
     "Rule": "tools.contract.rules",
     "Sample": "case",
     "ShapeRange": "graph.signature",
+    "Shard": "parallel.placement",
     "Status": "status",
     "Step": "case",
     "Summation": "summation",
@@ -103,14 +107,17 @@ __all__ = [
     "Library",
     "Mismatch",
     "Network",
+    "Partial",
     "PlanBuilder",
     "Plugin",
     "Precision",
     "Precomputed",
     "Reference",
+    "Replicate",
     "Rule",
     "Sample",
     "ShapeRange",
+    "Shard",
     "Status",
     "Step",
     "Summation",

@@ -19,14 +19,16 @@ import onnx_ir as ir
 from trtconform import tensors
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError
+from trtconform.graph import walk
 from trtconform.graph.aligning import align
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Profile, ShapeRange, Signature, ValueRange
 from trtconform.parallel.collectives import collectives, rank_count
+from trtconform.parallel.placement import Placements, RankGraphs, Shard, resolve
 from trtconform.parallel.shard import Sharding
-from trtconform.parallel.unrolling import by_rank, unroll
+from trtconform.parallel.unrolling import by_rank, for_all_ranks, unroll
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Plugin
@@ -36,6 +38,7 @@ from trtconform.summation import Summation
 
 _LONGEST_SHAPE_INPUT = 64
 GIVEN = "given"
+STRATEGIES = ("tensor", "context")
 
 
 class Reference(Protocol):
@@ -155,8 +158,11 @@ class Case:
         engine: The path of a plan that was built elsewhere, to run in place of building one.
         outputs: For each step, outputs that were made elsewhere, to judge in place of running an engine.
         notes: Lines for the reports.
-        against: The model that `source` was optimized, exported or converted from. The expected values are its.
+        against: The model that `source` was optimized, converted or sharded from. The expected values are its.
         layers: Whether to judge the engine kernel by kernel too. None leaves it to the backend, as a case file does.
+        shard: ``"tensor"`` or ``"context"``: on several ranks, shard this transformer in that way.
+        placements: For a model that came sharded, how its inputs and outputs lie on the ranks. Samples are whole.
+        save_model: A folder for the ONNX graphs that are built, one for each rank.
 
     Example:
         >>> case = Case("mlp", "mlp.onnx", [Sample("ones", {"x": np.ones((2, 32), np.float32)})])
@@ -182,12 +188,19 @@ class Case:
     notes: Sequence[str] = ()
     against: ModelSource | None = None
     layers: bool | None = False
+    shard: str | None = None
+    placements: Placements = field(default_factory=dict)
+    save_model: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if self.steps and not self.samples:
             object.__setattr__(self, "samples", list(dict.fromkeys(step.sample for step in self.steps)))
         if isinstance(self.keep_fp32, str):
             object.__setattr__(self, "keep_fp32", (self.keep_fp32,))
+        if self.shard not in (None, *STRATEGIES):
+            raise InputError(f"shard is {self.shard!r}. Use {' or '.join(STRATEGIES)}.")
+        if self.shard and self.sharding:
+            raise InputError(f"case {self.name!r} has both shard and a sharding of its own, such as hints. Drop one.")
         names = [sample.name for sample in self.samples]
         if len(set(names)) != len(names):
             raise InputError(f"case {self.name!r} has samples with the same name: {names}. Give each its own.")
@@ -246,25 +259,76 @@ class Case:
 
     @cached_property
     def _unrolled(self) -> Case:
-        graph = unroll(self.graphs * (self.ranks // len(self.graphs)))
+        own = self.rank_graphs(self.ranks)
+        assert own is not None
+        graph = unroll(own.graphs, own.placements)
         on_other_ranks = [f"{pattern}@rank*" for pattern in self.keep_fp32 if self.ranks > 1]
         tolerances = by_rank([self.tolerances] * self.ranks, graph)
-        return self.replace(source=graph, keep_fp32=(*self.keep_fp32, *on_other_ranks), tolerances=tolerances)
+        return self.replace(
+            source=graph,
+            keep_fp32=(*self.keep_fp32, *on_other_ranks),
+            tolerances=tolerances,
+            against=for_all_ranks(self.original.graph, graph) if self.original else None,
+            placements={},
+        )
+
+    @property
+    def came_sharded(self) -> bool:
+        """Whether the source is the ranks' graphs, and not the model of one device."""
+        return len(self.graphs) > 1 or bool(collectives(self.graph))
+
+    @cached_property
+    def _rank_graphs(self) -> dict[int, RankGraphs]:
+        return {}
+
+    def rank_graphs(self, ranks: int) -> RankGraphs | None:
+        """Those that it came with, or that `shard` makes for so many ranks. None for any other case."""
+        if ranks in self._rank_graphs:
+            return self._rank_graphs[ranks]
+        if self.came_sharded:
+            if self.shard:
+                raise InputError(f"case {self.name!r} is sharded already. Drop shard, or give the model of one device.")
+            graphs = self.graphs * (self.ranks // len(self.graphs))
+            single = self.original.graph if self.original else None
+            made = RankGraphs(graphs, resolve(self.placements, graphs, single))
+        elif self.placements:
+            raise InputError(f"case {self.name!r} has placements, and no graph for each rank. Drop them.")
+        elif self.shard and ranks > 1:
+            from trtconform.parallel.transformer.sharding import shard_model
+
+            if not self.samples:
+                raise InputError(f"case {self.name!r} has no samples, and sharding it needs one. Give it some.")
+            first = walk.name_of(walk.real_inputs(self.graph.graph)[0])
+            largest = max(self.samples, key=lambda sample: np.size(sample.inputs.get(first, ())))
+            made = shard_model(self.graph, self.shard, ranks, largest.inputs)
+        else:
+            return None
+        self._rank_graphs[ranks] = made
+        return made
+
+    @property
+    def interface(self) -> ir.Model:
+        """A graph that takes the samples as they are: whole, however they are placed on the ranks."""
+        own = self.rank_graphs(self.ranks) if self.came_sharded else None
+        if not (own and own.placements):
+            return self.graph
+        return (self.original or self._unrolled).graph
 
     def unrolled(self) -> Case:
         """For graphs that came sharded, one ordinary graph with the outputs of every rank. Otherwise this case."""
-        came_sharded = len(self.graphs) > 1 or collectives(self.graph)
-        return self._unrolled if came_sharded and not self.reference else self
+        return self._unrolled if self.came_sharded and not self.reference else self
 
     @cached_property
     def original(self) -> Case | None:
         """The case of `against`, with the names of this case's inputs and outputs. Its notes say how they pair up."""
         if self.against is None:
             return None
-        if self.reference or self.ranks > 1:
-            why = "has a reference of its own" if self.reference else "came sharded"
-            raise InputError(f"case {self.name!r} {why}, so it cannot be held against another model. Drop one of them.")
-        graph, notes = align(load_graph(self.against), self.graph)
+        if self.reference:
+            raise InputError(f"case {self.name!r} has both a reference and a model to be held against. Drop one.")
+        source = load_graph(self.against)
+        if collectives(source):
+            raise InputError(f"case {self.name!r} is held against a model with collectives. Give that of one device.")
+        graph, notes = align(source, self.graph)
         return Case(self.name, graph, notes=[f"{self.name}: {note}" for note in notes])
 
     def register_plugins(self) -> None:
@@ -275,8 +339,11 @@ class Case:
 
     def samples_on(self, ranks: int) -> list[Sample]:
         """The samples that can be split evenly over so many ranks. There is always at least one."""
-        axes = self.sharding.split_axes if self.sharding else {}
-        lengths = {sample: [sample.inputs[name].shape[axis] for name, axis in axes.items()] for sample in self.samples}
+        generated = {step.sample for step in self.steps if step.kind != GIVEN}
+        lengths = {
+            sample: [sample.inputs[name].shape[axis] for name, axis in self._even_axes(ranks, sample in generated)]
+            for sample in self.samples
+        }
         fitting = [sample for sample, own in lengths.items() if not any(length % ranks for length in own)]
         if not fitting:
             raise InputError(
@@ -284,6 +351,21 @@ class Case:
                 f"{sorted({length for own in lengths.values() for length in own})}. Use a multiple of {ranks}."
             )
         return fitting
+
+    def split_axes(self, ranks: int) -> Mapping[str, int]:
+        """By input, the axis whose length must be a multiple of the rank count."""
+        own = self.sharding or self.rank_graphs(ranks)
+        return own.split_axes if own else {}
+
+    def _even_axes(self, ranks: int, generated: bool) -> list[tuple[str, int]]:
+        """Few sharded graphs take parts of unlike lengths, so only the user's own samples are split so."""
+        axes = list(self.split_axes(ranks).items())
+        if generated and (own := self.rank_graphs(ranks)):
+            for value in walk.real_inputs(self.graph.graph):
+                placement = own.placements.get(walk.name_of(value))
+                if isinstance(placement, Shard) and not placement.sizes:
+                    axes.append((walk.name_of(value), placement.axis))
+        return axes
 
     def steps_on(self, ranks: int = 1) -> list[Step]:
         """The steps whose samples can be split evenly over so many ranks."""
@@ -294,7 +376,7 @@ class Case:
 
     def shape_profiles(self) -> Sequence[Profile]:
         """`profiles`, or else one that spans the samples."""
-        signature = Signature.of(self.graph)
+        signature = Signature.of(self.interface)
         dynamic = [name for name, spec in signature.inputs.items() if spec.dynamic]
         if self.profiles or not dynamic or not self.samples:
             return self.profiles

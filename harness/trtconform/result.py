@@ -20,6 +20,9 @@ BY_REFERENCE = "by its reference function"
 """Among a build's plugins: the plugin's own code did not run."""
 ELSEWHERE = "outputs made elsewhere"
 """In place of a backend: the outputs were given."""
+SHARDING_NOT_CHECKED = "not checked"
+"""Of a model that came sharded, with no single-device model to hold it against."""
+SHARDING_WRONG = "WRONG"
 MEASURE = 2
 """The version of the error budget. Headrooms of different versions cannot be compared; release 0.1 stated none."""
 
@@ -136,6 +139,8 @@ class CaseResult:
     checks: list[Check] = field(default_factory=list)
     layers: LayersVerdict | None = None
     """The verdict kernel by kernel, on the first sample that failed so, or else on the closest call."""
+    sharding: str | None = None
+    """What was sharded, or what became of a sharding that came with the model."""
     timing: Json | None = None
     notes: list[str] = field(default_factory=list)
     oracle: str | None = None

@@ -60,9 +60,13 @@ def _building(own: argparse.ArgumentParser) -> None:
 def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     own.add_argument("model", metavar="MODEL.onnx", help="or a case file; {rank} in the name stands for each rank")
     own.add_argument("--precision", metavar="LIST", help="any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)")
-    own.add_argument("--ranks", metavar="N", help="shard it by --hints, unless it is sharded already")
+    own.add_argument("--ranks", metavar="N", help="shard it by --shard or --hints, unless it is sharded already")
+    own.add_argument("--shard", choices=("tensor", "context"), type=str.lower, help="how to shard a transformer")
     own.add_argument("--hints", metavar="FILE", help="Polygraphy's (default MODEL.hints.json or hints.json beside it)")
     own.add_argument("--against", metavar="SOURCE.onnx", help="the model that it was made from, and must agree with")
+    own.add_argument(
+        "--placement", metavar="NAME=HOW", **_SEVERAL, help="on the ranks: shard(AXIS), partial, replicate"
+    )
     _building(own)
     return own
 
@@ -83,6 +87,7 @@ def _check(own: argparse.ArgumentParser) -> None:
     add = _running(_one_model(own)).add_argument
     add("--outputs", metavar="[NAME=]FILE", **_SEVERAL, help="judge these, made elsewhere from --inputs")
     add("--engine", metavar="PLAN", help="run this plan, built elsewhere")
+    add("--save-model", metavar="DIR", help="write the ONNX graphs that are checked, one for each rank")
     add("--no-build", action="store_true", help="on the cpu backend, do not have TensorRT build it")
     add("--triage", action="store_true", help="on a failure, find whose fault it is")
 

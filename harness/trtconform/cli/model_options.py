@@ -8,6 +8,7 @@ from typing import Any
 
 from trtconform._util.parsing import list_of, parse_bytes, parse_ranks
 from trtconform.errors import InputError
+from trtconform.parallel.placement import parse_placement
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
 from trtconform.sources import spec as case_file
@@ -24,7 +25,10 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         precisions=DEFAULT_PRECISIONS if options.precision is None else list_of(Precision.parse)(options.precision),
         ranks=() if options.ranks is None else _ranks(options.ranks),
         keep_fp32=tuple(options.keep_fp32),
+        shard=options.shard,
         hints=options.hints,
+        placements=dict(map(_placement, options.placement)),
+        save_model=getattr(options, "save_model", None),
         against=getattr(options, "against", None),
         plugins=tuple(options.plugin),
         samples=tuple(options.inputs),
@@ -44,7 +48,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
     """The file's goldens hold only for its own inputs, shapes and precisions."""
     base = case_file.read(typed.path(typed.model))
     typed = typed.relocated(base.folder)
-    names = ("ranks", "hints", "against", "samples", "outputs", "engine", "profiles")
+    names = ("ranks", "shard", "hints", "against", "samples", "outputs", "engine", "profiles", "save_model")
     replaced = {name: getattr(typed, name) for name in names}
     return dataclasses.replace(
         base,
@@ -52,6 +56,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
         precisions=typed.precisions if options.precision else base.precisions,
         layers=base.layers if typed.layers is None else typed.layers,
         keep_fp32=(*base.keep_fp32, *typed.keep_fp32),
+        placements={**base.placements, **typed.placements},
         plugins=(*base.plugins, *typed.plugins),
         builder=dataclasses.replace(base.builder, workspace=typed.builder.workspace or base.builder.workspace),
         tokens=None if typed.profiles else base.tokens,
@@ -65,6 +70,13 @@ def _ranks(text: str) -> tuple[int, ...]:
         return parse_ranks(text)
     except InputError as error:
         raise InputError(f"--ranks: {error}") from None
+
+
+def _placement(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.+?)\s*=\s*((?:shard|partial|replicate).*)", text.strip(), re.IGNORECASE)
+    if not match:
+        raise InputError(f"--placement {text!r} cannot be read. Write y=partial, 'x=shard(1)' or 'x=shard(1, [5, 3])'.")
+    return match[1], str(parse_placement(match[2]))
 
 
 def _shape(text: str) -> tuple[str, list[Any]]:

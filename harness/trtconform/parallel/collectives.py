@@ -1,12 +1,15 @@
 """TensorRT's DistCollective node."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
-from trtconform.errors import InputError, RankError
+from trtconform.errors import InputError, RankError, ShardingError
 from trtconform.graph import walk
+from trtconform.graph.types import element_types
 
 OP_TYPE = "DistCollective"
 REDUCING = ("all_reduce", "reduce_scatter", "reduce")
@@ -49,6 +52,14 @@ class Collective:
             tuple(given.get("groups", ())),
         )
 
+    def __str__(self) -> str:
+        details = [self.reduction] if self.operation in REDUCING else []
+        if self.operation in ROOTED:
+            details.append(f"root {self.root}")
+        if self.group:
+            details.append(f"groups {list(self.group)}")
+        return f"{self.operation} ({', '.join(details)})" if details else self.operation
+
     def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         operation = self.operation
         size = len(self.group) or self.ranks
@@ -78,6 +89,24 @@ class Collective:
         return node
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """One collective node of one rank."""
+
+    node: str
+    collective: Collective
+    dtype: ir.DataType | None
+
+    def __str__(self) -> str:
+        dtype = f" of {self.dtype.name.lower()}" if self.dtype else ""
+        return f"the {self.collective}{dtype} {self.node!r}"
+
+    def pairs_with(self, other: "Exchange") -> bool:
+        """Whether NCCL gets the same call from both."""
+        same_type = self.dtype == other.dtype or not (self.dtype and other.dtype)
+        return same_type and str(self.collective) == str(other.collective)
+
+
 def collectives(model: ir.Model) -> list[Collective]:
     """All that a graph has, in order."""
     return [Collective.of(node) for node in walk.all_nodes(model.graph) if node.op_type == OP_TYPE]
@@ -96,3 +125,27 @@ def require_rank_count(model: ir.Model, ranks: int) -> None:
                 f"the graph's {collective.operation} is made for {collective.ranks} ranks, but this test runs on "
                 f"{ranks}. Mark it @pytest.mark.ranks({collective.ranks}), or shard the graph again."
             )
+
+
+def exchanges_of(model: ir.Model) -> list[Exchange]:
+    """Its collectives in order, as `require_paired` takes them."""
+    nodes = [node for node in walk.all_nodes(model.graph) if node.op_type == OP_TYPE]
+    types = element_types(model) if nodes else {}
+    return [Exchange(walk.label(node), Collective.of(node), types.get(walk.reads(node)[0])) for node in nodes]
+
+
+def require_paired(ranks: Sequence[Sequence[Exchange]]) -> None:
+    """Refuse graphs in which two ranks do not call the same collectives in the same order. They would hang."""
+
+    def shared(rank: int, peer: int) -> list[Exchange]:
+        groups = [(exchange, exchange.collective.group or (rank, peer)) for exchange in ranks[rank]]
+        return [exchange for exchange, group in groups if rank in group and peer in group]
+
+    for rank, peer in itertools.combinations(range(len(ranks)), 2):
+        for number, (ours, theirs) in enumerate(itertools.zip_longest(shared(rank, peer), shared(peer, rank)), 1):
+            if not (ours and theirs and ours.pairs_with(theirs)):
+                raise ShardingError(
+                    f"the ranks' collectives do not pair up, so they would hang or mix up their data: number {number} "
+                    f"is {ours or 'missing'} on rank {rank}, and {theirs or 'missing'} on rank {peer}. "
+                    "Give every rank the same collectives, in the same order."
+                )

@@ -1,5 +1,6 @@
 """The ranks' graphs as one ordinary graph, in which the collectives are spelled out."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -9,7 +10,8 @@ import onnx_ir as ir
 from trtconform.errors import InputError
 from trtconform.graph import editing, walk
 from trtconform.graph.editing import NewNodes
-from trtconform.parallel.collectives import OP_TYPE, REDUCING, Collective, collectives
+from trtconform.parallel.collectives import OP_TYPE, REDUCING, Collective, collectives, exchanges_of, require_paired
+from trtconform.parallel.placement import Placement, Placements, Shard
 
 T = TypeVar("T")
 _OPERATORS = {"sum": "Add", "avg": "Add", "prod": "Mul", "max": "Max", "min": "Min"}
@@ -27,22 +29,50 @@ def by_rank(ranks: Sequence[Mapping[str, T]], unrolled: ir.Model) -> dict[str, T
     return {name: item for name, item in named.items() if name in outputs}
 
 
-def unroll(models: Sequence[ir.Model]) -> ir.Model:
-    """All ranks take the same inputs. The outputs are those of every rank, but for what a rank does not receive."""
+def rank_of(name: str) -> tuple[str, int]:
+    """The reverse of `on_rank`."""
+    match = re.fullmatch(r"(.*)@rank(\d+)", name, re.DOTALL)
+    return (match[1], int(match[2])) if match else (name, 0)
+
+
+def for_all_ranks(single: ir.Model, unrolled: ir.Model) -> ir.Model:
+    """The single-device model with the outputs of an `unrolled` graph: a copy for each rank that has the whole."""
+    model = single.clone()
+    known = {value.name: value for value in model.graph.outputs}
+    outputs = []
+    for name in map(walk.name_of, unrolled.graph.outputs):
+        if name not in known:
+            original = known[rank_of(name)[0]]
+            known[name] = ir.Value(name=name, type=original.type, shape=original.shape)
+            model.graph.append(ir.node("Identity", [original], outputs=[known[name]]))
+        outputs.append(known[name])
+    model.graph.outputs[:] = outputs
+    return model
+
+
+def unroll(models: Sequence[ir.Model], placements: Placements | None = None) -> ir.Model:
+    """It takes the whole inputs. It returns a placed output whole, and any other as each rank that receives it does."""
+    placements = placements or {}
+    if any(model is not models[0] for model in models):
+        require_paired([exchanges_of(model) for model in models])
     graphs = [_renamed(model, rank) for rank, model in enumerate(models)]
     exchanges = [[node for node in graph if node.op_type == OP_TYPE] for graph in graphs]
     if len({len(collectives(model)) for model in models} | set(map(len, exchanges))) != 1:
         raise InputError("the ranks' graphs must have the same number of collectives, all outside If, Loop and Scan.")
     outputs = [value for graph in graphs for value in graph.outputs]
     inputs = {value.name: value for value in walk.real_inputs(graphs[0])}
+    inputs.update({name: _whole(inputs[name], placements[name]) for name in placements.keys() & inputs.keys()})
     replaced: dict[ir.Value, ir.Value] = {}
-    for graph in graphs:
+    nodes: list[ir.Node] = []
+    for rank, graph in enumerate(graphs):
         graph.outputs.clear()
         for value in walk.real_inputs(graph):
             replaced[value] = inputs[value.name]
+            if value.name in placements:
+                nodes += _part(inputs[value.name], placements[walk.name_of(value)], rank, len(graphs))
+                replaced[value] = nodes[-1].outputs[0]
             value.replace_all_uses_with(replaced[value])
 
-    nodes: list[ir.Node] = []
     unwritten: set[ir.Value] = set()
     remaining = [iter(list(graph)) for graph in graphs]
     for step in [*zip(*exchanges, strict=True), ()]:
@@ -65,15 +95,60 @@ def unroll(models: Sequence[ir.Model]) -> ir.Model:
             else:
                 unwritten.add(result)
 
+    returned = {walk.name_of(value): replaced.get(value, value) for value in outputs if value not in unwritten}
+    for name in [name for name in placements if name in returned and name not in inputs]:
+        parts = [value for port, value in returned.items() if rank_of(port)[0] == name]
+        returned = {port: value for port, value in returned.items() if port == name or value not in parts}
+        nodes += _join(name, parts, placements[name])
+        returned[name] = nodes[-1].outputs[0]
+
     view = ir.GraphView(
         list(inputs.values()),
-        [replaced.get(value, value) for value in outputs if value not in unwritten],
+        list(returned.values()),
         nodes=nodes,
         initializers=[value for graph in graphs for value in graph.initializers.values()],
         opset_imports=models[0].opset_imports,
         name=graphs[0].name,
     )
     return ir.Model(view.clone(), ir_version=max(4, models[0].ir_version))
+
+
+def _whole(part: ir.Value, placement: Placement) -> ir.Value:
+    """The declaration of a tensor of which one rank has `part`."""
+    shape = part.shape and part.shape.copy()
+    if shape and isinstance(placement, Shard) and placement.sizes:
+        shape[placement.axis] = sum(placement.sizes)
+    return ir.Value(name=part.name, type=part.type, shape=shape)
+
+
+def _part(whole: ir.Value, placement: Placement, rank: int, ranks: int) -> list[ir.Node]:
+    """The nodes that make one rank's part of an input."""
+    result = f"{whole.name}@rank{rank}"
+    op: NewNodes = NewNodes(lambda: f"{result}/{len(op)}")
+
+    def integer(value: int) -> ir.Value:
+        return op.constant([value], np.int64)
+
+    if not isinstance(placement, Shard):
+        op("Div", whole, op("Cast", op.constant(ranks), to=whole.dtype), output=result)
+        return op
+    axis = integer(placement.axis)
+    if placement.sizes:
+        bounds = [integer(bound) for bound in placement.bounds(sum(placement.sizes), rank, ranks)]
+    else:
+        chunk = op("Div", op("Add", op("Gather", op("Shape", whole), axis), integer(ranks - 1)), integer(ranks))
+        bounds = [op("Mul", chunk, integer(number)) for number in (rank, rank + 1)]
+    op("Slice", whole, *bounds, axis, output=result)
+    return op
+
+
+def _join(name: str, parts: Sequence[ir.Value], placement: Placement) -> list[ir.Node]:
+    """The node that makes a whole output. It takes its name from the first rank's part."""
+    whole = _whole(parts[0], placement)
+    parts[0].name = f"{name}@rank0"
+    if isinstance(placement, Shard):
+        return [ir.node("Concat", parts, {"axis": placement.axis}, outputs=[whole])]
+    return [ir.node("Sum", parts, outputs=[whole])]
 
 
 def _renamed(model: ir.Model, rank: int) -> ir.Graph:

@@ -14,7 +14,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
     tests = results["tests"]
     yield from (title, run_headline(results))
     builds = {(test["precision"], test["ranks"]): test for test in tests if "::test_builds" in test["id"]}
-    rows = [["precision", "ranks", "outputs", "RMS error", "headroom", "steps", "TensorRT's builder"]]
+    rows = [["precision", "ranks", "outputs", "RMS error", "headroom", "steps", "sharding", "TensorRT's builder"]]
     for test in tests:
         if "::test_builds" in test["id"]:
             continue
@@ -29,6 +29,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
                 "" if error is None else digest.relative_error(error),
                 "" if headroom is None else f"{headroom:.0%}",
                 layers.cell(test),
+                test["sharding"] or "",
                 _word(build, "built, not run") if build else "",
             ]
         )

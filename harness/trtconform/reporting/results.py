@@ -56,6 +56,7 @@ def make_entry(
         "builds": [],
         "checks": [],
         "layers": None,
+        "sharding": None,
         "timing": None,
         "notes": [],
         "oracle": None,

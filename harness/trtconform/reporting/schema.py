@@ -90,6 +90,7 @@ class _Test(_TimedTest):
     builds: list[_Build]
     checks: list[_Check]
     layers: _Layers | None = None
+    sharding: str | None = None
     notes: list[str]
     error: _Error | None = None
     conformance: _Conformance | None = None

@@ -1,15 +1,18 @@
 """From a case to an engine on every rank: shard, retype, build each distinct graph once, send it, load it."""
 
 import dataclasses
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import onnx
 import onnx_ir as ir
 
 from trtconform._util import progress
+from trtconform._util.files import file_name
 from trtconform.backends.base import Backend, Builder, BuildOptions, Engine, Plan
 from trtconform.case import Case
 from trtconform.errors import InputError
@@ -17,10 +20,13 @@ from trtconform.execution.world import World
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import retype
+from trtconform.graph.saving import save
 from trtconform.graph.signature import Profile, ShapeRange, Signature
-from trtconform.parallel.collectives import collectives, require_rank_count
+from trtconform.parallel.collectives import collectives, exchanges_of, require_paired, require_rank_count
+from trtconform.parallel.placement import Placements, profile_on_rank
 from trtconform.precision import Precision
 from trtconform.result import Build
+from trtconform.runner.placed import PlacedEngine
 
 _sharded: WeakKeyDictionary[Case, dict[int, Sequence[onnx.ModelProto]]] = WeakKeyDictionary()
 
@@ -32,6 +38,8 @@ class Built:
     plan: Plan
     signature: Signature
     record: Build
+    placements: Placements
+    """Of the inputs and outputs that this rank does not have whole."""
 
 
 def build_plan(
@@ -49,17 +57,22 @@ def build_plan(
         raise InputError(f"workspace is {workspace!r}. Give a number of bytes.")
     case.register_plugins()
     model = case.graph
-    split_axes = {}
-    if len(case.graphs) > 1:
-        if len(case.graphs) != world.size:
-            raise InputError(f"case {case.name!r} has {len(case.graphs)} graphs. Run it on as many ranks.")
-        model = case.graphs[world.rank]
+    if len(case.graphs) not in (1, world.size):
+        raise InputError(f"case {case.name!r} has {len(case.graphs)} graphs. Run it on as many ranks.")
+    require_rank_count(case.graphs[world.rank % len(case.graphs)], world.size)
+    placements: Placements = {}
+    if (sharded or case.came_sharded) and (own := case.rank_graphs(world.size)):
+        model = own.graphs[world.rank % len(own.graphs)]
+        placements = own.placements
     elif sharded and case.sharding and world.size > 1:
         model = _shard(case, world)
-        split_axes = dict(case.sharding.split_axes)
+    split_axes = {} if model is case.graph else dict(case.split_axes(world.size))
     digest = case.digest if model is case.graph else fingerprint(model)
     require_rank_count(model, world.size)
-    profiles = [_divisible(profile, split_axes, world.size) for profile in case.shape_profiles()]
+    profiles = [
+        profile_on_rank(_divisible(profile, split_axes, world.size), placements, world.rank, world.size)
+        for profile in case.shape_profiles()
+    ]
     workspace = case.builder.workspace if workspace is None else workspace
     options = BuildOptions(
         precision, profiles, workspace, f"{case.name}-{precision}", case.builder, case.value_ranges(), watched
@@ -67,6 +80,10 @@ def build_plan(
 
     keys = world.allgather(repr((digest, case.keep_fp32, options, builder.identity())))
     owners = [keys.index(key) for key in keys]
+    if any(owners):
+        require_paired(world.allgather(exchanges_of(model)))
+    if case.save_model and sharded and not watched:
+        world.each(lambda: _save(case, model, precision, world))
     held: dict[int, memoryview] = {}
 
     def build_if_owner() -> tuple[Signature, Build] | None:
@@ -100,7 +117,7 @@ def build_plan(
     assert described is not None
     signature, record = described
     data = _deliver(world, owners, {owner: owner for owner in owners}, held)
-    return Built(Plan(data, record.origin, record.plugins), signature, record)
+    return Built(Plan(data, record.origin, record.plugins), signature, record, placements)
 
 
 def load_engine(backend: Backend, built: Built, precision: Precision, world: World) -> tuple[Engine, Build]:
@@ -109,7 +126,24 @@ def load_engine(backend: Backend, built: Built, precision: Precision, world: Wor
     loaded: list[Engine] = []
     world.each(lambda: loaded.append(backend.load(built.plan, built.signature, precision, world)))
     backend.connect(loaded[0])
-    return loaded[0], dataclasses.replace(built.record, load_seconds=time.perf_counter() - start)
+    engine = PlacedEngine(loaded[0], built.placements) if built.placements else loaded[0]
+    return engine, dataclasses.replace(built.record, load_seconds=time.perf_counter() - start)
+
+
+def _save(case: Case, model: ir.Model, precision: Precision, world: World) -> None:
+    """Write the graph that is built. It appears only once it is whole, after any file of its weights."""
+    folder = Path(case.save_model or "")
+    rank = f"-rank{world.rank}of{world.size}" if world.size > 1 else ""
+    name = f"{file_name(case.name)}-{precision}{rank}.onnx"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as partial:
+            save(retype(model, precision, keep_fp32=case.keep_fp32).graph, Path(partial, name))
+            for path in sorted(Path(partial).iterdir(), reverse=True):
+                path.replace(folder / path.name)
+    except OSError as error:
+        problem = f"cannot write {folder / name}: {error.strerror}"
+        raise InputError(f"{problem}. Choose a writable folder with free space.") from None
 
 
 def _deliver(world: World, wanted: list[int], sources: Mapping[int, int], held: Mapping[int, memoryview]) -> memoryview:

@@ -29,6 +29,9 @@ from trtconform.runner.evidence import evidence_of
 from trtconform.status import Status
 from trtconform.tensors import Tensors
 
+JUDGING = "judging"
+"""The stage of a job in which a crash is the reference's, and not the engine's."""
+
 
 @dataclass(repr=False)
 class Judge:

@@ -17,8 +17,7 @@ from trtconform.execution.executor import Executor, WorkerLost
 from trtconform.precision import Precision
 from trtconform.result import BUILD_ONLY, CaseResult, Error, merge
 from trtconform.runner import worker
-from trtconform.runner.judge import Judge
-from trtconform.runner.steps import JUDGING
+from trtconform.runner.judge import JUDGING, Judge
 from trtconform.sources.opening import open_case
 from trtconform.status import Status
 

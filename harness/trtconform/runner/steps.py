@@ -11,14 +11,12 @@ from trtconform.execution import job
 from trtconform.layers import LayersVerdict
 from trtconform.parallel.unrolling import by_rank
 from trtconform.result import ELSEWHERE
+from trtconform.runner import sharding
 from trtconform.runner.builders import EngineBuilder
-from trtconform.runner.judge import Judge
+from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.layers import Watcher
 from trtconform.runner.received import as_received
 from trtconform.tensors import Tensors
-
-JUDGING = "judging"
-"""The stage of a job in which a crash is the reference's, and not the engine's."""
 
 
 def _run_once(engine: Engine, step: Step) -> Tensors:
@@ -61,6 +59,7 @@ def run_steps(
         if case.layers:
             result.note(f"{case.name}: not judged step by step: outputs that were made elsewhere have no layers")
     else:
+        sharding.check_before_building(case, list(dict.fromkeys(step.sample for step in steps)), judge)
         engine = build_engine(case)
         watcher = Watcher.wanted(case, build_engine)
 
@@ -78,13 +77,15 @@ def run_steps(
             _judge_step(case, step, outputs, judge, watcher.judge(step, outputs.values) if watcher else None)
         except (Mismatch, NotJudged) as problem:
             problems[index] = problem
+    wrong = [index for index, problem in problems.items() if isinstance(problem, Mismatch)]
+    wrong_anywhere = [index for own in judge.world.allgather(wrong) for index in own]
+    cause = sharding.blame(case, steps[min(wrong_anywhere)].sample, judge) if wrong_anywhere else ""
     job.stage("ending")
 
     if problems:
-        wrong = [index for index, problem in problems.items() if isinstance(problem, Mismatch)]
         result.failed_step = min(wrong or problems)
         first = problems[result.failed_step]
-        raise type(first)(f"{first}{_later_failures(judge, steps, wrong)}", failure=first.failure)
+        raise type(first)(f"{first}{_later_failures(judge, steps, wrong)}{cause}", failure=first.failure)
     result.failed_step = 0
     judge.finish()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from trtconform.graph.footprint import least_bytes
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.widen import upcast
+from trtconform.parallel.placement import parse_placement
 from trtconform.precision import Precision
 from trtconform.sources import arrays
 from trtconform.sources.axes import Axes
@@ -34,23 +36,23 @@ class LoadedModel:
         for source in spec.plugins:
             load_plugin(source, spec.folder)
         self.files = files or _files(spec)
-        """A case of just the graphs."""
-        model = self.files.graph
+        """A case of just the graphs, and of how they relate."""
+        model = self.files.interface
         self.signature = Signature.of(model)
         self.sharded = self.files.ranks > 1
-        fp32_regions.marked_nodes(model.graph, spec.keep_fp32)
+        fp32_regions.marked_nodes(self.files.graph.graph, spec.keep_fp32)
         for name in spec.tolerances.keys() - self.signature.outputs.keys():
             raise InputError(
                 f"[tolerances.{name}]: there is no such output. {suggestion(name, self.signature.outputs)}"
             )
-        self.ranks = (self.files.ranks,) if self.sharded else spec.ranks or (1,)
+        self.ranks = (self.files.ranks,) if self.sharded else _ranks(spec)
         self.hints = Hints(spec.path(spec.hints), model) if spec.hints and not self.sharded else None
-        if max(self.ranks) > 1 and not (self.hints or self.sharded):
+        if max(self.ranks) > 1 and not (self.hints or self.sharded or spec.shard):
             raise InputError(
-                f"{spec.model} has no collectives, so {max(self.ranks)} ranks need a hints file of Polygraphy's. "
-                "Give it with --hints or, in a case file, with hints."
+                f"{spec.model} has no collectives, so it has to be sharded for {max(self.ranks)} ranks. Give --shard "
+                "tensor or context for a transformer, or a hints file of Polygraphy's with --hints."
             )
-        self.own_precision = own_precision(model)
+        self.own_precision = own_precision(self.files.graph)
         self._generator = Generator(model, spec.inputs)
         self.ranges = self._ranges()
         self.steps = [*self._given(), *self._sweep()]
@@ -60,7 +62,7 @@ class LoadedModel:
 
     @functools.cached_property
     def axes(self) -> Axes:
-        return Axes(self.files.graph)
+        return Axes(self.files.interface)
 
     def _notes(self, *, widened: bool) -> list[str]:
         notes = self.spec.tokens.limits()[2] if self.spec.tokens else []
@@ -74,14 +76,12 @@ class LoadedModel:
                 f"{self.spec.title}: the engine is not dynamic where its samples do not vary ({sizes}). "
                 "Give a range with --shape or [[profiles]]."
             )
-        if self.sharded:
-            notes.append(f"{self.spec.title} came sharded, so it is held against itself and not the unsharded model")
         return notes + [f"{self.spec.title}: the sample {name!r} is left out" for name in self.spec.skip]
 
     def _fixed_axes(self) -> dict[str, int]:
         """The dynamic axes that have one size in all samples. Faults of dynamic shapes cannot show along them."""
         fixed = {}
-        for value in walk.real_inputs(self.files.graph.graph):
+        for value in walk.real_inputs(self.files.interface.graph):
             name = walk.name_of(value)
             for axis, title in enumerate(walk.axis_names(value)):
                 sizes = {step.sample.inputs[name].shape[axis] for step in self.steps}
@@ -101,7 +101,7 @@ class LoadedModel:
     def _require_memory(self, shapes: Mapping[str, Shape]) -> None:
         subject = f"judging {self.spec.title} at the shapes {', '.join(str(list(each)) for each in shapes.values())}"
         resources.require_memory(
-            self.files.ranks * least_bytes(self.files.graph, shapes), subject, "Use smaller shapes."
+            self.files.ranks * least_bytes(self.files.interface, shapes), subject, "Use smaller shapes."
         )
 
     def _given(self) -> Iterator[Step]:
@@ -177,7 +177,8 @@ class LoadedModel:
                 goldens=spec.folder / "golden" if own_goldens and spec.goldens else None,
                 engine=spec.engine and spec.path(spec.engine),
                 outputs=self.outputs,
-                against=spec.against and spec.path(spec.against),
+                shard=spec.shard,
+                save_model=spec.save_model and spec.path(spec.save_model),
                 notes=self._notes(widened=widened),
                 layers=spec.layers,
             )
@@ -200,10 +201,25 @@ def _files(spec: CaseSpec) -> Case:
     def path(rank: int) -> Path:
         return spec.path(spec.model.replace("{rank}", str(rank)))
 
-    first = Case(spec.title, path(0))
+    first = Case(
+        spec.title,
+        path(0),
+        against=spec.against and spec.path(spec.against),
+        placements={name: parse_placement(text) for name, text in spec.placements.items()},
+    )
     if first.ranks > 1 and spec.ranks not in ((), (first.ranks,)):
         asked = ", ".join(map(str, spec.ranks))
         raise InputError(f"{spec.model} is sharded for {first.ranks} ranks, not {asked}. Use {first.ranks}.")
-    if "{rank}" not in spec.model or first.ranks == 1:
+    if "{rank}" not in spec.model:
         return first
-    return Case(spec.title, [path(rank) for rank in range(first.ranks)])
+    count = first.ranks
+    if count == 1:  # without collectives, only the files or the user can say
+        count = max(spec.ranks, default=0) or next(rank for rank in itertools.count(1) if not path(rank).exists())
+    return first if count == 1 else first.replace(source=[path(rank) for rank in range(count)])
+
+
+def _ranks(spec: CaseSpec) -> tuple[int, ...]:
+    """The rank counts for a model of one device."""
+    if spec.shard and spec.ranks == (1,):
+        raise InputError(f"sharding by {spec.shard} needs several ranks. Give 2 or more.")
+    return spec.ranks or ((2,) if spec.shard else (1,))

@@ -35,7 +35,7 @@ def with_hints_beside(spec: CaseSpec) -> CaseSpec:
     """For several ranks and no hints: with the hints file that lies beside the model, if there is one."""
     model = spec.path(spec.model)
     for name in (f"{model.stem}.hints.json", "hints.json"):
-        if max(spec.ranks, default=1) > 1 and not spec.hints and (model.parent / name).is_file():
+        if max(spec.ranks, default=1) > 1 and not (spec.hints or spec.shard) and (model.parent / name).is_file():
             return dataclasses.replace(spec, hints=str(model.parent / name))
     return spec
 

@@ -14,8 +14,10 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from trtconform._util import toml
 from trtconform._util.files import as_path, as_text
 from trtconform._util.parsing import MOST_RANKS, parse_bytes
+from trtconform.case import STRATEGIES
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError
+from trtconform.parallel.placement import parse_placement
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
 from trtconform.sources.tokens import TokenBudget
@@ -55,18 +57,21 @@ class CaseSpec:
     precisions: tuple[Precision, ...] = DEFAULT_PRECISIONS
     keep_fp32: tuple[str, ...] = ()
     ranks: tuple[int, ...] = ()
+    shard: str | None = None
     hints: str | None = None
     against: str | None = None
     plugins: tuple[str, ...] = ()
     samples: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     engine: str | None = None
+    save_model: str | None = None
     goldens: bool = True
     layers: bool | None = None
     skip: tuple[str, ...] = ()
     inputs: Mapping[str, Recipe] = field(default_factory=dict)
     profiles: tuple[Ranges, ...] = ()
     tokens: TokenBudget | None = None
+    placements: Mapping[str, str] = field(default_factory=dict)
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     builder: BuilderSettings = field(default_factory=BuilderSettings)
 
@@ -101,6 +106,7 @@ class CaseSpec:
             hints=self.hints and move(self.path(self.hints)),
             against=self.against and move(self.path(self.against)),
             engine=self.engine and move(self.path(self.engine)),
+            save_model=self.save_model and move(self.path(self.save_model)),
             samples=sources(self.samples),
             outputs=sources(self.outputs),
             plugins=tuple(map(plugin, self.plugins)),
@@ -123,6 +129,8 @@ def _corners(value: Any) -> list[Any]:
 _RULES = {
     "precisions": PlainValidator(lambda name: Precision.parse(name)),
     "ranks": toml.within(1, MOST_RANKS),
+    "shard": toml.one_of(STRATEGIES),
+    "placements": PlainValidator(lambda text: str(parse_placement(text))),
     "skip": toml.one_of(SWEEP),
     "profiles": BeforeValidator(_corners),
     "workspace": PlainValidator(lambda size: parse_bytes(str(size))),

@@ -1,0 +1,1 @@
+"""Whether the graphs of several ranks compute what one device does, with no TensorRT and no NCCL."""
