@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from trtconform.runner.builders import EngineBuilder, PlanBuilder
     from trtconform.runner.judge import Judge
     from trtconform.runner.run import run
-    from trtconform.settings import BuilderSettings
+    from trtconform.settings import BuilderSettings, Stage
     from trtconform.status import Status
     from trtconform.summation import Summation
     from trtconform.tools.contract.check import check_plugin
@@ -72,6 +72,7 @@ _HOMES = {
     "Sample": "case",
     "ShapeRange": "graph.signature",
     "Shard": "parallel.placement",
+    "Stage": "settings",
     "Status": "status",
     "Step": "case",
     "Summation": "summation",
@@ -118,6 +119,7 @@ __all__ = [
     "Sample",
     "ShapeRange",
     "Shard",
+    "Stage",
     "Status",
     "Step",
     "Summation",

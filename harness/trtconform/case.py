@@ -163,6 +163,7 @@ class Case:
         shard: ``"tensor"`` or ``"context"``: on several ranks, shard this transformer in that way.
         placements: For a model that came sharded, how its inputs and outputs lie on the ranks. Samples are whole.
         save_model: A folder for the ONNX graphs that are built, one for each rank.
+        lifecycle: True, or some `Stage`s, to take the engine through its life once it has passed.
 
     Example:
         >>> case = Case("mlp", "mlp.onnx", [Sample("ones", {"x": np.ones((2, 32), np.float32)})])
@@ -191,6 +192,7 @@ class Case:
     shard: str | None = None
     placements: Placements = field(default_factory=dict)
     save_model: str | os.PathLike[str] | None = None
+    lifecycle: bool | Sequence[str] = False
 
     def __post_init__(self) -> None:
         if self.steps and not self.samples:

@@ -30,10 +30,14 @@ class SetupError(TrtconformError):
     """This machine lacks something that the request needs."""
 
 
-class NeedsGpu(SetupError):
-    """TensorRT-RTX builds most plans without a GPU, and not this one."""
+class Unavailable(SetupError):
+    """This backend or this TensorRT lacks a feature. What needs it is not judged, and a test is skipped."""
 
     failure = Status.NOT_JUDGED
+
+
+class NeedsGpu(Unavailable):
+    """TensorRT-RTX builds most plans without a GPU, and not this one."""
 
 
 class ShardingError(TrtconformError):

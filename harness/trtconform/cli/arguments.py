@@ -10,6 +10,7 @@ from trtconform.backends.choice import BACKENDS
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 
 _SEVERAL: dict[str, Any] = {"action": "append", "default": []}
+_HOST_CODE = "run the host code in a plan that you trust, such as a version-compatible one"
 _seconds = for_argparse(parse_time)
 
 
@@ -88,6 +89,8 @@ def _check(own: argparse.ArgumentParser) -> None:
     add("--outputs", metavar="[NAME=]FILE", **_SEVERAL, help="judge these, made elsewhere from --inputs")
     add("--engine", metavar="PLAN", help="run this plan, built elsewhere")
     add("--save-model", metavar="DIR", help="write the ONNX graphs that are checked, one for each rank")
+    add("--allow-host-code", action="store_true", help=_HOST_CODE)
+    add("--lifecycle", action="store_true", help="also rebuild it, reload it, and run it on threads and in CUDA graphs")
     add("--no-build", action="store_true", help="on the cpu backend, do not have TensorRT build it")
     add("--triage", action="store_true", help="on a failure, find whose fault it is")
 
@@ -120,6 +123,7 @@ def _ab(own: argparse.ArgumentParser) -> None:
     add("--precision", help="fp32, tf32, fp16 or bf16 (default: each model's own)")
     add("--backend", choices=BACKENDS, type=str.lower, default="auto")
     add("--flush-l2", action="store_true", help="flush the GPU's L2 cache before each round")
+    add("--allow-host-code", action="store_true", help=_HOST_CODE)
     _building(own)
 
 

@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from trtconform._util.parsing import list_of, parse_bytes, parse_ranks
+from trtconform.backends.plan_files import ALLOW_HOST_CODE
 from trtconform.errors import InputError
 from trtconform.parallel.placement import parse_placement
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
@@ -18,6 +20,8 @@ from trtconform.sources.spec import CaseSpec
 
 def spec_from(options: argparse.Namespace) -> CaseSpec:
     """Of a model, or of a case file with the options on top."""
+    if getattr(options, "allow_host_code", False):
+        os.environ[ALLOW_HOST_CODE] = "1"  # the workers inherit it
     typed = CaseSpec(
         folder=Path.cwd(),
         model=options.model,
@@ -35,6 +39,7 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         outputs=tuple(getattr(options, "outputs", ())),
         engine=getattr(options, "engine", None),
         layers=getattr(options, "layers", None),
+        lifecycle=getattr(options, "lifecycle", False),
         profiles=(dict(map(_shape, options.shape)),) if options.shape else (),
         builder=BuilderSettings(workspace=parse_bytes(options.workspace) if options.workspace else None),
     )
@@ -55,6 +60,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
         **{name: value for name, value in replaced.items() if value},
         precisions=typed.precisions if options.precision else base.precisions,
         layers=base.layers if typed.layers is None else typed.layers,
+        lifecycle=base.lifecycle or typed.lifecycle,
         keep_fp32=(*base.keep_fp32, *typed.keep_fp32),
         placements={**base.placements, **typed.placements},
         plugins=(*base.plugins, *typed.plugins),

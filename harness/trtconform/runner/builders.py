@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Generic, TypedDict, TypeVar, Unpack
 
 from trtconform._util.files import file_name, replacing
+from trtconform.backends import tf32
 from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
 from trtconform.errors import BuildError
@@ -76,6 +77,7 @@ class _Building(Generic[B]):
         kind = "pieces.zip" if BETWEEN_ENGINES in built.record.plugins.values() else "plan"
         with replacing(folder / f"{file_name(built.record.plan)}{rank}.{kind}") as file:
             file.write(built.plan.data)
+        self.record.note(f"TensorRT runs the saved {self.precision} plans only {tf32.needed_elsewhere()}")
 
     def _keep(self, build: Build) -> None:
         self.record.builds.append(dataclasses.replace(build, rank=self.world.rank))

@@ -127,7 +127,9 @@ class Runner:
         sent = case.replace(plugins=()) if case.plugins else case
         arguments = (sent, precision, self.backend, plugins, judge, not self._searching)
         try:
-            results = self.executor(precision, ranks).call(worker.run_job, *arguments, timeout=timeout)
+            # Plans are usually built with TF32 allowed, and then get no context in a process that forbids it.
+            executor = self.executor(Precision.TF32 if case.engine else precision, ranks)
+            results = executor.call(worker.run_job, *arguments, timeout=timeout)
         except WorkerLost as lost:
             error = Error.of(lost)
             if lost.stage == JUDGING:

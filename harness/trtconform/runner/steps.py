@@ -15,7 +15,9 @@ from trtconform.runner import sharding
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.layers import Watcher
-from trtconform.runner.received import as_received
+from trtconform.runner.lifecycle import check_lifecycle
+from trtconform.runner.received import as_received, precision_hint
+from trtconform.settings import Stage
 from trtconform.tensors import Tensors
 
 
@@ -50,6 +52,7 @@ def run_steps(
     steps = steps or case.steps_on(judge.world.size)
     for note in (*case.notes, *(case.original.notes if case.original else ())):
         result.note(note)
+    stages = Stage.chosen(case.lifecycle)
     engine = None
     watcher = None
     if case.outputs or not build_engine:
@@ -58,12 +61,15 @@ def run_steps(
         result.backend = ELSEWHERE
         if case.layers:
             result.note(f"{case.name}: not judged step by step: outputs that were made elsewhere have no layers")
+        if stages:
+            result.note(f"{case.name}: outputs that were made elsewhere have no engine to take through its life")
     else:
         sharding.check_before_building(case, list(dict.fromkeys(step.sample for step in steps)), judge)
         engine = build_engine(case)
         watcher = Watcher.wanted(case, build_engine)
 
     problems: dict[int, Mismatch | NotJudged] = {}
+    from_elsewhere = []
     for index, step in enumerate(steps):
         result.failed_step = index
         if engine:
@@ -77,9 +83,14 @@ def run_steps(
             _judge_step(case, step, outputs, judge, watcher.judge(step, outputs.values) if watcher else None)
         except (Mismatch, NotJudged) as problem:
             problems[index] = problem
+            if case.outputs or case.engine:
+                from_elsewhere.append((step.sample, outputs))
     wrong = [index for index, problem in problems.items() if isinstance(problem, Mismatch)]
-    wrong_anywhere = [index for own in judge.world.allgather(wrong) for index in own]
-    cause = sharding.blame(case, steps[min(wrong_anywhere)].sample, judge) if wrong_anywhere else ""
+    cause = ""
+    if wrong and from_elsewhere:
+        cause = precision_hint(case, judge.precision, from_elsewhere)
+    elif wrong_anywhere := [index for own in judge.world.allgather(wrong) for index in own]:
+        cause = sharding.blame(case, steps[min(wrong_anywhere)].sample, judge)
     job.stage("ending")
 
     if problems:
@@ -88,6 +99,12 @@ def run_steps(
         raise type(first)(f"{first}{_later_failures(judge, steps, wrong)}{cause}", failure=first.failure)
     result.failed_step = 0
     judge.finish()
+    if engine and build_engine and stages:
+
+        def judge_again(step: Step, outputs: Tensors) -> None:
+            _judge_step(case, step, Precomputed(outputs), judge, None)
+
+        check_lifecycle(case, stages, engine, build_engine, steps, judge_again)
 
 
 def _judge_step(case: Case, step: Step, received: Precomputed, judge: Judge, layers: LayersVerdict | None) -> None:

@@ -181,6 +181,7 @@ class LoadedModel:
                 save_model=spec.save_model and spec.path(spec.save_model),
                 notes=self._notes(widened=widened),
                 layers=spec.layers,
+                lifecycle=spec.lifecycle,
             )
             if widened:
                 case = case.replace(source=[upcast(graph) for graph in case.graphs])

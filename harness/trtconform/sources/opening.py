@@ -9,6 +9,7 @@ import numpy as np
 
 from trtconform._util.files import open_error
 from trtconform.backends import choice
+from trtconform.backends.plan_files import is_plan
 from trtconform.case import Case
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.loading import load_graph
@@ -48,6 +49,11 @@ def in_own_precision(spec: CaseSpec) -> CaseSpec:
 
 def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> LoadedModel:
     """Refuse all that is wrong with the request. Outputs and plans that come from elsewhere have one precision."""
+    if is_plan(spec.model):
+        raise InputError(
+            f"{spec.model} is a plan, and needs the model that it was built from to be judged. "
+            f"Run `trtconform check MODEL.onnx --engine {spec.model}`."
+        )
     shown = None
     if spec.engine:
         spec, shown = _fit_to_engine(spec, backend)

@@ -67,6 +67,7 @@ class CaseSpec:
     save_model: str | None = None
     goldens: bool = True
     layers: bool | None = None
+    lifecycle: bool = False
     skip: tuple[str, ...] = ()
     inputs: Mapping[str, Recipe] = field(default_factory=dict)
     profiles: tuple[Ranges, ...] = ()
