@@ -15,7 +15,7 @@ def test_outputs(model: LoadedModel, build_engine: EngineBuilder, golden: Judge)
 def test_latency(model: LoadedModel, build_engine: EngineBuilder, golden: Judge, latency: Latency) -> None:
     """The typical sample is timed, and the outputs of a timed round are judged."""
     run_steps(
-        model.case(golden.precision),
+        model.case(golden.precision).replace(lifecycle=False),
         build_engine,
         golden,
         steps=[model.typical(golden.world.size)],
