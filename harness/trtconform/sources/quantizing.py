@@ -15,10 +15,9 @@ from trtconform._util import progress
 from trtconform._util.cache import Cache
 from trtconform.case import Case
 from trtconform.errors import BuildError, InputError
-from trtconform.graph import fp32_regions, qdq, saving, walk
+from trtconform.graph import fp32_regions, qdq, runtime, saving, walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.quantized import is_quantized, quantized_precisions
-from trtconform.graph.runtime import IR_VERSION, in_opset, newest_opset
 from trtconform.graph.signature import Signature
 from trtconform.graph.widen import upcast
 from trtconform.plugins import catalog
@@ -76,12 +75,12 @@ def _require_quantizable(case: Case, precision: Precision) -> None:
 
 def _quantize(case: Case, precision: Precision) -> tuple[ir.Model, str]:
     """The quantized graph, and a line on what was done."""
-    opset = min(max(walk.opset(case.graph), qdq.OPSET), newest_opset())
+    opset = min(max(walk.opset(case.graph), qdq.OPSET), runtime.newest_opset())
     try:
-        model = upcast(in_opset(case.graph, opset))
+        model = upcast(runtime.in_opset(case.graph, opset))
     except BuildError as error:
         raise InputError(f"{case.name} cannot be quantized: {error}") from None
-    model.ir_version = IR_VERSION
+    model.ir_version = runtime.IR_VERSION
     spared = fp32_regions.marked_nodes(model.graph, case.keep_fp32)
     qdq.fold_weights(model.graph)
     nodes = qdq.products(model, precision, spared)
