@@ -18,6 +18,8 @@ _MOST_LEVELS = 3
 """How many times the small values are split off from the rest."""
 _LARGEST_DRAW = 4.0
 """Of one cause of errors, in standard deviations."""
+_HIGHEST_CEILING = 0.7
+"""An output of zeros is off by 1, and an unrelated one by more."""
 _LOST = 0.3
 """Small values of which the baseline loses this share are the remains of a cancellation, or have underflowed."""
 
@@ -127,7 +129,8 @@ def measure_budget(
     column_rms = np.array([scan(run, oracle, by_row).column_rms for run in runs])
     columns = np.maximum(column_rms[0], np.sqrt(np.mean(column_rms**2, 0)))
     budget = with_noise(replace(by_row, columns=np.maximum(1, columns)), oracle, runs, truncated, summation)
-    budget = replace(budget, ceiling=ceiling)
+    if ceiling:
+        budget = replace(budget, ceiling=_quantized_ceiling(budget, ceiling))
 
     if probabilities:
         unit = _proportional_noise(oracle.shape, dtype, relative)
@@ -149,6 +152,14 @@ def measure_budget(
         if small.relative_rms < _LOST:
             budget = replace(budget, small=SmallValues(mask, small))
     return budget
+
+
+def _quantized_ceiling(budget: Budget, least: float) -> float:
+    """Each value that tips into the next quantization step makes more of them tip in later layers.
+
+    Two sound results of a deep model so differ by about as much as quantizing cost, in any precision.
+    """
+    return min(_HIGHEST_CEILING, max(least, 2.5 * max(budget.relative_rms, budget.noise.relative)))
 
 
 def with_noise(

@@ -8,10 +8,11 @@ import numpy as np
 from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.compare.budget import Budget, Truncation, few
 from trtconform.compare.scan import Scan
-from trtconform.precision import Precision
+from trtconform.precision import QUANTIZED_PRECISIONS, Precision
 
 CEILINGS = {Precision.FP32: 1e-3, Precision.TF32: 3e-2, Precision.FP16: 3e-2, Precision.BF16: 1e-1}
 """The RMS error, as a share of the oracle's RMS, above which nothing passes."""
+CEILINGS |= {precision: CEILINGS[precision.compute] for precision in QUANTIZED_PRECISIONS}
 QUANTIZED_CEILING = 0.2
 _QUANTIZED_MULTIPLE = 2.5
 
@@ -44,6 +45,7 @@ class Limits:
         cls, budget: Budget, precision: Precision, slack: float = 1.0, *, arithmetic: Arithmetic = TENSOR_CORES
     ) -> "Limits":
         """The limits for an engine with this arithmetic, each times `slack`."""
+        precision = precision.compute
         ceiling = budget.ceiling or CEILINGS[precision]
         if precision == Precision.TF32 and not budget.summation.product_chain:
             precision = Precision.FP32

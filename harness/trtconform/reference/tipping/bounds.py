@@ -11,6 +11,7 @@ from trtconform.compare.budget import Budget
 from trtconform.compare.limits import Limits
 from trtconform.compare.scan import as_rows
 from trtconform.graph import walk
+from trtconform.graph.quantized import after_quantizers
 from trtconform.graph.retype import clamp
 from trtconform.precision import Precision
 from trtconform.reference.baseline import Runs
@@ -89,7 +90,7 @@ class Margins:
         self._runs = runs
         self._precision = precision
         self._summation = summation
-        self._ceiling = ceiling
+        self._ceilings = dict.fromkeys(after_quantizers(model), ceiling)
         self._known: dict[ir.Value, Bounds] = {}
         self.budgets: dict[ir.Value, Budget] = {}
         """Of the tensors that were measured."""
@@ -129,7 +130,7 @@ class Margins:
         runs = self._runs.only(name, lambda values: np.where(masked, np.zeros((), values.dtype), values))
         values = np.where(masked, 0.0, exact)
         budget = self.budgets[value] = runs.budget(
-            name, values, runs.baseline[name].dtype, self._summation, self._ceiling
+            name, values, runs.baseline[name].dtype, self._summation, self._ceilings.get(name)
         )
         margin = _element_limits(as_rows(values), budget, self._precision).reshape(exact.shape)
         certain = np.all([run[name] == values for run in (runs.baseline, *runs.repeats)], 0)
