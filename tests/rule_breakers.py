@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import time
@@ -13,8 +14,10 @@ import torch
 
 from fixtures.plugins.base import PythonCreator, PythonPlugin
 from fixtures.plugins.launching import TORCH_TYPES
+from trtconform import Field
 from trtconform.backends import machine
 from trtconform.backends.tensorrt.compat import trt
+from trtconform.backends.tensorrt.plugins.fields import to_tensorrt
 from trtconform.plugins.plugin import Identity
 
 DEVICE = "cuda" if machine.gpus() else "cpu"
@@ -225,6 +228,183 @@ class WritesToNowhere(Honest):
         scatter_add(5 * [1 << 20], "FLOAT", 1, 0, 1, torch.cuda.current_stream().cuda_stream)
 
 
+class KeepsItsFirstInput(Honest):
+    def on_shape_change(self, inputs, outputs):
+        super().on_shape_change(inputs, outputs)
+        self.scaled = None
+
+    def work(self, x, y, scratch):
+        if self.scaled is None:
+            self.scaled = x.float() * self.fields["factor"]
+        y.copy_(self.scaled + self.ramp)
+
+
+class KeepsItsFirstAddresses(Honest):
+    def on_shape_change(self, inputs, outputs):
+        super().on_shape_change(inputs, outputs)
+        self.views = None
+
+    def work(self, *views):
+        self.views = self.views or views
+        super().work(*self.views)
+
+
+class RemembersEachShapeForGood(Honest):
+    known: ClassVar = {}
+
+    def work(self, x, y, scratch):
+        if self.shape not in self.known:
+            self.known[self.shape] = x.clone()
+        super().work(self.known[self.shape], y, scratch)
+
+
+class SharesItsScratch(Honest):
+    """All instances have one buffer, which nothing but two contexts at once can show."""
+
+    shared = None
+
+    def configure_plugin(self, inputs, outputs):
+        if SharesItsScratch.shared is None:
+            SharesItsScratch.shared = torch.empty(1 << 12, device=DEVICE)
+
+    def attach_to_context(self, context):
+        self.configure_plugin(None, None)
+        return self.clone()
+
+    def work(self, x, y, scratch):
+        super().work(x, y, self.shared[: len(x)])
+
+
+class SwapsItsSumsOnTheHost(Honest):
+    """It adds into one buffer and clears the other for the next call. A replay always takes the same one."""
+
+    def on_shape_change(self, inputs, outputs):
+        super().on_shape_change(inputs, outputs)
+        self.sums = [torch.zeros(self.shape, device=DEVICE).flatten() for _ in range(2)]
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    def work(self, x, y, scratch):
+        self.sums.reverse()
+        self.sums[0] += x.float() * self.fields["factor"]
+        self.sums[1].zero_()
+        y.copy_(self.sums[0] + self.ramp)
+
+
+class Rows(Honest):
+    """The rows of x that an int64 input names."""
+
+    def get_output_data_types(self, types):
+        return types[:1]
+
+    def get_output_shapes(self, inputs, shape_inputs, builder):
+        return [trt.DimsExprs([inputs[1][0], inputs[0][1]])]
+
+    def enqueue(self, described, _, inputs, outputs, workspace, stream):
+        dtype, (rows, width), (count,) = TORCH_TYPES[described[0].type.name], *(each.dims for each in described)
+        with self.stream(stream):
+            x = view(inputs[0], dtype, rows * width).view(rows, width)
+            view(outputs[0], dtype, count * width).copy_(x[self.indices(view(inputs[1], torch.int64, count))].flatten())
+
+    def indices(self, given):
+        return given
+
+
+class ReadsItsIndicesEarly(Rows):
+    def indices(self, given):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            on_host = given.cpu()
+        return on_host.to(DEVICE)
+
+
+class Positives(Honest):
+    """The positive ones among the first n elements, and their count. n is a shape input."""
+
+    outputs = 2
+
+    def get_output_data_types(self, types):
+        return [types[0], trt.DataType.INT64]
+
+    def get_output_shapes(self, inputs, shape_inputs, builder):
+        first = shape_inputs[0][0]
+        return [trt.DimsExprs([builder.declare_size_tensor(1, first, self.most(first, builder))]), trt.DimsExprs(0)]
+
+    def most(self, first, builder):
+        return first
+
+    def enqueue(self, described, results, inputs, outputs, workspace, stream):
+        dtype, (first,) = TORCH_TYPES[described[0].type.name], results[0].dims
+        with self.stream(stream):
+            x = view(inputs[0], dtype, first)
+            found = x[x > 0]
+            view(outputs[0], dtype, first)[: len(found)] = found
+            view(outputs[1], torch.int64, 1).fill_(self.count(found))
+
+    def count(self, found):
+        return len(found)
+
+
+class CountsOneTooMany(Positives):
+    def count(self, found):
+        return len(found) + 1
+
+
+class BoundsItsSizeTooLow(Positives):
+    def most(self, first, builder):
+        return builder.constant(1)
+
+
+class HonestV2(trt.IPluginV2DynamicExt):
+    identity = Identity("Ramp")
+
+    def __init__(self, factor):
+        trt.IPluginV2DynamicExt.__init__(self)
+        self.plugin_type, self.plugin_version, self.plugin_namespace = self.identity
+        self.num_outputs = 1
+        self.fields = {"factor": factor}
+
+    def get_output_datatype(self, index, types):
+        return types[0]
+
+    def get_output_dimensions(self, index, inputs, builder):
+        return trt.DimsExprs(inputs[0])
+
+    def supports_format_combination(self, position, tensors, inputs):
+        return tensors[position].format == trt.TensorFormat.LINEAR
+
+    def get_workspace_size(self, inputs, outputs):
+        return 4 * int(np.prod(inputs[0].dims))
+
+    def configure_plugin(self, inputs, outputs):
+        self.shape = tuple(inputs[0].desc.dims)
+
+    def serialize(self):
+        return str(self.fields["factor"]).encode()
+
+    def clone(self):
+        return type(self)(**self.fields)
+
+    enqueue, stream, work = Honest.enqueue, Honest.stream, Honest.work
+
+
+class SerializesOneDigitV2(HonestV2):
+    def get_serialization_size(self):
+        return 1
+
+
+class CreatorV2(trt.IPluginCreator):
+    def __init__(self):
+        trt.IPluginCreator.__init__(self)
+        self.name, self.plugin_version, self.plugin_namespace = self.makes.identity
+        self.field_names = to_tensorrt([Field.of("factor", 1.0)])
+
+    def create_plugin(self, layer, fields):
+        return self.makes(float(fields[0].data[0]))
+
+    def deserialize_plugin(self, layer, data):
+        return self.makes(float(data))
+
+
 class Raises(Honest):
     def work(self, x, y, scratch):
         raise ValueError("no kernel for this")
@@ -245,6 +425,7 @@ class Hangs(Honest):
         time.sleep(1000)
 
 
+@functools.cache
 def __getattr__(name):
     """``CreatorOfHonest`` makes the plugin Ramp; ``NamedCreatorOfHonest`` makes it under its class's name."""
     prefix, _, plugin = name.partition("CreatorOf")
@@ -253,4 +434,4 @@ def __getattr__(name):
     makes = globals()[plugin]
     if prefix:
         makes = type(plugin, (makes,), {"identity": Identity(plugin)})
-    return type(name, (PythonCreator,), {"makes": makes})
+    return type(name, (CreatorV2 if plugin.endswith("V2") else PythonCreator,), {"makes": makes})

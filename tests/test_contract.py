@@ -2,21 +2,23 @@
 
 import contextlib
 import itertools
+import sys
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtconform import Plugin, Rule, check_plugin, seeded
+from trtconform import Plugin, Rule, Status, check_plugin, seeded
 from trtconform.backends import machine
-from trtconform.errors import InputError
+from trtconform.errors import InputError, Nonconforming
 from trtconform.execution.executor import Executor
 from trtconform.tools.contract import layouts, life_cycle
 
 pytestmark = pytest.mark.builder
 DEVICE = "cuda" if machine.gpus() else "cpu"
 SAMPLES = [(seeded.normal("x", shape),) for shape in ((4, 3, 8, 8), (1, 3, 1, 1), (2, 3, 5, 7))]
+NEED_STREAMS = {Rule.STREAM, Rule.TWO_CONTEXTS, Rule.CUDA_GRAPH}
 gpu = pytest.mark.gpu
 
 
@@ -24,35 +26,43 @@ def ramp(x, factor):
     return x * factor + np.arange(3, dtype=x.dtype)[:, None, None]
 
 
+def prepare():
+    """These plugins leak at every change of shape or at none, so a short look for leaks is enough."""
+    life_cycle.prepare()
+    if DEVICE == "cpu":
+        sys.modules["trtconform.tools.contract.leaks"]._WINDOW_SECONDS = 0.01
+
+
 @pytest.fixture(scope="module")
 def two_executors():
-    with Executor(prepare=life_cycle.prepare) as first, Executor(prepare=life_cycle.prepare) as second:
+    with Executor(prepare=prepare) as first, Executor(prepare=prepare) as second:
         yield first, second
 
 
 @pytest.fixture
-def kept_workers(request, monkeypatch):
-    """Spares each check the import of torch in two new processes. Not on a GPU, where a fault spoils its process."""
-    if DEVICE == "cpu":
-        executors = itertools.cycle(request.getfixturevalue("two_executors"))
-        monkeypatch.setattr(
-            "trtconform.tools.contract.check.Executor", lambda **_: contextlib.nullcontext(next(executors))
-        )
+def kept_workers(two_executors, monkeypatch):
+    """Spares each check the import of torch in two new processes."""
+    executors = itertools.cycle(two_executors)
+    monkeypatch.setattr("trtconform.tools.contract.check.Executor", lambda **_: contextlib.nullcontext(next(executors)))
 
 
-def check(name, samples=SAMPLES, fields=None, **options):
-    plugin = Plugin(name, creator=f"rule_breakers:NamedCreatorOf{name}", reference=ramp)
+def check(name, samples=SAMPLES, fields=None, reference=ramp, **options):
+    plugin = Plugin(name, creator=f"rule_breakers:NamedCreatorOf{name}", reference=reference)
     report = check_plugin(plugin, samples, fields or {"factor": 2.5}, precision="fp16", device=DEVICE, **options)
     print(report)
     return report
 
 
-@pytest.mark.parametrize("name", ["HonestInPlace", "HonestLikeTheSamples"])
-def test_an_honest_plugin_keeps_every_rule(name):
+@pytest.mark.parametrize(
+    ("name", "unchecked"),
+    [("HonestInPlace", set()), ("HonestLikeTheSamples", {Rule.CUDA_GRAPH}), ("HonestV2", {Rule.ALIASING})],
+)
+def test_an_honest_plugin_keeps_every_rule(kept_workers, name, unchecked):
     report = check(name)
     assert report.passed
     assert 0 < report.headroom < 1
-    assert set(report.not_checked) == ({Rule.STREAM} if DEVICE == "cpu" else set())
+    assert set(report.not_checked) == unchecked | (NEED_STREAMS if DEVICE == "cpu" else set())
+    assert ("cannot be captured" in str(report)) == (DEVICE == "cuda" and Rule.CUDA_GRAPH in unchecked)
 
 
 BREAKERS = [
@@ -76,6 +86,11 @@ BREAKERS = [
     ("AddsToItsWorkspace", Rule.DIRTY_MEMORY, "right in zeroed memory"),
     ("KeepsEveryBuffer", Rule.LEAKS, "bytes a change"),
     pytest.param("NeverFreesDeviceMemory", Rule.LEAKS, "GPU memory grew", marks=gpu),
+    ("KeepsItsFirstInput", Rule.NEW_DATA, "after a run on other data in the same buffers"),
+    ("KeepsItsFirstAddresses", Rule.NEW_DATA, "at new addresses"),
+    pytest.param("SharesItsScratch", Rule.TWO_CONTEXTS, "right alone, but beside another", marks=gpu),
+    pytest.param("SwapsItsSumsOnTheHost", Rule.CUDA_GRAPH, "in replay 2", marks=gpu),
+    ("SerializesOneDigitV2", Rule.SERIALIZATION, "made from its serialized fields"),
     ("Raises", Rule.LIFE_CYCLE, "no kernel for this"),
     ("Crashes", Rule.LIFE_CYCLE, "killed by SIGSEGV"),
 ]
@@ -92,9 +107,31 @@ def test_the_broken_rule_is_named(kept_workers, name, rule, words):
     assert words in report.broken[rule] and f"breaks the rule '{rule}'" in str(report)
 
 
-def test_a_hang_ends_and_leaves_the_other_rules_unchecked():
-    report = check("Hangs", timeout=2 if DEVICE == "cpu" else 30)
-    assert "did not finish" in report.broken[Rule.LIFE_CYCLE] and not report.kept
+@pytest.mark.slow
+def test_data_that_all_instances_keep_is_found_with_a_third_process():
+    assert "right as the first run of a process" in check("RemembersEachShapeForGood").broken[Rule.NEW_DATA]
+
+
+ROWS = [(seeded.normal("x", (rows, 4)), np.arange(count)[::-1] % rows) for rows, count in ((1, 1), (5, 3), (9, 20))]
+
+
+@gpu
+def test_integers_too_are_read_only_in_the_order_of_the_stream(kept_workers):
+    assert check("Rows", ROWS, reference=lambda x, indices: x[indices]).passed
+    assert list(check("ReadsItsIndicesEarly", ROWS, reference=lambda x, indices: x[indices]).broken) == [Rule.STREAM]
+
+
+def positives(x, first):
+    found = x[: first[0]][x[: first[0]] > 0]
+    return found, np.array(len(found))
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"), [("Positives", []), ("CountsOneTooMany", [Rule.VALUES]), ("BoundsItsSizeTooLow", [Rule.SHAPES])]
+)
+def test_shape_inputs_and_sizes_that_depend_on_the_data(kept_workers, name, broken):
+    samples = [(seeded.normal("x", (size,)), np.array([first])) for size, first in ((8, 6), (40, 33), (64, 64))]
+    assert list(check(name, samples, reference=positives, shape_inputs=[1]).broken) == broken
 
 
 def test_one_shape_is_not_enough_for_some_rules(kept_workers):
@@ -110,6 +147,16 @@ def test_bad_requests_are_refused(kept_workers):
         check_plugin(Plugin("Ramp"), SAMPLES, device=DEVICE)
     with pytest.raises(InputError, match=r"reference of Honest version 1 raised TypeError.*factor"):
         check("Honest", fields={"other": 1})
+
+
+def test_a_hang_is_a_timeout_and_breaks_no_rule(kept_workers):
+    """This is the last of the checks, as it costs a worker."""
+    report = check("Hangs", timeout=2 if DEVICE == "cpu" else 10)
+    assert "did not finish" in report.timed_out
+    assert not (report.passed or report.broken or report.kept)
+    with pytest.raises(Nonconforming) as raised:
+        report.require()
+    assert raised.value.failure == Status.TIMED_OUT
 
 
 @given(st.sampled_from(list(layouts.LAYOUTS)), st.tuples(*5 * [st.integers(1, 5)]), st.integers(1, 40))

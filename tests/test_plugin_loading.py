@@ -95,8 +95,8 @@ def test_attributes_become_the_fields_that_tensorrts_parser_makes():
     from rule_breakers import Honest
 
     from trtconform.backends.tensorrt.compat import trt
+    from trtconform.backends.tensorrt.plugins.creator import Creator
     from trtconform.backends.tensorrt.plugins.fields import from_tensorrt
-    from trtconform.backends.tensorrt.plugins.instance import Creator
 
     seen = []
     values = {"a": 1, "b": 1.5, "c": "text", "d": [1, 2], "e": [0.1, 2.0], "f": np.float16([1, 2]), "g": np.int32([3])}
@@ -111,7 +111,7 @@ def test_attributes_become_the_fields_that_tensorrts_parser_makes():
     assert list(seen[0].values()) == Creator(make()).fields_from(field_values(case.graph.graph[0]))
 
 
-def test_creators_are_registered_once_and_clashes_and_v2_are_named():
+def test_creators_are_registered_once_and_clashes_are_named():
     from trtconform.backends.tensorrt import compat
 
     first, second = (creator_class(compat.trt.IPluginCreatorV3One, "Twice") for _ in range(2))
@@ -127,9 +127,6 @@ def test_creators_are_registered_once_and_clashes_and_v2_are_named():
         load_plugin("fixtures.swiglu:Creator")
     with pytest.raises(InputError, match="cannot import no_such_module"):
         load_plugin("no_such_module")
-    if not compat.TAKES_V2_PLUGINS:
-        with pytest.raises(InputError, match="Old version 1 is a V2 plugin, which TensorRT"):
-            load_plugin(creator_class(compat.trt.IPluginCreator, "Old"))
 
 
 @pytest.fixture(scope="module")

@@ -11,21 +11,14 @@ import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.arithmetic import Arithmetic
-from trtconform.errors import RunError, SetupError
+from trtconform.errors import RunError, Unavailable
 from trtconform.execution.world import World
 from trtconform.graph.signature import Profile, Signature, ValueRange
 from trtconform.precision import Precision
 from trtconform.settings import BuilderSettings
-from trtconform.status import Status
 
 GIVEN_PLAN = "given"
 """The origin of a plan that was built elsewhere."""
-
-
-class Unavailable(SetupError):
-    """This backend or this TensorRT lacks a feature, so what needs it is not run."""
-
-    failure = Status.NOT_JUDGED
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,8 @@ def processor() -> str:
 
 def installed(module: str) -> bool:
     """Whether `module` can be found. It is not imported."""
-    return importlib.util.find_spec(module) is not None
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.name == module  # TensorRT-RTX may stand in for ``tensorrt``
 
 
 def tensorrt_module() -> str | None:

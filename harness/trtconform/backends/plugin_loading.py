@@ -36,6 +36,10 @@ def load_plugin(source: Any, folder: Path | None = None) -> None:
     """
     found = source
     if isinstance(source, str | Path):
+        if machine.tensorrt_module() == "tensorrt_rtx":
+            from trtconform.backends.tensorrt import compat
+
+            compat.stand_in_for_tensorrt()
         found = sources.resolve(str(source), folder)
     if inspect.ismodule(found):
         catalog.register(*(each for each in vars(found).values() if isinstance(each, Plugin)))

@@ -15,10 +15,10 @@ from trtconform._util import progress
 from trtconform._util.cache import Cache
 from trtconform._util.files import write_atomically
 from trtconform.backends import choice, tf32
-from trtconform.backends.base import Backend, BuildOptions, Engine, Plan, Unavailable
+from trtconform.backends.base import Backend, BuildOptions, Engine, Plan
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case, Step
-from trtconform.errors import BuildError, Mismatch, RunError
+from trtconform.errors import BuildError, Mismatch, RunError, Unavailable
 from trtconform.execution import job
 from trtconform.execution.executor import Executor, WorkerLost
 from trtconform.execution.world import World
@@ -75,8 +75,8 @@ def check_lifecycle(
     reasons = [f"{case.name}: not run: {', '.join(own)}: {reason}" for reason, own in not_run.items()]
     if passed and len(stages) > 1:
         record.note(f"{case.name} in {build_engine.precision}: the same answers after {', '.join(passed)}")
-    for reason in reasons:
-        record.note(reason)
+    for line in reasons:
+        record.note(line)
     if problems:
         raise Mismatch("\n".join(problems))
     if not passed:

@@ -3,13 +3,13 @@
 import ctypes
 import functools
 import importlib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 from trtconform.backends import machine, tf32
-from trtconform.backends.base import Unavailable
 from trtconform.backends.tensorrt.alias import give_alias
-from trtconform.errors import SetupError
+from trtconform.errors import SetupError, Unavailable
 
 _MODULE = machine.tensorrt_module() or "tensorrt"
 IS_RTX = _MODULE == "tensorrt_rtx"
@@ -39,6 +39,11 @@ def prepare_for_plugins() -> None:
             ctypes.CDLL("libtensorrt_rtx.so")
         except OSError:
             give_alias(f"libtensorrt_rtx.so.{_RELEASE[0]}", "libtensorrt_rtx.so")
+
+
+def stand_in_for_tensorrt() -> None:
+    """Make ``import tensorrt``, as plugin files have it, give TensorRT-RTX where that is in use."""
+    sys.modules.setdefault("tensorrt", trt)
 
 
 def enable_aliasing(config: Any) -> None:

@@ -9,7 +9,8 @@ from trtconform.backends import machine
 from trtconform.backends.tensorrt.buffers import Buffer, allocate
 from trtconform.backends.tensorrt.partitioned_plan import PluginPartition
 from trtconform.backends.tensorrt.plugins import registry
-from trtconform.backends.tensorrt.plugins.instance import Call, Creator
+from trtconform.backends.tensorrt.plugins.creator import Creator
+from trtconform.backends.tensorrt.plugins.instance import Call
 from trtconform.backends.tensorrt.plugins.services import Resources
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import PluginError

@@ -9,13 +9,12 @@ import onnx_ir as ir
 import torch
 
 from trtconform import tensors
-from trtconform.backends.base import Unavailable
 from trtconform.backends.tensorrt import compat, streams
 from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.context import require
 from trtconform.backends.tensorrt.engine import GpuBindings, TensorRTEngine
 from trtconform.backends.tensorrt.log import LOG
-from trtconform.errors import TrtconformError
+from trtconform.errors import TrtconformError, Unavailable
 from trtconform.graph import saving
 
 Runs = Sequence[tuple[tensors.Tensors, int]]

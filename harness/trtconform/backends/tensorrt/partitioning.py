@@ -10,7 +10,9 @@ from trtconform.backends.tensorrt import compat
 from trtconform.backends.tensorrt.building import Draft
 from trtconform.backends.tensorrt.partitioned_plan import EnginePartition, PartitionedPlan, PluginPartition
 from trtconform.backends.tensorrt.plugins import registry
-from trtconform.backends.tensorrt.plugins.instance import Creator, PluginTensorDesc
+from trtconform.backends.tensorrt.plugins.creator import Creator
+from trtconform.backends.tensorrt.plugins.instance import PluginTensorDesc
+from trtconform.backends.tensorrt.plugins.services import UpperBound
 from trtconform.backends.tensorrt.types import DTYPES, type_name
 from trtconform.errors import BuildError
 from trtconform.graph import editing, walk
@@ -120,6 +122,11 @@ def _plugin_partition(node: ir.Node, known: _Tensors) -> PluginPartition:
     if len(types) != len(outputs):
         raise BuildError(f"plugin {layer!r} has {len(types)} outputs, and its node {len(outputs)}. Correct one.")
     corners = [plugin.output_shapes(first, [known.shapes[name][at] for name in names]) for at in range(known.corners)]
+    if any(isinstance(size, UpperBound) for shape in corners[0] for size in shape):
+        raise BuildError(
+            f"plugin {layer!r} has an output whose shape depends on the data, so it can run only in a TensorRT that "
+            "builds plugins."
+        )
     for index, name in enumerate(outputs):
         known.types[name] = types[index]
         known.shapes[name] = [shapes[index] for shapes in corners]

@@ -26,10 +26,12 @@ from trtconform.tools.contract.job import (
     Kept,
     Raised,
     Serialized,
+    Suspected,
+    TimedOut,
     Unchecked,
 )
 from trtconform.tools.contract.rules import ContractReport, Rule
-from trtconform.tools.contract.trials import make_trials, typed_fields
+from trtconform.tools.contract.trials import TrialMaker, typed_fields
 
 _PACKAGE = f"{Path(__file__).parents[2]}/"
 _NEED_SEVERAL_SHAPES = (Rule.SHAPES, Rule.INDEPENDENT_CLONE, Rule.LEAKS)
@@ -42,6 +44,7 @@ def check_plugin(
     *,
     precision: Precision | str = "fp32",
     keep_types: Sequence[int] = (),
+    shape_inputs: Sequence[int] = (),
     tolerance: Tolerance | None = None,
     device: str = "cuda",
     timeout: float = 120,
@@ -54,9 +57,10 @@ def check_plugin(
         fields: The plugin's fields, by name.
         precision: What floating-point inputs are rounded to.
         keep_types: The positions of the inputs that keep their own type.
+        shape_inputs: The positions of the inputs that the plugin takes as shapes.
         tolerance: Takes the place of the error budget.
         device: With ``"cpu"`` the plugin is given host memory, which suits Triton's interpreter and little else.
-        timeout: The seconds allowed in each worker.
+        timeout: The seconds allowed for each step.
 
     Example:
         >>> check_plugin(SCALE, [[np.ones((1, 8))], [np.ones((7, 8))]], {"factor": 2.0}).require()
@@ -69,10 +73,11 @@ def check_plugin(
         raise SetupError("the contract check needs TensorRT and torch. Install trtconform's [tensorrt] or [rtx] extra.")
     precision = Precision.parse(precision)
     fields = typed_fields(fields or {}, precision)
-    trials = make_trials(plugin, samples, fields, precision, keep_types, by_budget=tolerance is None)
-    job = Job(plugin.identity, portable_sources([plugin]), fields, trials, tolerance, device)
+    maker = TrialMaker(plugin, fields, precision, keep_types, shape_inputs, by_budget=tolerance is None)
+    trials, twins = maker.trials(samples)
+    job = Job(plugin.identity, portable_sources([plugin]), fields, trials, tolerance, device, twins)
     events = _run(job, timeout if timeout > 0 else math.inf)
-    return _report(f"{plugin.identity} in {precision}", events, len({tuple(trial.shapes) for trial in trials}))
+    return _report(f"{plugin.identity} in {precision}", events, len({trial.sizes for trial in trials}))
 
 
 def _run(job: Job, timeout: float) -> list[Event]:
@@ -83,17 +88,22 @@ def _run(job: Job, timeout: float) -> list[Event]:
             events = _events_of(first, life_cycle.check_whole_life, job, timeout=timeout)
         for serialized in [event for event in events if isinstance(event, Serialized)]:
             events += _events_of(fresh, life_cycle.check_restored, job, serialized, timeout=timeout)
+    for suspected in [event for event in events if isinstance(event, Suspected)]:
+        with Executor(prepare=life_cycle.prepare, environment=environment) as unused:
+            events += _events_of(unused, life_cycle.check_suspicion, job, suspected, timeout=timeout)
     return events
 
 
 def _events_of(executor: Executor, check: Callable[..., None], *arguments: object, timeout: float) -> list[Event]:
-    """What the check found. If it came to a sudden end, that breaks the rule which was being checked."""
+    """What the check found. A crash breaks the rule which was being checked."""
     transcript = Transcript()
     ending = None
+    timed_out = False
     try:
         executor.call(check, *arguments, timeout=timeout, transcript=transcript)
     except WorkerLost as lost:
-        ending = f"the process {lost.cause}" if lost.failure == Status.TIMED_OUT else lost.cause
+        timed_out = lost.failure == Status.TIMED_OUT
+        ending = f"the process {lost.cause}" if timed_out else lost.cause
     output = _shortened(transcript.output)
     begun = None
     events: list[Event] = []
@@ -111,6 +121,10 @@ def _events_of(executor: Executor, check: Callable[..., None], *arguments: objec
         return events
     if begun is None:
         raise SetupError(f"before the contract check began, {ending}{output}")
+    if timed_out:
+        return [*events, TimedOut(f"while {begun.doing}, {ending}. If it is only slow, raise `timeout`.{output}")]
+    if begun.optional:
+        return [*events, Unchecked(begun.rule, f"while {begun.doing}, {ending}")]
     return [*events, Broken(begun.rule, f"while {begun.doing}, {ending}{output}")]
 
 
@@ -130,10 +144,13 @@ def _report(subject: str, events: Sequence[Event], shapes: int) -> ContractRepor
     reasons = {event.rule: event.reason for event in events if isinstance(event, Unchecked)}
     if shapes == 1:
         reasons |= dict.fromkeys(_NEED_SEVERAL_SHAPES, "all samples have the same shapes")
+    timed_out = next((event.seen for event in events if isinstance(event, TimedOut)), None)
+    otherwise = "the check timed out first" if timed_out else "a broken rule has to be mended first"
     not_checked = {
-        rule: reasons.get(rule, "a broken rule has to be mended first")
+        rule: reasons.get(rule, otherwise)
         for rule in Rule
         if rule not in broken and (rule in reasons or rule not in kept)
     }
     headroom = min((event.share for event in events if isinstance(event, Headroom)), default=-1.0)
-    return ContractReport(subject, {rule: broken[rule] for rule in Rule if rule in broken}, not_checked, headroom)
+    in_order = {rule: broken[rule] for rule in Rule if rule in broken}
+    return ContractReport(subject, in_order, not_checked, headroom, timed_out)

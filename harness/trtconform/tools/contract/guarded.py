@@ -1,24 +1,24 @@
 """Running a plugin once, in memory that shows what it touched."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from trtconform import tensors
+from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.plugins.instance import Call, Instance, PluginTensorDesc
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.graph.signature import Shape
 from trtconform.tools.contract import layouts
-from trtconform.tools.contract.job import Trial
+from trtconform.tools.contract.job import Sizes, Trial
 
 POISON = (0xFF, 0x3F)
 """As floats: NaN, and a number near 1 that does not swallow what is added to it."""
 _GUARD = 1 << 16
 _MOST_GUARD = 1 << 28
-_CYCLES_PER_SECOND = 2e9
 
 
 class Guarded:
@@ -32,7 +32,12 @@ class Guarded:
         self._whole = torch.full((_GUARD + size + behind,), fill, dtype=torch.uint8, device=device)
         self.memory = self._whole[_GUARD : _GUARD + size]
         self.address = self._whole.data_ptr() + _GUARD
-        self.content = None if content is None else torch.from_numpy(content.view(np.uint8).copy()).to(device)
+        self.hold(content)
+
+    def hold(self, content: np.ndarray | None) -> None:
+        self.content = None
+        if content is not None:
+            self.content = torch.from_numpy(content.view(np.uint8).copy()).to(self._whole.device)
         self.reset()
 
     def reset(self) -> None:
@@ -59,6 +64,8 @@ class Setup:
     inputs: Sequence[PluginTensorDesc]
     outputs: Sequence[PluginTensorDesc]
     aliased: Sequence[int]
+    shapes: Mapping[Sizes, list[Shape]]
+    """Of the outputs, for each trial. A size that depends on the data is at its upper bound."""
     workspace: int
     tactic: int = 0
 
@@ -90,31 +97,60 @@ class GuardedBuffers:
 
     def __init__(self, setup: Setup, trial: Trial, fill: int, device: str) -> None:
         self.setup = setup
-        self.trial = trial
         self.device = device
-        self.shapes: list[Shape] = [output.shape for output in trial.expectation.outputs.values()]
-        packed = [layouts.pack(array, desc.format) for array, desc in zip(trial.inputs, setup.inputs, strict=True)]
+        packed = self._take(trial)
         self.inputs = [Guarded(f"input {at}", data.nbytes, fill, device, data) for at, data in enumerate(packed)]
-        self._places = [
-            layouts.places(shape, desc.format) for shape, desc in zip(self.shapes, setup.outputs, strict=True)
-        ]
+        declared = setup.shapes[trial.sizes]
+        counts = [layouts.places(shape, desc.format)[0] for shape, desc in zip(declared, setup.outputs, strict=True)]
         self.outputs = [
             self.inputs[alias]
             if alias >= 0
             else Guarded(f"output {at}", count * DTYPES[desc.type].itemsize, fill, device)
-            for at, (desc, alias, (count, _)) in enumerate(zip(setup.outputs, setup.aliased, self._places, strict=True))
+            for at, (desc, alias, count) in enumerate(zip(setup.outputs, setup.aliased, counts, strict=True))
         ]
         self.workspace = Guarded("the workspace", setup.workspace, fill, device)
         self.call = Call(
             list(zip(setup.inputs, trial.shapes, (buffer.address for buffer in self.inputs), strict=True)),
-            list(zip(setup.outputs, self.shapes, (buffer.address for buffer in self.outputs), strict=True)),
+            list(zip(setup.outputs, declared, (buffer.address for buffer in self.outputs), strict=True)),
             self.workspace.address,
         )
         self._stream = torch.cuda.Stream() if device == "cuda" else None
-        self.stream = self._stream.cuda_stream if self._stream else 0
         self._seen = [buffer.from_start() for buffer in self.outputs]
         self.seconds = 0.0
         """How long the host spent in ``enqueue``."""
+
+    def _take(self, trial: Trial) -> list[np.ndarray]:
+        """Returns its inputs in their formats."""
+        self.trial = trial
+        self.shapes: list[Shape] = [output.shape for output in trial.expectation.outputs.values()]
+        self._places = [
+            layouts.places(shape, desc.format) for shape, desc in zip(self.shapes, self.setup.outputs, strict=True)
+        ]
+        return [layouts.pack(array, desc.format) for array, desc in zip(trial.inputs, self.setup.inputs, strict=True)]
+
+    def refill(self, trial: Trial) -> "GuardedBuffers":
+        """Start anew at the same addresses, with a trial of the same shapes."""
+        for buffer, data in zip(self.inputs, self._take(trial), strict=True):
+            buffer.hold(data)
+        for buffer in self._all():
+            buffer.reset()
+        self.synchronize()
+        return self
+
+    @property
+    def stream(self) -> torch.cuda.Stream:
+        assert self._stream is not None
+        return self._stream
+
+    def enqueue(self, plugin: Instance) -> None:
+        plugin.enqueue(self.call, self._stream.cuda_stream if self._stream else 0)
+
+    def run_again(self, plugin: Instance) -> "GuardedBuffers":
+        """As TensorRT does while the shapes stay the same: without ``on_shape_change``."""
+        self.synchronize()
+        self.enqueue(plugin)
+        self.synchronize()
+        return self
 
     def synchronize(self) -> None:
         if self._stream:
@@ -127,26 +163,29 @@ class GuardedBuffers:
         plugin.on_shape_change(self.call)
         meanwhile()
         start = time.perf_counter()
-        plugin.enqueue(self.call, self.stream)
+        self.enqueue(plugin)
         self.seconds = time.perf_counter() - start
         self.synchronize()
         return self
 
-    def run_late(self, plugin: Instance, delay: float) -> "GuardedBuffers":
-        """The stream is held up, and only then gets the inputs. Work on another stream comes too early, or too late."""
+    def run_late(self, plugin: Instance, delay: float, *, hold_default: bool) -> "GuardedBuffers":
+        """The stream is held up, and only then gets the inputs. Work on another stream comes too early.
+
+        With `hold_default`, work on the default stream comes too late instead.
+        """
         plugin.set_tactic(self.setup.tactic)
         plugin.on_shape_change(self.call)
         for buffer, array in zip(self.inputs, self.trial.inputs, strict=True):
-            if tensors.is_float(array.dtype):  # an integer may be an index, which has to stay in range
-                buffer.memory.fill_(POISON[0])
+            _spoil(buffer, array)
         self._seen = [torch.empty_like(buffer.memory) for buffer in self.outputs]
         self.synchronize()
+        streams.hold_up(self.stream, delay)
         with torch.cuda.stream(self._stream):
-            torch.cuda._sleep(int(delay * _CYCLES_PER_SECOND))
             for buffer in self._all():
                 buffer.reset()
-        torch.cuda._sleep(int(2 * delay * _CYCLES_PER_SECOND))  # for a plugin that waits, then takes the default stream
-        plugin.enqueue(self.call, self.stream)
+        if hold_default:
+            streams.hold_up(torch.cuda.default_stream(), 2 * delay)
+        self.enqueue(plugin)
         with torch.cuda.stream(self._stream):
             for copy, buffer in zip(self._seen, self.outputs, strict=True):
                 copy.copy_(buffer.memory)
@@ -178,3 +217,13 @@ class GuardedBuffers:
             if at not in self.setup.aliased and (count := int((buffer.memory != buffer.content).sum())):
                 return f"{count:,} of the {buffer.size:,} bytes of input {at} changed"
         return None
+
+
+def _spoil(buffer: Guarded, array: np.ndarray) -> None:
+    """Other values than the input's. An integer may be an index, so it becomes 0 or, if all are 0, 1."""
+    if tensors.is_float(array.dtype):
+        buffer.memory.fill_(POISON[0])
+    else:
+        buffer.memory.zero_()
+        if not array.any():
+            buffer.memory[:: array.itemsize].fill_(1)

@@ -12,6 +12,7 @@ from trtconform.tools.contract.rules import Rule
 
 INSIDE = "TRTCONFORM_CONTRACT"
 """Set in the checking process."""
+Sizes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,15 @@ class Trial:
 
     name: str
     inputs: list[np.ndarray]
+    """Those on the device."""
     expectation: Expectation
+    shape_inputs: tuple[tuple[int, ...], ...] = ()
+    """The values of those that are shapes."""
+
+    @property
+    def sizes(self) -> Sizes:
+        """All that its outputs' shapes may be computed from."""
+        return (*self.shapes, *self.shape_inputs)
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -41,6 +50,8 @@ class Job:
     """From the smallest to the largest."""
     tolerance: Tolerance | None
     device: str
+    twins: tuple[Trial, Trial] | None
+    """One of `trials`, and one of its shapes with other data and other results."""
 
 
 class Stop(Exception):
@@ -49,10 +60,12 @@ class Stop(Exception):
 
 @dataclass(frozen=True)
 class Begun:
-    """A crash or a hang from here on is put down to `rule`."""
+    """A crash from here on is put down to `rule`."""
 
     rule: Rule
     doing: str
+    optional: bool = False
+    """Whether the plugin need not be able to do this, so that a crash only leaves the rule unchecked."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,20 @@ class Broken:
     seen: str
     see_output: bool = False
     """Whether the cause may be in what the process printed, as an exception of a Python plugin is."""
+
+
+@dataclass(frozen=True)
+class Suspected:
+    """The event that the plugin is wrong on made-up data. It breaks a rule if a new process gets that data right."""
+
+    seen: str
+
+
+@dataclass(frozen=True)
+class TimedOut:
+    """A step did not end in time."""
+
+    seen: str
 
 
 @dataclass(frozen=True)
@@ -102,4 +129,4 @@ class Serialized:
     """The fields and the setup, pickled apart, since loading them loads TensorRT."""
 
 
-Event = Begun | Kept | Broken | Unchecked | Raised | Headroom | Serialized
+Event = Begun | Kept | Broken | Suspected | TimedOut | Unchecked | Raised | Headroom | Serialized

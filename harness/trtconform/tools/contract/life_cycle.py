@@ -1,4 +1,4 @@
-"""The two jobs of a check. The first takes the plugin through its life; the second has only its serialized fields.
+"""The jobs of a check. The first takes the plugin through its life; the others need a process that it has not used.
 
 This module loads torch and TensorRT only in a worker.
 """
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from trtconform.errors import InputError, SetupError
 from trtconform.execution.job import emit
-from trtconform.tools.contract.job import Begun, Job, Raised, Serialized, Stop
+from trtconform.tools.contract.job import Begun, Job, Raised, Serialized, Stop, Suspected
 from trtconform.tools.contract.rules import Rule
 
 if TYPE_CHECKING:
@@ -56,13 +56,22 @@ def check_whole_life(job: Job) -> None:
             fields = plugin.serialize()
             if probes.restored(Rule.SERIALIZATION, fields, setup):
                 emit(Serialized(pickle.dumps((fields, setup))))
+        probes.new_data(setup)
         probes.stream(attached, setup)
         probes.leaks(attached, setup)
         probes.formats(setup)
         probes.clones(setup)
+        probes.two_contexts(setup)
+        probes.cuda_graph(setup)  # last: a capture that fails may spoil the process
 
 
 def check_restored(job: Job, serialized: Serialized) -> None:
     with _reporting_errors():
         fields, setup = pickle.loads(serialized.state)
         _load(job, Rule.FRESH_PROCESS).restored(Rule.FRESH_PROCESS, fields, setup)
+
+
+def check_suspicion(job: Job, suspected: Suspected) -> None:
+    with _reporting_errors():
+        probes = _load(job, Rule.NEW_DATA)
+        probes.first_run_on_other_data(probes.declarations()[1], suspected)

@@ -2,21 +2,28 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 from trtconform import tensors
+from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.plugins.instance import Instance
+from trtconform.backends.tensorrt.plugins.services import UpperBound
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import PluginError
-from trtconform.execution.job import emit
+from trtconform.execution.job import emit, retire, stage
+from trtconform.graph.signature import Shape
 from trtconform.plugins.fields import Field
 from trtconform.tools.contract import leaks, running
 from trtconform.tools.contract.guarded import POISON, Setup
-from trtconform.tools.contract.job import Begun, Broken, Headroom, Kept, Stop, Unchecked
+from trtconform.tools.contract.job import Begun, Broken, Headroom, Kept, Stop, Suspected, Unchecked
 from trtconform.tools.contract.rules import Rule
 from trtconform.tools.contract.under_test import PluginUnderTest, field_difference
 
 _LEAST_DELAY = 0.05
+_ROUNDS_AT_ONCE = 8
+_NEEDS_GPU = "there are no streams without a GPU"
+_NEEDS_TWINS = "no other data with other results could be made up. Give two samples of the same shapes"
 
 
 class Probes:
@@ -25,24 +32,30 @@ class Probes:
     def __init__(self, subject: PluginUnderTest) -> None:
         self.subject = subject
         self.trials = subject.job.trials
+        self._broken: set[Rule] = set()
 
     @contextlib.contextmanager
     def step(self, rule: Rule, doing: str, *, needed: bool = False) -> Iterator[None]:
         """A failed call, or a crash, is put down to `rule`."""
+        stage(doing)
         emit(Begun(rule, doing))
         try:
             yield
         except PluginError as error:
             emit(Broken(rule, f"while {doing}: {str(error).partition(': ')[2]}", see_output=True))
+            self._broken.add(rule)
             if needed:
                 raise Stop from None
         except RuntimeError as error:  # CUDA's, after which the process can do nothing more
-            culprit = Rule.BOUNDS if "illegal memory access" in str(error) else rule
+            culprit = Rule.BOUNDS if "illegal memory access" in str(error) and rule == Rule.LIFE_CYCLE else rule
             emit(Broken(culprit, f"while {doing}: {str(error).splitlines()[0]}"))
+            retire()
             raise Stop from None
 
     def record(self, rule: Rule, seen: str | None, *, needed: bool = False) -> None:
         emit(Broken(rule, seen) if seen else Kept(rule))
+        if seen:
+            self._broken.add(rule)
         if seen and needed:
             raise Stop
 
@@ -55,9 +68,10 @@ class Probes:
                 self.record(Rule.LIFE_CYCLE, f"it calls itself {own}, so a loaded plan would not find its creator")
             types = plugin.output_types(inputs)
         with self.step(Rule.SHAPES, "asking for its output shapes", needed=True):
-            shapes = [plugin.output_shapes(inputs, trial.shapes) for trial in self.trials]
+            shapes = [subject.output_shapes(plugin, trial) for trial in self.trials]
         for trial, declared in zip(self.trials, shapes, strict=True):
-            if declared != (expected := [output.shape for output in trial.expectation.outputs.values()]):
+            expected = [output.shape for output in trial.expectation.outputs.values()]
+            if len(declared) != len(expected) or not all(map(_admits, declared, expected)):
                 self.record(
                     Rule.SHAPES, f"on {trial}: it declares {declared}, and the reference gives {expected}", needed=True
                 )
@@ -69,6 +83,8 @@ class Probes:
         outputs = subject.describe(types, shapes)
         with self.step(Rule.ALIASING, "asking for its aliases", needed=True):
             aliased = plugin.aliased_inputs(len(inputs))
+        if not plugin.can_alias:
+            emit(Unchecked(Rule.ALIASING, "a V2 plugin cannot declare aliases"))
         for at, (output, alias) in enumerate(zip(outputs, aliased, strict=True)):
             if alias >= 0 and output != inputs[alias]:
                 self.record(Rule.ALIASING, f"output {at} aliases input {alias}, of another type or shape", needed=True)
@@ -78,7 +94,9 @@ class Probes:
                 self.record(
                     Rule.FORMATS, f"it refuses inputs of {kinds} with outputs of {types} as LINEAR", needed=True
                 )
-            return plugin, Setup(inputs, outputs, aliased, plugin.configure(inputs, outputs), plugin.tactics()[0])
+            by_sizes = {trial.sizes: own for trial, own in zip(self.trials, shapes, strict=True)}
+            workspace = plugin.configure(inputs, outputs)
+            return plugin, Setup(inputs, outputs, aliased, by_sizes, workspace, plugin.tactics()[0])
 
     def runs(self, plugin: Instance, setup: Setup) -> Instance:
         """Returns the instance that has run."""
@@ -119,7 +137,7 @@ class Probes:
 
     def stream(self, plugin: Instance, setup: Setup) -> None:
         if self.subject.job.device != "cuda":
-            emit(Unchecked(Rule.STREAM, "there are no streams without a GPU"))
+            emit(Unchecked(Rule.STREAM, _NEEDS_GPU))
             return
         with self.step(Rule.STREAM, "running it on a busy stream"):
             seen = None
@@ -127,10 +145,104 @@ class Probes:
                 idle = self.subject.buffers(setup, trial, POISON[1]).run(plugin)
                 # Poison shows memory that is cleared on another stream.
                 fill = POISON[1] if self.subject.judge(idle) else 0
-                late = self.subject.buffers(setup, trial, fill).run_late(plugin, max(_LEAST_DELAY, 3 * idle.seconds))
-                if not (verdict := self.subject.judge(late)):
-                    seen = f"on {trial}: right on an idle GPU, but when its stream is busy {verdict}"
+                delay = max(_LEAST_DELAY, 3 * idle.seconds)
+                for hold_default in (True, False):
+                    late = self.subject.buffers(setup, trial, fill).run_late(plugin, delay, hold_default=hold_default)
+                    if not (verdict := self.subject.judge(late)):
+                        seen = f"on {trial}: right on an idle GPU, but when its stream is busy {verdict}"
             self.record(Rule.STREAM, seen)
+
+    def new_data(self, setup: Setup) -> None:
+        subject = self.subject
+        if not subject.job.twins:
+            emit(Unchecked(Rule.NEW_DATA, _NEEDS_TWINS))
+            return
+        trial, other = subject.job.twins
+        with self.step(Rule.NEW_DATA, "running it on new data"):
+            plugin, setup = subject.ready(setup)
+            buffers = subject.buffers(setup, other).run(plugin)
+            on_other = subject.judge(buffers)
+            if not (verdict := subject.judge(buffers.refill(trial).run_again(plugin))):
+                self.record(Rule.NEW_DATA, f"on {trial}: after a run on other data in the same buffers, {verdict}")
+            elif not (verdict := subject.judge(subject.buffers(setup, trial).run_again(plugin))):
+                self.record(Rule.NEW_DATA, f"on {trial}: at new addresses, {verdict}")
+            elif not on_other:
+                emit(Suspected(f"on {other}: {on_other}"))
+            else:
+                self.record(Rule.NEW_DATA, None)
+
+    def first_run_on_other_data(self, setup: Setup, suspected: Suspected) -> None:
+        """Data that is wrong even as the first in its process may be data that the plugin need not take."""
+        assert self.subject.job.twins is not None
+        with self.step(Rule.NEW_DATA, "running it on new data"):
+            plugin, setup = self.subject.ready(setup)
+            if self.subject.judge(self.subject.buffers(setup, self.subject.job.twins[1]).run(plugin)):
+                self.record(Rule.NEW_DATA, f"right as the first run of a process, but after others {suspected.seen}")
+            else:
+                reason = "it is wrong on made-up data, which may not be valid. Give two samples of the same shapes"
+                emit(Unchecked(Rule.NEW_DATA, reason))
+
+    def _can_overlap(self, rule: Rule) -> bool:
+        """Whether a rule about queued work can be tried. Most faults that have been found would break it too."""
+        if self.subject.job.device != "cuda":
+            emit(Unchecked(rule, _NEEDS_GPU))
+        elif not self.subject.job.twins:
+            emit(Unchecked(rule, _NEEDS_TWINS))
+        else:
+            return self._broken.isdisjoint((Rule.STREAM, Rule.NEW_DATA, Rule.EQUAL_CLONE, Rule.INDEPENDENT_CLONE))
+        return False
+
+    def two_contexts(self, setup: Setup) -> None:
+        if not self._can_overlap(Rule.TWO_CONTEXTS):
+            return
+        subject = self.subject
+        twins = subject.job.twins
+        assert twins is not None
+        with self.step(Rule.TWO_CONTEXTS, "running two contexts at once"):
+            plugin = subject.create()
+            plugin.configure(setup.inputs, setup.outputs)
+            contexts = [subject.attach(plugin), subject.attach(plugin)]
+            runs = [subject.buffers(setup, twins[0]).run(context) for context in contexts]
+            if not all(map(subject.judge, runs)):
+                self.record(Rule.TWO_CONTEXTS, "a second context is wrong, even when the two run in turns")
+                return
+            for turn in range(_ROUNDS_AT_ONCE):
+                own = turn % 2  # this one is judged, and the other has other data
+                for at, buffers in enumerate(runs):
+                    buffers.refill(twins[at != own])
+                jobs = [(run.stream, functools.partial(run.enqueue, contexts[at])) for at, run in enumerate(runs)]
+                streams.at_once(jobs, max(_LEAST_DELAY, 3 * runs[1].seconds))
+                if not (verdict := subject.judge(runs[own])):
+                    self.record(Rule.TWO_CONTEXTS, f"on {runs[own].trial}: right alone, but beside another {verdict}")
+                    return
+            self.record(Rule.TWO_CONTEXTS, None)
+
+    def cuda_graph(self, setup: Setup) -> None:
+        if not self._can_overlap(Rule.CUDA_GRAPH):
+            return
+        subject = self.subject
+        assert subject.job.twins is not None
+        trial, other = subject.job.twins
+        with self.step(Rule.CUDA_GRAPH, "running it before a capture"):
+            plugin, setup = subject.ready(setup)
+            buffers = subject.buffers(setup, other).run(plugin).refill(other)
+            emit(Begun(Rule.CUDA_GRAPH, "capturing enqueue", optional=True))
+            try:
+                replay = streams.captured(buffers.stream, functools.partial(buffers.enqueue, plugin))
+            except (PluginError, RuntimeError):
+                reason = "enqueue cannot be captured, as when it waits for the GPU or allocates. Nor can its engines"
+                emit(Unchecked(Rule.CUDA_GRAPH, reason))
+                retire()
+                return
+            emit(Begun(Rule.CUDA_GRAPH, "replaying it"))
+            for count in (1, 2):
+                buffers.refill(trial)
+                replay()
+                buffers.synchronize()
+                if not (verdict := subject.judge(buffers)):
+                    self.record(Rule.CUDA_GRAPH, f"on {trial}: it can be captured, but in replay {count} {verdict}")
+                    return
+            self.record(Rule.CUDA_GRAPH, None)
 
     def clones(self, setup: Setup) -> None:
         subject = self.subject
@@ -177,3 +289,10 @@ class Probes:
                 )
             except leaks.Disturbed:
                 emit(Unchecked(Rule.LEAKS, "another process kept changing the GPU's memory"))
+
+
+def _admits(declared: Shape, shape: Shape) -> bool:
+    if len(declared) != len(shape):
+        return False
+    pairs = zip(declared, shape, strict=True)
+    return all(size <= limit if isinstance(limit, UpperBound) else size == limit for limit, size in pairs)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from trtconform.errors import Mismatch
+from trtconform.errors import Mismatch, Nonconforming
+from trtconform.status import Status
 
 
 class Rule(StrEnum):
@@ -29,6 +30,9 @@ class Rule(StrEnum):
     ALIASING = "aliasing"
     DIRTY_MEMORY = "dirty memory"
     LEAKS = "leaks"
+    NEW_DATA = "new data"
+    TWO_CONTEXTS = "two contexts"
+    CUDA_GRAPH = "CUDA graph"
 
 
 DEMANDS = {
@@ -41,19 +45,22 @@ DEMANDS = {
     Rule.TYPES: "it must write the types that it declares",
     Rule.FORMATS: "it must work in every format that it accepts",
     Rule.VALUES: "its outputs must match the reference, with every tactic",
-    Rule.STREAM: "it must work on the stream that it is given",
+    Rule.STREAM: "it must read and write only in the order of the stream that it is given",
     Rule.WRITES_ALL: "it must write every element of its outputs",
     Rule.BOUNDS: "it must write nothing outside its outputs and workspace",
     Rule.INPUTS: "it must leave alone the inputs that it does not alias",
     Rule.ALIASING: "an aliased output must work in its input's memory",
     Rule.DIRTY_MEMORY: "it must not rely on zeroed outputs or workspace",
     Rule.LEAKS: "its memory must not grow with the number of shape changes",
+    Rule.NEW_DATA: "new data at the same shapes must give new results",
+    Rule.TWO_CONTEXTS: "two contexts that run at once on two streams must not disturb each other",
+    Rule.CUDA_GRAPH: "if enqueue can be captured in a CUDA graph, every replay must be right",
 }
 
 
 @dataclass(frozen=True)
 class ContractReport:
-    """What `check_plugin` found. It is true if no rule is broken, and ``str()`` says what was seen.
+    """What `check_plugin` found. It is true if it came to its end with no rule broken; ``str()`` says what was seen.
 
     Example:
         >>> report = check_plugin(plugin, samples)
@@ -67,6 +74,8 @@ class ContractReport:
     """With the reason."""
     headroom: float = 1.0
     """Of the error budget, on the sample that used most of it."""
+    timed_out: str | None = None
+    """The step that did not end in time. That is put down to no rule."""
 
     @property
     def kept(self) -> list[Rule]:
@@ -74,13 +83,15 @@ class ContractReport:
 
     @property
     def passed(self) -> bool:
-        return not self.broken
+        return not (self.broken or self.timed_out)
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
         lines = [f"{self.plugin} keeps {len(self.kept)} of the {len(Rule)} rules"]
+        if self.timed_out:
+            lines.append(f"timed out: {self.timed_out}")
         for rule, seen in self.broken.items():
             lines += [f"breaks the rule '{rule}': {DEMANDS[rule]}.", *(f"  {line}" for line in seen.splitlines())]
         for why in dict.fromkeys(self.not_checked.values()):
@@ -89,5 +100,7 @@ class ContractReport:
         return "\n".join(lines)
 
     def require(self) -> None:
-        if not self.passed:
+        if self.broken:
             raise Mismatch(str(self))
+        if self.timed_out:
+            raise Nonconforming(str(self), failure=Status.TIMED_OUT)

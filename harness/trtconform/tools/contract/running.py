@@ -82,5 +82,7 @@ def _cause(subject: PluginUnderTest, plugin: Instance, wrong: GuardedBuffers, ve
         if subject.judge(subject.buffers(apart, trial).run(plugin)):
             return Rule.ALIASING, f"right with separate buffers, but in its input's memory {verdict}"
     if subject.judge(subject.buffers(setup, trial).run(subject.ready(setup)[0])):
+        if any(other is not trial and other.sizes == trial.sizes for other in subject.job.trials):
+            return Rule.NEW_DATA, f"right in a new instance, but after a run on other data {verdict}"
         return Rule.SHAPES, f"right in a new instance, but after runs at other shapes {verdict}"
     return None

@@ -8,7 +8,8 @@ import torch
 
 from trtconform import tensors
 from trtconform.backends.tensorrt.plugins import registry
-from trtconform.backends.tensorrt.plugins.instance import Creator, Instance, PluginTensorDesc
+from trtconform.backends.tensorrt.plugins.creator import Creator
+from trtconform.backends.tensorrt.plugins.instance import Instance, PluginTensorDesc
 from trtconform.backends.tensorrt.plugins.services import Resources
 from trtconform.backends.tensorrt.types import type_name
 from trtconform.compare.assess import assess
@@ -41,6 +42,14 @@ class PluginUnderTest:
         return [
             PluginTensorDesc.over(kind, own, own[len(own) // 2]) for kind, own in zip(types, by_tensor, strict=True)
         ]
+
+    def output_shapes(self, plugin: Instance, trial: Trial) -> list[tuple[int, ...]]:
+        """As the plugin declares them. A value of a shape input is a constant if it is the same in all trials."""
+        shape_inputs = []
+        for at, values in enumerate(trial.shape_inputs):
+            seen = zip(*(other.shape_inputs[at] for other in self.job.trials), strict=True)
+            shape_inputs.append((values, [len(set(own)) == 1 for own in seen]))
+        return plugin.output_shapes(self.inputs, trial.shapes, shape_inputs)
 
     def create(self) -> Instance:
         return self.creator.create(LAYER, self.fields, "BUILD")

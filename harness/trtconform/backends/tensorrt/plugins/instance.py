@@ -1,19 +1,21 @@
 """One V3 plugin object, with a method for each step of its life cycle."""
 
-from collections.abc import Mapping, Sequence
-from ctypes import byref, c_bool, c_char_p, c_int32, c_size_t, c_void_p
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi, fields
-from trtconform.backends.tensorrt.plugins.services import DEPENDS_ON_DATA, Resources, Sizes
-from trtconform.errors import InputError, PluginError
+from trtconform.backends.tensorrt.plugins.services import Resources, Sizes, UpperBound
+from trtconform.errors import PluginError
 from trtconform.graph.signature import Shape, ShapeRange
 from trtconform.plugins.fields import Field
 from trtconform.plugins.plugin import Identity
 
 _CAPABILITIES = ("CORE", "BUILD", "RUNTIME")
+ShapeInput = tuple[Sequence[int], Sequence[bool]]
+"""The values of an input that is a shape, and for each whether it is known when building."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class PluginTensorDesc:
 
     @classmethod
     def over(cls, kind: str, shapes: Sequence[Shape], usual: Shape) -> "PluginTensorDesc":
-        low, high = (tuple(map(extreme, zip(*shapes, strict=True))) for extreme in (min, max))
+        axes = list(zip(*shapes, strict=True))
+        low = tuple(0 if isinstance(sizes[0], UpperBound) else min(sizes) for sizes in axes)
+        high = tuple(map(max, axes))
         return cls(kind, ShapeRange(low, usual, high), tuple(map(int.__eq__, low, high)))
 
     def at(self, shape: Sequence[int]) -> abi.TensorDesc:
@@ -37,40 +41,17 @@ class PluginTensorDesc:
         layout = getattr(trt.TensorFormat, self.format)
         return abi.TensorDesc(abi.Dims.of(shape), int(kind), int(layout), 1.0)
 
-    def dynamic(self) -> abi.DynamicTensorDesc:
-        sizes = [size if fixed else -1 for size, fixed in zip(self.span.opt, self.fixed, strict=True)]
-        return abi.DynamicTensorDesc(self.at(sizes), *map(abi.Dims.of, (self.span.min, self.span.max, self.span.opt)))
-
-
-class Creator:
-    """A plugin creator, called as TensorRT calls it."""
-
-    def __init__(self, native: Any) -> None:
-        self.native = native
-        self.identity = Identity(native.name, native.plugin_version, native.plugin_namespace)
-        if not isinstance(native, trt.IPluginCreatorV3One):
-            kind = "a V2 plugin" if isinstance(native, trt.IPluginCreator) else "a plugin of tensorrt.plugin"
-            raise InputError(
-                f"{self.identity} is {kind}, and only an IPluginV3 can be driven from outside an engine. Port it "
-                "to IPluginCreatorV3One."
-            )
-
-    def fields_from(self, values: Mapping[str, Any]) -> list[Field]:
-        """As TensorRT's parser does, this passes only the fields that the creator names."""
-        named = fields.from_raw(lambda: abi.call(abi.address_of(self.native), 5, c_void_p), with_data=False) or []
-        given = [(each.name, values[each.name]) for each in named if each.name in values]
-        return [
-            replace(value, name=name) if isinstance(value, Field) else Field.of(name, value) for name, value in given
-        ]
-
-    def create(self, layer: str, given: Sequence[Field], phase: str) -> "Instance":
-        arguments = (layer.encode(), byref(fields.to_raw(given)), int(getattr(trt.TensorRTPhase, phase)))
-        made = abi.call(abi.address_of(self.native), 4, c_void_p, *arguments)
-        return Instance(made, self.identity, f"create_plugin, in the {phase} phase,")
+    def dynamic(self, shape: Sequence[int] | None = None) -> abi.DynamicTensorDesc:
+        """Without a shape it is as when building, with -1 for each size that varies."""
+        if shape is None:
+            shape = [size if fixed else -1 for size, fixed in zip(self.span.opt, self.fixed, strict=True)]
+        return abi.DynamicTensorDesc(self.at(shape), *map(abi.Dims.of, (self.span.min, self.span.max, self.span.opt)))
 
 
 class Instance:
     """A plugin, called as TensorRT calls it."""
+
+    can_alias = True
 
     def __init__(self, address: int | None, identity: Identity, made_by: str, resources: object = None) -> None:
         self.identity = identity
@@ -78,6 +59,9 @@ class Instance:
         self._require(address, f"{made_by} returned no plugin")
         self.address = address or 0
         self._capabilities: dict[str, int] = {}
+        self._check_interface()
+
+    def _check_interface(self) -> None:
         self._capability("CORE")
 
     def _require(self, succeeded: object, problem: str) -> None:
@@ -109,7 +93,7 @@ class Instance:
     def _copy(self, address: int | None, made_by: str, resources: object) -> "Instance":
         if address == self.address:
             raise PluginError(f"plugin {self.identity}: {made_by} returned the plugin itself. Return a copy.")
-        return Instance(address, self.identity, made_by, resources)
+        return type(self)(address, self.identity, made_by, resources)
 
     def destroy(self) -> None:
         if self.address:
@@ -125,23 +109,34 @@ class Instance:
     def output_types(self, inputs: Sequence[PluginTensorDesc]) -> list[str]:
         results = abi.array(c_int32, [-1] * self.output_count())
         given = abi.array(c_int32, [int(getattr(trt.DataType, each.type)) for each in inputs])
-        failed = self._build(5, c_int32, results, len(results), given, len(given))
+        failed = self._fill_types(results, given)
         names = {int(kind): name for name, kind in trt.DataType.__members__.items()}
         self._require(not failed and all(each in names for each in results), "get_output_data_types failed")
         return [names[each] for each in results]
 
-    def output_shapes(self, inputs: Sequence[PluginTensorDesc], shapes: Sequence[Shape]) -> list[Shape]:
-        """For inputs of these `shapes`, of which the plugin sees only the sizes that are fixed in `inputs`."""
+    def _fill_types(self, results: Any, inputs: Any) -> int:
+        return self._build(5, c_int32, results, len(results), inputs, len(inputs))
+
+    def _fill_shapes(self, results: Any, inputs: Any, shape_inputs: Any, builder: Any) -> int:
+        arguments = (inputs, len(inputs), shape_inputs, len(shape_inputs), results, len(results), builder)
+        return self._build(6, c_int32, *arguments)
+
+    def output_shapes(
+        self, inputs: Sequence[PluginTensorDesc], shapes: Sequence[Shape], shape_inputs: Sequence[ShapeInput] = ()
+    ) -> list[Shape]:
+        """For inputs of these `shapes`, of which the plugin sees only the sizes that are fixed in `inputs`.
+
+        A size that depends on the data is an `UpperBound`.
+        """
         sizes = Sizes()
         given = abi.array(
             abi.DimsExprs, [sizes.shape(*each) for each in zip(shapes, (i.fixed for i in inputs), strict=True)]
         )
         results = (abi.DimsExprs * self.output_count())()
-        failed = self._build(6, c_int32, given, len(given), None, 0, results, len(results), sizes.builder)
+        values = abi.array(abi.DimsExprs, [sizes.shape(*shape_input) for shape_input in shape_inputs])
+        failed = self._fill_shapes(results, given, values, sizes.builder)
         self._require(not failed, "get_output_shapes failed")
         found = [tuple(size for size, _ in sizes.read(each)) for each in results]
-        if sizes.problem == DEPENDS_ON_DATA:
-            raise InputError(f"{self.identity} {DEPENDS_ON_DATA}, so it can run only inside an engine.")
         self._require(not sizes.problem, f"get_output_shapes {sizes.problem}")
         self._require(all(size >= 0 for shape in found for size in shape), f"get_output_shapes gave the sizes {found}")
         return found
@@ -204,7 +199,7 @@ class Call:
         outputs: Sequence[tuple[PluginTensorDesc, Shape, int]],
         workspace: int,
     ) -> None:
-        sides = (inputs, outputs)
+        self.sides = sides = (inputs, outputs)
         self.inputs, self.outputs = (
             abi.array(abi.TensorDesc, [slot.at(shape) for slot, shape, _ in side]) for side in sides
         )

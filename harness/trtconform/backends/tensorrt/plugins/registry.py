@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from trtconform.backends.tensorrt import compat
 from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.plugins import abi
+from trtconform.backends.tensorrt.plugins.creator import is_v2
 from trtconform.errors import InputError
 from trtconform.plugins import catalog, sources
 from trtconform.plugins.plugin import Identity, Library
@@ -33,6 +35,7 @@ def listing() -> str:
 
 def load(source: Any) -> None:
     """Register a creator, a creator's class, a `Library`, or what a text names."""
+    compat.stand_in_for_tensorrt()
     source = sources.resolve(source) if isinstance(source, str) else source
     if isinstance(source, Library):
         _load_library(source)
@@ -54,10 +57,9 @@ def find(identity: Identity) -> Any:
 
 
 def require(identity: Identity) -> Any:
-    """The creator, which must be registered and usable."""
+    """The creator, which must be registered."""
     if (found := find(identity)) is None:
         raise InputError(f"there is no creator for {identity}. Load its module or library. {listing()}")
-    _refuse_v2(found, identity)
     return found
 
 
@@ -74,12 +76,9 @@ def plugin_nodes(model: ir.Model) -> list[ir.Node]:
     return nodes
 
 
-def _refuse_v2(creator: Any, identity: Identity) -> None:
-    if isinstance(creator, trt.IPluginCreator) and not compat.TAKES_V2_PLUGINS:
-        raise InputError(
-            f"{identity} is a V2 plugin, which {compat.NAME} {compat.VERSION} does not take. Port it to IPluginV3, "
-            "or use a TensorRT that does."
-        )
+def cannot_be_built(nodes: Iterable[ir.Node]) -> bool:
+    """Whether one of these plugin nodes is a V2 plugin, and this TensorRT takes none."""
+    return not compat.TAKES_V2_PLUGINS and any(is_v2(find(Identity.of(node))) for node in nodes)
 
 
 def _register(creator: Any) -> None:
@@ -89,7 +88,6 @@ def _register(creator: Any) -> None:
         identity = Identity("")
     if None in identity or not identity.name:
         raise InputError(f"{type(creator).__name__} lacks name, plugin_version or plugin_namespace. Set all three.")
-    _refuse_v2(creator, identity)
     if (earlier := find(identity)) is not None:
         if type(earlier) is not type(creator):
             raise InputError(

@@ -28,6 +28,10 @@ _SIZE = abi.Class(
 )
 
 
+class UpperBound(int):
+    """A size that depends on the data, and is at most this."""
+
+
 class Sizes:
     """An ``IExprBuilder`` for one set of real shapes. A dynamic size has a value too, which the plugin cannot see."""
 
@@ -69,17 +73,14 @@ class Sizes:
         (left, left_fixed) = self._known(first)
         (right, right_fixed) = self._known(second)
         try:
-            return self.size(int(_OPERATIONS[operation](left, right)), left_fixed and right_fixed)
+            kind = UpperBound if isinstance(left, UpperBound) or isinstance(right, UpperBound) else int
+            return self.size(kind(_OPERATIONS[operation](left, right)), left_fixed and right_fixed)
         except (ZeroDivisionError, IndexError):
             self.problem = "divides a size by zero, or uses an unknown operation"
             return first
 
     def _size_tensor(self, this: int, output: int, usual: int, most: int) -> int:
-        self.problem = DEPENDS_ON_DATA
-        return most
-
-
-DEPENDS_ON_DATA = "has an output whose shape depends on the data"
+        return self.size(UpperBound(self._known(most)[0]), False)
 
 
 class _Allocator(trt.IGpuAllocator):  # type: ignore[misc]
@@ -114,4 +115,5 @@ class Resources:
 
     def __init__(self, allocate: Callable[[int], Any]) -> None:
         self._allocator = _Allocator(allocate)
-        self.context = _RESOURCES.new(abi.address_of(self._allocator))
+        self.allocator = abi.address_of(self._allocator)
+        self.context = _RESOURCES.new(self.allocator)
