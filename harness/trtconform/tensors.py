@@ -3,6 +3,7 @@
 torch is never imported here: whoever holds a torch tensor has imported it.
 """
 
+import functools
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
@@ -33,7 +34,12 @@ def dtype_of(tensor: Tensor) -> np.dtype:
     """Its NumPy type, in the machine's byte order."""
     if not is_torch(tensor):
         return tensor.dtype.newbyteorder("=") if not tensor.dtype.isnative else tensor.dtype
-    name = str(tensor.dtype).removeprefix("torch.")
+    return _numpy_type(tensor.dtype)
+
+
+@functools.cache
+def _numpy_type(dtype: object) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
     return np.dtype(getattr(ml_dtypes, name, name))
 
 

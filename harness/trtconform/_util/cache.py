@@ -54,7 +54,8 @@ class Cache:
                 return Entry(data, "cache")
             data = make()
             self._store(path, data)
-        self._evict()
+        if self.limit:  # a cache that keeps nothing leaves the entries of others alone
+            self._evict()
         return Entry(data, "rebuilt" if found else "built")
 
     @contextlib.contextmanager

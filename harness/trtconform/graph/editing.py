@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform.graph import walk
+from trtconform.graph.weights import Converted
 
 
 class Names:
@@ -56,16 +57,9 @@ def redirect(result: ir.Value, names: Names, operator: str, *inputs: ir.Value, *
     return replacement
 
 
-def converted(
-    tensor: ir.TensorProtocol, dtype: ir.DataType, convert: Callable[[np.ndarray], np.ndarray]
-) -> ir.LazyTensor:
-    """A weight that is read and converted each time it is needed."""
-    return ir.LazyTensor(lambda: ir.Tensor(convert(tensor.numpy()), dtype), dtype, ir.Shape(tensor.shape.numpy()))
-
-
 def unshared(tensor: ir.TensorProtocol) -> ir.LazyTensor:
     """The same values in a tensor that may be given another name."""
-    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
+    return Converted(tensor, tensor.dtype)
 
 
 def weight(name: str, tensor: ir.TensorProtocol) -> ir.Value:

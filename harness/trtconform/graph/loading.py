@@ -1,10 +1,11 @@
-"""Opening a user's ONNX model. External weights stay in their file until they are needed."""
+"""Opening a user's ONNX model. Large weights stay in their file until they are needed."""
 
 import functools
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import onnx.inliner
@@ -13,11 +14,14 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from trtconform._util.files import as_path, open_error
 from trtconform.errors import InputError
-from trtconform.graph import walk
+from trtconform.graph import walk, wire
 from trtconform.graph.saving import proto_graphs
+from trtconform.graph.weights import Stored, WeightFile
 
 ModelSource = onnx.ModelProto | ir.Model | str | os.PathLike[str]
 
+MAPPED_FROM = 16 << 20
+"""Bytes. The weights inside a file of this size stay there, as external ones do."""
 SPELLED_DOMAIN = "trtconform.domain"
 """In a node's ``meta``: its domain as the file spells it, where onnx-ir has another name for that."""
 
@@ -29,7 +33,7 @@ def load_graph(source: ModelSource) -> ir.Model:
     if isinstance(source, ir.Model):
         return source
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
-    proto = source if isinstance(source, onnx.ModelProto) else _read(Path(source))
+    proto, inline = (source, None) if isinstance(source, onnx.ModelProto) else _read(Path(source))
     subject = str(path or f"the model {proto.graph.name!r}")
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
@@ -40,27 +44,53 @@ def load_graph(source: ModelSource) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         raise InputError(f"{subject} is not a valid ONNX model ({cause!s:.300}). Export it again.") from None
+    if inline:
+        inline.attach(model.graph)
+    files = functools.cache(WeightFile)
     for graph, message in zip(walk.all_graphs(model.graph), proto_graphs(proto.graph), strict=True):
         for node, original in zip(graph, message.node, strict=True):
             if original.domain != node.domain:
                 node.meta[SPELLED_DOMAIN] = original.domain
-        _replace_external(graph, functools.partial(_located, model=path))
+        _replace_external(graph, functools.partial(_located, model=path, files=files))
     _sort(model.graph, subject)
     return model
 
 
-def _read(path: Path) -> onnx.ModelProto:
+class _Inline(NamedTuple):
+    """The large weights inside a model's own file."""
+
+    file: WeightFile
+    spans: dict[str, wire.Span]
+
+    def attach(self, graph: ir.Graph) -> None:
+        for name in self.spans.keys() & graph.initializers.keys():
+            value = graph.initializers[name]
+            start, stop = self.spans[name]
+            if value.const_value is None or value.const_value.nbytes != stop - start:
+                raise InputError(
+                    f"{self.file.path}: weight {name!r} has more or fewer values than its shape. Export it again."
+                )
+            value.const_value = Stored(value.const_value, self.file, start)
+
+
+def _read(path: Path) -> tuple[onnx.ModelProto, _Inline | None]:
     if problem := open_error(path):
         raise InputError(problem)
+    inline = None
     try:
         if path.stat().st_size >= 2**31:
             raise DecodeError
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if path.stat().st_size < MAPPED_FROM:
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+        else:
+            file = WeightFile(path.absolute(), keep_open=True)
+            model, spans = wire.parse(file.read(0, file.size).data)
+            inline = _Inline(file, spans)
     except DecodeError:
         raise InputError(f"{path} is truncated or is not an ONNX model. Export or copy it again.") from None
     if not model.graph.output or not model.opset_import:
         raise InputError(f"{path} has no outputs or no opset, so it is not a whole ONNX model. Export it again.")
-    return model
+    return model, inline
 
 
 def _sort(graph: ir.Graph, subject: str) -> None:
@@ -91,7 +121,7 @@ def _replace_external(graph: ir.Graph, replace: Callable[[ir.ExternalTensor], ir
                 node.attributes[name] = ir.AttrTensor(name, replace(attribute.value))
 
 
-def _located(tensor: ir.ExternalTensor, model: Path | None) -> ir.LazyTensor:
+def _located(tensor: ir.ExternalTensor, model: Path | None, files: Callable[[Path], WeightFile]) -> Stored:
     """The weight in its file, which is checked now and mapped only while the values are in use."""
     subject = f"the weights of {model or 'the model'}"
     location = os.fspath(tensor.location).replace("\\", "/").replace("\0", "")
@@ -103,10 +133,7 @@ def _located(tensor: ir.ExternalTensor, model: Path | None) -> ir.LazyTensor:
     offset = tensor.offset or 0
     if offset < 0 or offset + tensor.nbytes > file.stat().st_size or tensor.length not in (None, tensor.nbytes):
         raise InputError(f"cannot load {subject}: {file} is truncated, or is another model's. Copy it again.")
-    mapped = functools.partial(
-        ir.ExternalTensor, file, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name or ""
-    )
-    return ir.LazyTensor(mapped, tensor.dtype, tensor.shape, name=tensor.name)
+    return Stored(tensor, files(file), offset)
 
 
 def _beside(model: Path, location: str, subject: str) -> Path:

@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import ml_dtypes
-import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trtconform.graph import editing, fp32_regions, walk
+from trtconform.graph import editing, fp32_regions, walk, weights
 from trtconform.graph.loading import ModelSource, load_graph
-from trtconform.graph.saving import is_large, to_proto
+from trtconform.graph.saving import to_proto
 from trtconform.graph.types import FLOAT, TYPE_ATTRIBUTES, element_types, is_standard, onnx_type
+from trtconform.graph.weights import clamp as clamp
 from trtconform.graph.widen import spell_out_float_value, upcast
 from trtconform.precision import Precision
 
@@ -31,10 +30,23 @@ class Retyped:
     """What `retype` returns: the graph, and the constants that lost values on the way."""
 
     graph: ir.Model
-    clamped: dict[str, int] = field(default_factory=dict)
-    """By constant, how many finite values lay beyond the type's range."""
-    flushed: dict[str, int] = field(default_factory=dict)
-    """By constant, how many values became zero."""
+    target: ir.DataType = FLOAT
+    narrowed: dict[str, ir.TensorProtocol] = field(default_factory=dict, repr=False)
+    """By name, the fp32 constants that got the `target` type. They are read only when something asks for them."""
+
+    @functools.cached_property
+    def _losses(self) -> dict[str, weights.Loss]:
+        return {name: weights.loss(constant, self.target) for name, constant in self.narrowed.items()}
+
+    @property
+    def clamped(self) -> dict[str, int]:
+        """By constant, how many finite values lay beyond the type's range."""
+        return {name: loss.clamped for name, loss in self._losses.items() if loss.clamped}
+
+    @property
+    def flushed(self) -> dict[str, int]:
+        """By constant, how many values became zero."""
+        return {name: loss.flushed for name, loss in self._losses.items() if loss.flushed}
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
@@ -88,17 +100,10 @@ def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterabl
         types = element_types(graph)
         marked |= {walk.label(node) for node in graph.graph if all(types.get(v) == FLOAT for v in node.outputs)}
         graph = upcast(graph)
-    result = Retyped(graph.clone())
+    result = Retyped(graph.clone(), target)
     result.graph.ir_version = max(result.graph.ir_version, 4)  # from which on weights need not be inputs
     _Pass(result, target, marked).rewrite(result.graph.graph, target)
     return result
-
-
-def clamp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`values` itself, unless some are finite and beyond the range of `dtype`."""
-    largest = values.dtype.type(ml_dtypes.finfo(dtype).max)
-    beyond = np.isfinite(values) & (np.abs(values) > largest)
-    return np.where(beyond, np.copysign(largest, values), values) if beyond.any() else values
 
 
 @dataclass
@@ -121,7 +126,6 @@ class _Pass:
         self._kept = fp32_regions.shape_arithmetic(model.graph)
         self._kept |= {node for node in walk.all_nodes(model.graph) if walk.label(node) in marked}
         self._names = editing.Names(model.graph)
-        self._lazily = is_large(model)
         self._tensors: dict[ir.Value, _Tensor] = {}
         self._cursor: dict[ir.Graph, ir.Node | None] = {}
         """For each graph, the node before which a cast goes."""
@@ -220,14 +224,5 @@ class _Pass:
         return version
 
     def _narrow(self, name: str, constant: ir.TensorProtocol) -> ir.TensorProtocol:
-        dtype = self._target.numpy()
-        values = constant.numpy()
-        within = clamp(values, dtype)
-        if within is not values:
-            self._result.clamped[name] = int(np.count_nonzero(np.abs(within) < np.abs(values)))
-        narrowed = np.asarray(within).astype(dtype)
-        if flushed := np.count_nonzero(within) - np.count_nonzero(narrowed.view(np.uint16) & 0x7FFF):
-            self._result.flushed[name] = int(flushed)
-        if self._lazily:
-            return editing.converted(constant, self._target, lambda wide: np.asarray(clamp(wide, dtype)).astype(dtype))
-        return ir.Tensor(narrowed, self._target)
+        self._result.narrowed[name] = constant
+        return weights.Converted(constant, self._target)

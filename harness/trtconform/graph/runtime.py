@@ -16,12 +16,18 @@ IR_VERSION = 10
 _BF16_CAST_OPSET = 13
 
 
-def open_session(model: ir.Model | onnx.ModelProto, *, threads: int = 1) -> onnxruntime.InferenceSession:
-    """A session that computes the nodes as they are written. It may lower the IR version of `model`."""
+def open_session(
+    model: ir.Model | onnx.ModelProto, *, threads: int = 1, arena: bool = True
+) -> onnxruntime.InferenceSession:
+    """A session that computes the nodes as they are written. It may lower the IR version of `model`.
+
+    With an `arena` it keeps the memory of its largest run.
+    """
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = arena
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     start = functools.partial(onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"])

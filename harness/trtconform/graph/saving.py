@@ -18,7 +18,8 @@ _SMALL = 64
 """Values. Shape inference reads such weights, so they always stay in the message."""
 
 
-def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+def weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    """The initializers of all graphs, with their values."""
     for graph in walk.all_graphs(model.graph):
         yield from (
             (value, value.const_value) for value in graph.initializers.values() if value.const_value is not None
@@ -27,7 +28,7 @@ def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
 
 def is_large(model: ir.Model) -> bool:
     """Whether the weights need a file of their own."""
-    return sum(tensor.nbytes for _, tensor in _weights(model)) > IN_MEMORY_UP_TO
+    return sum(tensor.nbytes for _, tensor in weights(model)) > IN_MEMORY_UP_TO
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -68,7 +69,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 def skeleton(model: ir.Model) -> onnx.ModelProto:
     """A message in which all but the smallest weights have a type and a shape, and no values."""
     light = model.clone()
-    for value, tensor in _weights(light):
+    for value, tensor in weights(light):
         if tensor.size > _SMALL:
             shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor("absent", 0, 0, tensor.dtype, shape=shape, name=walk.name_of(value))

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtconform.graph import editing, walk
 from trtconform.graph.editing import Names, NewNodes
 from trtconform.graph.types import FLOAT, HALF_TYPES, TYPE_ATTRIBUTES, Types, element_types, is_standard
+from trtconform.graph.weights import Converted
 
 TENSOR_CORE_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 ROUNDING_ATTRIBUTE = "trtconform/rounding"
@@ -24,7 +25,7 @@ def widen(model: ir.Model, narrow: Collection[ir.DataType], wide: ir.DataType) -
     def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype not in narrow:
             return tensor
-        return editing.converted(tensor, wide, lambda values: values.astype(wide.numpy()))
+        return Converted(tensor, wide)
 
     for graph in walk.all_graphs(model.graph):
         for value in walk.defined(graph).values():

@@ -1,5 +1,6 @@
 """The baseline, and repeats of it that show how far the results of sound engines scatter."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,22 +10,29 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import seeded, tensors
+from trtconform._util import resources
 from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.compare.budget import Budget, measure_budget
 from trtconform.compare.limits import ONE_ROUNDING, TANH_ERROR, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
 from trtconform.execution.world import World
-from trtconform.graph import quantized
+from trtconform.graph import quantized, saving
 from trtconform.graph.perturb import APPROXIMATED, OPERANDS, Perturber, Site
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, numpy_type
 from trtconform.graph.widen import emulate
 from trtconform.precision import Precision
+from trtconform.reference.oracle import devices
+from trtconform.reference.oracle.devices import HOST, Device
 from trtconform.reference.oracle.evaluate import Evaluation
+from trtconform.reference.oracle.interpreter import Program, Run
 from trtconform.summation import Summation
 
 Arrays = dict[str, np.ndarray]
+Compute = Callable[[Arrays], Arrays]
 
+_SHARE_FOR_A_SESSION = 16
+"""Of the host's memory. Weights that take more in float32 are streamed."""
 _SMALL_BELOW = 64
 """An output of fewer values is too small to show the size of its own errors."""
 _REPEATS = range(3, 9)
@@ -43,6 +51,8 @@ class Runs:
     repeats: list[Arrays] = field(default_factory=list)
     truncated: list[Arrays] = field(default_factory=list)
     least_noise: Mapping[str, float] = field(default_factory=dict)
+    device: Device = HOST
+    """Where they were computed."""
 
     def only(self, name: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> "Runs":
         """One output's, without the runs that gave it another shape."""
@@ -51,7 +61,7 @@ class Runs:
             [{name: change(run[name])} for run in runs if run[name].shape == shape]
             for runs in (self.repeats, self.truncated)
         )
-        return Runs({name: change(self.baseline[name])}, repeats, truncated, self.least_noise)
+        return Runs({name: change(self.baseline[name])}, repeats, truncated, self.least_noise, self.device)
 
     def budget(
         self, name: str, oracle: tensors.Tensor, dtype: np.dtype, summation: Summation, ceiling: float | None
@@ -82,36 +92,62 @@ class Baseline:
         if quantizes:
             quantized.dither(emulation)
         self._sites = perturber.sites
-        self._engine = CpuEngine(emulation, self.signature, World())
+        self._emulation = emulation
+
+    @functools.cached_property
+    def _engine(self) -> CpuEngine:
+        return CpuEngine(self._emulation, self.signature, World())
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self._emulation, wide=False)
 
     def runs(self, inputs: tensors.Tensors, evaluation: Evaluation) -> Runs:
         """All the runs that a budget is measured on. `evaluation` is the oracle's, for the same inputs."""
+        with np.errstate(all="ignore"):
+            return devices.compute(evaluation.device, functools.partial(self._runs, inputs, evaluation))
+
+    def _runs(self, inputs: tensors.Tensors, evaluation: Evaluation, device: Device) -> Runs:
+        compute = self._computer(device, evaluation)
+        feeds = {name: device.put(array) for name, array in self.feeds(inputs).items()}
         small = [
             name
             for name, port in self.signature.outputs.items()
             if tensors.is_float(port.dtype) and 0 < evaluation.values[name].size < _SMALL_BELOW
         ]
         count = int(np.clip(_WORK_OF_REPEATS / max(1, evaluation.work), _REPEATS[0], _REPEATS[-1]))
-        repeats = [self._run(inputs, self._rounded_anew(run)) for run in range(count if self._sites else 0)]
+        repeats = [compute(feeds | self._sizes(self._rounded_anew(run))) for run in range(count if self._sites else 0)]
         truncated = []
         if self._can_truncate(evaluation):
             for run in range(_REPEATS[-1] if small else _TRUNCATED_RUNS):
-                truncated.append(self._run(inputs, self._truncating(run, evaluation)))
+                truncated.append(compute(feeds | self._sizes(self._truncating(run, evaluation))))
         ports = self.signature.outputs
-        plain = {name: tensors.convert(array, ports[name].dtype) for name, array in self._run(inputs, {}).items()}
-        return Runs(plain, repeats, truncated, self._least_noise(inputs, evaluation.values, small))
+        plain = {name: tensors.convert(array, ports[name].dtype) for name, array in compute(feeds).items()}
+        return Runs(plain, repeats, truncated, self._least_noise(compute, inputs, evaluation.values, small), device)
 
-    def _run(self, inputs: tensors.Tensors, sizes: Mapping[str, float]) -> Arrays:
+    def _computer(self, device: Device, evaluation: Evaluation) -> Compute:
+        """On the host one session is the fastest, where it can hold all weights and attention's scores."""
+        held = sum(tensor.nbytes for _, tensor in saving.weights(self._emulation))
+        if device is HOST and not evaluation.in_blocks and held <= resources.memory() // _SHARE_FOR_A_SESSION:
+            return self._engine.compute
+        return lambda feeds: Run(self._program, device).outputs(feeds, self.signature.outputs)
+
+    def feeds(self, inputs: tensors.Tensors) -> Arrays:
+        """What the plain run is fed."""
         halves = (Precision.FP16.dtype, Precision.BF16.dtype)
         feeds = {
             name: array.astype(np.float32) if array.dtype in halves else array
             for name, array in self.signature.conform(inputs).items()
         }
+        return feeds | self._sizes({})
+
+    def _sizes(self, sizes: Mapping[str, float]) -> Arrays:
+        feeds = {}
         for site in self._sites:
             for name, neutral in ((site.amplitude, 0.0), (site.frequency, 0.0), (site.gain, 1.0), (site.grid, 1.0)):
                 if name:
                     feeds[name] = np.array(sizes.get(name, neutral), np.float32)
-        return self._engine.compute(feeds)
+        return feeds
 
     def _rounded_anew(self, run: int) -> dict[str, float]:
         """Each product's operand moves by a little less than a rounding. All later roundings then fall otherwise."""
@@ -156,14 +192,16 @@ class Baseline:
                 sizes[site.amplitude] = _PEAK * TRUNCATION_SCATTER * shrinkage
         return sizes
 
-    def _least_noise(self, inputs: tensors.Tensors, exact: tensors.Tensors, small: list[str]) -> dict[str, float]:
+    def _least_noise(
+        self, compute: Compute, inputs: tensors.Tensors, exact: tensors.Tensors, small: list[str]
+    ) -> dict[str, float]:
         """The error of a single number can be tiny by luck. Dithering the inputs makes every rounding fall anew."""
         if not small or not any(tensors.is_float(values.dtype) for values in inputs.values()):
             return {}
         errors: dict[str, list[float]] = {name: [] for name in small}
         for run in range(7):
             dithered = {name: self._dithered(values, f"dither/{name}/{run}") for name, values in inputs.items()}
-            outputs = self._run(dithered, {})
+            outputs = compute(self.feeds(dithered))
             for name in small:
                 if outputs[name].shape == exact[name].shape:
                     with np.errstate(invalid="ignore"):

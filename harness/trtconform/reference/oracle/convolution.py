@@ -6,6 +6,27 @@ from typing import Any
 import numpy as np
 
 
+def padding(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    **_: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """What a convolution or a pool adds before and after each spatial axis."""
+    rank = len(sizes)
+    if not auto_pad.startswith("SAME"):
+        before, after = np.array(pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank).reshape(2, rank)
+        return before, after
+    step = np.array(strides or [1] * rank)
+    reach = (np.array(kernel) - 1) * (dilations or 1) + 1
+    needed = np.maximum(0, (-(-np.array(sizes) // step) - 1) * step + reach - sizes)
+    before = needed // 2 if auto_pad == "SAME_UPPER" else needed - needed // 2
+    return before, needed - before
+
+
 def conv(
     x: np.ndarray,
     weights: np.ndarray,
@@ -23,11 +44,7 @@ def conv(
     sizes = np.array(x.shape[2:])
     step, spacing = (np.array(setting or [1] * rank) for setting in (strides, dilations))
     reach = (np.array(weights.shape[2:]) - 1) * spacing + 1
-    before, after = np.array(pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank).reshape(2, rank)
-    if auto_pad.startswith("SAME"):
-        needed = np.maximum(0, (-(-sizes // step) - 1) * step + reach - sizes)
-        before = needed // 2 if auto_pad == "SAME_UPPER" else needed - needed // 2
-        after = needed - before
+    before, after = padding(x.shape[2:], weights.shape[2:], auto_pad, dilations, pads, strides)
     places = (sizes + before + after - reach) // step + 1
     if (places < 1).any() or x.shape[1] != weights.shape[1] * group:
         raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")

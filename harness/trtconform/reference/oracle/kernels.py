@@ -1,76 +1,147 @@
-"""One node in float64: by a plugin's reference, an override, ONNX Runtime or onnx.reference, or else in float32."""
+"""One node: in torch if its inputs are, or else by a plugin's reference, NumPy, ONNX Runtime or onnx.reference."""
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx import TensorProto, helper
-from onnx.reference import ReferenceEvaluator
 
+from trtconform import tensors
 from trtconform.errors import BuildError
 from trtconform.graph import walk
-from trtconform.graph.runtime import newest_opset, open_session
-from trtconform.graph.types import onnx_type
+from trtconform.graph.types import FLOAT, numpy_type
+from trtconform.graph.widen import ROUNDING_ATTRIBUTE
 from trtconform.plugins import catalog, reference
 from trtconform.plugins.plugin import field_values
-from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES, REFERENCE_ONLY
+from trtconform.reference.oracle.attention import attention
+from trtconform.reference.oracle.devices import HOST
+from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES
+from trtconform.reference.oracle.runners import RUNNERS, Form
 
-_INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
+_BLAS_FROM = 1 << 16
+"""Values. A product that reads so many is faster in NumPy than in ONNX Runtime."""
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+"""ONNX Runtime can neither take nor return their narrowest types."""
+_BFLOAT16 = numpy_type(ir.DataType.BFLOAT16)
 
 
 class Kernel:
-    """Computes one node. Its ONNX Runtime session has `threads` threads for as long as the kernel lives."""
+    """Computes one node: exactly in float64 if `wide`, and else in float32 as the cpu backend does."""
 
-    def __init__(self, node: ir.Node, opsets: Mapping[str, int], threads: int = 1) -> None:
+    def __init__(self, node: ir.Node, opsets: Mapping[str, int], *, wide: bool = True) -> None:
         self.node = node
-        self.threads = threads
-        self.opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in opsets.items()}
-        self.source = "override" if node.op_type in OVERRIDES and not node.domain else ""
-        """What computes the node; decided by the first run."""
+        self.source = ""
+        """What computed the node last."""
         self.plugin = catalog.with_reference(node) if catalog.needs_reference(node) else None
         self.exact = node.op_type not in FLOAT32_INSIDE
-        self._runner: Any = None
+        self._operator = "" if node.domain or self.plugin else node.op_type
+        self._opsets = opsets
+        self._wide = wide
+        self._count = len(node.outputs)
+        self._named = [index for index, value in enumerate(node.outputs) if value.name]
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """`inputs` has None where an optional one is left out. The results are those of the named outputs."""
-        results = list(self._compute(inputs))
+        """The results of the named outputs. They may share memory with `inputs`, so write to neither.
+
+        `inputs` has None where an optional one is left out. If some are torch tensors, the node is computed on their
+        device if it is mapped to torch. Otherwise the results are NumPy arrays.
+        """
+        if self._operator in ("Shape", "Size") or (self._operator == "Identity" and inputs[0] is not None):
+            return [self._without_values(inputs[0])]
+        if any(map(tensors.is_torch, inputs)):
+            if (results := self._in_torch(inputs)) is not None:
+                return results
+            inputs = [tensors.to_host(value) if tensors.is_torch(value) else value for value in inputs]
+        results = list(self._on_host(inputs))
         for index, result in enumerate(results):
             if isinstance(result, np.ndarray | np.generic):
-                results[index] = np.asarray(result, np.float64 if result.dtype == np.float32 else None)
-                self.exact &= result.dtype != np.float32
+                widened = self._wide and result.dtype == np.float32
+                results[index] = np.asarray(result, np.float64 if widened else None)
+                self.exact &= not widened
         return results
 
-    def _compute(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    @functools.cached_property
+    def _attributes(self) -> dict[str, Any]:
+        return walk.attributes(self.node)
+
+    @functools.cached_property
+    def _form(self) -> Form:
+        return Form.of(self.node, self._opsets, wide=self._wide)
+
+    def _without_values(self, x: Any) -> Any:
+        if self._operator == "Identity":
+            return x
+        if self._operator == "Size":
+            return np.array(math.prod(x.shape), np.int64)
+        return np.array(x.shape[self._attributes.get("start") : self._attributes.get("end")], np.int64)
+
+    def _in_torch(self, inputs: Sequence[Any]) -> list[Any] | None:
+        import torch
+
+        from trtconform.reference.oracle import torch_ops
+
+        attributes = self._attributes | {"num_outputs": self._count} if self._operator == "Split" else self._attributes
+        try:
+            results = torch_ops.run(self._operator, self._opsets.get("") or self._opsets["ai.onnx"], inputs, attributes)
+            named = [results[index] for index in self._named]
+        except torch.OutOfMemoryError:
+            raise
+        except torch_ops.NOT_MAPPED:
+            return None
+        self.source = "torch"
+        return named
+
+    def _on_host(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if self.plugin:
-            return reference.compute(self.plugin, inputs, field_values(self.node), count=len(self.node.outputs))
-        if self.source == "override":
-            try:
-                results = OVERRIDES[self.node.op_type](*inputs, **walk.attributes(self.node))
-            except ValueError as error:
-                raise self._refusal([str(error)]) from None
-            return [np.asarray(result) for value, result in zip(self.node.outputs, results, strict=False) if value.name]
-        feeds = {walk.name_of(value): array for value, array in zip(self.node.inputs, inputs, strict=True) if value}
-        if self._runner is not None:
-            return self._runner.run(None, feeds)
+            return self._by_reference_function(inputs)
+        try:
+            results = self._in_numpy(inputs)
+        except ValueError as error:
+            raise self._refusal([str(error)]) from None
+        if results is not None:
+            return [np.asarray(results[index]) for index in self._named]
         failures = []
-        for source, open_runner in (
-            ("onnxruntime", self._in_runtime),
-            ("onnx.reference", self._in_reference),
-            ("onnxruntime in float32", self._in_float32),
-        ):
+        for source, run in RUNNERS.items():
             try:
-                runner = open_runner(feeds)
-                results = runner.run(None, feeds)
+                results = run(self._form, inputs)
+            except MemoryError:
+                raise
             except Exception as error:  # either library may raise anything for a node that it cannot do
                 failures.append(f"{source}: {str(error).strip()[:300]}")
                 continue
             self.source = source
-            self._runner = runner
             return results
         raise self._refusal(failures[:2])
+
+    def _in_numpy(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        operator = self._operator
+        self.source = "override"
+        if operator in OVERRIDES and self._wide:
+            return OVERRIDES[operator](*inputs, **self._attributes)
+        if operator in _QUANTIZERS:
+            return _in_float32(OVERRIDES[operator](*inputs, **self._attributes))
+        if operator == "Constant" and "value" in self.node.attributes:
+            return [self.node.attributes["value"].as_tensor().numpy()]
+        if operator == "Cast" and _BFLOAT16 in (inputs[0].dtype, numpy_type(self._attributes["to"])):
+            return [tensors.convert(inputs[0], numpy_type(self._attributes["to"]))]
+        if operator == "Transpose" and inputs[0].size >= _BLAS_FROM:
+            return [inputs[0].transpose(self._attributes.get("perm"))]
+        if operator == "MatMul" and inputs[0].dtype.kind == "f" and inputs[0].size + inputs[1].size >= _BLAS_FROM:
+            return [np.matmul(*inputs)]
+        if operator == "Attention" and max(self._named) < 3 and _scores(*inputs[:5]) > HOST.block:
+            self.source = "blocks"
+            return attention(*inputs, block=HOST.block, **self._attributes)
+        return None
+
+    def _by_reference_function(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        assert self.plugin is not None
+        fields = field_values(self.node)
+        if self._wide:
+            return reference.compute(self.plugin, inputs, fields, count=self._count)
+        rounding = numpy_type(fields.pop(ROUNDING_ATTRIBUTE, FLOAT))
+        return _in_float32(reference.compute(self.plugin, inputs, fields, rounding, count=self._count))
 
     def _refusal(self, failures: list[str]) -> BuildError:
         return BuildError(
@@ -78,45 +149,14 @@ class Kernel:
             "give the case a reference of its own.\n  " + "\n  ".join(failures)
         )
 
-    def _model(self, feeds: dict[str, Any], opsets: dict[str, int]) -> onnx.ModelProto:
-        inputs = [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()]
-        node = ir.serde.serialize_node(self.node)
-        for attribute in node.attribute:
-            if attribute.name in _INNER_TYPE_ATTRIBUTES:
-                attribute.i = TensorProto.DOUBLE
-        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-        return helper.make_model(helper.make_graph([node], "node", inputs, outputs), opset_imports=imports)
 
-    def _in_runtime(self, feeds: dict[str, Any]) -> Any:
-        opset = self.opsets.get("", newest_opset())
-        if self.node.op_type in REFERENCE_ONLY:
-            raise NotImplementedError("not exact in float64")
-        if opset > newest_opset() and onnx.defs.get_schema(self.node.op_type, opset).since_version > newest_opset():
-            raise NotImplementedError(f"opset {opset} is too new")
-        return open_session(self._model(feeds, self.opsets | {"": min(opset, newest_opset())}), threads=self.threads)
-
-    def _in_float32(self, feeds: dict[str, Any]) -> Any:
-        """The last resort. Its results are float32, by which the oracle knows to say so."""
-        session = self._in_runtime(_narrowed(feeds))
-        return SimpleNamespace(run=lambda names, feed: session.run(names, _narrowed(feed)))
-
-    def _in_reference(self, feeds: dict[str, Any]) -> Any:
-        evaluator = ReferenceEvaluator(self._model(feeds, self.opsets))
-        for operator in evaluator.rt_nodes_:  # arithmetic on an attribute held as a NumPy float32 is done in float32
-            vars(operator).update(
-                {name: float(value) for name, value in vars(operator).items() if isinstance(value, np.float32)}
-            )
-        return evaluator
+def _in_float32(results: Sequence[Any]) -> list[Any]:
+    return [
+        tensors.convert(result, np.dtype(np.float32)) if result.dtype == np.float64 else result for result in results
+    ]
 
 
-def _narrowed(feeds: dict[str, Any]) -> dict[str, Any]:
-    wide = [name for name, value in feeds.items() if getattr(value, "dtype", None) == np.float64]
-    return feeds | {name: feeds[name].astype(np.float32) for name in wide}
-
-
-def _type_of(value: Any) -> onnx.TypeProto:
-    if isinstance(value, list):
-        element = onnx_type(value[0].dtype) if value else TensorProto.DOUBLE
-        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
-    return helper.make_tensor_type_proto(onnx_type(value.dtype), value.ndim * [None])
+def _scores(query: Any, key: Any, _value: Any, _mask: Any = None, past_key: Any = None) -> int:
+    """About how many an Attention has. Heads that are packed into the last axis are taken to be 64 wide."""
+    keys = key.shape[-2] + (0 if past_key is None else past_key.shape[-2])
+    return keys * query.size // (64 if query.ndim == 3 else max(1, query.shape[-1]))

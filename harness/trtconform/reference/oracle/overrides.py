@@ -11,7 +11,7 @@ from trtconform.reference.oracle.convolution import conv
 from trtconform.reference.oracle.quantization import dequantize, quantize
 
 Override = Callable[..., Sequence[np.ndarray]]
-_EPSILON = float(np.float32(1e-5))  # attributes are float32, and so are their defaults
+EPSILON = float(np.float32(1e-5))  # attributes are float32, and so are their defaults
 
 
 def _erf(x: np.ndarray) -> list[np.ndarray]:
@@ -42,7 +42,7 @@ def _layer_norm(
     bias: np.ndarray | None = None,
     *,
     axis: int = -1,
-    epsilon: float = _EPSILON,
+    epsilon: float = EPSILON,
     **_: Any,
 ) -> list[np.ndarray]:
     mean = x.mean(_trailing(x, axis), keepdims=True)
@@ -51,13 +51,13 @@ def _layer_norm(
 
 
 def _rms_norm(
-    x: np.ndarray, scale: np.ndarray, *, axis: int = -1, epsilon: float = _EPSILON, **_: Any
+    x: np.ndarray, scale: np.ndarray, *, axis: int = -1, epsilon: float = EPSILON, **_: Any
 ) -> list[np.ndarray]:
     return [x / np.sqrt(np.square(x).mean(_trailing(x, axis), keepdims=True) + epsilon) * scale]
 
 
 def _group_norm(
-    x: np.ndarray, scale: np.ndarray, bias: np.ndarray, *, num_groups: int = 0, epsilon: float = _EPSILON, **_: Any
+    x: np.ndarray, scale: np.ndarray, bias: np.ndarray, *, num_groups: int = 0, epsilon: float = EPSILON, **_: Any
 ) -> list[np.ndarray]:
     """With no `num_groups` it is instance normalization. Scale and bias are by channel or, in opset 18, by group."""
     groups = x.reshape(x.shape[0], num_groups or x.shape[1], -1)

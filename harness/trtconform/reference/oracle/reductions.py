@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import tensors
 from trtconform.graph import walk
 from trtconform.graph.widen import TENSOR_CORE_OPERATORS
 
@@ -18,10 +19,12 @@ _EXACT = {"ReduceMax", "ReduceMin", "GlobalMaxPool"}
 
 def reduction_length(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
     """How many terms a node adds up for one result."""
-    first = inputs[0] if inputs else None
-    if not isinstance(first, np.ndarray) or first.dtype != np.float64 or not first.size or not first.ndim:
-        return 1
+    first: Any = inputs[0] if inputs else None
     kind = node.op_type
+    if not getattr(first, "ndim", 0) or not (size := math.prod(first.shape)):
+        return 1
+    if hasattr(first, "dtype") and tensors.dtype_of(first) != np.float64:  # deferred scores have no type
+        return 1
     attributes = walk.attributes(node)
     if kind == "MatMul":
         return first.shape[-1]
@@ -30,7 +33,7 @@ def reduction_length(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
     if kind == "Conv":
         return math.prod(inputs[1].shape[1:])
     if kind == "ConvTranspose":
-        return inputs[1].size // inputs[1].shape[1]
+        return math.prod(inputs[1].shape) // inputs[1].shape[1]
     if kind == "AveragePool":
         return math.prod(attributes["kernel_shape"])
     if kind in _ALONG_ONE_AXIS:
@@ -38,11 +41,11 @@ def reduction_length(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
     if kind in _FROM_AN_AXIS_ON:
         return math.prod(first.shape[attributes.get("axis", -1) :])
     if kind in ("InstanceNormalization", "GroupNormalization"):
-        return first.size // (first.shape[0] * attributes.get("num_groups", first.shape[1]))
+        return size // (first.shape[0] * attributes.get("num_groups", first.shape[1]))
     if kind == "CumSum":
         return first.shape[int(inputs[1].item())]
     if kind.startswith(("Reduce", "Global")) and kind not in _EXACT:
-        return first.size // max(1, np.size(result))
+        return size // max(1, math.prod(result.shape))
     if kind in ("Einsum", "Attention", "LSTM", "GRU", "RNN"):
-        return max(max(array.shape, default=1) for array in inputs if isinstance(array, np.ndarray))
+        return max(max(array.shape, default=1) for array in inputs if array is not None)
     return 1

@@ -1,0 +1,105 @@
+"""Where the oracle and the baseline keep their tensors: in NumPy on the host, or in torch on the GPU."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from trtconform import tensors
+from trtconform.backends import machine
+from trtconform.errors import InputError, SetupError
+from trtconform.graph import saving
+
+CHOICE = "TRTCONFORM_REFERENCE"
+HEAVY_FROM = 1 << 22
+"""Values, of weights and inputs together. For fewer, starting torch and CUDA takes longer than it saves."""
+
+T = TypeVar("T")
+
+
+class Device:
+    """The host, where ONNX Runtime and NumPy compute."""
+
+    name = "ONNX Runtime"
+    block = 1 << 21
+    """The most attention scores that exist at once."""
+    out_of_memory: tuple[type[Exception], ...] = ()
+    """The errors after which the host takes over."""
+
+    def put(self, array: Any) -> Any:
+        """`array` on this device, if it is a float tensor that is large enough to be worth it."""
+        return array
+
+    def weight(self, tensor: ir.TensorProtocol) -> Any:
+        """A weight's values, as `put` would place them."""
+        return tensor.numpy()
+
+    def computing(self) -> contextlib.AbstractContextManager[object]:
+        """The settings under which the calling thread computes exactly here."""
+        return contextlib.nullcontext()
+
+    def release(self) -> None:
+        """Give back the memory that holds no tensor."""
+
+
+HOST = Device()
+
+
+def is_heavy(model: ir.Model, inputs: tensors.Tensors) -> bool:
+    """Whether evaluating the model is real work."""
+    values = sum(tensor.size for _, tensor in saving.weights(model))
+    values += sum(math.prod(getattr(array, "shape", ())) for array in inputs.values())
+    return values >= HEAVY_FROM
+
+
+def uses_gpu() -> bool:
+    """Whether heavy work goes to a GPU. torch is not imported to find out."""
+    return _choice() != "cpu" and bool(machine.gpus()) and machine.installed("torch")
+
+
+def choose(model: ir.Model, inputs: tensors.Tensors) -> Device:
+    """The GPU for heavy work, if there is one that torch can use. TRTCONFORM_REFERENCE may say ``cpu`` or ``gpu``."""
+    forced = _choice() == "gpu"
+    device = _gpu() if (forced or is_heavy(model, inputs)) and uses_gpu() else HOST
+    if forced and device is HOST:
+        raise SetupError(
+            f"{CHOICE} is gpu, and there is no GPU that torch can use. Unset it, or run trtconform doctor."
+        )
+    return device
+
+
+def compute(device: Device, work: Callable[[Device], T]) -> T:
+    """`work` on the device or, if its memory runs out, on the host."""
+    try:
+        with device.computing():
+            return work(device)
+    except device.out_of_memory:
+        pass
+    finally:
+        device.release()
+    return work(HOST)
+
+
+def _choice() -> str:
+    choice = os.environ.get(CHOICE, "").strip().lower() or "auto"
+    if choice not in ("auto", "cpu", "gpu"):
+        raise InputError(f"{CHOICE} is {choice!r}. Use auto, cpu or gpu.")
+    return choice
+
+
+def _gpu() -> Device:
+    import torch
+
+    return in_torch(f"cuda:{torch.cuda.current_device()}") if torch.cuda.is_available() else HOST
+
+
+@functools.cache
+def in_torch(name: str) -> Device:
+    """The device that torch knows by this name."""
+    from trtconform.reference.oracle.torch_device import TorchDevice
+
+    return TorchDevice(name)

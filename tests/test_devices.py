@@ -1,0 +1,259 @@
+"""torch computes what ONNX Runtime does, and attention in blocks what attention does whole."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+import zoo
+from onnx import TensorProto
+
+from trtconform import GraphBuilder, Precision, retype, tensors
+from trtconform.errors import BuildError, InputError, SetupError
+from trtconform.graph.loading import load_graph
+from trtconform.graph.weights import Converted
+from trtconform.reference.baseline import Baseline
+from trtconform.reference.oracle import devices, torch_ops
+from trtconform.reference.oracle.attention import attention
+from trtconform.reference.oracle.evaluate import Oracle
+from trtconform.reference.oracle.kernels import Kernel
+
+PLACES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+UNARY = """Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sin Sqrt Tanh IsNaN Swish HardSwish
+    HardSigmoid LeakyRelu GlobalAveragePool"""
+BINARY = "Add Sub Mul Div Sum Max Min Pow Equal Less LessOrEqual Greater GreaterOrEqual"
+
+
+def forms(random):
+    """For every mapped operator, a node with random shapes and attributes: its name, inputs and attributes."""
+
+    def sizes(count, low=1, high=5):
+        return random.integers(low, high, count).tolist()
+
+    def values(*shape):
+        return 3 * random.standard_normal(shape)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    def whole(*numbers):
+        return np.array(numbers, np.int64)
+
+    x = values(*sizes(4, 2))
+    axis = int(random.integers(-4, 4))
+    other = values(*(pick(1, size) for size in x.shape[pick(0, 1, 3) :]))
+    channels = values(x.shape[1])
+    yield from ((name, [x], {}) for name in UNARY.split())
+    yield from ((name, [x, other], {}) for name in BINARY.split())
+    yield from ((name, [x > 0, other > 0], {}) for name in ("And", "Or"))
+    yield from ((name, [x], {"axis": axis}) for name in ("Softmax", "LogSoftmax", "Flatten"))
+    for name in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"):
+        yield name, [x, *pick([], [whole(axis)], [whole(0, -1)])], {"keepdims": pick(0, 1)}
+    yield "Not", [x > 0], {}
+    yield "Pow", [x, np.array(pick(2.0, 3.0, 2, -1))], {}
+    yield "Gelu", [x], {"approximate": pick("none", "tanh")}
+    yield "Clip", [x, pick(None, np.array(-1.0)), np.array(pick(-2.0, 2.0))], {}
+    yield "Where", [other > 0, x, np.array(-np.inf)], {}
+    yield "Cast", [pick(x, x > 0)], {"to": pick(TensorProto.BOOL, TensorProto.DOUBLE)}
+    yield "MatMul", [x, values(x.shape[-1], *pick([], [3]))], {}
+    yield "Gemm", [values(3, 3), values(3, 3), values(3)], {"transA": pick(0, 1), "transB": pick(0, 1), "beta": 0.5}
+    yield "Einsum", [x, x], {"equation": "bhid,bhjd->bhij"}
+    yield "LayerNormalization", [x, values(*x.shape[axis:]), pick(None, values(*x.shape[axis:]))], {"axis": axis}
+    yield "RMSNormalization", [x, values(*x.shape[axis:])], {"axis": axis, "epsilon": 0.25}
+    yield "InstanceNormalization", [x, channels, -channels], {}
+    yield "GroupNormalization", [x, channels, -channels], {"num_groups": pick(1, len(channels))}
+    yield "BatchNormalization", [x, channels, -channels, 2 * channels, channels**2], {}
+    yield "Reshape", [x, pick(whole(0, -1), whole(-1), whole(0, 0, 1, -1))], {}
+    yield "Transpose", [x], pick({}, {"perm": random.permutation(4).tolist()})
+    yield "Squeeze", [x[:, :1, :, :1], *pick([], [whole(-1)], [whole(3, 1)])], {}
+    yield "Unsqueeze", [x, pick(whole(axis), whole(-1, 0), whole(4, 1))], {}
+    yield "Expand", [other, whole(*x.shape[:-1], 1)], {}
+    yield "Concat", [x, -x], {"axis": axis}
+    yield "Slice", [x, whole(pick(-9, -1, 0, 1)), whole(pick(-1, 2, 2**63 - 1)), whole(axis), whole(pick(1, 2))], {}
+    yield "Split", [x, whole(1, x.shape[axis] - 1)], {"axis": axis}
+    yield "Gather", [x, random.integers(-2, 2, pick((), (3,), (2, 2)))], {"axis": axis}
+    yield "Pad", [x, whole(*sizes(8, 0, 3)), pick(None, np.array(1.5))], {}
+
+    rank = pick(1, 2, 3)
+    group = pick(1, 2, 4)
+    image = values(2, 4, *sizes(rank, 6, 9))
+    kernel = sizes(rank, 2, 4)
+    padding = pick({"pads": sizes(2 * rank, 0, 2)}, {"auto_pad": pick("SAME_UPPER", "SAME_LOWER", "VALID")})
+    steps = {"strides": sizes(rank, 1, 3)}
+    spread = {"dilations": sizes(rank, 1, 3), "group": group}
+    yield "Conv", [image, values(8, 4 // group, *kernel), pick(None, values(8))], padding | steps | spread
+    pooling = {"kernel_shape": kernel, "pads": sizes(2 * rank, 0, 2)} | steps
+    yield "MaxPool", [image], pooling
+    yield "AveragePool", [image], pooling | {"count_include_pad": pick(0, 1)}
+    upward = {"strides": [2, 3], "pads": sizes(4, 0, 2), "output_padding": sizes(2, 0, 2), "dilations": sizes(2, 1, 3)}
+    yield "ConvTranspose", [values(2, 4, 3, 4), values(4, 3, 2, 3), values(3)], upward
+    yield "Attention", *attention_form(random)
+
+
+def attention_form(random):
+    queries, keys, past = random.integers(2, 7, 3).tolist()
+    packed, causal, cached, masked, softcap = random.integers(2, size=5).tolist()
+    query, key, value = (random.standard_normal((2, *shape, 3)) for shape in ((4, queries), (2, keys), (2, keys)))
+    attributes = {"is_causal": causal, "softcap": 2.0 * softcap}
+    if packed:
+        query, key, value = (x.swapaxes(1, 2).reshape(2, x.shape[2], -1) for x in (query, key, value))
+        attributes |= {"q_num_heads": 4, "kv_num_heads": 2}
+    mask = random.standard_normal((2, 1, queries, keys + cached * past))
+    mask[..., 0] = 1
+    cache = list(random.standard_normal((2, 2, 2, past, 3))) if cached else []
+    return [query, key, value, mask > 0 if masked else mask, *cache], attributes
+
+
+def kernel_for(operator, inputs, attributes):
+    operands = [None if array is None else ir.Value(name=f"x{index}") for index, array in enumerate(inputs)]
+    results = [ir.Value(name=f"y{index}") for index in range(2 if operator == "Split" else 1)]
+    return Kernel(ir.node(operator, operands, attributes, outputs=results), {"": 24})
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_every_mapped_operator_gives_in_torch_what_it_gives_on_the_host(place):
+    seen = set()
+    for seed in range(6):
+        for operator, inputs, attributes in forms(np.random.default_rng(seed)):
+            kernel = kernel_for(operator, inputs, attributes)
+            with np.errstate(all="ignore"):
+                expected = kernel.run(inputs)
+            found = kernel.run([torch.from_numpy(inputs[0].copy()).to(place), *inputs[1:]])
+            assert kernel.source == "torch", (operator, attributes)
+            for ours, theirs in zip(map(tensors.to_host, found), expected, strict=True):
+                tolerance = 1e-6 if operator == "HardSigmoid" else 1e-11  # onnx.reference has float32 defaults
+                message = f"{operator} {attributes}"
+                np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=message, strict=True)
+            seen.add(operator)
+    assert seen == torch_ops.OPERATORS.keys()
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_host_has_the_last_word_on_other_forms_and_on_bad_operands(place):
+    x = torch.arange(6.0, dtype=torch.float64, device=place)
+    backwards = [x, *(np.array([number]) for number in (-1, -9, 0, -1))]
+    assert kernel_for("Slice", backwards, {}).run(backwards)[0].tolist() == [5, 4, 3, 2, 1, 0]
+    with pytest.raises(BuildError, match="cannot compute"):
+        kernel_for("Gather", [x, 0], {}).run([x, np.array([6])])
+    assert x.sum().item() == 15
+
+
+@pytest.mark.parametrize("block", [1, 20, 100])
+def test_the_attention_operator_is_the_same_in_blocks(block):
+    for seed in range(12):
+        inputs, attributes = attention_form(np.random.default_rng(seed))
+        if len(inputs) == 4 and seed % 2:
+            inputs += [None, None, np.array([2, 1])]
+        kernel = kernel_for("Attention", inputs, attributes)
+        (expected,) = kernel.run(inputs)
+        assert kernel.source == "onnx.reference"
+        np.testing.assert_allclose(attention(*inputs, block=block, **attributes)[0], expected, 1e-12, 1e-12)
+
+
+def spelled_out(style, length):
+    """Attention as exporters write it, with its inputs."""
+    op = GraphBuilder(style)
+    shape = [2, 3, length, 4]
+    query, key, value = (op.input(name, shape) for name in "qkv")
+    scores = op("Mul", op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2])), 0.5)
+    if style == "causal":
+        positions = np.arange(length)
+        allowed = op("Expand", op("LessOrEqual", positions[None], positions[:, None]), [2, 1, 1, 1])
+        scores = op("Add", scores, op("Where", allowed, 0.0, -np.inf))
+    if style == "regrouped":
+        scores = op("Reshape", op("Tanh", op("Reshape", scores, [-1, length, length])), op("Shape", scores))
+    if style == "by hand":
+        powers = op("Exp", op("Sub", scores, op("ReduceMax", scores, [-1])))
+        shares = op("Div", powers, op("ReduceSum", powers, [-1]))
+    else:
+        shares = op("Softmax", scores, axis=-2 if style == "by column" else -1)
+    op("MatMul", op("Where", op("IsNaN", shares), 0.0, shares), value, name="y")
+    inputs = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, *shape)), strict=True))
+    return op.model({"y": shape}), inputs
+
+
+def with_block(device, block):
+    device = copy.copy(device)
+    device.block = block
+    return device
+
+
+@pytest.mark.parametrize("place", [None, *PLACES])
+@pytest.mark.parametrize("style", ["plain", "causal", "regrouped", "by hand", "by column"])
+def test_attention_that_is_spelled_out_is_the_same_in_blocks(style, place):
+    model, inputs = spelled_out(style, 50)
+    oracle = Oracle(model)
+    whole = oracle.evaluate(inputs, device=devices.HOST)
+    assert not whole.in_blocks
+    for block in (2000, 6000):
+        found = oracle.evaluate(inputs, device=with_block(devices.in_torch(place) if place else devices.HOST, block))
+        assert found.in_blocks
+        assert (found.summation, found.work) == (whole.summation, whole.work)
+        np.testing.assert_allclose(found.values["y"], whole.values["y"], 1e-12, 1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", ["causal", "regrouped", "by hand"])
+def test_neither_the_oracle_nor_the_baseline_holds_the_scores(style):
+    model, inputs = spelled_out(style, 400)
+    oracle = Oracle(model)
+    baseline = Baseline(retype(model, "bf16").graph, Precision.BF16)
+    tracemalloc.start()
+    evaluation = oracle.evaluate(inputs, device=with_block(devices.HOST, 20_000))
+    runs = baseline.runs(inputs, evaluation)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6 * 400 * 400 * 4
+    np.testing.assert_allclose(tensors.wide(runs.baseline["y"]), evaluation.values["y"], atol=0.1)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("precision", list(Precision))
+def test_the_baseline_has_the_same_noise_in_torch(precision, place):
+    random = np.random.default_rng(0)
+    op = GraphBuilder("mlp")
+    hidden = op("Gelu", op("MatMul", op.input("x", [32, 64]), random.standard_normal((64, 2048)) / 8))
+    op("Softmax", op("MatMul", hidden, random.standard_normal((2048, 64)) / 45), name="y")
+    model = op.model({"y": [32, 64]})
+    inputs = {"x": random.standard_normal((32, 64), np.float32)}
+    errors = []
+    for device in (devices.HOST, devices.in_torch(place)):
+        evaluation = Oracle(model).evaluate(inputs, device=device)
+        runs = Baseline(retype(model, precision).graph, precision).runs(inputs, evaluation)
+        assert runs.device is device
+        outputs = [tensors.wide(run["y"]) for run in (runs.baseline, *runs.repeats, *runs.truncated)]
+        errors.append([np.std(output / evaluation.values["y"]) for output in outputs])
+    np.testing.assert_allclose(*errors, rtol=0.5 if precision == Precision.FP32 else 0.15)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("half", [ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
+def test_a_weight_is_rounded_on_the_device_as_on_the_host(half, place):
+    values = np.random.default_rng(0).integers(0, 1 << 32, 4096, np.uint32).view(np.float32)
+    values[:4] = np.inf, -np.inf, 3.4e38, 65519
+    weight = Converted(Converted(ir.Tensor(np.where(np.isnan(values), 0, values)), half), ir.DataType.DOUBLE)
+    np.testing.assert_array_equal(tensors.to_host(devices.in_torch(place).weight(weight)), weight.numpy(), strict=True)
+
+
+@pytest.mark.gpu
+def test_the_host_takes_over_when_the_gpu_is_full():
+    def work(device):
+        if device is not devices.HOST:
+            torch.empty(1 << 42, device="cuda")
+        return device
+
+    assert devices.compute(devices.in_torch("cuda:0"), work) is devices.HOST
+
+
+def test_the_choice_of_device_is_checked(monkeypatch):
+    model = load_graph(zoo.mlp())
+    assert devices.choose(model, {}) is devices.HOST
+    monkeypatch.setenv(devices.CHOICE, "tpu")
+    with pytest.raises(InputError, match="Use auto, cpu or gpu"):
+        devices.choose(model, {})
+    monkeypatch.setenv(devices.CHOICE, "GPU")
+    if not torch.cuda.is_available():
+        with pytest.raises(SetupError, match="no GPU"):
+            devices.choose(model, {})
