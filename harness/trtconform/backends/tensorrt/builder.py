@@ -59,7 +59,7 @@ class TensorRTBuilder:
         if nodes and self.cut_at_plugins:
             return build_partitioned(model, options, self.compile)
         how = dict.fromkeys((node.op_type for node in nodes), IN_ENGINE)
-        if (plugins := _plugin_versions(model)) is None:
+        if options.anew or (plugins := _plugin_versions(model)) is None:
             return Plan(build(model, options), plugins=how)
         key = {
             "recipe": _RECIPE,
@@ -68,8 +68,7 @@ class TensorRTBuilder:
             "plugins": plugins,
             **self.identity(),
         }
-        if options.watched:  # the plan names the nodes
-            key["nodes"] = [node.name for node in model.graph]
+        key["nodes"] = [node.name for node in model.graph]  # the plan names them
         entry = self.cache.fetch(key, lambda: build(model, options))
         return Plan(entry.data, entry.origin, how)
 

@@ -120,7 +120,7 @@ class Run:
 
     def _rows_looked_up(self, node: ir.Node, values: Values) -> list[Any] | None:
         """For a lookup in a large table of weights: just the rows that it takes, and the indices among those."""
-        table = node.inputs[0] and node.inputs[0].const_value
+        table = walk.reads(node)[0].const_value
         if table is None or node.inputs[0] in values or table.nbytes < weights.SHARED_FROM or node.domain:
             return None
         indices = _on_host(self._fetch(node.inputs[1], values))

@@ -55,7 +55,7 @@ def in_runtime(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:
 
 def in_reference(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:
     """onnx.reference is slow, and has nearly every operator in float64."""
-    return _evaluator(form, _types(inputs)).run(None, _feeds(inputs))
+    return list(_evaluator(form, _types(inputs)).run(None, _feeds(inputs)))
 
 
 def in_float32(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:

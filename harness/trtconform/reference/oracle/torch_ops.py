@@ -50,7 +50,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     source = raw
     if not raw.flags.writeable:  # torch warns of such an array, though it is only read
-        source = np.frombuffer((ctypes.c_uint8 * raw.size).from_address(raw.ctypes.data), np.uint8)
+        source = np.ctypeslib.as_array((ctypes.c_uint8 * raw.size).from_address(raw.ctypes.data))
     return torch.from_numpy(source).to(device, non_blocking=True, copy=True).view(dtype).reshape(array.shape)
 
 
