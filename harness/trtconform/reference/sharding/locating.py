@@ -30,7 +30,9 @@ def locate(
     firsts = [(rank, node) for rank in ranks if (node := rank.first_wrong())]
     if not firsts:
         return _at_the_end(ranks, wrong)
-    rank, node = min(firsts, key=lambda first: first[0].position(first[1]))
+    # A partial sum cannot be recognised once another rank's term of it is wrong.
+    causes = [first for first in firsts if not any(other.is_later(first[1], own) for other, own in firsts)]
+    rank, node = min(causes or firsts, key=lambda first: first[0].position(first[1]))
     alike = [other.number for other, own in firsts if walk.label(own) == walk.label(node)]
     what = f"the {Collective.of(node)} {walk.label(node)!r}" if node.op_type == OP_TYPE else walk.describe(node)
     lines = [f"it first goes wrong on {name_ranks(alike)}, at {what}"]
@@ -50,10 +52,10 @@ class _Rank:
         self.matches: dict[ir.Value, Match] = {}
         self._measured = measured
         self._order = {node: position for position, node in enumerate(self.graph)}
-        self._varying = set(walk.real_inputs(self.graph))
+        self.varying = set(walk.real_inputs(self.graph))
         for node in self.graph:
-            if node.op_type not in ("Shape", "Size") and not self._varying.isdisjoint(walk.reads(node)):
-                self._varying.update(node.outputs)
+            if node.op_type not in ("Shape", "Size") and not self.varying.isdisjoint(walk.reads(node)):
+                self.varying.update(node.outputs)
         self.sent = [walk.reads(node)[0] for node in self.graph if node.op_type == OP_TYPE]
 
     def moments(self, name: str) -> Moments | None:
@@ -74,7 +76,7 @@ class _Rank:
     def first_wrong(self) -> ir.Node | None:
         mended: set[ir.Value] = set()
         for node in reversed(self.graph):
-            if any(value in mended or (value in self.matches and value in self._varying) for value in node.outputs):
+            if any(value in mended or (value in self.matches and value in self.varying) for value in node.outputs):
                 mended.update(node.outputs)
                 if node.op_type not in ("Shape", "Size") and not self._is_constant(node):
                     mended.update(walk.reads(node))
@@ -82,7 +84,7 @@ class _Rank:
             result = node.outputs[0]
             reads_floats = any(self.moments(walk.name_of(value)) for value in walk.reads(node))
             is_float = self.moments(walk.name_of(result)) or (reads_floats and node.op_type == OP_TYPE)
-            if is_float and result in self._varying and result not in mended:
+            if is_float and result in self.varying and result not in mended:
                 return node
         return None
 
@@ -90,6 +92,10 @@ class _Rank:
         """Whether all values of its result are one. Such a tensor matches whatever came before it."""
         moments = self.moments(walk.name_of(node.outputs[0]))
         return moments is not None and moments.sums[1] ** 2 >= (1 - 1e-9) * moments.sums[0] * moments.sums[2]
+
+    def is_later(self, foreign: ir.Node, own: ir.Node) -> bool:
+        """Whether the fellow of another rank's node comes after one of this rank's."""
+        return any(walk.label(node) == walk.label(foreign) for node in self.graph[self._order[own] + 1 :])
 
     def collectives_before(self, node: ir.Node) -> list[ir.Node]:
         return [other for other in self.graph[: self._order[node]] if other.op_type == OP_TYPE]
@@ -117,7 +123,7 @@ def _advice(node: ir.Node, rank: _Rank) -> list[str]:
         return ["Its inputs are the shares of different ranks: the shards are in the wrong order."]
     if node.op_type == "Gemm" and len(matches) == 3 and matches[1].split and not matches[2].split:
         return ["This adds the bias once for every rank. Add it after the all_reduce, or on one rank only."]
-    if len(matches) > 1 and all(match.split for match in matches):
+    if len(matches) > 1 and all(match.split for match in matches) and rank.varying.issuperset(walk.reads(node)):
         return ["If it needs the other ranks' shares too, as attention does of K and V, an all_gather is missing."]
     return []
 
