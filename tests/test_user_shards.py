@@ -83,7 +83,7 @@ def test_right_tensor_shards_have_no_fault(cut):
 @pytest.mark.parametrize(
     ("fault", "where", "advice"),
     [
-        ("missing", "ranks 0, 1, at node 'biased' (Add)", "all_reduce before it"),
+        ("missing", "ranks 0, 1, at node 'biased' (Add)", "all_reduce is missing before it"),
         ("doubled", "ranks 0, 1, at the all_reduce (sum) 'again'", "one too many"),
         ("max", "ranks 0, 1, at the all_reduce (max) 'exchanged'", "reduce_op sum"),
         ("swapped", "ranks 0, 1, at node 'down' (MatMul)", "wrong order"),

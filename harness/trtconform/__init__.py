@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trtconform.graph.retype import retype
     from trtconform.graph.signature import ShapeRange
     from trtconform.layers import LayersVerdict
+    from trtconform.loss import Loss
     from trtconform.parallel.placement import Partial, Replicate, Shard
     from trtconform.parallel.shard import ContextParallel, TensorParallel
     from trtconform.plugins.fields import Field
@@ -59,6 +60,7 @@ _HOMES = {
     "Latency": "pytest_plugin.benchmarks",
     "LayersVerdict": "layers",
     "Library": "plugins.plugin",
+    "Loss": "loss",
     "Mismatch": "errors",
     "Network": "plugins.network",
     "Partial": "parallel.placement",
@@ -106,6 +108,7 @@ __all__ = [
     "Latency",
     "LayersVerdict",
     "Library",
+    "Loss",
     "Mismatch",
     "Network",
     "Partial",

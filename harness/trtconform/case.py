@@ -23,6 +23,7 @@ from trtconform.graph import walk
 from trtconform.graph.aligning import align
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import ModelSource, load_graph
+from trtconform.graph.quantized import is_quantized
 from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Profile, ShapeRange, Signature, ValueRange
 from trtconform.parallel.collectives import collectives, rank_count
@@ -147,7 +148,8 @@ class Case:
         source: An fp32 ONNX model or its path, a list of them with one for each rank, or a `Network`.
         samples: The inputs to try. By default, those of `steps`.
         profiles: TensorRT's optimization profiles. By default, one that spans the samples.
-        keep_fp32: Names of nodes, or shell wildcards, that stay in fp32 in every precision.
+        keep_fp32: The nodes that stay in fp32 in every precision: by name, operator type or torch module, with or
+            without shell wildcards. ``"auto"`` finds those that have to.
         sharding: How to split the graph over several ranks.
         reference: What computes the expected values, in place of the graph in float64.
         plugins: Those that the graph uses.
@@ -159,6 +161,9 @@ class Case:
         outputs: For each step, outputs that were made elsewhere, to judge in place of running an engine.
         notes: Lines for the reports.
         against: The model that `source` was optimized, converted or sharded from. The expected values are its.
+            For a quantized `source` it is the float model, and shows what quantizing cost.
+        max_loss: The relative error against the float model above which a quantized case fails. By default 0.25 for
+            one that came quantized, and none for one that trtconform quantizes.
         layers: Whether to judge the engine kernel by kernel too. None leaves it to the backend, as a case file does.
         shard: ``"tensor"`` or ``"context"``: on several ranks, shard this transformer in that way.
         placements: For a model that came sharded, how its inputs and outputs lie on the ranks. Samples are whole.
@@ -193,6 +198,7 @@ class Case:
     placements: Placements = field(default_factory=dict)
     save_model: str | os.PathLike[str] | None = None
     lifecycle: bool | Sequence[str] = False
+    max_loss: float | None = None
 
     def __post_init__(self) -> None:
         if self.steps and not self.samples:
@@ -203,6 +209,8 @@ class Case:
             raise InputError(f"shard is {self.shard!r}. Use {' or '.join(STRATEGIES)}.")
         if self.shard and self.sharding:
             raise InputError(f"case {self.name!r} has both shard and a sharding of its own, such as hints. Drop one.")
+        if self.max_loss is not None and not (isinstance(self.max_loss, int | float) and self.max_loss >= 0):
+            raise InputError(f"max_loss is {self.max_loss!r}. Give a relative error of 0 or more, such as 0.1.")
         names = [sample.name for sample in self.samples]
         if len(set(names)) != len(names):
             raise InputError(f"case {self.name!r} has samples with the same name: {names}. Give each its own.")
@@ -270,7 +278,7 @@ class Case:
             source=graph,
             keep_fp32=(*self.keep_fp32, *on_other_ranks),
             tolerances=tolerances,
-            against=for_all_ranks(self.original.graph, graph) if self.original else None,
+            against=for_all_ranks(self._against.graph, graph) if self._against else None,
             placements={},
         )
 
@@ -291,7 +299,7 @@ class Case:
             if self.shard:
                 raise InputError(f"case {self.name!r} is sharded already. Drop shard, or give the model of one device.")
             graphs = self.graphs * (self.ranks // len(self.graphs))
-            single = self.original.graph if self.original else None
+            single = self._against.graph if self._against else None
             made = RankGraphs(graphs, resolve(self.placements, graphs, single))
         elif self.placements:
             raise InputError(f"case {self.name!r} has placements, and no graph for each rank. Drop them.")
@@ -314,14 +322,25 @@ class Case:
         own = self.rank_graphs(self.ranks) if self.came_sharded else None
         if not (own and own.placements):
             return self.graph
-        return (self.original or self._unrolled).graph
+        return (self._against or self._unrolled).graph
 
     def unrolled(self) -> Case:
         """For graphs that came sharded, one ordinary graph with the outputs of every rank. Otherwise this case."""
         return self._unrolled if self.came_sharded and not self.reference else self
 
-    @cached_property
+    @property
     def original(self) -> Case | None:
+        """The case of `against`, if the expected values are its."""
+        return None if self.unquantized else self._against
+
+    @cached_property
+    def unquantized(self) -> Case | None:
+        """The case of `against`, if this one is quantized and that is not. It has no part in judging an engine."""
+        source = self._against
+        return source if source and is_quantized(self.graph) and not is_quantized(source.graph) else None
+
+    @cached_property
+    def _against(self) -> Case | None:
         """The case of `against`, with the names of this case's inputs and outputs. Its notes say how they pair up."""
         if self.against is None:
             return None

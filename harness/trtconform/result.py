@@ -10,6 +10,7 @@ from typing import Any
 from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.errors import Nonconforming, PeerStopped, TrtconformError
 from trtconform.layers import LayersVerdict
+from trtconform.loss import Loss
 from trtconform.status import Status
 
 Json = dict[str, Any]
@@ -141,6 +142,8 @@ class CaseResult:
     """The verdict kernel by kernel, on the first sample that failed so, or else on the closest call."""
     sharding: str | None = None
     """What was sharded, or what became of a sharding that came with the model."""
+    loss: Loss | None = None
+    """What quantizing cost, for a quantized case that has a float model."""
     timing: Json | None = None
     notes: list[str] = field(default_factory=list)
     oracle: str | None = None
@@ -211,6 +214,8 @@ class CaseResult:
             lines.append(f"checks: {len(judged)}; largest error: {error:.2g} of the values' RMS")
             if self.layers and self.layers.steps:
                 lines.append(str(self.layers))
+        if self.loss:
+            lines.append(str(self.loss))
         if self.backend == "cpu":
             lines.append("note: the cpu backend says nothing of TensorRT's numbers")
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
@@ -238,6 +243,7 @@ class CaseResult:
     def as_json(self) -> Json:
         """Of plain types only, as pytest-xdist needs."""
         content = dataclasses.asdict(dataclasses.replace(self, evidence=None))
+        content["loss"] = self.loss and self.loss.as_json()
         for check in content["checks"]:
             check["headroom"] = _number(check["headroom"])
             check["error"] = _number(check["error"])

@@ -17,6 +17,7 @@ class Status(StrEnum):
     RUN_ERROR = "run error"
     WRONG_VALUES = "wrong values"
     WRONG_SHAPE = "wrong shape"
+    EXCESSIVE_LOSS = "excessive loss"
     CRASHED = "crashed"
     TIMED_OUT = "timed out"
     NOT_JUDGED = "not judged"

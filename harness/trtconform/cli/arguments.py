@@ -53,20 +53,23 @@ def _building(own: argparse.ArgumentParser) -> None:
     add = own.add_argument
     add("--inputs", metavar="[NAME=]FILE", **_SEVERAL, help=".npy, .npz, Polygraphy's JSON, or ONNX's test data")
     add("--shape", metavar="NAME=MIN,OPT,MAX", **_SEVERAL, help="of an axis (batch=1,2,8) or an input (x=1x3,2x3,8x3)")
-    add("--keep-fp32", metavar="NODE", **_SEVERAL, help="keep these nodes in fp32; takes wildcards")
+    add("--keep-fp32", metavar="NODE", **_SEVERAL, help="auto, or nodes by name, operator or module; takes wildcards")
     add("--plugin", metavar="SOURCE", **_SEVERAL, help="MODULE[:NAME], FILE.py[:NAME] or LIB.so[:INIT[:NAMESPACE]]")
     add("--workspace", metavar="SIZE", help="TensorRT's workspace limit, such as 512M")
 
 
 def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     own.add_argument("model", metavar="MODEL.onnx", help="or a case file; {rank} in the name stands for each rank")
-    own.add_argument("--precision", metavar="LIST", help="any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)")
+    own.add_argument("--precision", metavar="LIST", help="fp32,fp16,bf16 (the default), tf32, fp8, int8 or int4")
     own.add_argument("--ranks", metavar="N", help="shard it by --shard or --hints, unless it is sharded already")
     own.add_argument("--shard", choices=("tensor", "context"), type=str.lower, help="how to shard a transformer")
     own.add_argument("--hints", metavar="FILE", help="Polygraphy's (default MODEL.hints.json or hints.json beside it)")
     own.add_argument("--against", metavar="SOURCE.onnx", help="the model that it was made from, and must agree with")
     own.add_argument(
         "--placement", metavar="NAME=HOW", **_SEVERAL, help="on the ranks: shard(AXIS), partial, replicate"
+    )
+    own.add_argument(
+        "--max-loss", metavar="X", type=float, help="the relative error that quantizing may cost (with --against: 0.25)"
     )
     _building(own)
     return own

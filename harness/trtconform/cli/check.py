@@ -19,6 +19,7 @@ from trtconform.reporting.model_table import tabulate
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
 from trtconform.result import BUILD_ONLY, CaseResult, Error
+from trtconform.runner.precision import fp32_hint
 from trtconform.runner.run import Runner
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.opening import open_model
@@ -90,7 +91,9 @@ def _run(runner: Runner, model: LoadedModel, test: _Test, options: argparse.Name
     except TrtconformError as error:
         result = CaseResult(0, test.ranks, case.name, test.precision, test.backend, error=Error.of(error))
         return result, 2 if isinstance(error, _BAD_INPUT) else 1
-    if result.error and result.failed and options.triage:
+    if result.error and (hint := fp32_hint(case, test.precision, result)):
+        result.error = Error(result.error.kind, result.error.failure, f"{result.message}\n{hint}")
+    if result.error and result.failed and options.triage and result.status != Status.EXCESSIVE_LOSS:
         backend = "tensorrt" if test.backend == "tensorrt" else "cpu"
         triage = Triage(case, test.precision, backend, Path(options.report_dir) / "triage", test.ranks)
         text = f"{result.message}\ntriage: {triage.explain()}"

@@ -14,6 +14,7 @@ from trtconform.precision import Precision
 from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
+from trtconform.runner.precision import in_precision
 from trtconform.sources.validation import validate_model
 from trtconform.sources.writing import as_toml
 
@@ -28,7 +29,7 @@ def init(options: argparse.Namespace) -> int:
     with progress.shown():
         model = validate_model(spec)
         for precision in spec.precisions:
-            case = model.case(precision).unrolled()
+            case = in_precision(model.case(precision), precision).unrolled()
             for sample in case.samples:
                 progress.report(f"{case.name} in {precision}: writing the golden of the sample {sample.name}")
                 update(golden := GoldenFile(path.parent / "golden", case, sample, precision))
@@ -38,7 +39,7 @@ def init(options: argparse.Namespace) -> int:
     write_atomically(path, as_toml(spec.relocated(path.parent)).encode(errors="surrogateescape"))
     print(f"{describe(model)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
     for precision, problem in unstable.items():
-        print(f"warning: its {precision} tests will fail: {problem} `trtconform triage` finds the nodes.")
+        print(f"warning: its {precision} tests will fail: {problem}")
     print("Commit both, and run pytest.")
     return 0
 

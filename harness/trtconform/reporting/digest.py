@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from trtconform.reporting import evidence, operators
+from trtconform.reporting import evidence, loss, operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
 from trtconform.result import BUILD_ONLY, BY_REFERENCE
 from trtconform.status import Status
@@ -157,6 +157,7 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     tests = results["tests"]
     for title, lines in (
+        ("cost of quantizing", list(loss.lines(tests))),
         (NOTE, notes(tests)),
         ("plugins", plugin_lines(tests)),
         (NOT_CHECKED, list(_not_checked(results))),

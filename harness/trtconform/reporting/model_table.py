@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trtconform.reporting import digest, evidence, layers
+from trtconform.reporting import digest, evidence, layers, loss
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 from trtconform.reporting.summary import aligned
@@ -14,7 +14,9 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
     tests = results["tests"]
     yield from (title, run_headline(results))
     builds = {(test["precision"], test["ranks"]): test for test in tests if "::test_builds" in test["id"]}
-    rows = [["precision", "ranks", "outputs", "RMS error", "headroom", "steps", "sharding", "TensorRT's builder"]]
+    rows = [
+        ["precision", "ranks", "outputs", "RMS error", "headroom", "steps", "sharding", "loss", "TensorRT's builder"]
+    ]
     for test in tests:
         if "::test_builds" in test["id"]:
             continue
@@ -30,6 +32,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
                 "" if headroom is None else f"{headroom:.0%}",
                 layers.cell(test),
                 test["sharding"] or "",
+                loss.cell(test),
                 _word(build, "built, not run") if build else "",
             ]
         )
@@ -40,6 +43,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
             problems.setdefault(cause(test), []).append(test["precision"])
     for text, precisions in problems.items():
         yield f"{', '.join(dict.fromkeys(precisions))}: {text}\n"
+    yield from (f"{subject}: {cost}\n" for subject, cost in loss.by_workload(tests))
     yield from (f"oracle: {oracle}" for oracle in dict.fromkeys(test["oracle"] for test in tests) if oracle)
     yield from (f"plugins: {line}" for line in digest.plugin_lines(tests))
     yield from (f"note: {note}" for note in digest.notes(tests))

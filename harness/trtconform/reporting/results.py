@@ -57,6 +57,7 @@ def make_entry(
         "checks": [],
         "layers": None,
         "sharding": None,
+        "loss": None,
         "timing": None,
         "notes": [],
         "oracle": None,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Figure = float | Literal["inf"]
 
 
 class _Strict(BaseModel):
@@ -66,6 +67,27 @@ class _Layers(_Strict):
     share: float
 
 
+class _OutputLoss(_Strict):
+    output: str
+    error: _Figure | None
+    cosine: _Figure | None
+    top1: _Figure | None
+    kl: _Figure | None
+
+
+class _LayerLoss(_Strict):
+    node: str
+    operator: str
+    module: str
+    error: _Figure
+
+
+class _Loss(_Strict):
+    outputs: list[_OutputLoss]
+    layers: list[_LayerLoss]
+    limit: float | None
+
+
 class _Conformance(_Strict):
     result: str
 
@@ -91,6 +113,7 @@ class _Test(_TimedTest):
     checks: list[_Check]
     layers: _Layers | None = None
     sharding: str | None = None
+    loss: _Loss | None = None
     notes: list[str]
     error: _Error | None = None
     conformance: _Conformance | None = None

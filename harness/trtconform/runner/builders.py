@@ -19,6 +19,7 @@ from trtconform.plugins.plugin import BETWEEN_ENGINES
 from trtconform.precision import Precision
 from trtconform.result import BUILD_ONLY, Build, CaseResult
 from trtconform.runner.build import Built, build_plan, load_engine
+from trtconform.runner.precision import in_precision
 
 B = TypeVar("B", bound=Builder)
 
@@ -53,6 +54,9 @@ class _Building(Generic[B]):
         case = Case.of(source)
         if changes := {name: value for name, value in choices.items() if name in ("profiles", "keep_fp32")}:
             case = case.replace(**changes)
+        case = in_precision(case, self.precision)
+        for note in case.notes:
+            self.record.note(note)
         self.record.workload = self.record.workload or case.name
         self.record.precision = self.precision
         world = choices.get("world", self.world)

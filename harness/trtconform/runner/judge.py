@@ -24,8 +24,10 @@ from trtconform.precision import Precision
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
+from trtconform.reference.loss import measure_loss
 from trtconform.result import CaseResult, Json
 from trtconform.runner.evidence import evidence_of
+from trtconform.runner.precision import in_precision
 from trtconform.status import Status
 from trtconform.tensors import Tensors
 
@@ -65,6 +67,7 @@ class Judge:
     _seen: dict[tuple[str, str], list[OutputVerdict]] = field(default_factory=dict)
     _on_the_spot: set[tuple[str, str]] = field(default_factory=set)
     _triaged: set[Case] = field(default_factory=set)
+    _measured: set[Case] = field(default_factory=set)
 
     def check(
         self,
@@ -78,7 +81,9 @@ class Judge:
     ) -> Verdict:
         """Fail unless `outputs` are within the error budget, or within the tolerances given here or by the case."""
         expectation = self.expectation(case, sample)
+        case = in_precision(case, self.precision)
         self._save(sample, outputs)
+        self._measure_loss(case, sample)
         tolerances = case.tolerances if tolerances is None else tolerances
         if self.searching and expectation.unstable and not tolerances:
             raise NotJudged(expectation.unstable)
@@ -102,7 +107,19 @@ class Judge:
         return self._conclude(case, sample, "golden", verdict, outputs, expectation, finding=finding)
 
     def finish(self) -> None:
-        """Call after the last check. Raises `NotJudged` for an output that was empty or all NaN in every sample."""
+        """Call after the last check.
+
+        Raises:
+            Mismatch: Quantizing cost more than the case allows.
+            NotJudged: An output was empty or all NaN in every sample.
+        """
+        if (loss := self.record.loss) and loss.excessive:
+            raise Mismatch(
+                f"{self.record.workload} is off its float model by {loss.error:.3g} of the values' RMS, and the "
+                f"limit is {loss.limit:g}. That is the cost of quantizing, not a fault of the engine. Leave the layers "
+                "that lose most in float, or raise --max-loss.",
+                failure=Status.EXCESSIVE_LOSS,
+            )
         for (case, name), verdicts in self._seen.items():
             if all(verdict.vacuous and not verdict.wrong for verdict in verdicts):
                 raise NotJudged(
@@ -157,6 +174,7 @@ class Judge:
         """The expected values and error budgets of a sample."""
         if not isinstance(case, Case) or not isinstance(sample, Sample):
             raise InputError(f"expected a Case and a Sample, got {type(case).__name__} and {type(sample).__name__}.")
+        case = in_precision(case, self.precision)
         if (case, sample.name) not in self._loaded:
             self.record.workload = case.name
             if not case.goldens:
@@ -165,6 +183,14 @@ class Judge:
             self._on_the_spot = self.world.once(lambda: self._on_the_spot)
             self.record.oracle = self._loaded[case, sample.name].oracle
         return self._loaded[case, sample.name]
+
+    def _measure_loss(self, case: Case, sample: Sample) -> None:
+        """Once for a case, over all its samples. Of several cases, the worst is kept."""
+        if case.unquantized and case not in self._measured and not self.searching:
+            self._measured.add(case)
+            loss = self.world.once(lambda: measure_loss(case, tuple(case.samples or [sample])))
+            losses = filter(None, (self.record.loss, loss))
+            self.record.loss = max(losses, key=lambda found: (found.excessive, found.error))
 
     def _load(self, case: Case, sample: Sample) -> Expectation:
         progress.report(f"{case.name} in {self.precision}: judging the sample {sample.name}")

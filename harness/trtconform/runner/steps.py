@@ -16,6 +16,7 @@ from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.layers import Watcher
 from trtconform.runner.lifecycle import check_lifecycle
+from trtconform.runner.precision import in_precision
 from trtconform.runner.received import as_received, precision_hint
 from trtconform.settings import Stage
 from trtconform.tensors import Tensors
@@ -49,6 +50,7 @@ def run_steps(
         NotJudged: No output is wrong, but one could not be judged.
     """
     result = judge.record
+    case = in_precision(case, judge.precision)
     steps = steps or case.steps_on(judge.world.size)
     for note in (*case.notes, *(case.original.notes if case.original else ())):
         result.note(note)

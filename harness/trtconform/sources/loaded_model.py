@@ -165,7 +165,7 @@ class LoadedModel:
     def case(self, precision: Precision, *, own_goldens: bool = False) -> Case:
         """The case to run in a precision. With `own_goldens` it names those beside its file, if it has any."""
         spec = self.spec
-        widened = self.own_precision not in (Precision.FP32, precision)
+        widened = self.own_precision not in (Precision.FP32, precision.compute)
         if (widened, own_goldens) not in self._cases:
             case = self.files.replace(
                 steps=self.steps,
@@ -182,6 +182,7 @@ class LoadedModel:
                 notes=self._notes(widened=widened),
                 layers=spec.layers,
                 lifecycle=spec.lifecycle,
+                max_loss=spec.max_loss,
             )
             if widened:
                 case = case.replace(source=[upcast(graph) for graph in case.graphs])

@@ -60,6 +60,7 @@ class CaseSpec:
     shard: str | None = None
     hints: str | None = None
     against: str | None = None
+    max_loss: float | None = None
     plugins: tuple[str, ...] = ()
     samples: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
@@ -132,6 +133,7 @@ _RULES = {
     "ranks": toml.within(1, MOST_RANKS),
     "shard": toml.one_of(STRATEGIES),
     "placements": PlainValidator(lambda text: str(parse_placement(text))),
+    "max_loss": Field(ge=0),
     "skip": toml.one_of(SWEEP),
     "profiles": BeforeValidator(_corners),
     "workspace": PlainValidator(lambda size: parse_bytes(str(size))),

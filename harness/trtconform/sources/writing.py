@@ -9,7 +9,10 @@ import tomlkit
 from trtconform.sources.spec import FORMAT, CaseSpec
 
 _HEADER = "# A trtconform case: pytest runs this file. After changing it, run `pytest --update-golden`.\n"
-_REMARKS = {"keep_fp32": "node names, with wildcards", "skip": "the model itself cannot run these"}
+_REMARKS = {
+    "keep_fp32": '"auto", or node names, operator types and module paths, with wildcards',
+    "skip": "the model itself cannot run these",
+}
 
 
 def as_toml(spec: CaseSpec) -> str:

@@ -41,20 +41,25 @@ class ShardingCheck:
             ShardingError: The ranks would give a collective tensors of unlike shapes, and hang.
         """
         shapes: dict[str, tuple[int, ...]] = {}
+        started: list[ir.Node] = []
 
         def note_shapes(node: ir.Node, read: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[Any]]) -> Any:
+            started.append(node)
             for value, array in zip(node.inputs, read, strict=True):
                 shapes[walk.name_of(value)] = tuple(getattr(array, "shape", ()))
             return run(read)
 
         try:
             found = evaluate(self._unrolled, inputs, steer=note_shapes).values
-        except (BuildError, InputError, RunError) as error:
+        except (BuildError, InputError, RunError):
             self._require_like_shapes(shapes)
-            if self._single is None:
+            if self._single is None or not started:
                 raise
             evaluate(self._single, inputs)  # where that fails too, the inputs are at fault
-            return f"the ranks' graphs cannot run: {error}\n  {self._locate(inputs, [])}"
+            name, rank = rank_of(walk.label(started[-1]))
+            given = ", ".join(str(shapes[walk.name_of(value)]) for value in started[-1].inputs if value)
+            problem = f"on rank {rank}, node {name!r} ({started[-1].op_type}) cannot take inputs of the shapes {given}"
+            return f"{problem}\n  {self._locate(inputs, [])}"
         self._require_like_shapes(shapes)
         if self._single is None:
             return None

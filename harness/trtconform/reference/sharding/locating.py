@@ -116,7 +116,7 @@ def _advice(node: ir.Node, rank: _Rank) -> list[str]:
             return ["Shares are put together by an all_gather along their axis."]
         return ["Its input is complete already, so this collective is one too many."]
     if partial and node.op_type in ("Add", "Sub", "Sum"):
-        return ["This adds the other input once for every rank. Put an all_reduce before it, or add on one rank only."]
+        return ["An all_reduce is missing before it, or a bias is added once for every rank, and not on one only."]
     if partial:
         return ["An all_reduce is missing before it."]
     if len(shares) > 1:
@@ -125,13 +125,16 @@ def _advice(node: ir.Node, rank: _Rank) -> list[str]:
         return ["This adds the bias once for every rank. Add it after the all_reduce, or on one rank only."]
     if len(matches) > 1 and all(match.split for match in matches) and rank.varying.issuperset(walk.reads(node)):
         return ["If it needs the other ranks' shares too, as attention does of K and V, an all_gather is missing."]
+    earlier = rank.collectives_before(node)
+    if len(matches) > 1 and earlier and Collective.of(earlier[-1]).operation in _GATHERING:
+        return ["If its inputs are all meant, one has its values in another order: look at the order of the shards."]
     return []
 
 
 def _at_the_end(ranks: Sequence[_Rank], wrong: Sequence[str]) -> str:
     """Every tensor has right values, so an output is incomplete, or its parts are in the wrong order."""
     if not wrong:
-        return "every tensor before that is right"
+        return "every tensor before it is right, or a share of one. Look for a missing or a doubled all_gather"
     name, number = rank_of(wrong[0])
     rank = ranks[number]
     output = next(value for value in rank.graph.outputs if value.name == name)

@@ -27,6 +27,8 @@ class Moments:
     """The number of its values, their sum and the sum of their squares. Those of parts add up, in any layout."""
     projection: float
     """A sum with a weight for each position. It depends on the order, and those of partial sums add up."""
+    extremes: tuple[float, float]
+    """Its least and its greatest value, which padding seldom changes."""
     chunks: list[np.ndarray]
     """For each axis, the `sums` of each rank's chunk."""
 
@@ -63,7 +65,8 @@ def _moments(array: np.ndarray, ranks: int) -> Moments:
         rows = np.stack([np.full(length, values.size // length), values.sum(others), squares.sum(others)], axis=1)
         chunks.append(np.array([rows[slice(*Shard(axis).bounds(length, rank, ranks))].sum(0) for rank in range(ranks)]))
     projection = float(values.ravel() @ np.sin(np.arange(values.size, dtype=np.float64) ** 1.5 + 1))
-    return Moments(array.shape, np.array([values.size, values.sum(), squares.sum()]), projection, chunks)
+    sums = np.array([values.size, values.sum(), squares.sum()])
+    return Moments(array.shape, sums, projection, (values.min(), values.max()), chunks)
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Index:
         self._names = list(known)
         self._sums = np.array([moments.sums for moments in known.values()]).reshape(-1, 3)
         self._projections = np.array([moments.projection for moments in known.values()])
+        self._extremes = np.array([moments.extremes for moments in known.values()]).reshape(-1, 2)
         chunks = [
             (Match(name, share, split=True), sums)
             for name, moments in known.items()
@@ -114,7 +118,17 @@ class Index:
         if not matches and on_all_ranks:
             total_sums = np.sum([other.sums for other in on_all_ranks], axis=0)
             matches = [Match(self._names[at], split=True) for at in _equal(self._sums, total_sums)]
+        matches = matches or [Match(found) for found in self._padded([own])]
+        if not matches and on_all_ranks:
+            matches = [Match(found, split=True) for found in self._padded(on_all_ranks)]
         return min(matches, key=lambda match: match.name != name, default=None)
+
+    def _padded(self, parts: Sequence[Moments]) -> list[str]:
+        """The tensors that `parts` may make up together with some padding."""
+        extremes = np.array([min(part.extremes[0] for part in parts), max(part.extremes[1] for part in parts)])
+        excess = sum(part.sums[0] for part in parts) / self._sums[:, 0]
+        same = np.isclose(self._extremes, extremes, _CLOSE, 0).all(axis=1)
+        return [self._names[at] for at in np.flatnonzero(same & (excess > 1) & (excess < 2))]
 
 
 def _equal(table: np.ndarray, sums: np.ndarray) -> np.ndarray:
