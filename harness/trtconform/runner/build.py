@@ -25,6 +25,7 @@ from trtconform.graph.signature import Profile, ShapeRange, Signature
 from trtconform.parallel.collectives import collectives, exchanges_of, require_paired, require_rank_count
 from trtconform.parallel.placement import Placements, profile_on_rank
 from trtconform.precision import Precision
+from trtconform.reference.layers.exchanges import with_exchanges
 from trtconform.result import Build
 from trtconform.runner.placed import PlacedEngine
 
@@ -67,6 +68,8 @@ def build_plan(
     elif sharded and case.sharding and world.size > 1:
         model = _shard(case, world)
     split_axes = {} if model is case.graph else dict(case.split_axes(world.size))
+    if watched:
+        model = with_exchanges(model)
     digest = case.digest if model is case.graph else fingerprint(model)
     require_rank_count(model, world.size)
     profiles = [

@@ -126,7 +126,7 @@ def _advice(node: ir.Node, rank: _Rank) -> list[str]:
     if len(matches) > 1 and all(match.split for match in matches) and rank.varying.issuperset(walk.reads(node)):
         return ["If it needs the other ranks' shares too, as attention does of K and V, an all_gather is missing."]
     earlier = rank.collectives_before(node)
-    if len(matches) > 1 and earlier and Collective.of(earlier[-1]).operation in _GATHERING:
+    if matches and earlier and Collective.of(earlier[-1]).operation in _GATHERING:
         return ["If its inputs are all meant, one has its values in another order: look at the order of the shards."]
     return []
 
