@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trtconform import Case, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
+from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.tools.triage.blame import RootCause, Triage
-from trtconform.tools.triage.shrinking import shrink
 from trtconform.tools.triage.subgraphs import Subgraphs
 
 

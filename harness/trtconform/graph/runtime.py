@@ -53,8 +53,12 @@ def newest_opset() -> int:
 
 def in_supported_opset(model: ir.Model) -> ir.Model:
     """`model`, converted if its opset is too old for a bf16 Cast or too new for ONNX Runtime."""
+    return in_opset(model, min(max(walk.opset(model), _BF16_CAST_OPSET), newest_opset()))
+
+
+def in_opset(model: ir.Model, wanted: int) -> ir.Model:
+    """`model`, or a copy in another opset."""
     given = walk.opset(model)
-    wanted = min(max(given, _BF16_CAST_OPSET), newest_opset())
     if wanted == given:
         return model
     older, newer = sorted((given, wanted))

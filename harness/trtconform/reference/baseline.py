@@ -86,11 +86,9 @@ class Baseline:
         self.signature = Signature.of(typed)
         self._precision = precision
         perturber = Perturber()
-        quantizes = bool(quantized.quantizers(typed))
-        emulation = emulate(typed, tf32=precision == Precision.TF32, visit=None if quantizes else perturber)
+        emulation = emulate(typed, tf32=precision == Precision.TF32, visit=perturber)
         emulation = in_supported_opset(emulation)
-        if quantizes:
-            quantized.dither(emulation)
+        quantized.dither(emulation)
         self._sites = perturber.sites
         self._emulation = emulation
 

@@ -20,7 +20,7 @@ from trtconform.graph import walk
 from trtconform.graph.decisions import freeze
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource, load_graph
-from trtconform.graph.quantized import quantizers
+from trtconform.graph.quantized import after_quantizers
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
 from trtconform.plugins.plugin import Plugin
@@ -156,7 +156,8 @@ class _Graphs:
         self.decisions = None if case.reference else Decisions.of(case.graph)
         self.typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
         self.ports = Signature.of(self.typed).outputs
-        self.ceiling = QUANTIZED_CEILING if quantizers(case.graph) else None
+        self.noisy = after_quantizers(case.graph)
+        self.ceiling = QUANTIZED_CEILING if self.noisy else None
         self._decided: dict[str, str] = {}
         if self.decisions:
             self.typed = mark_outputs(self.typed, self.decisions.measured).clone()
@@ -247,5 +248,6 @@ def _expected_output(graphs: _Graphs, results: _Results, name: str, axes: tuple[
     dtype = graphs.ports[name].dtype
     budget = None
     if tuple(baseline[name].shape) == shape and tensors.is_float(dtype) and math.prod(shape):
-        budget = results.runs.budget(name, results.exact[name], dtype, results.summation, graphs.ceiling)
+        ceiling = graphs.ceiling if name in graphs.noisy else None
+        budget = results.runs.budget(name, results.exact[name], dtype, results.summation, ceiling)
     return ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)

@@ -31,6 +31,7 @@ class _Departure(NamedTuple):
 
 def symptom(budget: Budget, precision: Precision) -> str | None:
     """What is wrong with the baseline itself, if its budget would be too wide to mean anything."""
+    precision = precision.compute
     if budget.overflows:
         return f"the graph itself overflows in {precision}"
     error = max(budget.relative_rms, budget.noise.relative)
@@ -44,7 +45,9 @@ def symptom(budget: Budget, precision: Precision) -> str | None:
 
 def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision) -> str:
     """The first input, constant or node at which the baseline leaves the oracle."""
-    remedy = "Keep it in fp32, or use a wider precision."
+    precision = precision.compute
+    hint = " --keep-fp32 auto finds the nodes." if precision.dtype.itemsize == 2 else ""
+    remedy = f"Keep it in fp32, or use a wider precision.{hint}"
     for name, values in inputs.items():
         if (
             tensors.is_float(values.dtype)
@@ -74,7 +77,7 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
         returned = (filled[name] for name in map(walk.name_of, model.graph.outputs) if name in filled)
         if constant := next(returned, None):
             return f"Constant {constant!r} is too large for {precision}, and reaches an output. {remedy}"
-        return "Keep its sensitive nodes in fp32, or use a wider precision."
+        return f"Keep its sensitive nodes in fp32, or use a wider precision.{hint}"
 
     def faulty(node: ir.Node) -> list[str]:
         return [name for name in map(walk.name_of, node.outputs) if name in wrong]

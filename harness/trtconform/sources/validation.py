@@ -28,7 +28,7 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
     """The result's spec has a range for every axis, and skips the optional samples that the model cannot run."""
     progress.report(f"reading {spec.model}")
     loaded = LoadedModel(spec)
-    original = loaded.case(Precision.FP32).original
+    original = loaded.case(Precision.FP32).original or loaded.case(Precision.FP32).unquantized
     model = loaded.case(Precision.FP32).unrolled().graph
     for node in (each for each in walk.all_nodes(model.graph) if each.op_type.startswith(_RANDOM)):
         raise InputError(f"node {walk.label(node)!r} is random, so no output can be judged. Make its result an input.")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from trtconform._util.shrinking import Map, shrink
 from trtconform.case import Case
 from trtconform.errors import TrtconformError
 from trtconform.result import CaseResult
-from trtconform.tools.triage.shrinking import Map, shrink
 from trtconform.tools.triage.subgraphs import Subgraphs
 from trtconform.tools.triage.symptoms import symptom
 
