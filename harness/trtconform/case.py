@@ -299,12 +299,7 @@ class Case:
             if self.shard:
                 raise InputError(f"case {self.name!r} is sharded already. Drop shard, or give the model of one device.")
             graphs = self.graphs * (self.ranks // len(self.graphs))
-<<<<<<< ours
             single = self._against.graph if self._against else None
-=======
-            single = self.original.graph if self.original else None
-            single = self.original.graph if self.original else None
->>>>>>> theirs
             made = RankGraphs(graphs, resolve(self.placements, graphs, single))
         elif self.placements:
             raise InputError(f"case {self.name!r} has placements, and no graph for each rank. Drop them.")
