@@ -12,7 +12,7 @@ from pydantic import AfterValidator
 
 from trtconform._util import toml
 from trtconform._util.parsing import MOST_RANKS
-from trtconform.precision import Precision
+from trtconform.precision import ALL_PRECISIONS, Precision
 from trtconform.result import BUILD_ONLY
 from trtconform.status import Status
 
@@ -24,7 +24,7 @@ KINDS = (*(str(status) for status in Status if status.failed), OTHER)
 NO_GPU = "none"
 _FLAVORS = ("TensorRT", "TensorRT-RTX")
 _WHILE_BUILDING = {Status.UNSUPPORTED, Status.BUILD_ERROR, Status.CRASHED, Status.TIMED_OUT, OTHER}
-_SCOPES = re.compile(rf"{'|'.join(Precision)}|\d+ranks?")
+_SCOPES = re.compile(rf"{'|'.join(ALL_PRECISIONS)}|\d+ranks?")
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ _RULES = {
     "reason": AfterValidator(lambda text: " ".join(text.split())),
     "tensorrt": toml.one_of([*_FLAVORS, ""]),
     "versions": AfterValidator(_versions),
-    "precisions": toml.one_of(Precision),
+    "precisions": toml.one_of(ALL_PRECISIONS),
     "ranks": toml.within(1, MOST_RANKS),
     **dict.fromkeys(("tests", "link", "gpus"), AfterValidator(lambda text: text.strip())),
 }

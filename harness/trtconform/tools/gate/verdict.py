@@ -90,6 +90,7 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
         if not (after and before["outcome"] in _PASSES and after["outcome"] in _PASSES):
             continue
         losses = [*accuracy.lost_coverage(before, after), *accuracy.wider_tolerances(before, after)]
+        losses += accuracy.grown_loss(before, after)
         if same_backend:
             losses += accuracy.lost_headroom(before, after, thresholds.headroom)
             losses += accuracy.lost_layers(before, after)
