@@ -38,6 +38,13 @@ class Range:
     axis: int = 0
     block_size: int = 0
 
+    @property
+    def attributes(self) -> dict[str, int]:
+        """Those of its DequantizeLinear."""
+        if self.block_size:
+            return {"axis": self.axis, "block_size": self.block_size}
+        return {"axis": self.axis} if self.amax.ndim else {}
+
 
 def fold_weights(graph: ir.Graph) -> None:
     """In place: give each product whose second operand is constant an initializer, with the summed axis first.
@@ -139,34 +146,33 @@ def _dequantized(reader: ir.Node, value: ir.Value, span: Range, precision: Preci
         return op(operator, *inputs, output=name, name=name, **attributes)
 
     weight = value.const_value if value.is_initializer() else None
-    scale = _scale(span.amax / LARGEST[precision], _ACTIVATION_SCALE_BITS if weight is None else _WEIGHT_SCALE_BITS)
+    scale = scale_for(span, precision, _ACTIVATION_SCALE_BITS if weight is None else _WEIGHT_SCALE_BITS)
     if weight is None:
         parameters = [constant("scale", scale), constant("zero", np.zeros((), STORED[precision]))]
         result = add(
             "DequantizeLinear", "dequantized", add("QuantizeLinear", "quantized", value, *parameters), *parameters
         )
     else:
-        steps = constant("quantized", _steps(weight.numpy(), scale, span, precision))
-        layout = {"axis": span.axis} if scale.ndim else {}
-        if span.block_size:
-            layout["block_size"] = span.block_size
-        result = add("DequantizeLinear", "dequantized", steps, constant("scale", scale), **layout)
+        stored = constant("quantized", steps(weight.numpy(), scale, span, precision))
+        result = add("DequantizeLinear", "dequantized", stored, constant("scale", scale), **span.attributes)
     reader.prepend(op)
     return result
 
 
-def _scale(exact: np.ndarray, bits: int) -> np.ndarray:
+def scale_for(span: Range, precision: Precision, bits: int = _WEIGHT_SCALE_BITS) -> np.ndarray:
     """Rounded up to so many significant bits, and to a normal number of fp16, whose reciprocal is one too."""
+    exact = span.amax / LARGEST[precision]
     fraction, exponent = np.frexp(np.maximum(exact, float(np.finfo(np.float16).smallest_normal)))
     return np.asarray(np.ldexp(np.ceil(fraction * 2**bits), exponent - bits), np.float32)
 
 
-def _steps(weight: np.ndarray, scale: np.ndarray, span: Range, precision: Precision) -> np.ndarray:
+def steps(weight: np.ndarray, scale: np.ndarray, span: Range, precision: Precision) -> np.ndarray:
+    """A weight as it is stored."""
     if span.block_size:
         scale = np.repeat(scale, span.block_size, span.axis)
     elif scale.ndim:
         scale = scale.reshape(-1, *[1] * (weight.ndim - 1 - span.axis))
-    steps = np.clip(weight / scale, -LARGEST[precision], LARGEST[precision])
+    counts = np.clip(weight / scale, -LARGEST[precision], LARGEST[precision])
     if precision != Precision.FP8:
-        steps = np.rint(steps).astype(np.int8)
-    return np.ascontiguousarray(steps).astype(STORED[precision])
+        counts = np.rint(counts).astype(np.int8)
+    return np.ascontiguousarray(counts).astype(STORED[precision])

@@ -87,7 +87,9 @@ def _are_logits(output: ir.Value) -> bool:
     node = _source(output, _BEFORE_AN_OUTPUT)
     if node and node.op_type == "Add" and any(value.is_initializer() for value in walk.reads(node)):
         node = next(filter(None, (_source(value, _BEFORE_AN_OUTPUT) for value in walk.reads(node))), None)
-    return node is not None and node.op_type in ("MatMul", "Gemm")
+    return (
+        node is not None and node.op_type in ("MatMul", "Gemm") and _source(node.inputs[1], _BEFORE_AN_OUTPUT) is None
+    )
 
 
 def _source(value: ir.Value | None, skipped: Sequence[str]) -> ir.Node | None:

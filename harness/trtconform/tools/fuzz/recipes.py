@@ -10,7 +10,7 @@ from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.parallel.collectives import Collective
 from trtconform.precision import Precision
-from trtconform.tools.fuzz.patterns import PATTERNS
+from trtconform.tools.fuzz.patterns import PATTERNS, QUANTIZED_PATTERNS
 from trtconform.tools.fuzz.patterns.base import Context
 from trtconform.tools.fuzz.sampled_graph import InvalidGraph, SampledGraph, Value, product
 
@@ -25,6 +25,7 @@ _ALWAYS_VARIED = ("kind", "differing", "function", "layout", "batch_axis")
 _ON_RANKS_ONE_IN = 12
 _MOST_FUSED = ("attention",) * 8 + ("convolution", "products") * 2
 """These come more often, as they have the most choices and the most fusions."""
+_QUANTIZED = (*QUANTIZED_PATTERNS, "quantized_products")
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ def realize(recipe: Recipe, name: str = "hunt", *, seed: str | None = None) -> t
     results = []
     for at, step in enumerate(recipe.steps):
         pick = _Picker(step.choices, seed and f"{seed}/{at}", plain)
-        results.append(x := PATTERNS[step.pattern](Context(g, pick, shared, recipe.ranks), x))
+        pattern = PATTERNS.get(step.pattern) or QUANTIZED_PATTERNS[step.pattern]
+        results.append(x := pattern(Context(g, pick, shared, recipe.ranks), x))
         steps.append(Step(step.pattern, pick.made))
     if len(results) == 1 or shared("returns", "the last", "the last", "every piece") == "the last":
         results = results[-1:]
@@ -125,8 +127,14 @@ def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequ
         if size > 1:
             names.insert(_draw(f"{own}/collective", len(names) + 1), "collective")
         precision = weighted[_draw(f"{own}/precision", len(weighted))]
+        shared: Choices = ()
+        if precision.quantized:  # one piece is quantized, and the others compute in fp16 around it
+            names[_draw(f"{own}/quantized", len(names))] = _QUANTIZED[_draw(f"{own}/quantized piece", len(_QUANTIZED))]
+            shared = (("format", str(precision)),)
+        if size > 1 and "collective" not in names:
+            continue
         try:
-            return realize(Recipe(tuple(map(Step, names)), (), precision, size), seed=own)[0]
+            return realize(Recipe(tuple(map(Step, names)), shared, precision.compute, size), seed=own)[0]
         except InvalidGraph:
             continue
     raise AssertionError

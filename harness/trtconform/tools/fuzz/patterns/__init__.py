@@ -1,9 +1,9 @@
 """The patterns that graphs are made of. Each takes the tensor so far, or None, and returns the next.
 
-No pattern has a step in its result, as Floor or ArgMax would: a mere rounding could then tip it.
+No float pattern has a step in its result, as Floor or ArgMax would: a mere rounding could then tip it.
 """
 
-from trtconform.tools.fuzz.patterns import attention, control, images, layouts, norms, products
+from trtconform.tools.fuzz.patterns import attention, control, images, layouts, norms, products, quantized
 from trtconform.tools.fuzz.patterns.base import Pattern
 
 PATTERNS: dict[str, Pattern] = {
@@ -27,3 +27,8 @@ PATTERNS: dict[str, Pattern] = {
         control.collective,
     )
 }
+QUANTIZED_PATTERNS: dict[str, Pattern] = {
+    pattern.__name__: pattern
+    for pattern in (quantized.quantized_products, quantized.quantized_convolution, quantized.quantized_attention)
+}
+"""These do have steps, which their error budget allows for. They are drawn only for fp8, int8 and int4."""
