@@ -18,6 +18,7 @@ from trtconform.errors import SetupError, TrtconformError
 from trtconform.plugins import catalog, sources
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Library, Plugin
+from trtconform.plugins.standard import STANDARD
 
 _named: dict[tuple[str, Path], None] = {}
 """The texts that were loaded, each with the folder that it is relative to."""
@@ -91,7 +92,8 @@ class PortablePlugins:
         nodes = [node for graph in graphs for node in catalog.candidates(graph)]
         if not nodes:
             return cls()
-        used = [plugin for plugin in set(map(catalog.find, nodes)) if plugin and not isinstance(plugin, Network)]
+        found = set(map(catalog.find, nodes)).difference(STANDARD)
+        used = [plugin for plugin in found if plugin and not isinstance(plugin, Network)]
         bare = [dataclasses.replace(plugin, creator=None) for plugin in used]
         return cls(tuple(_named), tuple(portable_sources(used) if creators else ()), cloudpickle.dumps(bare))
 

@@ -77,7 +77,7 @@ def _tensorrt() -> Iterator[Finding]:
         yield Finding("tensorrt", "not installed", f"{purpose}: {_EXTRA.format(extra)}.")
     elif _python(f"import {module}") is None:
         yield Finding("tensorrt", f"{name} fails to import", f'See the error of: python -c "import {module}".')
-    elif module == "tensorrt_rtx" and "RTX 1.6" not in name and any(gpu.capability == "9.0" for gpu in machine.gpus()):
+    elif module == "tensorrt_rtx" and "RTX 1.7" in name and any(gpu.capability == "9.0" for gpu in machine.gpus()):
         yield Finding("tensorrt", f"{name} loads no plan on Hopper", "Run: pip install tensorrt-rtx==1.6.1.120.")
     elif machine.gpus() or choice.why_no_builder():
         yield Finding("tensorrt", name)

@@ -7,8 +7,9 @@ from trtconform.graph import walk
 from trtconform.graph.types import is_standard
 from trtconform.parallel.collectives import OP_TYPE
 from trtconform.plugins.plugin import Identity, Plugin
+from trtconform.plugins.standard import STANDARD
 
-_known: dict[Identity, Plugin] = {}
+_known: dict[Identity, Plugin] = {plugin.identity: plugin for plugin in STANDARD}
 
 
 def register(*plugins: Plugin) -> None:
@@ -31,7 +32,9 @@ def candidates(model: ir.Model) -> list[ir.Node]:
 
 def find(node: ir.Node) -> Plugin | None:
     """The node's plugin, if this process has been told of it."""
-    return _known.get(Identity.of(node)) if may_be_plugin(node) else None
+    if not may_be_plugin(node):
+        return None
+    return next((_known[identity] for identity in Identity.all_of(node) if identity in _known), None)
 
 
 def needs_reference(node: ir.Node) -> bool:

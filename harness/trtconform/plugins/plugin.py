@@ -29,6 +29,12 @@ class Identity(NamedTuple):
         given = walk.attributes(node)
         return cls(node.op_type, str(given.get("plugin_version", "1")), str(given.get("plugin_namespace", "")))
 
+    @classmethod
+    def all_of(cls, node: ir.Node) -> "tuple[Identity, ...]":
+        """In the order in which TensorRT's parser tries them. Since 10.10 it falls back on the node's domain."""
+        named = cls.of(node)
+        return (named, named._replace(namespace=node.domain)) if node.domain else (named,)
+
     def __str__(self) -> str:
         prefix = f"{self.namespace}::" if self.namespace else ""
         return f"{prefix}{self.name} version {self.version}"

@@ -68,13 +68,13 @@ class Expectations:
         setting = Setting.of(self._environment, record.get("backend") or _usual_backend(item))
         names = spellings(item.nodeid)
         ranks = matrix.ranks_of(item) or record.get("ranks", 1)
-        issues = [
-            issue
-            for issue in self.issues
-            if issue.covers(matrix.precision_of(item), ranks) and issue.names(names) and issue.holds_in(setting)
+        named = [
+            issue for issue in self.issues if issue.covers(matrix.precision_of(item), ranks) and issue.names(names)
         ]
-        if issues and (ending := _ending(report, record)):
-            _hold_against(issues, report, record, ending)
+        expected = [issue for issue in named if issue.holds_in(setting)]
+        possible = [issue for issue in named if issue.may_hold_in(setting)]
+        if (expected or possible) and (ending := _ending(report, record)):
+            _hold_against(expected, possible, report, record, ending)
             self._errors[report.nodeid] = record.get("error")
 
 
@@ -94,18 +94,23 @@ def _ending(report: pytest.TestReport, record: Json) -> str | None:
     return Status.PASSED if report.when == "call" else None
 
 
-def _hold_against(issues: Sequence[Issue], report: pytest.TestReport, record: Json, ending: str) -> None:
+def _hold_against(
+    issues: Sequence[Issue], possible: Sequence[Issue], report: pytest.TestReport, record: Json, ending: str
+) -> None:
+    """`issues` have to show. The `possible` ones explain a failure that matches them, and demand none."""
     traceback = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
     said = (record.get("error") or {}).get("text", "")
     explaining = []
     for failure in known_issues.failures(record, ending, said or traceback):
-        issue = next((issue for issue in issues if issue.explains(failure.kind, failure.text)), None)
+        issue = next((issue for issue in (*issues, *possible) if issue.explains(failure.kind, failure.text)), None)
         if issue is None:
             break
-        explaining.append(str(issue))
+        explaining.append(str(issue) if issue in issues else f"{issue}; never measured with this TensorRT and GPU")
     else:
         report.outcome = "skipped"
         report.wasxfail = "; ".join(dict.fromkeys(explaining))
+        return
+    if not issues:
         return
 
     issue = issues[0]

@@ -46,8 +46,28 @@ class Setting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Issue:
-    """One expected failure. Each field but `name` and `file` is a key of its table."""
+class Scope:
+    """Some TensorRT versions on some GPUs. What is left out covers everything."""
+
+    tensorrt: str = ""
+    versions: str = ""
+    gpus: tuple[str, ...] = ()
+
+    def includes(self, setting: Setting) -> bool:
+        flavor, _, version = (setting.tensorrt or "").partition(" ")
+        if (self.tensorrt or self.versions or self.gpus) and not setting.tensorrt:
+            return False
+        gpus = [gpu.lower() for gpu in setting.gpus or [NO_GPU]]
+        return (
+            self.tensorrt in ("", flavor)
+            and (not self.versions or (version[:1].isdigit() and SpecifierSet(self.versions).contains(version, True)))
+            and (not self.gpus or any(_has(wanted.lower(), gpu) for wanted in self.gpus for gpu in gpus))
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Issue(Scope):
+    """One expected failure. Each field but `name`, `file` and `measured` is a key of its table."""
 
     name: str
     file: Path
@@ -56,28 +76,27 @@ class Issue:
     reason: str
     link: str = ""
     message: str = ""
-    tensorrt: str = ""
-    versions: str = ""
-    gpus: tuple[str, ...] = ()
     precisions: tuple[Precision, ...] = ()
     ranks: tuple[int, ...] = ()
+    measured: tuple[Scope, ...] = ()
+    """Its file's: where all of the file's issues were looked for."""
 
     def __str__(self) -> str:
         return f"{self.name}: {self.reason} ({self.link})" if self.link else f"{self.name}: {self.reason}"
 
     def holds_in(self, setting: Setting) -> bool:
         """Whether the failure is expected with this TensorRT on these GPUs."""
-        flavor, _, version = (setting.tensorrt or "").partition(" ")
-        if (self.tensorrt or self.versions or self.gpus) and not setting.tensorrt:
-            return False
-        if setting.only_built and _WHILE_BUILDING.isdisjoint(self.failure):
-            return False
-        gpus = [gpu.lower() for gpu in setting.gpus or [NO_GPU]]
-        return (
-            self.tensorrt in ("", flavor)
-            and (not self.versions or (version[:1].isdigit() and SpecifierSet(self.versions).contains(version, True)))
-            and (not self.gpus or any(_has(wanted.lower(), gpu) for wanted in self.gpus for gpu in gpus))
-        )
+        return self._can_show(setting) and self.includes(setting) and not self._is_unmeasured(setting)
+
+    def may_hold_in(self, setting: Setting) -> bool:
+        """Whether nobody has looked for it with this TensorRT on these GPUs, so that a pass is as likely."""
+        return self._can_show(setting) and self._is_unmeasured(setting)
+
+    def _can_show(self, setting: Setting) -> bool:
+        return not (setting.only_built and _WHILE_BUILDING.isdisjoint(self.failure))
+
+    def _is_unmeasured(self, setting: Setting) -> bool:
+        return bool(setting.tensorrt and self.measured) and not any(scope.includes(setting) for scope in self.measured)
 
     def covers(self, precision: str | None, ranks: int) -> bool:
         """Whether the failure is expected in this precision on so many ranks."""
@@ -180,10 +199,14 @@ _RULES = {
 @dataclass(frozen=True)
 class _File:
     issue: Mapping[str, dict] = field(default_factory=dict)
+    measured: tuple[Scope, ...] = ()
 
 
 def read(path: Path) -> list[Issue]:
     """The issues in a file. Anything wrong in it is an `InputError`."""
     reader = toml.Reader(path, _RULES)
-    tables = reader.build(_File, toml.load(path, FORMAT)).issue
-    return [reader.build(Issue, table, ("issue", name), name=name, file=path) for name, table in tables.items()]
+    content = reader.build(_File, toml.load(path, FORMAT))
+    return [
+        reader.build(Issue, table, ("issue", name), name=name, file=path, measured=content.measured)
+        for name, table in content.issue.items()
+    ]

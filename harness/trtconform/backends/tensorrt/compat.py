@@ -28,6 +28,7 @@ if not IS_RTX and _RELEASE < (10, 0):
 TIMES_TACTICS = not IS_RTX
 """TensorRT times its kernels while it builds, which takes long. TensorRT-RTX compiles them when it loads a plan."""
 BUILDS_PLUGINS = not IS_RTX or _RELEASE >= (1, 7)
+TAKES_DOMAIN_AS_NAMESPACE = IS_RTX or _RELEASE >= (10, 10)
 TAKES_V2_PLUGINS = not IS_RTX and hasattr(trt.INetworkDefinition, "add_plugin_v2")
 
 
@@ -39,6 +40,12 @@ def prepare_for_plugins() -> None:
             ctypes.CDLL("libtensorrt_rtx.so")
         except OSError:
             give_alias(f"libtensorrt_rtx.so.{_RELEASE[0]}", "libtensorrt_rtx.so")
+
+
+def require_aliasing_plugins() -> None:
+    """``IPluginV3OneBuildV2``, which lets a plugin alias its inputs, came with TensorRT 10.3."""
+    if not hasattr(trt, "IPluginV3OneBuildV2"):
+        raise Unavailable(f"{NAME} {VERSION} has no IPluginV3OneBuildV2. Install TensorRT 10.3 or later.")
 
 
 def stand_in_for_tensorrt() -> None:

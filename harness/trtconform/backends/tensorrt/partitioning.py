@@ -20,7 +20,7 @@ from trtconform.graph.partition import Partitions, partition
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.types import numpy_type, onnx_type
 from trtconform.parallel.collectives import collectives
-from trtconform.plugins.plugin import BETWEEN_ENGINES, Identity, field_values
+from trtconform.plugins.plugin import BETWEEN_ENGINES, field_values
 
 
 def build_partitioned(
@@ -112,7 +112,7 @@ def _plugin_partition(node: ir.Node, known: _Tensors) -> PluginPartition:
     values = field_values(node)
     if "tensorrt_plugin_shape_input_indices" in values:
         raise BuildError(f"plugin {layer!r} has shape inputs, so it can run only in a TensorRT that builds plugins.")
-    creator = Creator(registry.require(Identity.of(node)))
+    creator = Creator(registry.require(registry.identity_of(node)))
     names = [walk.name_of(value) for value in node.inputs if value]
     outputs = [walk.name_of(value) for value in node.outputs]
     given = creator.fields_from(values)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trtconform.errors import InputError, SetupError
+from trtconform.errors import InputError, SetupError, Unavailable
 from trtconform.execution.job import emit
 from trtconform.tools.contract.job import Begun, Job, Raised, Serialized, Stop, Suspected
 from trtconform.tools.contract.rules import Rule
@@ -32,6 +32,8 @@ def _reporting_errors() -> Iterator[None]:
         yield
     except Stop:
         return
+    except Unavailable:
+        raise
     except (InputError, SetupError) as error:
         raise InputError(str(error)) from None
     except Exception as error:

@@ -6,6 +6,7 @@ Usage: python reproduce.py [PLUGIN.py | PLUGIN.so]...
 import ctypes
 import importlib
 import json
+import math
 import os
 import runpy
 import sys
@@ -62,12 +63,23 @@ def join(ranks: int) -> tuple[Any, Any]:
     world = MPI.COMM_WORLD
     if world.size != ranks:
         sys.exit(f"Start this with mpiexec -n {ranks}.")
-    torch.cuda.set_device(world.rank % torch.cuda.device_count())
-    os.environ.update(NCCL_RUNTIME_CONNECT="0", NCCL_GRAPH_REGISTER="0")
-    if torch.cuda.device_count() < ranks:  # NCCL lets ranks share a GPU only if it takes them for different machines
-        os.environ.update(NCCL_HOSTID=f"rank{world.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    machine = world.Split_type(MPI.COMM_TYPE_SHARED)
+    device = machine.rank % torch.cuda.device_count()
+    torch.cuda.set_device(device)
+    gpus = world.allgather(str(torch.cuda.get_device_properties(device).uuid))
+    os.environ.update(nccl_settings(world.rank, gpus, one_machine=machine.size == ranks) | dict(os.environ))
     identifier = nccl.core.UniqueId.from_bytes(world.bcast(None if world.rank else bytes(nccl.core.get_unique_id())))
     return world, nccl.core.Communicator.init(ranks, world.rank, identifier)
+
+
+def nccl_settings(rank: int, gpus: list[str], *, one_machine: bool) -> dict[str, str]:
+    """`gpus` has each rank's. NCCL lets ranks share one only if it takes them for different machines."""
+    settings = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
+    if len(set(gpus)) < len(gpus):
+        settings["NCCL_HOSTID"] = f"rank{rank}"
+        if one_machine:
+            settings |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return settings
 
 
 def run(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -101,10 +113,13 @@ def infer(
 
     stream = torch.cuda.Stream()
 
-    def bind(name: str, tensor: Any) -> Any:
+    def dtype_of(name: str) -> Any:
         kind = engine.get_tensor_dtype(name).name
+        return getattr(torch, TYPES.get(kind, kind.lower()))
+
+    def bind(name: str, tensor: Any) -> Any:
         device = "cpu" if engine.get_tensor_location(name) == trt.TensorLocation.HOST else "cuda"
-        tensor = tensor.to(device, getattr(torch, TYPES.get(kind, kind.lower())))
+        tensor = tensor.to(device, dtype_of(name))
         context.set_tensor_address(name, tensor.data_ptr() or 256)
         return tensor
 
@@ -116,14 +131,44 @@ def infer(
         context.set_input_shape(name, array.shape)
         tensors[name] = bind(name, torch.from_numpy(array))
     names = [name for name in map(engine.get_tensor_name, range(engine.num_io_tensors)) if name not in arrays]
-    tensors |= {name: bind(name, torch.full(tuple(context.get_tensor_shape(name)), 77.0)) for name in names}
+    late = {name: late_output(trt) for name in names if depends_on_data(context.get_tensor_shape(name))}
     for name in names:
+        if name in late:
+            context.set_output_allocator(name, late[name])
+        else:
+            tensors[name] = bind(name, torch.full(tuple(context.get_tensor_shape(name)), 77.0))
         if source := getattr(engine, "get_aliased_input_tensor", lambda name: None)(name):
             tensors[name] = bind(name, tensors[source])
     torch.cuda.synchronize()
     context.execute_async_v3(stream.cuda_stream) or sys.exit("FAILED: the engine cannot be enqueued")
     stream.synchronize()
+    for name, output in late.items():
+        size = math.prod(output.shape) * dtype_of(name).itemsize
+        tensors[name] = output.memory[:size].view(dtype_of(name)).reshape(output.shape)
     return {name: tensors[name].cpu().double().numpy() for name in names}
+
+
+def depends_on_data(shape: Any) -> bool:
+    """Whether TensorRT knows this output's shape only once the engine runs."""
+    return -1 in tuple(shape)
+
+
+def late_output(trt: Any) -> Any:
+    """The allocator of an output whose shape depends on the data. After the run it has `memory` and `shape`."""
+    import torch
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            self.memory = torch.empty(max(size, 8), dtype=torch.uint8, device="cuda")
+            return self.memory.data_ptr()
+
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+    return Allocator()
 
 
 def main() -> int:
@@ -135,6 +180,7 @@ def main() -> int:
     logger = trt.Logger(trt.Logger.WARNING)
     if settings["module"] == "tensorrt":
         trt.init_libnvinfer_plugins(logger, "")
+    sys.modules.setdefault("tensorrt", trt)  # plugin files import it by this name
     _plugins = [runpy.run_path(each) if each.endswith(".py") else ctypes.CDLL(each) for each in sys.argv[1:]]
     plan = build(trt, logger, settings)
     outputs = run(trt, logger, plan, settings) if settings["runs"] else {}

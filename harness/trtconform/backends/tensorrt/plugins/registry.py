@@ -17,6 +17,7 @@ from trtconform.backends.tensorrt.plugins.creator import is_v2
 from trtconform.errors import InputError
 from trtconform.plugins import catalog, sources
 from trtconform.plugins.plugin import Identity, Library
+from trtconform.plugins.standard import STANDARD
 
 libraries: list[Library] = []
 """Those loaded so far, with absolute paths."""
@@ -63,6 +64,12 @@ def require(identity: Identity) -> Any:
     return found
 
 
+def identity_of(node: ir.Node) -> Identity:
+    """That of the creator which this TensorRT's parser takes for a node, if one is registered."""
+    tried = Identity.all_of(node) if compat.TAKES_DOMAIN_AS_NAMESPACE else (Identity.of(node),)
+    return next((identity for identity in tried if find(identity) is not None), tried[0])
+
+
 def plugin_nodes(model: ir.Model) -> list[ir.Node]:
     """The nodes that are plugins, once their creators are registered. Others are for TensorRT's parser to judge."""
     nodes = []
@@ -70,15 +77,16 @@ def plugin_nodes(model: ir.Model) -> list[ir.Node]:
         known = catalog.find(node)
         if known and known.creator is not None:
             load(known.creator)
-        if known or find(Identity.of(node)) is not None:
-            require(Identity.of(node))
+        if find(identity_of(node)) is not None:
             nodes.append(node)
+        elif known and known not in STANDARD:
+            require(known.identity)
     return nodes
 
 
 def cannot_be_built(nodes: Iterable[ir.Node]) -> bool:
     """Whether one of these plugin nodes is a V2 plugin, and this TensorRT takes none."""
-    return not compat.TAKES_V2_PLUGINS and any(is_v2(find(Identity.of(node))) for node in nodes)
+    return not compat.TAKES_V2_PLUGINS and any(is_v2(find(identity_of(node))) for node in nodes)
 
 
 def _register(creator: Any) -> None:
