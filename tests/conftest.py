@@ -1,4 +1,11 @@
+import contextlib
+import gc
 import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +18,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+FORKING = Path(__file__).parent / "forking"
+FORK_SERVER = "TEST_FORK_SERVER"
+NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+"""NumPy and ONNX Runtime otherwise start threads as they are imported, which cost time and do not survive a fork."""
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -19,9 +31,37 @@ def pytest_addoption(parser):
         help="try every fault of a rank with both MPI libraries, under mpirun and self-started (default: in one way)",
     )
     parser.addoption("--slow", action="store_true", help="also run the few longest tests")
+    parser.addoption("--fresh", action="store_true", help="start every interpreter afresh, without the fork server")
+
+
+@contextlib.contextmanager
+def fork_server():
+    """The processes that tests start for pytest, for trtconform and as workers are forks of this one."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        listener.bind(f"{folder}/socket")
+        listener.listen(128)
+        patch.setenv("PYTHONPATH", str(FORKING), prepend=os.pathsep)
+        command = [sys.executable, FORKING / "server.py", str(listener.fileno())]
+        options = {"stdin": subprocess.PIPE, "pass_fds": [listener.fileno()], "start_new_session": True}
+        with subprocess.Popen(command, cwd=folder, **options):
+            listener.close()
+            patch.setenv(FORK_SERVER, f"{folder}/socket")
+            yield
 
 
 def pytest_configure(config):
+    os.environ.update(NO_THREADS)
+    if not config.getoption("--fresh", False):
+        sys.path.insert(0, str(FORKING))  # workers take their search path from this
+        if FORK_SERVER not in os.environ:
+            stack = contextlib.ExitStack()
+            config.add_cleanup(stack.close)
+            stack.enter_context(fork_server())
+    config.addinivalue_line("markers", "fresh: its processes are new interpreters, not forks of the fork server")
     config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line("markers", "usually(*setups): the only setups that run without --all-rank-faults")
     config.addinivalue_line("markers", "gpu: needs a GPU and TensorRT")
@@ -46,6 +86,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The collector would otherwise go through every imported module again and again.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Plans are really built, whatever earlier runs left in the user's cache."""
@@ -54,6 +98,14 @@ def private_cache(tmp_path_factory):
             own = tmp_path_factory.getbasetemp()
             shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
             patch.setenv("TRTCONFORM_CACHE", str(shared / "cache"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_interpreters(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("fresh"):
+            patch.setenv(FORK_SERVER, "")
         yield
 
 

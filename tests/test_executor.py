@@ -18,6 +18,7 @@ from trtconform.execution import job, rounds
 from trtconform.execution.executor import Executor, WorkerLost
 from trtconform.status import Status
 
+pytestmark = pytest.mark.fresh
 LONG = 60
 
 

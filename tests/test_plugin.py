@@ -26,6 +26,7 @@ def test_it(request, precision, world, golden):
 """
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize("launch", [0, 2])
 def test_a_project_that_does_not_use_it_notices_nothing(project, launch):
     project.write("conftest.py", "def pytest_addoption(parser):\n    parser.addoption('--backend')\n")

@@ -143,6 +143,7 @@ def test_different_collections(ranks, body, cause):
     ],
     ids=["segfault", "abort", "kill", "exit"],
 )
+@pytest.mark.fresh
 def test_crashes(ranks, action, cause):
     run = ranks.run(f"""
 def test_fault(world):
@@ -165,6 +166,7 @@ def test_fault(world):
     ],
     ids=["python", "mpi"],
 )
+@pytest.mark.fresh
 def test_hangs(ranks, action):
     body = f"""
 def stuck():
@@ -192,6 +194,7 @@ def test_fault(world):
     ],
     ids=["teardown-abort", "teardown-hang", "exit-abort", "exit-hang"],
 )
+@pytest.mark.fresh
 def test_faults_at_the_end(ranks, when, action, cause):
     body = f"""
 def test_fault(world, request):
@@ -226,6 +229,7 @@ def test_fault(world, build_engine):
 
 
 @usually(MPICH_MPIRUN)
+@pytest.mark.fresh
 def test_ranks_that_skip_the_end_of_mpi_hide_no_failure(ranks):
     run = ranks.run("def test_fault(world):\n    atexit.register(os._exit, 0)\n    assert False\n")
     assert run.outcomes[FAULT] == "failed"
@@ -256,6 +260,7 @@ def test_a_known_failure_does_not_wait_for_the_timeout(project):
 
 
 @usually(MPICH_SELF, OPEN_MPI_MPIRUN)
+@pytest.mark.fresh
 def test_ctrl_c(project, ranks):
     body = "def test_fault(world):\n    open(f'running{world.rank}', 'w').close()\n    time.sleep(999)\n"
     project.write("test_it.py", HEAD + body + TAIL)
@@ -270,6 +275,7 @@ def test_ctrl_c(project, ranks):
     assert run.junit[BEFORE] == {}
 
 
+@pytest.mark.fresh
 def test_a_run_that_its_launcher_kills_leaves_no_green_report(project):
     project.write("test_it.py", HEAD + TAIL)
     assert project.pytest().code == 0
@@ -282,6 +288,7 @@ def test_a_run_that_its_launcher_kills_leaves_no_green_report(project):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("launch", [2, 0], ids=["mpirun", "self-started"])
+@pytest.mark.fresh
 def test_a_hang_in_nccl(project, launch):
     body = """
 @pytest.mark.precisions("fp32")

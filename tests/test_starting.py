@@ -193,6 +193,7 @@ sys.exit(main.main([]))
 """
 
 
+@pytest.mark.fresh
 class TestSignals:
     def signalled(self, project, work, number):
         project.write("command.py", BUSY_COMMAND)

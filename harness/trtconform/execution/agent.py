@@ -5,6 +5,7 @@ never starts MPI and runs no user code, so it can always say how its child died,
 """
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from typing import IO, Any
 
 from trtconform.execution.channel import Channel, Message, ready
 from trtconform.execution.launched import detect, launcher_descriptors
+from trtconform.execution.lifetime import end_with_parent
 
 ORDERS = "TRTCONFORM_AGENT"
 """JSON: the interpreter and the module to run, the rank count and, where it is known, the controller's address."""
@@ -60,7 +62,7 @@ class Agent:
         self.stderr = _Log()
         self.stacks = _Log()
         ours, theirs = socket.socketpair()
-        briefing = orders | {"channel": theirs.fileno(), "stacks": self.stacks.file.fileno(), "agent": os.getpid()}
+        briefing = orders | {"channel": theirs.fileno(), "stacks": self.stacks.file.fileno()}
         self.child = subprocess.Popen(
             [orders["python"] or sys.executable, "-P", "-u", "-m", orders["module"]],
             env=os.environ | {BRIEFING: json.dumps(briefing)},
@@ -69,6 +71,7 @@ class Agent:
             stderr=self.stderr.file,
             pass_fds=(theirs.fileno(), self.stacks.file.fileno(), *launcher_descriptors(os.environ)),
             process_group=0,
+            preexec_fn=functools.partial(end_with_parent, os.getpid()),
         )
         theirs.close()
         self.worker = Channel(ours)

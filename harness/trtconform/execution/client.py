@@ -16,7 +16,6 @@ from trtconform.execution.agent import BRIEFING, STACK_SIGNAL
 from trtconform.execution.channel import Channel, Message
 from trtconform.execution.launched import detect, remove_launcher_variables
 from trtconform.execution.launcher import mismatch
-from trtconform.execution.lifetime import end_with_parent
 from trtconform.execution.waiting import watched_by
 from trtconform.execution.world import Place, World
 
@@ -29,9 +28,6 @@ class RankClient:
 
     def __init__(self) -> None:
         briefing = json.loads(os.environ.pop(BRIEFING))
-        end_with_parent()
-        if os.getppid() != briefing["agent"]:
-            sys.exit(1)
         faulthandler.enable()
         faulthandler.register(STACK_SIGNAL, briefing["stacks"])
         os.set_inheritable(briefing["channel"], False)
