@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from trtconform._util.files import file_name
-from trtconform.errors import NeedsGpu
+from trtconform.errors import Unavailable
 from trtconform.precision import Precision
 from trtconform.pytest_plugin.options import Settings, settings_of
 from trtconform.pytest_plugin.reporter import backend_name, report_folder
@@ -48,7 +48,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     """Some things are known only once a test has made all its checks."""
     try:
         yield
-    except NeedsGpu as error:
+    except Unavailable as error:
         pytest.skip(str(error))
     if _JUDGE in item.stash:
         item.stash[_JUDGE].finish()

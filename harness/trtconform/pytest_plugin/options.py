@@ -79,7 +79,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "type": str.lower,
         "help": "what runs the engines (default auto: tensorrt where there is a GPU)",
     },
-    "precision": _option("LIST", list_of(Precision.parse), "any of fp32, tf32, fp16, bf16 (default fp32,fp16,bf16)"),
+    "precision": _option("LIST", list_of(Precision.parse), "fp32,fp16,bf16 (the default), tf32, fp8, int8 or int4"),
     "ranks": _option("LIST", parse_ranks, "the rank counts to run, such as 1,2,4"),
     "size": {"choices": ("small", "full"), "type": str.lower, "help": "of the shipped workloads (default small)"},
     "sequence": _option("N", parse_count, "the longest sequence of the shipped workloads"),
