@@ -9,43 +9,27 @@ import onnx_ir as ir
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
 from trtconform.graph import walk
-from trtconform.graph.signature import Profile, Shape, ShapeRange
+from trtconform.graph.input_axes import Axis, InputAxes, Sizes
 from trtconform.sources.spec import Ranges
 from trtconform.sources.tokens import Range, TokenBudget
 
-Sizes = Mapping[str, int]
 _BATCH = (1, 2, 4)
 _LENGTHS = ((1, 16, 64), (16, 32, 64), (64, 128, 256), (1, 2, 4))
 _IMAGE_SIDES = ((32, 64, 224), (64, 128, 256), (224, 224, 224), (4, 8, 16))
 
 
-class Axes:
-    """An axis without a name is called ``INPUT:POSITION``. One called ``a + b`` is that sum."""
+class Axes(InputAxes):
+    """A range may be given for an axis that is a sum, such as a mask's. It then limits the samples."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.of: dict[str, list[int | str]] = {}
         for value in walk.real_inputs(model.graph):
             if value.shape is None:
                 raise InputError(f"the model does not say how many axes input {value.name!r} has. Declare its shape.")
-            name = walk.name_of(value)
-            self.of[name] = [_axis(dim, f"{name}:{index}") for index, dim in enumerate(value.shape)]
-        every = [axis for axes in self.of.values() for axis in axes if isinstance(axis, str)]
-        self.names = list(dict.fromkeys(part for axis in every for part in _terms(axis) if not part.isdecimal()))
+        super().__init__(model)
         leading = [axes[0] for axes in self.of.values() if len(axes) > 1 and axes[0] in self.names]
         self.batch = [name for name in self.names if "batch" in name.lower()] or [
             name for name in self.names if name in leading and not re.search("seq|token|len|time", name.lower())
         ]
-
-    def shapes(self, sizes: Sizes) -> dict[str, Shape]:
-        def size(axis: int | str) -> int:
-            return sum(int(part) if part.isdecimal() else sizes[part] for part in _terms(str(axis)))
-
-        return {name: tuple(map(size, axes)) for name, axes in self.of.items()}
-
-    def profile(self, ranges: Mapping[str, Range]) -> Profile:
-        corners = [self.shapes({name: span[at] for name, span in ranges.items()}) for at in range(3)]
-        dynamic = [name for name, axes in self.of.items() if any(isinstance(axis, str) for axis in axes)]
-        return {name: ShapeRange(*(corner[name] for corner in corners)) for name in dynamic}
 
     def guesses(self, given: Mapping[str, Range]) -> Iterator[dict[str, Range]]:
         """Ranges for all axes, the likeliest first."""
@@ -53,7 +37,21 @@ class Axes:
         sides = {name for name in self.names if name in sides and not re.search("seq|len", name.lower())}
         for length, side in zip(_LENGTHS, _IMAGE_SIDES, strict=True):
             guess = {name: _BATCH if name in self.batch else side if name in sides else length for name in self.names}
-            yield guess | dict(given)
+            yield self._with_past(guess | dict(given), given)
+
+    def _with_past(self, ranges: dict[str, Range], given: Mapping[str, Range]) -> dict[str, Range]:
+        """A past whose range is not given starts empty, or is what the new tokens leave of a given total."""
+        if not self.growth or self.growth.past in given:
+            return ranges
+        past, new = self.growth
+        if total := given.get(self.growth.total):
+            news = ranges[new] if isinstance(new, str) else (new, new, new)
+            if new in self.names and new not in given:
+                news = (1, max(1, min(news[1], total[1] // 2)), max(1, min(news[2], total[2] // 2)))
+                ranges = ranges | {str(new): news}
+            low, best, high = sorted(max(0, most - own) for most, own in zip(total, news, strict=True))
+            return ranges | {past: (low, best, high)}
+        return ranges | {past: (0, *ranges[past][1:])}
 
     def ranges(self, profile: Ranges) -> dict[str, Range]:
         """Those that a profile gives, by axis."""
@@ -64,15 +62,20 @@ class Axes:
                     raise InputError(f"the range of {key!r} is {value}. Give whole numbers with min <= opt <= max.")
                 if isinstance(axis, int) and set(span) != {axis}:
                     raise InputError(f"the range of {key!r} is {value}, but its shape is {self.of[key]}. Correct it.")
-                if axis in self.names and found.setdefault(str(axis), span) != span:
+                if axis in self._ranged and found.setdefault(str(axis), span) != span:
                     raise InputError(f"axis {axis!r} has the ranges {found[str(axis)]} and {span}. Make them equal.")
         return found
 
-    def _spans(self, key: str, value: list[Any]) -> list[tuple[int | str, Any]]:
+    @property
+    def _ranged(self) -> list[str]:
+        return [*self.names, self.growth.total] if self.growth else self.names
+
+    def _spans(self, key: str, value: list[Any]) -> list[tuple[Axis, Any]]:
         shapes = bool(value) and isinstance(value[0], list)
-        if key in self.names and not shapes:
+        is_axis = (key in self._ranged or key in self.dependent) and not shapes
+        if is_axis:
             corners = [[each] for each in value]
-            axes = list[int | str]([key])
+            axes = [self.dependent.get(key, key)]
         elif key in self.of and len(self.of[key]) == 1 and not shapes:
             corners = [[each] for each in value]
             axes = self.of[key]
@@ -84,7 +87,7 @@ class Axes:
                 f"the model has no dynamic axis or input {key!r}. {suggestion(key, [*self.names, *self.of])}"
             )
         if len(corners) not in (1, 3) or not all(isinstance(each, list) and len(each) == len(axes) for each in corners):
-            what = "size" if key in self.names and not shapes else f"shape of {len(axes)} axes"
+            what = "size" if is_axis else f"shape of {len(axes)} axes"
             raise InputError(f"the range of {key!r} is {value}. Give one {what}, or three for min, opt and max.")
         return list(zip(axes, zip(*corners * (3 // len(corners)), strict=True), strict=True))
 
@@ -93,10 +96,18 @@ class Axes:
         rows = [name for name in self.batch if not budget.packed or "batch" in name.lower()]
         if len(rows) == len(self.names):
             raise InputError(f"[tokens] needs a dynamic axis for the tokens, and the inputs are {self.of}. Remove it.")
-        return [{name: batch if name in rows else length for name in self.names} for length in lengths]
+        profiles = [{name: batch if name in rows else length for name in self.names} for length in lengths]
+        if not self.growth:
+            return profiles
+        past, new = self.growth
+        longest = budget.max_sequence - self.size(new, dict.fromkeys(self.names, 1))
+        steps = profiles[-1] | {past: (0, max(0, longest + 1) // 2, max(0, longest))}
+        if isinstance(new, int):
+            return [steps]
+        return [*(profile | {past: (0, 0, 0)} for profile in profiles), steps | {new: (1, 1, 1)}]
 
     def sweep(self, ranges: Mapping[str, Range]) -> dict[str, Sizes]:
-        """By the name of a sample. No two but ``equal-rows`` are alike."""
+        """By the name of a sample. No two but ``equal-rows`` and ``padded`` are alike."""
         low, best, high = ({name: span[at] for name, span in ranges.items()} for at in range(3))
         odd = {name: _odd(*span) for name, span in ranges.items()}
         alone = high | {name: 1 for name in self.batch if low[name] <= 1 <= high[name]}
@@ -104,7 +115,31 @@ class Axes:
         order = ["largest", "optimal", "smallest", "odd", "batch1"]
         first = {tuple(wanted[name].values()): name for name in reversed(order)}
         sweep: dict[str, Sizes] = {name: sizes for name, sizes in wanted.items() if name in first.values()}
-        return sweep | {"equal-rows": best | {name: max(best[name], min(2, high[name])) for name in self.batch}}
+        several = best | {name: max(best[name], min(2, high[name])) for name in self.batch}
+        sweep["equal-rows"] = several
+        if not self.growth:
+            return sweep
+        past, new = self.growth
+        one = {new: low[new]} if isinstance(new, str) else {}
+        for name, sizes in {"prefill": high | {past: low[past]}, "one-token": high | one}.items():
+            if sizes not in sweep.values():
+                sweep[name] = sizes
+        if any(several[name] > 1 for name in self.batch):
+            sweep["padded"] = several
+        return {name: self._within(sizes, high.get(self.growth.total), low) for name, sizes in sweep.items()}
+
+    def _within(self, sizes: Sizes, total: int | None, low: Sizes) -> Sizes:
+        """With a shorter past, where a sample would be longer than the total allows."""
+        assert self.growth is not None
+        past, new = self.growth
+        if total is None:
+            return sizes
+        if self.size(new, sizes) + low[past] > total:
+            raise InputError(
+                f"a past of {low[past]} and {self.size(new, sizes)} new tokens are more than the total of {total}. "
+                f"Widen the range of {self.growth.total!r}."
+            )
+        return {**sizes, past: min(sizes[past], total - self.size(new, sizes))}
 
     def row_axes(self) -> dict[str, int]:
         """By input, the axis of its batch."""
@@ -112,16 +147,6 @@ class Axes:
             return {name: axes.index(axis) for name, axes in self.of.items() for axis in self.batch if axis in axes}
         leading = {axes[0] if len(axes) > 1 else None for axes in self.of.values()}
         return dict.fromkeys(self.of, 0) if len(leading) == 1 and None not in leading else {}
-
-
-def _axis(dim: int | ir.SymbolicDim, unnamed: str) -> int | str:
-    if isinstance(dim, int):
-        return dim if dim >= 0 else unnamed
-    return unnamed if dim.value in (None, "", "?", "-1", "None") else str(dim.value)
-
-
-def _terms(axis: str) -> list[str]:
-    return [part.strip() for part in axis.split("+")]
 
 
 def _odd(low: int, best: int, high: int) -> int:

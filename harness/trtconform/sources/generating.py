@@ -8,10 +8,12 @@ import onnx_ir as ir
 from trtconform import seeded, tensors
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
+from trtconform.graph.decoder import Decoder, Role
 from trtconform.graph.footprint import inner_shapes
 from trtconform.graph.signature import Shape, Signature
 from trtconform.graph.uses import use_of
 from trtconform.sources.spec import Recipe
+from trtconform.sources.tokens import OF_DECODERS
 
 ASK = "Give inputs with --inputs or, in a case file, with samples or [inputs.NAME]."
 _NEED_POSITIVE = {"Log", "Sqrt", "Pow", "Reciprocal"}
@@ -29,8 +31,29 @@ class Generator:
         for name in recipes.keys() - self._ports.keys():
             raise InputError(f"[inputs.{name}]: the model has no such input. {suggestion(name, self._ports)}")
 
-    def inputs(self, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
-        return {name: self._make(name, shapes[name], self._recipe(name, shapes)) for name in self._ports}
+    def inputs(self, shapes: Mapping[str, Shape], kind: str = "") -> dict[str, np.ndarray]:
+        """`kind` is the sample's name in the sweep."""
+        served = self._as_served(shapes, padded=kind == "padded") if kind in OF_DECODERS else {}
+        served = {name: array for name, array in served.items() if name not in self._recipes}
+        return {
+            name: served[name] if name in served else self._make(name, shapes[name], self._recipe(name, shapes))
+            for name in self._ports
+        }
+
+    def _as_served(self, shapes: Mapping[str, Shape], *, padded: bool) -> dict[str, np.ndarray]:
+        """A decoder's masks and positions. Padding is at the start of the past or, without one, at the end."""
+        try:
+            decoder = Decoder(self._model, {})
+        except InputError:  # its cache grows, but it takes no tokens
+            return {}
+        batch, new = shapes[decoder.tokens]
+        past = max(shapes[name][axis] for name in decoder.cache if (axis := decoder.time_axis(name)) is not None)
+        padding = np.arange(batch)[:, None] * (past or new) // batch if padded else np.zeros((batch, 1))
+        kept = np.arange(past + new) >= padding
+        others = {name: np.empty(shapes[name]) for name in decoder.named(Role.OTHER)}
+        made = decoder.inputs(np.zeros(kept.shape), kept if past else kept[:, ::-1], range(past, past + new), others)
+        drawn = (Role.TOKENS, Role.CACHE, Role.OTHER)
+        return {name: made[name] for name, role in decoder.roles.items() if role not in drawn}
 
     def _recipe(self, name: str, shapes: Mapping[str, Shape]) -> Recipe:
         if self._recipes.get(name, Recipe()) != Recipe():

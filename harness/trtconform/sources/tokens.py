@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 WARN_ABOVE = 16_384
 _PROFILE_BORDERS = (64, 256, 1024, 4096)
+OF_DECODERS = ("prefill", "one-token", "padded")
+"""The samples that a sweep has only where a cache grows."""
 Range = tuple[int, int, int]
 
 

@@ -1,0 +1,89 @@
+"""Cases whose source is a PyTorch module."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trtconform import tensors
+from trtconform._util import progress
+from trtconform.case import GIVEN, Case, Sample
+from trtconform.errors import InputError, TrtconformError
+from trtconform.graph.pytorch import is_module
+from trtconform.graph.signature import Profile, ShapeRange
+from trtconform.plugins.sources import resolve
+from trtconform.sources.spec import CaseSpec, Ranges
+
+
+def with_export_judged(case: Case) -> Case:
+    """For a module, the case of its graph, which other processes can run without torch. Else the case as it is."""
+    if not is_module(case.source):
+        return case
+    from trtconform.reference.module import judge_export
+
+    verdicts = {}
+    for sample in case.samples:
+        progress.report(f"{case.name}: holding the export to the module on the sample {sample.name}")
+        verdicts[sample.name] = judge_export(case.export, sample.inputs)
+    judged = case.replace(source=case.export.path, export_verdicts=verdicts)
+    vars(judged)["export"] = case.export  # which keeps the file
+    return judged
+
+
+def names_function(model: str) -> bool:
+    """Whether a case file's model is ``FILE.py:FUNCTION``."""
+    return bool(re.fullmatch(r".*\.py(:[\w.]*)?", model, re.IGNORECASE))
+
+
+def from_function(spec: CaseSpec) -> Case:
+    """The function returns a module and its inputs: a tensor, a tuple, a dict, or a list of such samples."""
+    function = resolve(spec.model, spec.folder)
+    if not callable(function) or is_module(function):
+        raise InputError(
+            f"{spec.model} is no function. Write FILE.py:FUNCTION, for one that returns module and inputs."
+        )
+    try:
+        returned = function()
+    except TrtconformError:
+        raise
+    except Exception as error:  # the user's code
+        raise InputError(f"{spec.model} raised {type(error).__name__}: {error}. Correct it.") from error
+    if not (isinstance(returned, tuple | list) and len(returned) == 2 and is_module(returned[0])):
+        raise InputError(f"{spec.model} returned a {type(returned).__name__}. Return a module and its example inputs.")
+    module, examples = returned
+    examples = examples if isinstance(examples, list) else [examples]
+    names = [GIVEN] if len(examples) == 1 else [f"{GIVEN}-{number + 1}" for number in range(len(examples))]
+    samples = [
+        Sample(name, _named(module, example, spec.model), needs_golden=spec.goldens)
+        for name, example in zip(names, examples, strict=True)
+    ]
+    profiles = [] if spec.decode else [_of_inputs(ranges) for ranges in spec.profiles]
+    against = spec.against and spec.path(spec.against)
+    return Case(spec.title, module, samples, profiles=profiles, against=against, decode=spec.decode, cache=spec.cache)
+
+
+def _named(module: Any, example: Any, source: str) -> tensors.Tensors:
+    if not isinstance(example, Mapping):
+        arguments = example if isinstance(example, tuple) else (example,)
+        try:
+            example = inspect.signature(module.forward).bind_partial(*arguments).arguments
+        except TypeError as error:
+            raise InputError(f"the inputs from {source} do not fit the module: {error}. Correct them.") from None
+    for name, value in example.items():
+        if not hasattr(value, "dtype"):
+            raise InputError(
+                f"input {name!r} from {source} is a {type(value).__name__}. Give tensors only, and bind the other "
+                "arguments in a module around this one."
+            )
+    return example
+
+
+def _of_inputs(ranges: Ranges) -> Profile:
+    """A module's axes have no names before it is exported, so ranges are given as shapes of its inputs."""
+    profile = {}
+    for name, corners in ranges.items():
+        shapes = [corner if isinstance(corner, list) else [corner] for corner in corners]
+        if len(shapes) not in (1, 3):
+            raise InputError(f"the range of {name!r} is {corners}. Give one shape, or three for min, opt and max.")
+        profile[name] = ShapeRange(*map(tuple, shapes * (3 // len(shapes))))
+    return profile
