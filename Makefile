@@ -6,11 +6,13 @@ export PATH := $(BIN):$(PATH)
 # Modules are compiled when they are first imported, and kept for the hundreds of processes that follow.
 export PYTHONDONTWRITEBYTECODE :=
 
-# With a GPU, TensorRT-RTX runs the engines (EXTRAS=mpi,tensorrt chooses TensorRT); with none it only builds them.
-CAPABILITY := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]')
-EXTRAS ?= mpi,$(if $(CAPABILITY),rtx,builder)
+# NVIDIA lists TensorRT-RTX only for RTX GPUs. Any other gets TensorRT, or TensorRT-RTX if that does not install.
+# With no GPU, TensorRT-RTX only builds. EXTRAS=mpi,tensorrt or EXTRAS=mpi,rtx makes the choice yourself.
+GPU := $(shell nvidia-smi --query-gpu=name,compute_cap --format=csv,noheader 2>/dev/null | grep -m1 ', [0-9]')
+EXTRAS ?= mpi,$(if $(GPU),$(if $(findstring RTX,$(GPU)),rtx,tensorrt),builder)
+MAY_FALL_BACK := $(and $(filter file,$(origin EXTRAS)),$(findstring tensorrt,$(EXTRAS)))
 # TensorRT-RTX 1.7 loads no plan on Hopper.
-PINS := $(if $(and $(filter 9.0,$(CAPABILITY)),$(findstring rtx,$(EXTRAS))),tensorrt-rtx==1.6.1.120)
+INSTALL = $(BIN)/pip install --quiet --no-compile -e ".[$(1)]" $(if $(and $(filter 9.0,$(GPU)),$(findstring rtx,$(1))),tensorrt-rtx==1.6.1.120)
 
 .PHONY: run test test-lowest lint
 
@@ -40,5 +42,6 @@ lint: .venv/installed-$(EXTRAS),dev
 
 .venv/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -e ".[$*]" $(PINS)
+	$(call INSTALL,$*) $(if $(MAY_FALL_BACK),|| { echo "TensorRT did not install: taking TensorRT-RTX."; $(call INSTALL,$(subst tensorrt,rtx,$*)); })
+	@$(BIN)/python -c "from trtconform.backends import machine; print('Installed', machine.tensorrt_module() or 'no TensorRT', machine.tensorrt_version() or '')"
 	touch $@
