@@ -12,6 +12,7 @@ from trtconform._util.files import file_name
 from trtconform.backends import choice
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import GoldenError, InputError, NeedsGpu, SetupError, ShardingError, TrtconformError
+from trtconform.execution.naming import count_ranks
 from trtconform.precision import Precision
 from trtconform.reporting import environment, views
 from trtconform.reporting.digest import plural
@@ -108,7 +109,7 @@ def _skipped(result: CaseResult) -> bool:
 
 
 def _entry(model: LoadedModel, test: _Test, result: CaseResult | None, options: argparse.Namespace) -> Json:
-    ranks = "1rank" if test.ranks == 1 else f"{test.ranks}ranks"
+    ranks = count_ranks(test.ranks).replace(" ", "")
     test_id = f"{file_name(model.spec.title)}.trtconform.toml::{test.name}[{test.precision}-{ranks}]"
     words = ["trtconform", *options.arguments, f"--precision={test.precision}"]
     if test.ranks > 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from trtconform.reporting import evidence, loss, operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
-from trtconform.result import BUILD_ONLY, BY_REFERENCE
+from trtconform.result import BUILD_ONLY, BY_REFERENCE, SHARDING_NOT_CHECKED
 from trtconform.status import Status
 
 Table = list[list[str]]
@@ -82,6 +82,8 @@ def _cell(tests: Sequence[Json]) -> str:
     if any(map(evidence.judged, passed)):
         builds = [build for test in passed for build in test["builds"]]
         words = ["ok as copies" if builds and all(build.get("copy") for build in builds) else "ok"]
+        if any(test.get("sharding") == SHARDING_NOT_CHECKED for test in passed):
+            words.append("sharding not checked")
         if (error := evidence.error(*passed)) is not None:
             words.append(f"error {relative_error(error)}")
         if (headroom := evidence.headroom(*passed)) is not None:

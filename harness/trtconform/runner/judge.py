@@ -179,8 +179,8 @@ class Judge:
             self.record.workload = case.name
             if not case.goldens:
                 self.record.samples.setdefault(case.name, []).extend({sample.name, *(own.name for own in case.samples)})
-            self._loaded[case, sample.name] = self.world.once(lambda: self._load(case, sample))
-            self._on_the_spot = self.world.once(lambda: self._on_the_spot)
+            loaded = self.world.once(lambda: (self._load(case, sample), self._on_the_spot))
+            self._loaded[case, sample.name], self._on_the_spot = loaded
             self.record.oracle = self._loaded[case, sample.name].oracle
         return self._loaded[case, sample.name]
 
