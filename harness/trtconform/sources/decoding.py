@@ -149,7 +149,6 @@ def _checked(decoder: Decoder, prompt: Sample, count: int) -> Mapping[str, np.nd
 
 
 def _made_up(case: Case, decoder: Decoder, profiles: Sequence[Profile], needs_golden: bool) -> Iterator[Sample]:
-    """Padding comes after a prompt. Before it, its queries would see no key at all, and have no right value."""
     model = case.interface
     tables = use_of(next(value for value in model.graph.inputs if value.name == decoder.tokens), integer=True).tables
     known = inner_shapes(model, {})
@@ -181,10 +180,14 @@ def _reference(case: Case) -> Engine:
 
 
 def _continued(case: Case, decoder: Decoder, reference: Callable[[], Engine], prompt: tensors.Tensors) -> Arrays:
-    """Each next token is the likeliest in fp32."""
+    """Each next token is the likeliest in fp32.
+
+    Padding is moved to the end of each prompt. Before it, its queries would see no key, and have no right value.
+    """
     progress.report(f"{case.name}: decoding {case.decode} tokens in ONNX Runtime")
-    tokens = prompt[decoder.tokens]
-    kept = decoder.kept(prompt)
+    padding_last = np.argsort(~decoder.kept(prompt), 1, stable=True)
+    tokens = np.take_along_axis(prompt[decoder.tokens], padding_last, 1)
+    kept = np.take_along_axis(decoder.kept(prompt), padding_last, 1)
     rows = np.arange(len(tokens))
     # Each rank of a graph that came sharded has a cache of its own, which one unrolled graph cannot take.
     keeps_cache = case.ranks == 1 or case.interface is not case.graph
