@@ -84,6 +84,7 @@ def trained(repository, kind, inputs=None, **more):
 
 _IMAGE = pixels(32, "pixel_values", 2)
 _SEGFORMER = {"depths": [1] * 4, "hidden_sizes": [32, 64, 96, 128], "num_attention_heads": [1, 2, 3, 4]}
+_POOLFORMER = {"num_classes": 40, "depths": (1, 1, 2, 1), "dims": (32, 32, 64, 64)}
 _SWIN = {"embed_dim": 24, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4, "img_size": 32}
 
 ARCHITECTURES = {
@@ -119,6 +120,22 @@ ARCHITECTURES = {
     "densenet": Architecture(lambda: torchvision.models.DenseNet(16, (2, 3, 2), 32, num_classes=40), pixels(64)),
     "mnasnet": from_torchvision("mnasnet0_5"),
     "segformer-b0": hf("segformer", {}, pixels(128, "pixel_values")),
+    "mistral": hf("mistral", DECODER, attention="sdpa", sliding_window=8),
+    "falcon": hf("falcon", TEXT),
+    "bloom": hf("bloom", TEXT),
+    "gptj": hf("gptj", TEXT, rotary_dim=16, n_positions=64),
+    "olmo2": hf("olmo2", DECODER),
+    "albert": hf("albert", ENCODER, embedding_size=32),
+    "mpnet": hf("mpnet", ENCODER),
+    "modernbert": hf("modernbert", ENCODER, pad_token_id=0, local_attention=8),
+    "pegasus": hf("pegasus", SEQ2SEQ, token_pairs, max_position_embeddings=64),
+    "beit": hf("beit", VISION, _IMAGE, use_relative_position_bias=True),
+    "poolformer": Architecture(lambda: timm.models.MetaFormer(**_POOLFORMER), pixels(64)),
+    "xcit": from_timm("xcit_nano_12_p16_224", img_size=64, depth=2, embed_dim=64, cls_attn_layers=1),
+    "pvt-v2": from_timm("pvt_v2_b0", depths=(1, 1, 1, 1), embed_dims=(16, 32, 40, 64)),
+    "res2net": from_timm("res2net50_26w_4s", layers=[1, 1, 1, 1], channels=(32, 32, 64, 64)),
+    "regnet": from_timm("regnety_002"),
+    "mobilenetv2": from_torchvision("mobilenet_v2", width_mult=0.35),
     "distilgpt2": trained("distilbert/distilgpt2", "ForCausalLM"),
     "SmolLM2-135M-Instruct": trained("HuggingFaceTB/SmolLM2-135M-Instruct", "ForCausalLM"),
     "distilbert-sst2": trained(

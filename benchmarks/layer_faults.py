@@ -1,7 +1,7 @@
 """Faults in one node, for `layer_score`. Each changes the node's result by 5% or more.
 
-`in_weights` builds a wrong engine. `in_reference` is far cheaper: it changes a node of the reference, and judges a
-sound engine against that. To the judge this is an engine that computes the node wrongly.
+`in_weights` builds a wrong engine. `Trials` is far cheaper: it changes a node of the reference, and judges a sound
+engine against that. To the judge this is an engine that computes the node wrongly.
 """
 
 import copy
@@ -11,14 +11,14 @@ import onnx_ir as ir
 
 from trtconform import seeded
 from trtconform.graph import walk
-from trtconform.reference.layers.judging import judge_trace
-from trtconform.reference.layers.ledger import Ledger
+from trtconform.reference.layers.identify import KernelSearch
+from trtconform.reference.layers.operators import rounding_of
 
 
 def last_sixteenth_doubled(values):
-    changed = values.copy()
-    changed[..., -max(1, values.shape[-1] // 16) :] *= 2
-    return changed
+    factors = np.ones(values.shape[-1])
+    factors[-max(1, len(factors) // 16) :] = 2
+    return values * factors
 
 
 KINDS = {
@@ -29,8 +29,8 @@ KINDS = {
 }
 
 
-class Faulty:
-    """An operator whose first result is changed."""
+class Changed:
+    """An operator whose first result goes through a function."""
 
     def __init__(self, operator, change):
         self._operator = operator
@@ -44,8 +44,16 @@ class Faulty:
         return [self._change(first), *others]
 
 
+def with_changes(graph, changes):
+    """A `StepGraph` in which the result of each of some nodes goes through its function."""
+    changed = copy.copy(graph)
+    changed.operators = graph.operators | {node: Changed(graph.operators[node], own) for node, own in changes.items()}
+    return changed
+
+
 def difference(changed, original):
     """The RMS of the change over the RMS of the values. Masked ones are left out, as they would drown the rest."""
+    changed, original = (np.asarray(values, np.float64) for values in (changed, original))
     counted = np.abs(original) < 3e4
     with np.errstate(all="ignore"):
         return float(np.nan_to_num(np.linalg.norm((changed - original)[counted]) / np.linalg.norm(original[counted])))
@@ -57,25 +65,65 @@ def record(node, kind, verdict):
     return facts | {"located": bool(first) and walk.label(node) in first.nodes, "kernels": first and len(first.kernels)}
 
 
-def in_reference(graph, inputs, trace, sound, draw):
-    """Without end, a record of each fault. That of a miss says how much it changes the result of the node's step."""
-    exact = Ledger(graph, inputs)
-    nodes = sorted(graph.arithmetic_nodes, key=graph.order.get)
-    while True:
-        node = draw.choice(nodes)
-        kind = draw.choice(list(KINDS))
-        result = exact.expect(node.outputs[0]).values
-        if not result.ndim or difference(KINDS[kind](result), result) < 0.0499:
-            continue
-        faulty = copy.copy(graph)
-        faulty.operators = graph.operators | {node: Faulty(graph.operators[node], KINDS[kind])}
-        found = record(node, kind, judge_trace(faulty, inputs, trace))
-        if not found["caught"]:
-            changed = Ledger(faulty, inputs)
-            end = graph.values[next(step.tensor for step in sound.steps if walk.label(node) in step.nodes)]
-            for name, value in (("step", end), ("output", graph.model.graph.outputs[0])):
-                found[f"change of {name}"] = difference(changed.expect(value).values, exact.expect(value).values)
-        yield found
+class Trials:
+    """Judges a sound engine, and then again with faults.
+
+    A trial starts at the kernel for which the faulty node is first computed, and ends once its verdict cannot change.
+    """
+
+    def __init__(self, graph, inputs, trace, device):
+        self._graph = graph
+        self._kernels = len(trace.kernels)
+        self._states = []
+        self._first_use = {}
+        search = KernelSearch(
+            with_changes(graph, {node: self._noting(node) for node in graph.order}), inputs, trace, device
+        )
+        for index in range(self._kernels):
+            self._states.append(search.resumed(graph))
+            search.visit(index)
+        self._states.append(search.resumed(graph))
+        self.sound = search.finish()
+        self._ledger = search.ledger
+
+    def _noting(self, node):
+        def note(result):
+            self._first_use.setdefault(node, len(self._states) - 1)
+            return result
+
+        return note
+
+    def drawn(self, draw):
+        """Without end, a record of each fault."""
+        nodes = sorted(self._graph.arithmetic_nodes, key=self._graph.order.get)
+        while True:
+            node = draw.choice(nodes)
+            kind = draw.choice(list(KINDS))
+            result = self._ledger.expect(node.outputs[0]).values
+            if result.dtype == np.float64 and result.ndim and difference(KINDS[kind](result), result) >= 0.0499:
+                yield self.record(node, kind)
+
+    def judge(self, faulty, first):
+        """The verdict against a graph that differs from the node `first` on."""
+        start = self._first_use[first]
+        search = self._states[start].resumed(faulty)
+        for index in range(start, self._kernels):
+            search.visit(index)
+            if search.is_decided():
+                return search.verdict()
+        return search.finish()
+
+    def record(self, node, kind):
+        """That of a miss says how much the fault changes the engine's tensors: as a share, and in roundings."""
+        faulty = with_changes(self._graph, {node: KINDS[kind]})
+        found = record(node, kind, self.judge(faulty, node))
+        if found["caught"]:
+            return found
+        changed = self._ledger.on(faulty)
+        ends = [value for value, entry in self._ledger.entries.items() if node in entry.nodes]
+        changes = {end: difference(changed.expect(end).values, self._ledger.expect(end).values) for end in ends}
+        roundings = max(change / rounding_of(self._graph.types.get(end)) for end, change in changes.items())
+        return found | {"change": max(changes.values()), "roundings": roundings}
 
 
 def in_weights(model, draw):

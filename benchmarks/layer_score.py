@@ -24,14 +24,15 @@ from trtconform.errors import TrtconformError
 from trtconform.execution.world import World
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_trace
+from trtconform.reference.oracle import devices
 from trtconform.result import CaseResult
 from trtconform.runner import worker
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.run import Runner
 
-HELD_OUT = {"distilbert", "roberta", "gpt-neox", "phi3", "opt", "bart", "clip-vision", "mixer", "mobilevit"}
-HELD_OUT |= {"densenet", "mnasnet"}
-"""The limits were set without these, and without the trained models."""
+HELD_OUT = {"mistral", "falcon", "bloom", "gptj", "olmo2", "albert", "mpnet", "modernbert", "pegasus", "beit"}
+HELD_OUT |= {"poolformer", "xcit", "pvt-v2", "res2net", "regnet", "mobilenetv2"}
+"""The method and its limits were settled without these."""
 TRAINED = {"distilgpt2", "SmolLM2-135M-Instruct", "distilbert-sst2", "t5-small", "whisper-tiny", "dinov2-small"}
 TRAINED |= {"resnet-50"}
 PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
@@ -64,7 +65,8 @@ def score(path, precision, options):
 
     graph = StepGraph(retype(case.graph, precision).graph, precision, TENSOR_CORES)
     begun = time.monotonic()
-    sound = judge_trace(graph, inputs, trace)
+    trials = layer_faults.Trials(graph, inputs, trace, devices.choose(graph.model, inputs))
+    sound = trials.sound
     record = {"seconds to judge": time.monotonic() - begun, "kernels": len(trace.kernels), "steps": len(sound.steps)}
     verdict = judge(case.graph, inputs, trace.outputs, precision).with_layers(sound)
     record |= {
@@ -80,10 +82,10 @@ def score(path, precision, options):
         return record
     for node, kind, wrong in wrong_engines:
         record["faults"].append(layer_faults.record(node, kind, judge_trace(graph, inputs, wrong)) | {"built": True})
-    trials = layer_faults.in_reference(graph, inputs, trace, sound, draw)
+    faults = trials.drawn(draw)
     for _ in range(options.faults):
         if time.monotonic() - start < options.seconds:
-            record["faults"].append(next(trials))
+            record["faults"].append(next(faults))
     return record
 
 
@@ -135,6 +137,9 @@ def report(records):
         print(f"{sum(fault['located'] for fault in faults)} located; of the {len(built)} wrong engines, ", end="")
         print(f"{sum(fault['caught'] for fault in built)} and {sum(fault['located'] for fault in built)}")
         print("  kernels in the named step:", Counter(fault["kernels"] for fault in faults if fault["located"]))
+        visible = [fault for fault in faults if fault.get("roundings", 1) >= 1]
+        print(f"  of the {len(visible)} that change a tensor of the engine by a rounding or more, ", end="")
+        print(f"{np.mean([fault['located'] for fault in visible]):.1%} located")
         print("  misses:", Counter(kind_of_miss(fault) for fault in faults if not fault["caught"]))
     for record in records:
         for text in filter(None, (record.get("not run"), record.get("message"))):
@@ -144,11 +149,9 @@ def report(records):
 def kind_of_miss(fault):
     if fault.get("built"):
         return "wrong engine"
-    if fault["change of output"] < 1e-5:
-        return "the model's output does not change"
-    if fault["change of step"] < 0.01:
-        return "the step's result changes by under 1%"
-    return "the step's result changes by " + ("under 5%" if fault["change of step"] < 0.047 else "5% or more")
+    if fault["roundings"] < 1:
+        return "no tensor of the engine changes by a rounding"
+    return "one changes by " + ("under 1%" if fault["change"] < 0.01 else "1% or more")
 
 
 if __name__ == "__main__":

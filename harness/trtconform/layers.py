@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -134,6 +136,16 @@ def worse(first: LayersVerdict | None, second: LayersVerdict) -> LayersVerdict:
     chosen = second if second.headroom < first.headroom else first
     same_outputs = first.same_outputs and second.same_outputs
     return dataclasses.replace(chosen, share=min(first.share, second.share), same_outputs=same_outputs)
+
+
+def of_ranks(verdicts: Sequence[LayersVerdict]) -> LayersVerdict:
+    """Of the verdicts of all ranks on one sample, the one to report. It vouches only if all do."""
+    failed = [rank for rank, verdict in enumerate(verdicts) if verdict.failed]
+    if failed and len(verdicts) > 1:
+        return dataclasses.replace(verdicts[failed[0]], note=f"these are the steps of rank {failed[0]}")
+    not_judged = (verdict for verdict in verdicts if not verdict.steps)
+    chosen = next(not_judged, None) or functools.reduce(worse, verdicts)
+    return dataclasses.replace(chosen, finite=all(verdict.finite for verdict in verdicts))
 
 
 def _plural(count: int, noun: str) -> str:

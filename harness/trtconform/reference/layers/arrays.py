@@ -137,8 +137,12 @@ def as_array(item: Any) -> Any:
 
 
 def wrap(item: Any) -> Any:
-    """A torch tensor as a `DeviceArray`, and anything else as it is."""
-    return DeviceArray(item) if tensors.is_torch(item) else item
+    """A torch tensor as a `DeviceArray`, or on the host if it holds integers. Anything else stays as it is."""
+    if not tensors.is_torch(item):
+        return item
+    return (
+        DeviceArray(item) if item.is_floating_point() or tensors.dtype_of(item) == np.bool_ else tensors.to_host(item)
+    )
 
 
 def unwrap(item: Any) -> Any:

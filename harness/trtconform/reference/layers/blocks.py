@@ -10,6 +10,7 @@ import numpy as np
 from trtconform.reference.layers.arrays import DeviceArray, is_array
 from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.operators import Operator
+from trtconform.reference.oracle.blocks import keeps_rows_apart
 
 Compute = Callable[[Sequence[Estimate]], list[Estimate]]
 
@@ -18,7 +19,6 @@ BLOCK = {False: 1 << 20, True: 1 << 24}
 _MOST_SCORES = {False: 1 << 30, True: 1 << 34}
 """Beyond so many in one attention, judging it would take minutes."""
 _LEAST_ROWS = 16
-_POINTWISE = frozenset({"Add", "Sub", "Mul", "Div", "Where", "Cast", "Tanh", "IsNaN", "Identity", "Max", "Min", "Clip"})
 
 
 class TooManyScores(Exception):
@@ -69,14 +69,14 @@ def in_blocks(operator: Operator, inputs: Sequence[Estimate], compute: Compute) 
     scores = blocked[0]
     if operator.kind == "Shape":
         return compute([Estimate(np.broadcast_to(0.0, scores.shape))])
-    if operator.kind == "MatMul" and is_array(inputs[1].values) and inputs[1].values.ndim > 1:
-        return [_joined([compute([block, inputs[1]])[0] for block in scores])]
-    is_softmax = operator.kind == "Softmax" and operator.attributes.get("axis") in (-1, len(scores.shape) - 1)
-    is_softmax |= operator.kind == "Softmax" and "axis" not in operator.attributes and operator.opset >= 13
+    shapes = [getattr(operand.values, "shape", None) for operand in inputs]
     alike = all((other.shape, other.rows) == (scores.shape, scores.rows) for other in blocked)
-    if not alike or not (is_softmax or operator.kind in _POINTWISE):
+    needs_all = operator.kind == "MatMul" and not is_array(inputs[1].values)
+    if needs_all or not alike or operator.kind.endswith("Linear") or not keeps_rows_apart(operator.node, shapes):
         return compute([whole(operand) for operand in inputs])
-    shape = np.broadcast_shapes(*(operand.values.shape for operand in inputs if operand.values is not None))
+    if operator.kind == "MatMul":
+        return [_joined([compute([block, inputs[1]])[0] for block in scores])]
+    shape = np.broadcast_shapes(*filter(None, shapes))
 
     @functools.lru_cache(maxsize=1)
     def block(start: int) -> Estimate:

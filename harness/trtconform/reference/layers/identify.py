@@ -11,10 +11,12 @@ folded in, or half of a normalization. So it is only a suspect, and the tensors 
 The outputs are known by name. So every node lies in some step, and a kernel that nothing recognises fails there.
 """
 
+import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -31,6 +33,7 @@ from trtconform.reference.layers.layouts import Layout, layouts
 from trtconform.reference.layers.ledger import Ledger
 from trtconform.reference.layers.noise import RESHAPES
 from trtconform.reference.layers.suspects import Suspect, are_harmless
+from trtconform.reference.oracle.devices import Device
 
 _SAME = 0.15
 _ALIKE = 0.4
@@ -58,19 +61,13 @@ class _Match:
         return self.layout.take(self.array, self.shape)
 
 
-def judge_kernels(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
-    """Judge the kernels of one watched run of an engine that was built from `graph`."""
-    search = _Search(graph, inputs, trace)
-    for index, kernel in enumerate(trace.kernels):
-        search.visit(index, kernel)
-    return search.finish()
+class KernelSearch:
+    """Judges the kernels of one watched run of an engine that was built from `graph`. Visit each, and then finish."""
 
-
-class _Search:
-    def __init__(self, graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> None:
+    def __init__(self, graph: StepGraph, inputs: tensors.Tensors, trace: Trace, device: Device) -> None:
         self._graph = graph
         self._trace = trace
-        self._ledger = Ledger(graph, inputs)
+        self.ledger = Ledger(graph, inputs, device)
         writers = {name: index for index, kernel in enumerate(trace.kernels) for name in kernel.tensors}
         self._last_writers = {name: writers[name] for name in trace.outputs if name in writers}
         self._misshapen: list[StepVerdict] = []
@@ -85,8 +82,9 @@ class _Search:
             node: index for index, kernel in enumerate(trace.kernels) for node in self._nodes_of(kernel)
         }
 
-    def visit(self, index: int, kernel: KernelTrace) -> None:
+    def visit(self, index: int) -> None:
         """Enter what can be recognised of a kernel's results."""
+        kernel = self._trace.kernels[index]
         self._kernel = index
         own = self._nodes_of(kernel)
         arrays = [array for name, array in kernel.tensors.items() if array.size and name not in self._trace.outputs]
@@ -100,32 +98,45 @@ class _Search:
         """Judge the outputs that no kernel named, and drop the suspects that nothing bore out."""
         self._kernel = len(self._trace.kernels) - 1
         self._enter_outputs(self._trace.outputs.keys() - self._last_writers.keys())
-        ledger = self._ledger
+        ledger = self.ledger
         unproven = [value for value, suspect in self._suspects.items() if not suspect.support]
         entries = ledger.entries
-        self._ledger = ledger.without(unproven)
+        self.ledger = ledger.without(unproven)
         for value, entry in entries.items():
-            if value not in unproven and value not in self._ledger:
-                self._ledger.enter(value, entry.array)
-        return self._verdict()
+            if value not in unproven and value not in self.ledger:
+                self.ledger.enter(value, entry.array)
+        return self.verdict()
 
-    def _verdict(self) -> LayersVerdict:
+    def resumed(self, graph: StepGraph) -> Self:
+        """A search that goes on from here by itself, with a graph that has other operators for the same nodes."""
+        fork = copy.copy(self)
+        fork._graph = graph
+        fork.ledger = self.ledger.on(graph)
+        fork._misshapen = list(self._misshapen)
+        fork._suspects = {value: copy.copy(suspect) for value, suspect in self._suspects.items()}
+        fork._writers = dict(self._writers)
+        return fork
+
+    def is_decided(self) -> bool:
+        """Whether the first wrong step is known, whatever the later kernels have done."""
+        return any(suspect.support >= _HORIZON for suspect in list(self._suspects.values())[:1])
+
+    def verdict(self) -> LayersVerdict:
+        """The steps so far."""
         kernels = self._trace.kernels
         runs: dict[ir.Node, list[int]] = defaultdict(list)
         for index, kernel in enumerate(kernels):
             for node in self._nodes_of(kernel):
                 runs[node].append(index)
         steps = []
-        for value in sorted(
-            self._ledger.entries, key=lambda value: (self._writers[value], self._graph.position(value))
-        ):
-            entry = self._ledger.entries[value]
+        for value in sorted(self.ledger.entries, key=lambda value: (self._writers[value], self._graph.position(value))):
+            entry = self.ledger.entries[value]
             writer = self._writers[value]
             computing = [node for node in entry.nodes if node in self._graph.arithmetic_nodes]
             involved = {index for node in computing for index in runs[node] if index < writer} | {writer}
             names = tuple(kernels[index].name for index in sorted(involved) if index >= 0)
             steps.append(dataclasses.replace(entry.step, kernels=names))
-        return self._ledger.verdict([*steps, *self._misshapen])
+        return self.ledger.verdict([*steps, *self._misshapen])
 
     def _nodes_of(self, kernel: KernelTrace) -> list[ir.Node]:
         return list(dict.fromkeys(node for name in kernel.nodes for node in self._named.get(name, ())))
@@ -163,7 +174,7 @@ class _Search:
         return sorted(matches, key=lambda match: (round(match.layout.distance, 12), -np.prod(match.shape)))
 
     def _depth(self, array: np.ndarray, own: Sequence[ir.Node]) -> int:
-        closest = self._closest(self._ledger, array, own, [])
+        closest = self._closest(self.ledger, array, own, [])
         return self._graph.position(closest[0].value) if closest else len(self._graph.order)
 
     def _place(self, array: np.ndarray, own: Sequence[ir.Node]) -> None:
@@ -177,11 +188,11 @@ class _Search:
 
     def _hypotheses(self, values: Sequence[ir.Value]) -> Iterator[Ledger]:
         """The ledger as it is, and then without ever more of the latest suspects before `values`."""
-        yield self._ledger
+        yield self.ledger
         suspects = self._suspects_before(values)
         for count in range(1, len(suspects) + 1):
             if count < _OPEN_SUSPECTS or count == len(suspects):
-                yield self._ledger.without(suspects[-count:])
+                yield self.ledger.without(suspects[-count:])
 
     def _suspects_before(self, values: Sequence[ir.Value]) -> list[ir.Value]:
         """Those that may still be dropped. One that is wrong for good would go with any that lies before it."""
@@ -215,7 +226,7 @@ class _Search:
 
     def _suspect(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
         """The closest tensor or, if none is close, the last one of the right size that the kernel makes."""
-        ledger = self._ledger
+        ledger = self.ledger
         matches = self._closest(ledger, array, own, taken)
         for _, plain in reversed(list(self._matches(ledger, array, own))):
             fills = not any(map(plain.layout.overlaps, taken)) and _is_filled(array, [*taken, plain.layout])
@@ -247,16 +258,16 @@ class _Search:
     def _enter_outputs(self, names: Iterable[str]) -> None:
         for value in sorted((self._graph.values[name] for name in sorted(names)), key=self._graph.position):
             array = self._trace.outputs[walk.name_of(value)]
-            if value.producer() is None or not is_array(expected := self._ledger.expect(value).values):
+            if value.producer() is None or not is_array(expected := self.ledger.expect(value).values):
                 continue
             if array.shape != expected.shape:
-                self._misshapen.append(self._ledger.enter(value, array))
+                self._misshapen.append(self.ledger.enter(value, array))
             elif array.size:
                 self._enter_output(value, array)
 
     def _enter_output(self, value: ir.Value, array: np.ndarray) -> None:
         """It takes the place of any inner tensor that was entered as the same."""
-        entry = self._ledger.entries.get(value)
+        entry = self.ledger.entries.get(value)
         if entry and value not in self._suspects and np.array_equal(entry.array, array):
             return
         self._suspects.pop(value, None)
@@ -268,11 +279,11 @@ class _Search:
                 self._accept(value, array)
                 return
             nearest = min(nearest, found.error) if np.isfinite(found.usage) else nearest
-        self._ledger.enter(value, array)
+        self.ledger.enter(value, array)
         self._writers[value] = self._kernel
 
     def _adopt(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self.ledger = ledger
         self._suspects = {value: suspect for value, suspect in self._suspects.items() if value in ledger}
 
     def _accept(self, value: ir.Value, array: np.ndarray) -> None:
@@ -285,13 +296,13 @@ class _Search:
             if nearest := self._nearest(value, group):
                 # One that was borne out does not go along with a later one that is harmless.
                 unproven = [key for key, suspect in self._suspects.items() if key in group and not suspect.support]
-                ledger = self._ledger.without([*nearest, *unproven])
-                judged = {suspect: (self._suspects[suspect], self._ledger.entries[suspect]) for suspect in nearest}
+                ledger = self.ledger.without([*nearest, *unproven])
+                judged = {suspect: (self._suspects[suspect], self.ledger.entries[suspect]) for suspect in nearest}
                 if (found := ledger.fit(value, array)).passed and are_harmless(judged, value, found, ledger):
                     self._adopt(ledger)
         for suspect in self._nearest(value, self._suspects_before([value])):
             self._suspects[suspect].support += 1
-        self._ledger.enter(value, array)
+        self.ledger.enter(value, array)
         self._writers[value] = self._kernel
 
     def _nearest(self, value: ir.Value, suspects: Sequence[ir.Value]) -> list[ir.Value]:
@@ -300,7 +311,7 @@ class _Search:
         if not suspects:
             return []
         first = min(map(self._graph.position, suspects))
-        earlier = {entered for entered in self._ledger.entries if self._graph.position(entered) < first}
+        earlier = {entered for entered in self.ledger.entries if self._graph.position(entered) < first}
         nodes = self._graph.nodes_before([value], earlier | self._suspects.keys())
         read = {source for node in nodes for source in self._graph.sources[node]}
         return [suspect for suspect in suspects if suspect in read]

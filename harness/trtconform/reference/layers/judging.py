@@ -6,8 +6,9 @@ from trtconform.errors import InputError
 from trtconform.layers import LayersVerdict
 from trtconform.reference.layers.arrays import is_array
 from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.identify import judge_kernels
+from trtconform.reference.layers.identify import KernelSearch
 from trtconform.reference.layers.ledger import Ledger
+from trtconform.reference.oracle import devices
 
 
 def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
@@ -16,7 +17,14 @@ def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> Laye
         return judge_named(graph, inputs, trace.named)
     if not any(kernel.tensors for kernel in trace.kernels):
         return LayersVerdict(note="the engine handed over none of its tensors")
-    return judge_kernels(graph, inputs, trace)
+
+    def judge(device: devices.Device) -> LayersVerdict:
+        search = KernelSearch(graph, inputs, trace, device)
+        for index in range(len(trace.kernels)):
+            search.visit(index)
+        return search.finish()
+
+    return devices.compute(devices.choose(graph.model, inputs), judge)
 
 
 def judge_named(graph: StepGraph, inputs: tensors.Tensors, layers: tensors.Tensors) -> LayersVerdict:
@@ -26,7 +34,13 @@ def judge_named(graph: StepGraph, inputs: tensors.Tensors, layers: tensors.Tenso
     """
     if unknown := [name for name in layers if name not in graph.values]:
         raise InputError(f"the graph has no tensor {unknown[0]!r}. Give each layer the name of a node's output.")
-    ledger = Ledger(graph, inputs)
+    return devices.compute(
+        devices.choose(graph.model, inputs), lambda device: _enter(Ledger(graph, inputs, device), layers)
+    )
+
+
+def _enter(ledger: Ledger, layers: tensors.Tensors) -> LayersVerdict:
+    graph = ledger.graph
     computed = [graph.values[name] for name in layers if graph.values[name].producer()]
     steps = []
     for value in sorted(computed, key=graph.position):

@@ -16,16 +16,17 @@ from trtconform.graph import walk
 from trtconform.graph.types import FLOAT, HALF_TYPES
 from trtconform.layers import LayersVerdict, StepVerdict
 from trtconform.reference.layers import blocks, probes
-from trtconform.reference.layers.arrays import narrowed
+from trtconform.reference.layers.arrays import narrowed, wrap
 from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.fit import Fit, fit
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.noise import estimate
 from trtconform.reference.layers.operators import Operator, rounding_of, storage_of, underflow_of
+from trtconform.reference.oracle.devices import HOST, Device
 from trtconform.reference.oracle.reductions import PRODUCTS
 
-_MEMORY = 512 << 20
-"""The bytes of estimates that are kept for later steps."""
+_BLOCKS_KEPT = 32
+"""The estimates that are kept for later steps may take the memory of so many of the device's blocks."""
 _LEAST_KEPT = 8
 _MOST_KEPT = 1024
 _MOST_PRODUCTS = 8
@@ -46,8 +47,9 @@ class Entry:
 class Ledger:
     """Estimates any tensor of the graph from the nearest ones that were entered."""
 
-    def __init__(self, graph: StepGraph, inputs: tensors.Tensors) -> None:
+    def __init__(self, graph: StepGraph, inputs: tensors.Tensors, device: Device = HOST) -> None:
         self.graph = graph
+        self._device = device
         self.entries: dict[ir.Value, Entry] = {}
         self._inputs = {graph.values[name]: array for name, array in graph.signature.conform(inputs).items()}
         self._recent: dict[ir.Value, Estimate] = {}
@@ -118,6 +120,14 @@ class Ledger:
         fork.entries = {value: entry for value, entry in self.entries.items() if not gone(value)}
         return fork
 
+    def on(self, graph: StepGraph) -> Self:
+        """The same entries, with a graph that has other operators for the same nodes."""
+        fork = self.without([])
+        fork.graph = graph
+        fork._recent = {}
+        fork._bytes = 0
+        return fork
+
     def verdict(self, steps: Iterable[StepVerdict]) -> LayersVerdict:
         """`steps`, with the share of the graph that the entries cover."""
         covered = {node for entry in self.entries.values() if entry.step.sharp for node in entry.nodes}
@@ -146,6 +156,8 @@ class Ledger:
         for node in nodes:
             operator = self.graph.operators[node]
             operands = [local[source] if source in local else self._lookup(source) for source in operator.inputs]
+            if operator.kind == "DequantizeLinear":
+                operands[0] = operands[0]._replace(values=self._widened(operands[0].values))
             compute = functools.partial(_compute, self.graph, operator, self._saturates)
             results = blocks.in_blocks(operator, operands, compute)
             for result, made in zip(operator.outputs, results, strict=False):
@@ -213,14 +225,18 @@ class Ledger:
             array = self._inputs[value]
             return Estimate(self._widened(array) if self._is_float(value, array) else array)
         if value.producer() is None and value.const_value is not None:
-            return Estimate(value.const_value.numpy())
+            return Estimate(wrap(self._device.weight(value.const_value)))
         if value in self._recent:
             self._recent[value] = self._recent.pop(value)
         return self._recent.get(value)
 
     def _widened(self, array: np.ndarray) -> Any:
         """In float64, where the work is done."""
-        return array.astype(np.float64)
+        if self._device is not HOST and array.dtype.itemsize < 4:  # it travels in half the bytes
+            array = array.astype(np.float32)
+        return wrap(self._device.put(array if array.dtype == np.float32 else array.astype(np.float64))).astype(
+            np.float64, copy=False
+        )
 
     def _is_float(self, value: ir.Value, array: np.ndarray) -> bool:
         if value in self.graph.types:
@@ -247,7 +263,8 @@ class Ledger:
         """Keep the estimates that were used last."""
         self._bytes += _bytes(made) - _bytes(self._recent.pop(value, Estimate(None)))
         self._recent[value] = made
-        while len(self._recent) > _MOST_KEPT or (self._bytes > _MEMORY and len(self._recent) > _LEAST_KEPT):
+        most_bytes = _BLOCKS_KEPT * 8 * min(self._device.block, 1 << 24)
+        while len(self._recent) > _MOST_KEPT or (self._bytes > most_bytes and len(self._recent) > _LEAST_KEPT):
             self._bytes -= _bytes(self._recent.pop(next(iter(self._recent))))
 
 

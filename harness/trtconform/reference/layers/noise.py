@@ -63,8 +63,7 @@ class _Call:
         return self.operator(*(changed.get(index, value) for index, value in enumerate(self.values)))
 
     def terms(self) -> int:
-        shapes = [np.broadcast_to(0.0, item.shape) if is_continuous(item) else item for item in self.values]
-        return reduction_length(self.operator.node, shapes, self.result)
+        return reduction_length(self.operator.node, self.values, self.result)
 
 
 def estimate(operator: Operator, inputs: Sequence[Estimate], arithmetic: Arithmetic, *, tf32: bool) -> list[Estimate]:
@@ -85,7 +84,6 @@ def estimate(operator: Operator, inputs: Sequence[Estimate], arithmetic: Arithme
             noises = [_cleaned(noise, call.result)]
         else:
             noises = [_cleaned(noise, result) for noise, result in zip(_sampled(call), call.results, strict=True)]
-    operator.release()
     return [Estimate(*pair) for pair in zip(call.results, noises, strict=True)]
 
 
@@ -418,12 +416,12 @@ def _normalization(call: _Call) -> Any:
     summing = FP32_ROUNDING**2 * (1 + width / 32)
     shift = incoming.mean(1, keepdims=True) / width + (call.rounding**2 + summing) * np.square(mean)
     stretch = (squares * incoming).mean(1, keepdims=True) / width / variance
-    stretch += summing * np.square(1 + np.square(mean) / variance)  # the mean square less the square of the mean
+    stretch = stretch + summing * np.square(1 + np.square(mean) / variance)  # mean square less squared mean
     normalized = (incoming + shift) / variance + summing + squares * (stretch + 2 * call.rounding**2)
     total = normalized.reshape(x.shape) * np.square(scale).reshape(per_channel)
-    total += squares.reshape(x.shape) * np.square(call.noise(1)).reshape(per_channel)
+    total = total + squares.reshape(x.shape) * np.square(call.noise(1)).reshape(per_channel)
     if len(call.values) > 2 and call.noises[2] is not None:
-        total += np.square(call.noises[2]).reshape(per_channel)
+        total = total + np.square(call.noises[2]).reshape(per_channel)
     return _stored(call, total)
 
 

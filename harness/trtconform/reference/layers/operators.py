@@ -10,8 +10,10 @@ import onnx_ir as ir
 from trtconform.graph import walk
 from trtconform.graph.extract import extract
 from trtconform.graph.types import FLOAT, HALF_TYPES, Types, numpy_type
+from trtconform.reference.layers.arrays import DeviceArray, unwrap, wrap
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.oracle.kernels import Kernel
+from trtconform.reference.oracle.overrides import OVERRIDES
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
@@ -50,28 +52,17 @@ class Operator:
         self.rounding = rounding_of(self.dtypes[0])
         self.input_rounding = rounding_of(next((types.get(value) for value in self.inputs if value), None))
         self._model = model
-        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        self._kernel = Kernel(node, model.opset_imports)
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         """The results for these inputs, which may have other types than the graph's."""
         if self.kind in CONTROL_FLOW:
-            return self._control_flow(arrays)
-        if self.kind == "MatMul" and arrays[0].dtype == np.float64:  # BLAS is the faster by far
-            return [np.asarray(np.matmul(*arrays))]
-        node = self.node
-        if len(set(node.inputs)) < len(node.inputs):  # x * x: each operand is varied alone
-            operands = [value and ir.Value(name=f"operand/{index}") for index, value in enumerate(node.inputs)]
-            results = [ir.Value(name=value.name) for value in node.outputs]
-            node = ir.Node(node.domain, node.op_type, operands, node.attributes.values(), outputs=results)
-        arrays = tuple(np.asarray(array) if isinstance(array, np.generic) else array for array in arrays)
-        key = tuple((getattr(array, "dtype", None), getattr(array, "ndim", None)) for array in arrays)
-        if key not in self._kernels:
-            self._kernels[key] = Kernel(node, self._model.opset_imports)
-        return self._kernels[key].run(arrays)
-
-    def release(self) -> None:
-        """Give up the sessions, which keep the memory of their largest run."""
-        self._kernels.clear()
+            return self._control_flow([np.asarray(item) if isinstance(item, DeviceArray) else item for item in arrays])
+        if self.kind in ("QuantizeLinear", "DequantizeLinear") and isinstance(arrays[0], DeviceArray):
+            parameters = [None if item is None else np.asarray(item) for item in arrays[1:]]
+            return OVERRIDES[self.kind](arrays[0], *parameters, **self.attributes)
+        operands = [np.asarray(item) if isinstance(item, np.generic) else unwrap(item) for item in arrays]
+        return [wrap(result) for result in self._kernel.run(operands)]
 
     def _control_flow(self, arrays: Sequence[Any]) -> list[Any]:
         read = dict(zip(walk.reads(self.node), arrays, strict=True))
