@@ -45,11 +45,27 @@ class Projection(NamedTuple):
     rows: float
     """How many rows the change is spread over. The errors within a row are not independent."""
 
-    @property
-    def usage(self) -> float:
-        """Above 1 if the change is both too large for rounding and too clear for chance."""
-        limit = _SYSTEMATIC + _STANDARD_ERRORS * self.rest / math.sqrt(self.rows)
+    def usage(self, *, random: bool = False) -> float:
+        """Above 1 if the change is both too large for rounding and too clear for chance.
+
+        No honest error can point the way of a `random` change, which also differs within each row.
+        """
+        chance = _STANDARD_ERRORS * self.rest / math.sqrt(self.rows)
+        limit = _SYSTEMATIC / 4 + chance / 3 if random else _SYSTEMATIC + chance
         return abs(self.share) * min(2.0, self.effect / limit)
+
+
+class _Probe(NamedTuple):
+    node: ir.Node
+    result: Estimate
+    """With the fault."""
+    skipped: bool
+    """Whether the fault is that a quantization is left out, and not a gain."""
+
+    def describe(self, share: float) -> str:
+        if self.skipped:
+            return f"{walk.describe(self.node)} had other steps, or had been left out"
+        return f"the result of {walk.describe(self.node)} were {1 + share * _GAIN:.3g} times what it should be"
 
 
 def project(found: Fit, change: Any) -> Projection:
@@ -79,33 +95,25 @@ def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fi
         return 0.0, ""
     exact = blocks.whole(lookup(value)).values
     usages = [(0.0, "")]
-    for node, result, describe in _probes(graph, nodes, lookup):
-        changed = _propagated(graph, nodes, {node.outputs[0]: result}, lookup)
+    for probe in _probes(graph, nodes, lookup):
+        changed = _propagated(graph, nodes, {probe.node.outputs[0]: probe.result}, lookup)
         if value in changed:
             with np.errstate(all="ignore"):
                 projection = project(found, blocks.whole(changed[value]).values - exact)
-            usages.append((projection.usage, describe(projection.share)))
+            usages.append((projection.usage(random=probe.skipped), probe.describe(projection.share)))
     return max(usages)
 
 
-def _probes(
-    graph: StepGraph, nodes: Sequence[ir.Node], lookup: Lookup
-) -> Iterator[tuple[ir.Node, Estimate, Callable[[float], str]]]:
-    """A node, its result with a fault, and the words for a share of that fault."""
+def _probes(graph: StepGraph, nodes: Sequence[ir.Node], lookup: Lookup) -> Iterator[_Probe]:
     for node in nodes:
-        name = walk.describe(node)
         operator = graph.operators[node]
         if node in graph.arithmetic_nodes and operator.kind != "QuantizeLinear":
-            yield (
-                node,
-                blocks.changed(lookup(node.outputs[0]), _scaled),
-                lambda share, name=name: f"the result of {name} were {1 + share * _GAIN:.3g} times what it should be",  # type: ignore[misc]
-            )
+            yield _Probe(node, blocks.changed(lookup(node.outputs[0]), _scaled), skipped=False)
         if operator.kind == "DequantizeLinear" and (unrounded := (source := lookup(node.inputs[0])).unrounded):
             safe = unrounded.margin() > _SAFE * unrounded.noise
-            skipped = np.where(safe, unrounded.values, source.values.astype(np.float64))
-            result = operator(skipped, *(lookup(read).values for read in node.inputs[1:]))[0]
-            yield node, Estimate(result), lambda _, name=name: f"{name} had other steps, or had been left out"  # type: ignore[misc]
+            steps = np.where(safe, unrounded.values, source.values.astype(np.float64))
+            result = operator(steps, *(lookup(read).values for read in node.inputs[1:]))[0]
+            yield _Probe(node, Estimate(result), skipped=True)
 
 
 def _scaled(estimate: Estimate) -> Estimate:
