@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import onnx
@@ -18,11 +18,14 @@ import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform.compare.tolerance import Tolerance
+from trtconform.compare.verdict import Verdict
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.aligning import align
 from trtconform.graph.fingerprint import fingerprint
+from trtconform.graph.input_axes import InputAxes
 from trtconform.graph.loading import ModelSource, load_graph
+from trtconform.graph.pytorch import is_module
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Profile, ShapeRange, Signature, ValueRange
@@ -37,8 +40,15 @@ from trtconform.precision import Precision
 from trtconform.settings import BuilderSettings
 from trtconform.summation import Summation
 
+if TYPE_CHECKING:
+    import torch
+
+    from trtconform.graph.pytorch.export import Export
+
 _LONGEST_SHAPE_INPUT = 64
 GIVEN = "given"
+DECODE = "decode"
+"""The kind of a step whose sample is a prompt with its continuation. A prefill and single steps follow it."""
 STRATEGIES = ("tensor", "context")
 
 
@@ -113,6 +123,8 @@ class Step(NamedTuple):
         profile: The position of the optimization profile to run in, if that covers the inputs.
         equal_rows: If not 0, the sample has so many equal batch rows, which must give equal outputs.
         kind: ``given``, or its name in a sweep of shapes.
+        tokens: In a decoder's prefill or single step, the positions that it takes.
+        carried: There, by input, the output of the step before that it gets on the device. The sample lacks those.
 
     Example:
         >>> Case("mlp", "mlp.onnx", steps=[Step(large), Step(small), Step(large)])
@@ -122,6 +134,8 @@ class Step(NamedTuple):
     profile: int = 0
     equal_rows: int = 0
     kind: str = GIVEN
+    tokens: range | None = None
+    carried: Mapping[str, str] | None = None
 
 
 class Precomputed(NamedTuple):
@@ -145,7 +159,7 @@ class Case:
 
     Args:
         name: Its name in the reports, and its folder among the goldens.
-        source: An fp32 ONNX model or its path, a list of them with one for each rank, or a `Network`.
+        source: An fp32 ONNX model or its path, a list of them with one for each rank, a `Network`, or a torch module.
         samples: The inputs to try. By default, those of `steps`.
         profiles: TensorRT's optimization profiles. By default, one that spans the samples.
         keep_fp32: The nodes that stay in fp32 in every precision: by name, operator type or torch module, with or
@@ -169,6 +183,9 @@ class Case:
         placements: For a model that came sharded, how its inputs and outputs lie on the ranks. Samples are whole.
         save_model: A folder for the ONNX graphs that are built, one for each rank.
         lifecycle: True, or some `Stage`s, to take the engine through its life once it has passed.
+        decode: For a language model with a KV cache, how many tokens to decode after each sample, which is a prompt.
+        cache: By input, the output that it gets in the next step, for pairs that are not found by name or in the graph.
+        export_verdicts: By sample, how the graph agrees with the module that it came from. The runner fills them in.
 
     Example:
         >>> case = Case("mlp", "mlp.onnx", [Sample("ones", {"x": np.ones((2, 32), np.float32)})])
@@ -177,7 +194,7 @@ class Case:
     """
 
     name: str
-    source: ModelSource | Network | Sequence[ModelSource]
+    source: ModelSource | Network | Sequence[ModelSource] | torch.nn.Module
     samples: Sequence[Sample] = ()
     _: KW_ONLY
     profiles: Sequence[Profile] = ()
@@ -199,6 +216,9 @@ class Case:
     save_model: str | os.PathLike[str] | None = None
     lifecycle: bool | Sequence[str] = False
     max_loss: float | None = None
+    decode: int = 0
+    cache: Mapping[str, str] = field(default_factory=dict)
+    export_verdicts: Mapping[str, Verdict] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.steps and not self.samples:
@@ -230,12 +250,25 @@ class Case:
         """A case with other values of some fields. Unless `source` is among them, the graph is not read again."""
         case = dataclasses.replace(self, **changes)
         if "source" not in changes:
-            vars(case).update({name: vars(self)[name] for name in ("graphs", "model", "digest") if name in vars(self)})
+            kept = ("export", "graphs", "model", "digest")
+            vars(case).update({name: vars(self)[name] for name in kept if name in vars(self)})
         return case
+
+    @cached_property
+    def export(self) -> Export:
+        """For a source that is a torch module: its graph, with the axes dynamic that vary in samples or profiles."""
+        from trtconform.graph.pytorch.export import Export
+
+        assert is_module(self.source)
+        return Export(
+            self.source, [sample.inputs for sample in self.samples], self.profiles, decoding=bool(self.decode)
+        )
 
     @cached_property
     def graphs(self) -> list[ir.Model]:
         """The model in onnx-ir, or that of each rank. External weights stay in their file."""
+        if is_module(self.source):
+            return [self.export.graph]
         if isinstance(self.source, Network):
             return [load_graph(self.source.model)]
         if isinstance(self.source, Sequence) and not isinstance(self.source, str):
@@ -396,12 +429,15 @@ class Case:
         return [step for step in self.steps or map(Step, self.samples) if step.sample in fitting]
 
     def shape_profiles(self) -> Sequence[Profile]:
-        """`profiles`, or else one that spans the samples."""
+        """`profiles`, or else one that spans the samples; for a decoder, one for prefills and one for steps."""
         signature = Signature.of(self.interface)
         dynamic = [name for name, spec in signature.inputs.items() if spec.dynamic]
         if self.profiles or not dynamic or not self.samples:
             return self.profiles
         inputs = [signature.conform(sample.inputs) for sample in self.samples]
+        by_sample = [{name: array.shape for name, array in arrays.items()} for arrays in inputs]
+        if of_decoder := InputAxes(self.interface).spanning(by_sample):
+            return of_decoder
         shapes = {name: np.array([arrays[name].shape for arrays in inputs]) for name in dynamic}
         return [{name: ShapeRange(seen.min(0), seen.max(0), seen.max(0)) for name, seen in shapes.items()}]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtconform.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.decoded import Decoded
 from trtconform.errors import Nonconforming, PeerStopped, TrtconformError
 from trtconform.layers import LayersVerdict
 from trtconform.loss import Loss
@@ -140,6 +141,8 @@ class CaseResult:
     checks: list[Check] = field(default_factory=list)
     layers: LayersVerdict | None = None
     """The verdict kernel by kernel, on the first sample that failed so, or else on the closest call."""
+    decoding: list[Decoded] = field(default_factory=list)
+    """For each prompt that was decoded, the figures of its steps."""
     sharding: str | None = None
     """What was sharded, or what became of a sharding that came with the model."""
     loss: Loss | None = None
@@ -214,6 +217,7 @@ class CaseResult:
             lines.append(f"checks: {len(judged)}; largest error: {error:.2g} of the values' RMS")
             if self.layers and self.layers.steps:
                 lines.append(str(self.layers))
+            lines += map(str, self.decoding)
         if self.loss:
             lines.append(str(self.loss))
         if self.backend == "cpu":

@@ -59,7 +59,7 @@ def _building(own: argparse.ArgumentParser) -> None:
 
 
 def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    own.add_argument("model", metavar="MODEL.onnx", help="or a case file; {rank} in the name stands for each rank")
+    own.add_argument("model", metavar="MODEL.onnx", help="or a case file, or FILE.py:FUNCTION; {rank} is each rank")
     own.add_argument("--precision", metavar="LIST", help="fp32,fp16,bf16 (the default), tf32, fp8, int8 or int4")
     own.add_argument("--ranks", metavar="N", help="shard it by --shard or --hints, unless it is sharded already")
     own.add_argument("--shard", choices=("tensor", "context"), type=str.lower, help="how to shard a transformer")
@@ -71,6 +71,10 @@ def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     own.add_argument(
         "--max-loss", metavar="X", type=float, help="the relative error that quantizing may cost (with --against: 0.25)"
     )
+    own.add_argument(
+        "--decode", metavar="N", type=for_argparse(parse_count), help="a prefill, then N steps on the cache"
+    )
+    own.add_argument("--cache", metavar="PAST=PRESENT", **_SEVERAL, help="an input, and the output that it gets next")
     _building(own)
     return own
 

@@ -30,6 +30,8 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         ranks=() if options.ranks is None else _ranks(options.ranks),
         keep_fp32=tuple(options.keep_fp32),
         shard=getattr(options, "shard", None),
+        decode=getattr(options, "decode", None) or 0,
+        cache=dict(map(_cache_pair, getattr(options, "cache", ()))),
         hints=options.hints,
         placements=dict(map(_placement, getattr(options, "placement", ()))),
         save_model=getattr(options, "save_model", None),
@@ -55,7 +57,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
     base = case_file.read(typed.path(typed.model))
     typed = typed.relocated(base.folder)
     names = ("ranks", "shard", "hints", "against", "samples", "outputs", "engine", "profiles", "save_model")
-    replaced = {name: getattr(typed, name) for name in names}
+    replaced = {name: getattr(typed, name) for name in (*names, "decode", "cache")}
     return dataclasses.replace(
         base,
         **{name: value for name, value in replaced.items() if value},
@@ -69,8 +71,17 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
         builder=dataclasses.replace(base.builder, workspace=typed.builder.workspace or base.builder.workspace),
         tokens=None if typed.profiles else base.tokens,
         goldens=base.goldens
-        and not (typed.samples or typed.profiles or typed.keep_fp32 or typed.against or options.precision),
+        and not (
+            typed.samples or typed.profiles or typed.keep_fp32 or typed.against or typed.decode or options.precision
+        ),
     )
+
+
+def _cache_pair(text: str) -> tuple[str, str]:
+    past, equals, present = text.partition("=")
+    if not equals:
+        raise InputError(f"--cache {text!r} cannot be read. Write an input and an output, as in past.0=present.0.")
+    return past.strip(), present.strip()
 
 
 def _ranks(text: str) -> tuple[int, ...]:

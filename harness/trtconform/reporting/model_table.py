@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trtconform.reporting import digest, evidence, layers, loss
+from trtconform.reporting import decoding, digest, evidence, layers, loss
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 from trtconform.reporting.summary import aligned
@@ -37,6 +37,7 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
             ]
         )
     yield from ("", *aligned(digest.used_columns(rows)), "")
+    yield from decoding.table(tests)
     problems: dict[str, list[str]] = {}
     for test in tests:
         if test["outcome"] != "passed":

@@ -120,6 +120,7 @@ function details(test) {
     test.known && test.known !== test.cause && make("p", { class: "unsure" }, `Known issue ${test.known}`),
     test.cause && make("pre", {}, test.cause),
     test.constants?.length > 0 && make("p", { class: "faint" }, `Made constants, as TensorRT refused them as inputs: ${test.constants.join(", ")}`),
+    test.decoding.map(decodingChart),
     test.layers && layersChart(test.layers),
     maps.map((check) => heatMap(check, test.ranks)),
     test.checks.length > 0 && table(header, test.checks, checkCells, 8),

@@ -32,7 +32,7 @@ def render(results: Json) -> str:
     }
     return Template((_HERE / "page.html").read_text(encoding="utf-8")).substitute(
         style=(_HERE / "page.css").read_text(encoding="utf-8"),
-        script="".join((_HERE / name).read_text(encoding="utf-8") for name in ("layers.js", "page.js")),
+        script="".join((_HERE / name).read_text(encoding="utf-8") for name in ("decoding.js", "layers.js", "page.js")),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
@@ -52,6 +52,7 @@ def _test(test: Json, change: Json | None) -> Json:
     entry["checks"] = [_check(check, test) for check in checks[:_MOST_CHECKS]]
     entry["more_checks"] = max(0, len(checks) - _MOST_CHECKS)
     entry["layers"] = layers.for_page(test)
+    entry["decoding"] = test.get("decoding") or []
     entry["judged"] = bool(evidence.judged(test))
     entry["builds"] = [
         [build.get(key) for key in ("plan", "origin", "build_seconds", "plan_bytes")] for build in test["builds"][:1]

@@ -56,6 +56,7 @@ def make_entry(
         "builds": [],
         "checks": [],
         "layers": None,
+        "decoding": [],
         "sharding": None,
         "loss": None,
         "timing": None,

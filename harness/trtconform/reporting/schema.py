@@ -88,6 +88,20 @@ class _Loss(_Strict):
     limit: float | None
 
 
+class _DecodedStep(_Strict):
+    past: int
+    top1: float
+    kl: float | None
+    seconds: float
+
+
+class _Decoded(_Strict):
+    sample: str
+    batch: int
+    steps: list[_DecodedStep]
+    first_wrong_step: int | None
+
+
 class _Conformance(_Strict):
     result: str
 
@@ -112,6 +126,7 @@ class _Test(_TimedTest):
     builds: list[_Build]
     checks: list[_Check]
     layers: _Layers | None = None
+    decoding: list[_Decoded] = []
     sharding: str | None = None
     loss: _Loss | None = None
     notes: list[str]

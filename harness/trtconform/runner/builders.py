@@ -20,6 +20,7 @@ from trtconform.precision import Precision
 from trtconform.result import BUILD_ONLY, Build, CaseResult
 from trtconform.runner.build import Built, build_plan, load_engine
 from trtconform.runner.precision import in_precision
+from trtconform.sources.resolving import resolved
 
 B = TypeVar("B", bound=Builder)
 
@@ -51,7 +52,7 @@ class _Building(Generic[B]):
     def _build(self, source: Case | Network | ModelSource, choices: Choices) -> Built:
         if unknown := choices.keys() - Choices.__annotations__.keys():
             raise TypeError(f"unexpected argument {min(unknown)!r}; use {', '.join(Choices.__annotations__)}")
-        case = Case.of(source)
+        case = resolved(Case.of(source))
         if changes := {name: value for name, value in choices.items() if name in ("profiles", "keep_fp32")}:
             case = case.replace(**changes)
         case = in_precision(case, self.precision)

@@ -63,6 +63,8 @@ class Judge:
     """For a search for faults of TensorRT: keep a failure's tensors, and leave a graph that is unsound not judged."""
     timeout: float | None = None
     """In a worker: the seconds allowed for judging one step, if not those of the job."""
+    goldens: bool = True
+    """False for samples that an engine made, which have none and get none."""
     _loaded: dict[tuple[Case, str], Expectation] = field(default_factory=dict)
     _seen: dict[tuple[str, str], list[OutputVerdict]] = field(default_factory=dict)
     _on_the_spot: set[tuple[str, str]] = field(default_factory=set)
@@ -78,6 +80,7 @@ class Judge:
         tolerances: Tolerances | None = None,
         adapt: Callable[[Expectation], Expectation] | None = None,
         layers: LayersVerdict | None = None,
+        against: str = "golden",
     ) -> Verdict:
         """Fail unless `outputs` are within the error budget, or within the tolerances given here or by the case."""
         expectation = self.expectation(case, sample)
@@ -104,7 +107,7 @@ class Judge:
         if self.triage and case not in self._triaged and any(self.world.allgather(verdict.wrong)):
             self._triaged.add(case)
             finding = self.triage(case, sample, tolerances)
-        return self._conclude(case, sample, "golden", verdict, outputs, expectation, finding=finding)
+        return self._conclude(case, sample, against, verdict, outputs, expectation, finding=finding)
 
     def finish(self) -> None:
         """Call after the last check.
@@ -194,7 +197,7 @@ class Judge:
 
     def _load(self, case: Case, sample: Sample) -> Expectation:
         progress.report(f"{case.name} in {self.precision}: judging the sample {sample.name}")
-        if folder := case.goldens or self.folder:
+        if self.goldens and (folder := case.goldens or self.folder):
             golden = GoldenFile(Path(folder), case, sample, self.precision)
             if self.updating and (reason := update(golden)):
                 self.record.golden_changes.append(f"{golden.path}: {reason}")
@@ -211,7 +214,7 @@ class Judge:
             if isinstance(error, InputError) and not self.searching:
                 raise
             raise NotJudged(str(error)) from None  # the reference failed, which says nothing of the engine
-        large = case.reference or self.world.size > 1
+        large = (case.reference or self.world.size > 1) and not case.decode
         return expectation.compact() if large and not self.searching else expectation
 
     def _conclude(

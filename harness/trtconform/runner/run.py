@@ -17,8 +17,10 @@ from trtconform.execution.executor import Executor, WorkerLost
 from trtconform.precision import Precision
 from trtconform.result import BUILD_ONLY, CaseResult, Error, merge
 from trtconform.runner import worker
+from trtconform.runner.exported import with_cause
 from trtconform.runner.judge import JUDGING, Judge
 from trtconform.sources.opening import open_case
+from trtconform.sources.resolving import resolved
 from trtconform.status import Status
 
 MOST_WORKERS = 16
@@ -115,6 +117,7 @@ class Runner:
     ) -> CaseResult:
         """As the function `run`. `judge` is for a case that has rules of its own."""
         start = time.monotonic()
+        case = resolved(case)
         if case.ranks > 1 and ranks not in (1, case.ranks):
             raise InputError(f"case {case.name!r} is sharded for {case.ranks} ranks, not {ranks}. Use {case.ranks}.")
         ranks = max(ranks, case.ranks)
@@ -134,10 +137,10 @@ class Runner:
             error = Error.of(lost)
             if lost.stage == JUDGING:
                 error = Error(error.kind, Status.NOT_JUDGED, f"the oracle failed: {lost}")
-            return CaseResult(
-                0, ranks, case.name, precision, self.backend, error=error, seconds=time.monotonic() - start
-            )
-        return CaseResult(**merge([vars(result) for result in results]))
+            seconds = time.monotonic() - start
+            results = [CaseResult(0, ranks, case.name, precision, self.backend, error=error, seconds=seconds)]
+        result = CaseResult(**merge([vars(result) for result in results]))
+        return with_cause(case, result, functools.partial(run, backend="cpu", timeout=timeout))
 
     def close(self) -> None:
         """End the processes, and whatever they are running."""

@@ -13,12 +13,15 @@ from trtconform.parallel.unrolling import by_rank
 from trtconform.result import ELSEWHERE
 from trtconform.runner import sharding
 from trtconform.runner.builders import EngineBuilder
+from trtconform.runner.decoding import Decoding
+from trtconform.runner.exported import record_export
 from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.layers import Watcher
 from trtconform.runner.lifecycle import check_lifecycle
 from trtconform.runner.precision import in_precision
 from trtconform.runner.received import as_received, precision_hint
 from trtconform.settings import Stage
+from trtconform.sources.resolving import resolved
 from trtconform.tensors import Tensors
 
 
@@ -50,10 +53,11 @@ def run_steps(
         NotJudged: No output is wrong, but one could not be judged.
     """
     result = judge.record
-    case = in_precision(case, judge.precision)
+    case = in_precision(resolved(case), judge.precision)
     steps = steps or case.steps_on(judge.world.size)
     for note in (*case.notes, *(case.original.notes if case.original else ())):
         result.note(note)
+    record_export(case, result)
     stages = Stage.chosen(case.lifecycle)
     engine = None
     watcher = None
@@ -70,28 +74,37 @@ def run_steps(
         engine = build_engine(case)
         watcher = Watcher.wanted(case, build_engine)
 
+    def judge_step(step: Step, outputs: Precomputed, judge: Judge) -> None:
+        if watcher:
+            watcher.run(step)
+        job.stage(JUDGING, judge.timeout)
+        _judge_step(case, step, outputs, judge, watcher.judge(step, outputs.values) if watcher else None)
+
+    decoding = Decoding(case, judge, judge_step, watched=watcher is not None)
     problems: dict[int, Mismatch | NotJudged] = {}
     from_elsewhere = []
-    for index, step in enumerate(steps):
+    for index, step in decoding.steps(steps):
         result.failed_step = index
         if engine:
             job.stage("running")
             progress.report(f"{case.name} in {judge.precision}: running the sample {step.sample.name}")
-        outputs = Precomputed(execute(engine, step)) if engine else case.outputs[index]
-        if watcher:
-            watcher.run(step)
-        job.stage(JUDGING, judge.timeout)
+        run = decoding.run if step.tokens else execute
+        outputs = Precomputed(run(engine, step)) if engine else case.outputs[index]
         try:
-            _judge_step(case, step, outputs, judge, watcher.judge(step, outputs.values) if watcher else None)
+            if step.tokens:
+                decoding.judge(step, outputs.values)
+            else:
+                judge_step(step, outputs, judge)
         except (Mismatch, NotJudged) as problem:
             problems[index] = problem
-            if case.outputs or case.engine:
+            if (case.outputs or case.engine) and not step.tokens:
                 from_elsewhere.append((step.sample, outputs))
     wrong = [index for index, problem in problems.items() if isinstance(problem, Mismatch)]
+    of_graph = any(judge.world.allgather(decoding.blamed_graph))
     cause = ""
     if wrong and from_elsewhere:
         cause = precision_hint(case, judge.precision, from_elsewhere)
-    elif wrong_anywhere := [index for own in judge.world.allgather(wrong) for index in own]:
+    elif (wrong_anywhere := [index for own in judge.world.allgather(wrong) for index in own]) and not of_graph:
         cause = sharding.blame(case, steps[min(wrong_anywhere)].sample, judge)
     job.stage("ending")
 
@@ -129,7 +142,7 @@ def _later_failures(judge: Judge, steps: Sequence[Step], wrong: Sequence[int]) -
         return ""
     lines = [f"These samples fail too: {', '.join(names[1:])}."]
     shown = set()
-    for check in judge.record.checks:
+    for check in judge.record.checks if not judge.record.decoding else ():
         if not check.passed and check.output not in shown and check.sample != names[0]:
             lines.append(f"on {check.sample}: {check.message}")
         if not check.passed:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +22,12 @@ from trtconform.parallel.placement import parse_placement
 from trtconform.precision import Precision
 from trtconform.sources import arrays
 from trtconform.sources.axes import Axes
+from trtconform.sources.decoding import decoding_steps
 from trtconform.sources.generating import Generator
 from trtconform.sources.hints import Hints
 from trtconform.sources.spec import CaseSpec
-from trtconform.sources.tokens import Range
+from trtconform.sources.tokens import OF_DECODERS, Range
+from trtconform.sources.torch_module import from_function, names_function
 
 
 class LoadedModel:
@@ -55,7 +57,12 @@ class LoadedModel:
         self.own_precision = own_precision(self.files.graph)
         self._generator = Generator(model, spec.inputs)
         self.ranges = self._ranges()
-        self.steps = [*self._given(), *self._sweep()]
+        self.steps = [*map(Step, self.files.samples), *self._given(), *self._sweep()]
+        self._profiles_in_all: Sequence[Profile] = self._profiles()
+        if spec.decode:
+            self.steps, self._profiles_in_all = decoding_steps(
+                self.files, self.steps, self._profiles_in_all, needs_golden=spec.goldens
+            )
         if not self.steps:
             raise InputError("skip leaves no sample to check. Remove some of it.")
         self._cases: dict[tuple[bool, bool], Case] = {}
@@ -70,7 +77,7 @@ class LoadedModel:
             notes.append(
                 f"{self.spec.title} is in {self.own_precision}; for other precisions it is widened and retyped"
             )
-        if not (self.ranges or self.spec.outputs) and (fixed := self._fixed_axes()):
+        if not (self.ranges or self.spec.outputs or self.spec.decode) and (fixed := self._fixed_axes()):
             sizes = ", ".join(f"{axis} is {size}" for axis, size in fixed.items())
             notes.append(
                 f"{self.spec.title}: the engine is not dynamic where its samples do not vary ({sizes}). "
@@ -94,7 +101,7 @@ class LoadedModel:
         spec = self.spec
         if spec.tokens:
             return self.axes.from_budget(spec.tokens)
-        if spec.samples and not spec.profiles:
+        if (spec.samples or self.files.samples or spec.decode) and not spec.profiles:
             return []
         return [next(self.axes.guesses(self.axes.ranges(each))) for each in spec.profiles or [{}]]
 
@@ -107,13 +114,16 @@ class LoadedModel:
     def _given(self) -> Iterator[Step]:
         signature = dataclasses.replace(self.signature, profiles=self._profiles())
         for each in arrays.read(self.spec, self.spec.samples, list(signature.inputs), "input"):
+            title = each.name if each.name == GIVEN else f"{GIVEN}-{each.name}"
+            if self.spec.decode and each.values.keys() != signature.inputs.keys():  # a prompt
+                yield Step(Sample(title, each.values, needs_golden=self.spec.goldens))
+                continue
             try:
                 if each.values.keys() == signature.inputs.keys():
                     self._require_memory({name: array.shape for name, array in each.values.items()})
                 signature.profile_for(conformed := signature.conform(each.values))
             except InputError as error:
                 raise InputError(f"{each.name}: {error}") from None
-            title = each.name if each.name == GIVEN else f"{GIVEN}-{each.name}"
             yield Step(Sample(title, conformed, needs_golden=self.spec.goldens))
 
     def _sweep(self) -> Iterator[Step]:
@@ -130,14 +140,18 @@ class LoadedModel:
                 title = (
                     f"profile{profile + 1}-{name}" if len(self.ranges) > 1 else name if ranges or axes else "generated"
                 )
-                sample = Sample(title, functools.partial(self._generate, shapes, axes), needs_golden=self.spec.goldens)
+                make = functools.partial(self._generate, shapes, axes, name)
+                # A case file of release 0.1 has no goldens for a decoder's samples.
+                sample = Sample(title, make, needs_golden=self.spec.goldens and name not in OF_DECODERS)
                 steps[name] = Step(sample, profile, max(rows, default=0), name)
             yield from steps.values()
             if "largest" in steps and len(steps) > 1:  # a context must come back from smaller shapes
                 yield steps["largest"]
 
-    def _generate(self, shapes: Mapping[str, Shape], equal_along: Mapping[str, int]) -> dict[str, np.ndarray]:
-        inputs = self._generator.inputs(shapes)
+    def _generate(
+        self, shapes: Mapping[str, Shape], equal_along: Mapping[str, int], kind: str
+    ) -> dict[str, np.ndarray]:
+        inputs = self._generator.inputs(shapes, kind)
         return inputs | {name: inputs[name].take([0] * shapes[name][axis], axis) for name, axis in equal_along.items()}
 
     def _profiles(self) -> list[Profile]:
@@ -169,7 +183,8 @@ class LoadedModel:
         if (widened, own_goldens) not in self._cases:
             case = self.files.replace(
                 steps=self.steps,
-                profiles=self._profiles(),
+                samples=(),
+                profiles=self._profiles_in_all,
                 keep_fp32=spec.keep_fp32,
                 sharding=self.hints,
                 builder=spec.builder,
@@ -203,11 +218,15 @@ def _files(spec: CaseSpec) -> Case:
     def path(rank: int) -> Path:
         return spec.path(spec.model.replace("{rank}", str(rank)))
 
+    if names_function(spec.model):
+        return from_function(spec)
     first = Case(
         spec.title,
         path(0),
         against=spec.against and spec.path(spec.against),
         placements={name: parse_placement(text) for name, text in spec.placements.items()},
+        decode=spec.decode,
+        cache=spec.cache,
     )
     if first.ranks > 1 and spec.ranks not in ((), (first.ranks,)):
         asked = ", ".join(map(str, spec.ranks))

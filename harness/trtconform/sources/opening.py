@@ -18,6 +18,7 @@ from trtconform.precision import Precision
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.spec import CaseSpec
+from trtconform.sources.torch_module import names_function
 from trtconform.sources.validation import validate_model
 
 
@@ -43,6 +44,8 @@ def with_hints_beside(spec: CaseSpec) -> CaseSpec:
 
 def in_own_precision(spec: CaseSpec) -> CaseSpec:
     """A model that was converted to a half type can agree with its source only in that type."""
+    if names_function(spec.model):
+        return spec
     own = own_precision(load_graph(spec.path(spec.model.replace("{rank}", "0"))))
     return spec if own == Precision.FP32 else dataclasses.replace(spec, precisions=(own,))
 

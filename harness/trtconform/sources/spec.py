@@ -20,10 +20,10 @@ from trtconform.errors import InputError
 from trtconform.parallel.placement import parse_placement
 from trtconform.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.settings import BuilderSettings
-from trtconform.sources.tokens import TokenBudget
+from trtconform.sources.tokens import OF_DECODERS, TokenBudget
 
 FORMAT = 1
-SWEEP = ("smallest", "optimal", "largest", "odd", "batch1", "equal-rows")
+SWEEP = ("smallest", "optimal", "largest", "odd", "batch1", "equal-rows", *OF_DECODERS)
 _CORNERS = ("min", "opt", "max")
 Ranges = Mapping[str, list[Any]]
 """One profile: by axis name its min, opt and max, or by input name three such shapes."""
@@ -69,7 +69,9 @@ class CaseSpec:
     goldens: bool = True
     layers: bool | None = None
     lifecycle: bool = False
+    decode: int = 0
     skip: tuple[str, ...] = ()
+    cache: Mapping[str, str] = field(default_factory=dict)
     inputs: Mapping[str, Recipe] = field(default_factory=dict)
     profiles: tuple[Ranges, ...] = ()
     tokens: TokenBudget | None = None
