@@ -1,5 +1,7 @@
 """Graphs that came sharded, held to the model of one device."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -10,8 +12,13 @@ from trtconform import Case, GraphBuilder, Partial, Precision, Replicate, Sample
 from trtconform.backends import choice
 from trtconform.cli.main import main
 from trtconform.errors import InputError, ShardingError
+from trtconform.execution import job
+from trtconform.execution.executor import Executor
+from trtconform.graph.loading import load_graph
+from trtconform.layers import LayersVerdict, StepVerdict
 from trtconform.parallel.collectives import Collective
 from trtconform.parallel.placement import joined, parse_placement, part_of, profile_on_rank
+from trtconform.reference.sharding.exchanges import with_collectives
 from trtconform.runner.run import Runner
 from trtconform.runner.sharding import sharding_fault
 
@@ -186,6 +193,23 @@ def test_ranks_run_their_parts_and_the_table_says_what_was_checked():
         "small bias": (False, "WRONG"),
     }
     assert "the fault is in the sharding, and not in TensorRT" in results["small bias"].message
+
+
+def judge_a_delivery(factor):
+    """On each rank: the verdict on an all-reduce whose result on rank 1 is `factor` times the sum."""
+    world = job.world()
+    sent = [np.random.default_rng(rank).normal(size=(6, 8)).astype(np.float16) for rank in (0, 1)]
+    seen = {"down": sent[world.rank], "exchanged": (sent[0] + sent[1]) * np.float16(factor if world.rank else 1)}
+    before = LayersVerdict((StepVerdict("down", (), (), "passed", 0, 0, 0),))
+    return str(with_collectives(before, load_graph(mlp(world.rank)), seen, world))
+
+
+def test_a_collective_is_judged_from_what_the_ranks_sent():
+    with contextlib.closing(Executor(ranks=2)) as executor:
+        right = executor.call(judge_a_delivery, 1.0)
+        wrong = executor.call(judge_a_delivery, 1.01)
+    assert all(said.startswith("2 steps passed") for said in (*right, wrong[0]))
+    assert "step is 2 of 2: tensor 'exchanged' is not the all_reduce (sum) of what the ranks sent" in wrong[1]
 
 
 def test_check_takes_placements_and_saves_what_it_checked(tmp_path, monkeypatch, capsys):

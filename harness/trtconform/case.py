@@ -344,6 +344,7 @@ class Case:
             first = walk.name_of(walk.real_inputs(self.graph.graph)[0])
             largest = max(self.samples, key=lambda sample: np.size(sample.inputs.get(first, ())))
             made = shard_model(self.graph, self.shard, ranks, largest.inputs)
+            made = dataclasses.replace(made, placements=resolve(made.placements, made.graphs, None))
         else:
             return None
         self._rank_graphs[ranks] = made

@@ -60,6 +60,11 @@ class Collective:
             details.append(f"groups {list(self.group)}")
         return f"{self.operation} ({', '.join(details)})" if details else self.operation
 
+    def reaches(self, rank: int) -> bool:
+        """Whether that rank receives anything."""
+        only_for_the_root = self.operation in ("reduce", "gather")
+        return rank in (self.group or (rank,)) and (rank == self.root or not only_for_the_root)
+
     def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         operation = self.operation
         size = len(self.group) or self.ranks

@@ -172,8 +172,7 @@ def _spell_out(exchanges: Sequence[ir.Node], rank: int, unwritten: set[ir.Value]
     group = collective.group or tuple(range(len(exchanges)))
     senders = [collective.root] if operation in ("broadcast", "scatter") else group
     parts = [walk.reads(exchanges[sender])[0] for sender in senders]
-    only_for_the_root = operation in ("reduce", "gather") and rank != collective.root
-    if rank not in group or only_for_the_root or not unwritten.isdisjoint(parts):
+    if not collective.reaches(rank) or not unwritten.isdisjoint(parts):
         return []
     result = walk.name_of(exchanges[rank].outputs[0])
     op: NewNodes = NewNodes(lambda: f"{result}/{len(op)}")
