@@ -206,8 +206,8 @@ def judge_a_delivery(factor):
 
 def test_a_collective_is_judged_from_what_the_ranks_sent():
     with contextlib.closing(Executor(ranks=2)) as executor:
-        right = executor.call(judge_a_delivery, 1.0)
-        wrong = executor.call(judge_a_delivery, 1.01)
+        right = executor.call(judge_a_delivery, 1.0, timeout=120)
+        wrong = executor.call(judge_a_delivery, 1.01, timeout=120)
     assert all(said.startswith("2 steps passed") for said in (*right, wrong[0]))
     assert "step is 2 of 2: tensor 'exchanged' is not the all_reduce (sum) of what the ranks sent" in wrong[1]
 
