@@ -8,18 +8,26 @@ import onnx_ir as ir
 
 from trtconform.graph import walk
 from trtconform.graph.loading import SPELLED_DOMAIN
+from trtconform.graph.weights import Stored, origin
+
+_STAMPED_FROM = 256 << 20
+"""Bytes of a file."""
 
 
-def fingerprint(model: ir.Model) -> str:
-    """SHA-256 of opsets, nodes, weights and I/O, and not of the exporter's version, comments or encoding."""
+def fingerprint(model: ir.Model, *, quick: bool = False) -> str:
+    """SHA-256 of opsets, nodes, weights and I/O, and not of the exporter's version, comments or encoding.
+
+    A `quick` one converts no weight, and knows a large file by its inode, size and times in place of reading it. So it
+    changes whenever the other does, and also when such a file is copied.
+    """
     sha = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
-    for part in _graph(model.graph):
+    for part in _graph(model.graph, quick):
         sha.update(len(part).to_bytes(8))
         sha.update(part)
     return sha.hexdigest()
 
 
-def _graph(graph: ir.Graph) -> Iterator[bytes]:
+def _graph(graph: ir.Graph, quick: bool) -> Iterator[bytes]:
     for role, values in (("input", graph.inputs), ("output", graph.outputs)):
         for value in values:
             tensor = ir.serde.serialize_value(value).type.tensor_type
@@ -28,7 +36,7 @@ def _graph(graph: ir.Graph) -> Iterator[bytes]:
     for name, weight in sorted(graph.initializers.items()):
         assert weight.const_value is not None
         yield name.encode()
-        yield from _tensor(weight.const_value)
+        yield from _recipe(weight.const_value) if quick else _tensor(weight.const_value)
     for node in graph:
         inputs = [walk.name_of(value) for value in node.inputs]
         outputs = [walk.name_of(value) for value in node.outputs]
@@ -43,8 +51,17 @@ def _graph(graph: ir.Graph) -> Iterator[bytes]:
                 yield repr(onnx.helper.get_attribute_value(ir.serde.serialize_attribute(attribute))).encode()
         for inner in walk.subgraphs(node):
             yield b"{"
-            yield from _graph(inner)
+            yield from _graph(inner, quick)
             yield b"}"
+
+
+def _recipe(tensor: ir.TensorProtocol) -> Iterator[bytes]:
+    stored, types = origin(tensor)
+    yield repr(types).encode()
+    if isinstance(stored, Stored) and stored.file.size >= _STAMPED_FROM:
+        yield repr((stored.file.path, stored.file.stamp, stored.offset, stored.dtype, stored.shape)).encode()
+    else:
+        yield from _tensor(stored)
 
 
 def _tensor(tensor: ir.TensorProtocol) -> Iterator[bytes]:

@@ -70,7 +70,7 @@ class _Inline(NamedTuple):
                 raise InputError(
                     f"{self.file.path}: weight {name!r} has more or fewer values than its shape. Export it again."
                 )
-            value.const_value = Stored(value.const_value, self.file, start)
+            value.const_value = Stored(self.file, start, value.const_value.dtype, value.const_value.shape.numpy())
 
 
 def _read(path: Path) -> tuple[onnx.ModelProto, _Inline | None]:
@@ -133,7 +133,9 @@ def _located(tensor: ir.ExternalTensor, model: Path | None, files: Callable[[Pat
     offset = tensor.offset or 0
     if offset < 0 or offset + tensor.nbytes > file.stat().st_size or tensor.length not in (None, tensor.nbytes):
         raise InputError(f"cannot load {subject}: {file} is truncated, or is another model's. Copy it again.")
-    return Stored(tensor, files(file), offset)
+    stored = Stored(files(file), offset, tensor.dtype, tensor.shape.numpy())
+    stored.name = tensor.name
+    return stored
 
 
 def _beside(model: Path, location: str, subject: str) -> Path:

@@ -1,6 +1,7 @@
 """Weights that are read from their file, and converted, only while their values are in use."""
 
 import functools
+import math
 import mmap
 import os
 import weakref
@@ -33,9 +34,16 @@ class WeightFile:
         status = os.stat(self._descriptor or path)  # noqa: PTH116
         self.size = status.st_size
         self._modified = status.st_mtime_ns
-        self.stamp = (os.fsencode(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        self.stamp = _stamp(status)
         """Another one after any change to the file."""
         self._mapped: Callable[[], mmap.mmap | None] = lambda: None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return WeightFile, (self.path,)
+
+    def is_in_place(self) -> bool:
+        """Whether another process would find it under its path."""
+        return self.path.is_file() and _stamp(self.path.stat()) == self.stamp
 
     def read(self, offset: int, size: int) -> np.ndarray:
         """These bytes, which cannot be written to."""
@@ -53,16 +61,22 @@ class WeightFile:
         return np.frombuffer(mapping, np.uint8, size, offset)
 
 
-class Stored(ir.LazyTensor):
-    """The values of `declared`, at an offset in a file."""
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def __init__(self, declared: ir.TensorProtocol, file: WeightFile, offset: int) -> None:
-        dtype = declared.dtype
-        shape = ir.Shape(declared.shape.numpy())
-        size = declared.nbytes
-        super().__init__(lambda: decode(file.read(offset, size), dtype, shape), dtype, shape, name=declared.name)
+
+class Stored(ir.LazyTensor):
+    """A weight at an offset in a file."""
+
+    def __init__(self, file: WeightFile, offset: int, dtype: ir.DataType, sizes: tuple[int, ...]) -> None:
+        shape = ir.Shape(sizes)
+        size = -(-math.prod(sizes) * dtype.bitwidth // 8)
+        super().__init__(lambda: decode(file.read(offset, size), dtype, shape), dtype, shape)
         self.file = file
         self.offset = offset
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stored, (self.file, self.offset, self.dtype, self.shape.numpy())
 
 
 def decode(raw: np.ndarray, dtype: ir.DataType, shape: ir.Shape) -> ir.TensorProtocol:

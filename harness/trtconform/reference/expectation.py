@@ -16,7 +16,7 @@ from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import QUANTIZED_CEILING
 from trtconform.compare.verdict import Verdict
 from trtconform.errors import InputError
-from trtconform.graph import walk
+from trtconform.graph import saving, walk
 from trtconform.graph.decisions import freeze
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource, load_graph
@@ -30,14 +30,15 @@ from trtconform.reference.against import held_to
 from trtconform.reference.baseline import Baseline, Runs
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_named
-from trtconform.reference.oracle.evaluate import Evaluation, evaluate
+from trtconform.reference.oracle.evaluate import Evaluation, Oracle
 from trtconform.reference.tipping.allowing import with_outcomes
 from trtconform.reference.tipping.bounds import Margins
 from trtconform.reference.tipping.outcomes import Decisions, Tipping
 from trtconform.summation import Summation
 
-_KEPT_VALUES = 1 << 23
-_evaluations: WeakKeyDictionary[Case, dict[str, Evaluation]] = WeakKeyDictionary()
+_KEPT_VALUES = 1 << 25
+"""Of the oracle's results, so many are kept for the next precision, and one more for every eight weights."""
+_oracles: WeakKeyDictionary[Case, tuple[Oracle, dict[str, Evaluation]]] = WeakKeyDictionary()
 
 
 class Expected:
@@ -168,12 +169,15 @@ class _Graphs:
         return Baseline(self.typed, self.precision)
 
     def evaluation(self, inputs: tensors.Tensors) -> Evaluation:
-        """It is the same in every precision, so a small one is kept."""
-        known = _evaluations.setdefault(self.case, {})
+        """It is the same in every precision, so it is kept while there is room."""
+        if self.case not in _oracles:
+            _oracles[self.case] = Oracle(self.case.graph), {}
+        oracle, known = _oracles[self.case]
+        room = _KEPT_VALUES + sum(tensor.size for _, tensor in saving.weights(self.case.graph)) // 8
         digest = tensors.digest(inputs)
         also = self.decisions.needed if self.decisions else ()
-        found = known.get(digest) or evaluate(self.case.graph, inputs, also=also)
-        if sum(np.size(array) for kept in (*known.values(), found) for array in kept.values.values()) < _KEPT_VALUES:
+        found = known.get(digest) or oracle.evaluate(inputs, also=also)
+        if sum(np.size(array) for kept in (*known.values(), found) for array in kept.values.values()) < room:
             known[digest] = found
         return found
 

@@ -1,27 +1,37 @@
-"""Running a model once in fp32, to find shapes that it takes and to refuse inputs that it does not."""
+"""Trying a model in fp32, to find shapes that it takes and to refuse inputs that it does not.
+
+A small one is run in ONNX Runtime. A large one gets a dry run, in which only sizes and indices are computed.
+"""
 
 import contextlib
 import dataclasses
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform._util import progress, resources
-from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import GIVEN, Step
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.graph import walk
+from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
+from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
+from trtconform.reference.oracle.evaluate import Oracle
+from trtconform.reference.oracle.kernels import NodeRefused
+from trtconform.sources import memory
 from trtconform.sources.generating import ASK
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.spec import CaseSpec
 
 _OPTIONAL = ("odd", "batch1", "equal-rows")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+_Trial = Callable[[tensors.Tensors], tensors.Tensors]
 
 
 def validate_model(spec: CaseSpec) -> LoadedModel:
@@ -34,12 +44,15 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
         raise InputError(f"node {walk.label(node)!r} is random, so no output can be judged. Make its result an input.")
     for step in loaded.steps[:1]:
         _ = step.sample.inputs  # refuses an input that cannot be made up, before the slow steps
-    progress.report(f"trying {spec.title} in ONNX Runtime")
+    progress.report(f"trying the samples of {spec.title}")
     problems: list[str] = []
-    with _memory_limit():
+    largest = max((step.sample.inputs for step in loaded.steps), key=lambda inputs: sum(map(np.size, inputs.values())))
+    small = memory.is_small(model, {name: array.shape for name, array in largest.items()})
+    trial = _in_runtime if small else _Large
+    with _memory_limit() if small else contextlib.nullcontext():
         try:
-            engine = open_engine(model, Precision.FP32)
-            source = original and open_engine(original.graph, Precision.FP32)
+            engine = trial(model)
+            source = original and trial(original.graph)
         except BuildError as error:
             raise InputError(f"{spec.model} cannot be judged: {error}") from None
         for candidate in _candidates(loaded):
@@ -49,12 +62,33 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
                 if source and not failures and (problem := _try(source, step, set())):
                     failures.append((step.kind, f"{spec.against}: {problem}"))
             problems += (fatal := [problem for kind, problem in failures if kind not in _OPTIONAL])
-            if not fatal and (empty := engine.signature.outputs.keys() - filled):
+            if not fatal and (empty := Signature.of(model).outputs.keys() - filled):
                 problems.append(f"output {min(empty)!r} is empty for every sample, so nothing could be judged. {ASK}")
             elif not fatal:
                 skipped = tuple(dict.fromkeys(kind for kind, _ in failures))
                 return _with(candidate, skip=(*candidate.spec.skip, *skipped)) if skipped else candidate
     raise InputError(problems[0])
+
+
+def _in_runtime(model: ir.Model) -> _Trial:
+    return open_engine(model, Precision.FP32).run
+
+
+class _Large:
+    """Tries inputs in a dry run or, where shapes depend on values, in the oracle."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._oracle: Oracle | None = None
+
+    def __call__(self, inputs: tensors.Tensors) -> tensors.Tensors:
+        run = DryRun(self._model)
+        try:
+            shapes = run.shapes(run.signature.conform(inputs))
+        except NeedsValues:
+            self._oracle = self._oracle or Oracle(self._model)
+            return self._oracle.evaluate(inputs).values
+        return {name: Hollow(shapes[name], port.dtype) for name, port in run.signature.outputs.items()}
 
 
 def _with(loaded: LoadedModel, **changes: object) -> LoadedModel:
@@ -74,7 +108,7 @@ def _candidates(loaded: LoadedModel) -> Iterator[LoadedModel]:
             yield _with(loaded, profiles=tuple({name: list(span) for name, span in each.items()} for each in profiles))
 
 
-def _try(engine: Engine, step: Step, filled: set[str]) -> str | None:
+def _try(trial: _Trial, step: Step, filled: set[str]) -> str | None:
     """What is wrong with a step, if anything. The outputs that it gives values are added to `filled`."""
     inputs = step.sample.inputs
     given = step.kind == GIVEN
@@ -82,20 +116,29 @@ def _try(engine: Engine, step: Step, filled: set[str]) -> str | None:
         f"{name} {list(array.shape)}" for name, array in inputs.items()
     )
     try:
-        outputs = engine.run(inputs)
+        outputs = trial(inputs)
     except InputError as error:
         return str(error)
-    except (RunError, MemoryError) as error:
+    except (RunError, BuildError, MemoryError) as error:
         if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
             raise InputError(f"{what}, need more memory than there is. Use smaller shapes.") from None
         cause = str(error).rpartition("Status Message: ")[2].partition("\n")[0]
         node = re.search(r"while running (\w+) node\. Name:'(.*?)'", str(error))
+        where = f"node {node[2]!r} ({node[1]}): " if node else ""
+        if isinstance(error, NodeRefused):
+            where = f"{error.node}: "
+            cause = error.reason.rpartition("Status Message: ")[2].partition("\n")[0]
         remedy = "Correct them." if given else f"Set sizes with --shape or [[profiles]]. {ASK}"
         cause = re.sub(r"^/\S+:\d+ .*?\) (?=\w)(.*was false\. )?", "", cause)
-        return f"the model cannot run {what}: {f'node {node[2]!r} ({node[1]}): ' if node else ''}{cause:.300}. {remedy}"
+        return f"the model cannot run {what}: {where}{cause:.300}. {remedy}"
     filled.update(name for name, output in outputs.items() if output.size)
     for name, output in outputs.items():
-        if tensors.is_float(output.dtype) and output.size and (np.all if given else np.any)(np.isnan(output)):
+        if (
+            not isinstance(output, Hollow)
+            and tensors.is_float(output.dtype)
+            and output.size
+            and (np.all if given else np.any)(np.isnan(output))
+        ):
             return f"even in fp32, output {name!r} is NaN for {what}. {'Correct them.' if given else ASK}"
     return None
 

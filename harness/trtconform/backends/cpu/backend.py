@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime
 
@@ -19,11 +18,10 @@ from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
 from trtconform.errors import InputError, RunError, SetupError
 from trtconform.execution.world import World
-from trtconform.graph import quantized, walk
+from trtconform.graph import packing, quantized, walk
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.runtime import in_supported_opset
-from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import element_types
 from trtconform.graph.widen import emulate
@@ -49,7 +47,7 @@ class CpuBackend:
             model = mark_outputs(model, _inner_tensors(model))
         emulation = _emulation(model, options.precision)
         referred = [node.op_type for node in walk.all_nodes(model.graph) if catalog.needs_reference(node)]
-        return Plan(memoryview(to_proto(emulation).SerializeToString()), plugins=dict.fromkeys(referred, BY_REFERENCE))
+        return Plan(packing.pack(emulation), plugins=dict.fromkeys(referred, BY_REFERENCE))
 
     def why_not_watched(self, model: ir.Model) -> str | None:
         return None
@@ -58,7 +56,7 @@ class CpuBackend:
         return False
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
-        return CpuEngine(load_graph(onnx.ModelProto.FromString(bytes(plan.data))), signature, world)
+        return CpuEngine(packing.unpack(plan.data), signature, world)
 
     def open_plan(self, path: Path) -> tuple[Plan, Signature]:
         raise SetupError(f"{path.name} is a plan, which runs only on the tensorrt backend, with a GPU.")

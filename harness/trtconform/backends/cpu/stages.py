@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtconform import tensors
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.execution.world import World
-from trtconform.graph import walk
+from trtconform.graph import packing, walk
 from trtconform.graph.partition import partition
 from trtconform.graph.runtime import open_session
 from trtconform.graph.types import Types, numpy_type
@@ -34,14 +34,15 @@ class Computation:
     def __init__(self, model: ir.Model, threads: int) -> None:
         self._inputs = [walk.name_of(value) for value in model.graph.inputs]
         self._outputs = [walk.name_of(value) for value in model.graph.outputs]
+        model, self._weights = packing.as_inputs(model)
         try:
-            self._session = open_session(model, threads=threads)
+            self._session = open_session(model, threads=threads, arena=not self._weights)
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise BuildError(f"ONNX Runtime refused the graph: {error}") from None
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            results = self._session.run(None, {name: values[name] for name in self._inputs})
+            results = self._session.run(None, {name: values[name] for name in self._inputs} | self._weights)
         except Exception as error:
             raise RunError(f"ONNX Runtime could not run the graph: {error}") from None
         return dict(zip(self._outputs, results, strict=True))

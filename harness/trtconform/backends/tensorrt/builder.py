@@ -63,7 +63,7 @@ class TensorRTBuilder:
             return Plan(build(model, options), plugins=how)
         key = {
             "recipe": _RECIPE,
-            "graph": fingerprint(model),
+            "graph": fingerprint(model, quick=True),
             "options": dataclasses.asdict(options),
             "plugins": plugins,
             **self.identity(),

@@ -27,6 +27,13 @@ _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _BFLOAT16 = numpy_type(ir.DataType.BFLOAT16)
 
 
+class NodeRefused(BuildError):
+    """Nothing can compute a node from its inputs."""
+
+    node = ""
+    reason = ""
+
+
 class Kernel:
     """Computes one node: exactly in float64 if `wide`, and else in float32 as the cpu backend does."""
 
@@ -67,7 +74,8 @@ class Kernel:
         return walk.attributes(self.node)
 
     @functools.cached_property
-    def _form(self) -> Form:
+    def form(self) -> Form:
+        """The node without its names."""
         return Form.of(self.node, self._opsets, wide=self._wide)
 
     def _without_values(self, x: Any) -> Any:
@@ -105,11 +113,11 @@ class Kernel:
         failures = []
         for source, run in RUNNERS.items():
             try:
-                results = run(self._form, inputs)
+                results = run(self.form, inputs)
             except MemoryError:
                 raise
             except Exception as error:  # either library may raise anything for a node that it cannot do
-                failures.append(f"{source}: {str(error).strip()[:300]}")
+                failures.append(f"{source}: {str(error).strip()}")
                 continue
             self.source = source
             return results
@@ -144,10 +152,13 @@ class Kernel:
         return _in_float32(reference.compute(self.plugin, inputs, fields, rounding, count=self._count))
 
     def _refusal(self, failures: list[str]) -> BuildError:
-        return BuildError(
+        error = NodeRefused(
             f"the oracle cannot compute {walk.describe(self.node)}. Check its inputs, or "
-            "give the case a reference of its own.\n  " + "\n  ".join(failures)
+            "give the case a reference of its own.\n  " + "\n  ".join(failure[:320] for failure in failures)
         )
+        error.node = walk.describe(self.node)
+        error.reason = failures[0]
+        return error
 
 
 def _in_float32(results: Sequence[Any]) -> list[Any]:
