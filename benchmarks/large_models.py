@@ -133,15 +133,21 @@ def llama_7b(folder):
     measure("7B Llama, bf16, with layers", *CHECK, llama(folder, "llama-7b"), "--precision", "bf16", "--layers")
 
 
-def write_long_attention(folder):
+def write_long_attention(folder, length=56_320, heads=32):
+    from polygraphy.tools import multi_device as md
+
     from fixtures.attention.data import Weights, tokens
     from fixtures.attention.graph import KEEP_FP32, SHARDING, attention_graph
 
     if not (folder / "long.npz").exists():
-        model = attention_graph(Weights.seeded(32, 128))
+        model = attention_graph(Weights.seeded(heads, 128))
         onnx.save(model, folder / "long.onnx")
-        (folder / "long.hints.json").write_text(SHARDING.hints(model, 2))
-        np.savez(folder / "long.npz", input=tokens(56_320, 1, 4096))
+        ends = ([md.ShardTensor(name, 0, 3)] for name in ("input", "output"))
+        layers = [md.AttentionLayerHint(SHARDING.queries[0], gather_kv=True, gather_q=False)]
+        collective = md.DistCollective(nb_rank=2, reduce_scatter_reduce_op="max")
+        hints = md.ShardHints("CP", layers, collective, *ends, SHARDING.key_axis, SHARDING.value_axis, 4)
+        hints.save(str(folder / "long.hints.json"))
+        np.savez(folder / "long.npz", input=tokens(length, 1, heads * 128))
     kept = [f"--keep-fp32={pattern}" for pattern in KEEP_FP32]
     return folder / "long.onnx", "--inputs", folder / "long.npz", "--precision", "fp16", *kept
 

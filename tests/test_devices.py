@@ -6,16 +6,16 @@ import tracemalloc
 import numpy as np
 import onnx_ir as ir
 import pytest
-import torch
 import zoo
 from onnx import TensorProto
 
-from trtconform import GraphBuilder, Precision, retype, tensors
+from trtconform import GraphBuilder, Precision, Summation, retype, tensors
+from trtconform.compare.budget import measure_budget
 from trtconform.errors import BuildError, InputError, SetupError
 from trtconform.graph.loading import load_graph
 from trtconform.graph.weights import Converted
 from trtconform.reference.baseline import Baseline
-from trtconform.reference.oracle import devices, torch_ops
+from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.attention import attention
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.kernels import Kernel
@@ -114,6 +114,10 @@ def kernel_for(operator, inputs, attributes):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_every_mapped_operator_gives_in_torch_what_it_gives_on_the_host(place):
+    import torch
+
+    from trtconform.reference.oracle import torch_ops
+
     seen = set()
     for seed in range(6):
         for operator, inputs, attributes in forms(np.random.default_rng(seed)):
@@ -132,6 +136,8 @@ def test_every_mapped_operator_gives_in_torch_what_it_gives_on_the_host(place):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_the_host_has_the_last_word_on_other_forms_and_on_bad_operands(place):
+    import torch
+
     x = torch.arange(6.0, dtype=torch.float64, device=place)
     backwards = [x, *(np.array([number]) for number in (-1, -9, 0, -1))]
     assert kernel_for("Slice", backwards, {}).run(backwards)[0].tolist() == [5, 4, 3, 2, 1, 0]
@@ -239,6 +245,8 @@ def test_a_weight_is_rounded_on_the_device_as_on_the_host(half, place):
 
 @pytest.mark.gpu
 def test_the_host_takes_over_when_the_gpu_is_full():
+    import torch
+
     def work(device):
         if device is not devices.HOST:
             torch.empty(1 << 42, device="cuda")
@@ -254,6 +262,22 @@ def test_the_choice_of_device_is_checked(monkeypatch):
     with pytest.raises(InputError, match="Use auto, cpu or gpu"):
         devices.choose(model, {})
     monkeypatch.setenv(devices.CHOICE, "GPU")
-    if not torch.cuda.is_available():
+    if not devices.uses_gpu():
         with pytest.raises(SetupError, match="no GPU"):
             devices.choose(model, {})
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_budget_is_the_same_on_the_device(hidden, place):
+    random = np.random.default_rng(0)
+    exact = random.standard_normal((40, 64))
+    exact[3, :20] *= 1e-4 if hidden else 1
+    runs = [(exact * (1 + 1e-3 * random.standard_normal(exact.shape))).astype(np.float32) for _ in range(4)]
+    budgets = []
+    for device in (devices.HOST, devices.in_torch(place)):
+        oracle, baseline, *repeats = map(device.put, (exact, *runs))
+        budgets.append(measure_budget(oracle, baseline, np.dtype(np.float16), Summation(), repeats=repeats))
+    assert [bool(budget.small) for budget in budgets] == [hidden, hidden]
+    np.testing.assert_allclose(*(budget.noise.rows for budget in budgets), rtol=1e-9)
+    assert budgets[0].worst == pytest.approx(budgets[1].worst)

@@ -33,6 +33,8 @@ Compute = Callable[[Arrays], Arrays]
 
 _SHARE_FOR_A_SESSION = 16
 """Of the host's memory. Weights that take more in float32 are streamed."""
+_MEASURED_ON_THE_DEVICE_FROM = 1 << 19
+"""Values of an output."""
 _SMALL_BELOW = 64
 """An output of fewer values is too small to show the size of its own errors."""
 _REPEATS = range(3, 9)
@@ -67,16 +69,24 @@ class Runs:
         self, name: str, oracle: tensors.Tensor, dtype: np.dtype, summation: Summation, ceiling: float | None
     ) -> Budget:
         """One output's."""
-        return measure_budget(
-            oracle,
-            self.baseline[name],
-            dtype,
-            summation,
-            self.least_noise.get(name, 0.0),
-            ceiling=ceiling,
-            repeats=[run[name] for run in self.repeats if run[name].shape == oracle.shape],
-            truncated=[run[name] for run in self.truncated if run[name].shape == oracle.shape],
-        )
+
+        def measure(device: Device) -> Budget:
+            def placed(runs: list[Arrays]) -> list[tensors.Tensor]:
+                return [device.put(run[name]) for run in runs if run[name].shape == oracle.shape]
+
+            return measure_budget(
+                device.put(oracle),
+                device.put(self.baseline[name]),
+                dtype,
+                summation,
+                self.least_noise.get(name, 0.0),
+                ceiling=ceiling,
+                repeats=placed(self.repeats),
+                truncated=placed(self.truncated),
+            )
+
+        is_large = math.prod(oracle.shape) >= _MEASURED_ON_THE_DEVICE_FROM and oracle.dtype == np.float64
+        return devices.compute(self.device if is_large else HOST, measure)
 
 
 class Baseline:

@@ -18,7 +18,7 @@ from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.partitioning import build_partitioned
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.graph.fingerprint import fingerprint
-from trtconform.plugins.plugin import IN_ENGINE, Identity
+from trtconform.plugins.plugin import IN_ENGINE
 
 _RECIPE = 2
 """Raise this when the same graph and options come to be built differently."""
@@ -47,16 +47,19 @@ class TensorRTBuilder:
             return f"{compat.NAME} {compat.VERSION} does not hand over the tensors between kernels. Use a later one"
         if network_of(model):
             return "a network definition has no ONNX nodes to compute its kernels from"
-        if self.cut_at_plugins and registry.plugin_nodes(model):
+        if self._cuts_at(registry.plugin_nodes(model)):
             return "the graph is cut at its plugins into several engines"
         return None
+
+    def _cuts_at(self, plugins: list[ir.Node]) -> bool:
+        return bool(plugins) and (self.cut_at_plugins or registry.cannot_be_built(plugins))
 
     def compile(self, model: ir.Model, options: BuildOptions) -> Plan:
         tf32.require(options.precision)
         if network_of(model):  # its definition may depend on anything
             return Plan(build(model, options))
         nodes = registry.plugin_nodes(model)
-        if nodes and self.cut_at_plugins:
+        if self._cuts_at(nodes):
             return build_partitioned(model, options, self.compile)
         how = dict.fromkeys((node.op_type for node in nodes), IN_ENGINE)
         if options.anew or (plugins := _plugin_versions(model)) is None:
@@ -76,7 +79,7 @@ class TensorRTBuilder:
 def _plugin_versions(model: ir.Model) -> list[list[str]] | None:
     """The graph's plugins with a hash of their source, or None if some plugin's code cannot be identified."""
     found = []
-    for identity in sorted(set(map(Identity.of, registry.plugin_nodes(model)))):
+    for identity in sorted(set(map(registry.identity_of, registry.plugin_nodes(model)))):
         try:
             folder = Path(inspect.getsourcefile(type(registry.find(identity))) or "").resolve(strict=True).parent
         except (OSError, TypeError):

@@ -15,6 +15,7 @@ from trtconform.reference.oracle.torch_ops import FLOAT_TYPES, upload
 
 _LEAST = 256
 """Values. Smaller tensors, such as sizes and scales, stay on the host."""
+_FLOATS = frozenset(dtype.numpy() for dtype in FLOAT_TYPES)
 _SHARE_FOR_WEIGHTS = 8
 _SHARE_FOR_A_BLOCK = 1024
 """Of the GPU's bytes, in values."""
@@ -35,7 +36,7 @@ class TorchDevice(Device):
         self.block = min(1 << 26, self.memory // _SHARE_FOR_A_BLOCK)
 
     def put(self, array: Any) -> Any:
-        if isinstance(array, np.ndarray) and array.size >= _LEAST and array.dtype in (np.float32, np.float64):
+        if isinstance(array, np.ndarray) and array.size >= _LEAST and array.dtype in _FLOATS:
             return upload(array, self._device)
         return array
 
