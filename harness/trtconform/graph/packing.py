@@ -49,7 +49,7 @@ def raw(tensor: ir.TensorProtocol) -> np.ndarray:
         return stored.file.read(stored.offset, stored.nbytes)
     if tensor.dtype.bitwidth < 8:
         return np.frombuffer(tensor.tobytes(), np.uint8)
-    return np.require(tensor.numpy(), requirements="CA").reshape(-1).view(np.uint8)
+    return np.require(tensor.numpy(), requirements=["C", "A"]).reshape(-1).view(np.uint8)
 
 
 def as_inputs(model: ir.Model) -> tuple[ir.Model, dict[str, np.ndarray]]:

@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -68,7 +68,7 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 class Stored(ir.LazyTensor):
     """A weight at an offset in a file."""
 
-    def __init__(self, file: WeightFile, offset: int, dtype: ir.DataType, sizes: tuple[int, ...]) -> None:
+    def __init__(self, file: WeightFile, offset: int, dtype: ir.DataType, sizes: Sequence[int]) -> None:
         shape = ir.Shape(sizes)
         size = -(-math.prod(sizes) * dtype.bitwidth // 8)
         super().__init__(lambda: decode(file.read(offset, size), dtype, shape), dtype, shape)

@@ -69,7 +69,7 @@ class _Nowhere(Device):
         return array if _is_small(array.shape, array.dtype) else Hollow(array.shape, array.dtype)
 
     def weight(self, tensor: ir.TensorProtocol) -> Any:
-        hollow = Hollow(tensor.shape.numpy(), tensor.dtype.numpy())
+        hollow = Hollow(tuple(tensor.shape.numpy()), tensor.dtype.numpy())
         return tensor.numpy() if _is_small(hollow.shape, hollow.dtype) else hollow
 
 
@@ -96,7 +96,7 @@ class DryRun(Run):
             if name in self.signature.outputs:
                 found[name] = tuple(result.shape)
         outputs = self.program.model.graph.outputs
-        found |= {walk.name_of(value): value.const_value.shape.numpy() for value in outputs if value.const_value}
+        found |= {walk.name_of(value): tuple(value.const_value.shape.numpy()) for value in outputs if value.const_value}
         return {name: found[name] for name in self.signature.outputs}
 
     def compute(self, kernel: Kernel, inputs: Sequence[Any]) -> Sequence[Any]:
