@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -166,8 +166,15 @@ class Engine(ABC):
         """Put the inputs in place, in `profile` if it fits them. The result is valid until the next call."""
         if self._closed:
             raise RunError("this engine is closed: it ends with the test that built it. Build it again.")
-        conformed = self.signature.conform(inputs)
+        kept = {name: value for name, value in inputs.items() if self._stays_on_device(name, value)}
+        ports = {name: port for name, port in self.signature.inputs.items() if name not in kept}
+        rest = {name: value for name, value in inputs.items() if name not in kept}
+        conformed = kept | replace(self.signature, inputs=ports, profiles=()).conform(rest)
         return self._prepare(conformed, self.signature.profile_for(conformed, profile))
+
+    def _stays_on_device(self, name: str, tensor: tensors.Tensor) -> bool:
+        """Whether `_prepare` takes this input as it is, with no trip through the host."""
+        return False
 
     def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
         """Run an engine that was built `watched`. It is a `RunError` if its tensors take more than `most_bytes`."""

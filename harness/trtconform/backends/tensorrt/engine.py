@@ -102,7 +102,16 @@ class TensorRTEngine(Engine):
     def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
         return watch(self.contexts[0], lambda: self.run(inputs, profile=profile), most_bytes)
 
-    def _upload(self, array: np.ndarray) -> Buffer:
+    def _stays_on_device(self, name: str, tensor: tensors.Tensor) -> bool:
+        port = self.signature.inputs.get(name)
+        if not (port and tensors.is_torch(tensor) and tensor.is_cuda and tensor.numel()):
+            return False
+        return tensors.dtype_of(tensor) == port.dtype and port.admits(tensor.shape)
+
+    def _upload(self, array: tensors.Tensor) -> Buffer:
+        if tensors.is_torch(array):  # copied on the device, as a view need not be aligned
+            memory = array.detach().to(self.device, copy=True).reshape(-1).view(torch.uint8)
+            return Buffer(tensors.dtype_of(array), array.shape, self.device, memory)
         buffer = Buffer(array.dtype, array.shape, self.device)
         buffer.write(array)
         return buffer
@@ -173,7 +182,7 @@ class TensorRTEngine(Engine):
 
 
 def _shapes(inputs: Mapping[str, np.ndarray], profile: int) -> str:
-    return f"{sorted(array.shape for array in inputs.values())} in profile {profile}"
+    return f"{sorted(tuple(array.shape) for array in inputs.values())} in profile {profile}"
 
 
 class GpuBindings:
