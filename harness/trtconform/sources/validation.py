@@ -7,17 +7,17 @@ import contextlib
 import dataclasses
 import re
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform._util import progress, resources
+from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import GIVEN, Step
 from trtconform.errors import BuildError, InputError, RunError
-from trtconform.graph import walk
 from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
 from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
@@ -26,12 +26,11 @@ from trtconform.reference.oracle.kernels import NodeRefused
 from trtconform.sources import memory
 from trtconform.sources.generating import ASK
 from trtconform.sources.loaded_model import LoadedModel
+from trtconform.sources.randomness import random_nodes, require_no_effect
 from trtconform.sources.spec import CaseSpec
+from trtconform.sources.tokens import OF_DECODERS
 
-_OPTIONAL = ("odd", "batch1", "equal-rows")
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
-
-_Trial = Callable[[tensors.Tensors], tensors.Tensors]
+_OPTIONAL = ("odd", "batch1", "equal-rows", *OF_DECODERS)
 
 
 def validate_model(spec: CaseSpec) -> LoadedModel:
@@ -40,14 +39,12 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
     loaded = LoadedModel(spec)
     original = loaded.case(Precision.FP32).original or loaded.case(Precision.FP32).unquantized
     model = loaded.case(Precision.FP32).unrolled().graph
-    for node in (each for each in walk.all_nodes(model.graph) if each.op_type.startswith(_RANDOM)):
-        raise InputError(f"node {walk.label(node)!r} is random, so no output can be judged. Make its result an input.")
     for step in loaded.steps[:1]:
         _ = step.sample.inputs  # refuses an input that cannot be made up, before the slow steps
     progress.report(f"trying the samples of {spec.title}")
     problems: list[str] = []
     largest = max((step.sample.inputs for step in loaded.steps), key=lambda inputs: sum(map(np.size, inputs.values())))
-    small = memory.is_small(model, {name: array.shape for name, array in largest.items()})
+    small = bool(random_nodes(model)) or memory.is_small(model, {name: array.shape for name, array in largest.items()})
     trial = _in_runtime if small else _Large
     with _memory_limit() if small else contextlib.nullcontext():
         try:
@@ -66,12 +63,14 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
                 problems.append(f"output {min(empty)!r} is empty for every sample, so nothing could be judged. {ASK}")
             elif not fatal:
                 skipped = tuple(dict.fromkeys(kind for kind, _ in failures))
+                if isinstance(engine, Engine):
+                    require_no_effect(model, engine, [step for step in candidate.steps if step.kind not in skipped])
                 return _with(candidate, skip=(*candidate.spec.skip, *skipped)) if skipped else candidate
     raise InputError(problems[0])
 
 
-def _in_runtime(model: ir.Model) -> _Trial:
-    return open_engine(model, Precision.FP32).run
+def _in_runtime(model: ir.Model) -> Engine:
+    return open_engine(model, Precision.FP32)
 
 
 class _Large:
@@ -81,7 +80,7 @@ class _Large:
         self._model = model
         self._oracle: Oracle | None = None
 
-    def __call__(self, inputs: tensors.Tensors) -> tensors.Tensors:
+    def run(self, inputs: tensors.Tensors) -> tensors.Tensors:
         run = DryRun(self._model)
         try:
             shapes = run.shapes(run.signature.conform(inputs))
@@ -108,7 +107,7 @@ def _candidates(loaded: LoadedModel) -> Iterator[LoadedModel]:
             yield _with(loaded, profiles=tuple({name: list(span) for name, span in each.items()} for each in profiles))
 
 
-def _try(trial: _Trial, step: Step, filled: set[str]) -> str | None:
+def _try(trial: Engine | _Large, step: Step, filled: set[str]) -> str | None:
     """What is wrong with a step, if anything. The outputs that it gives values are added to `filled`."""
     inputs = step.sample.inputs
     given = step.kind == GIVEN
@@ -116,7 +115,7 @@ def _try(trial: _Trial, step: Step, filled: set[str]) -> str | None:
         f"{name} {list(array.shape)}" for name, array in inputs.items()
     )
     try:
-        outputs = trial(inputs)
+        outputs = trial.run(inputs)
     except InputError as error:
         return str(error)
     except (RunError, BuildError, MemoryError) as error:
