@@ -42,3 +42,9 @@ def test_product_latency(quantized_product, build_engine, golden, latency):
 def test_attention_latency(quantized_attention, build_engine, golden, latency):
     largest = quantized_attention.samples[-1]
     golden.check(quantized_attention, largest, latency(build_engine(quantized_attention), largest.inputs))
+
+
+@pytest.mark.precisions("fp8")
+def test_blackwell_format_builds(blackwell_product, build_plan):
+    """NVFP4 and MXFP8 are built, and not run."""
+    assert build_plan(blackwell_product).nbytes > 0

@@ -5,6 +5,7 @@ That form is symmetric, with positive scales. Weights are stored quantized, and 
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -39,7 +40,7 @@ class Range:
     block_size: int = 0
 
     @property
-    def attributes(self) -> dict[str, int]:
+    def attributes(self) -> dict[str, Any]:
         """Those of its DequantizeLinear."""
         if self.block_size:
             return {"axis": self.axis, "block_size": self.block_size}

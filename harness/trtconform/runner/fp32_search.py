@@ -25,6 +25,7 @@ from trtconform.compare.verdict import Verdict
 from trtconform.errors import Mismatch
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.fp32_regions import AUTO
+from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.quantized import after_quantizers
 from trtconform.graph.retype import retype
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
@@ -49,7 +50,9 @@ def with_nodes_found(case: Case, precision: Precision) -> Case:
     known = _known.setdefault(case, {})
     if precision not in known:
         named = case.replace(keep_fp32=[pattern for pattern in case.keep_fp32 if pattern != AUTO])
-        known[precision] = named if precision.dtype.itemsize > 2 else _search(named, precision)
+        known[precision] = (
+            named if precision.dtype.itemsize > 2 or blackwell_format(case.graph) else _search(named, precision)
+        )
     return known[precision]
 
 

@@ -15,7 +15,7 @@ from trtconform._util import progress
 from trtconform._util.cache import Cache
 from trtconform.case import Case
 from trtconform.errors import BuildError, InputError
-from trtconform.graph import fp32_regions, qdq, runtime, saving, walk
+from trtconform.graph import fp32_regions, modelopt, qdq, runtime, saving, walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.quantized import is_quantized, quantized_precisions
 from trtconform.graph.signature import Signature
@@ -33,7 +33,7 @@ def quantized(case: Case, precision: Precision) -> Case:
     The new case is held against its own graph, and has the float model as its `unquantized`. What is not quantized
     computes in fp16, so it asks for the nodes that need fp32 to be found.
     """
-    if not precision.quantized:
+    if not precision.quantized or modelopt.blackwell_format(case.graph):
         return case
     if is_quantized(case.graph):
         if precision not in (own := quantized_precisions(case.graph)):
