@@ -16,7 +16,7 @@ def cell(test: Json) -> str:
     loss = of(test)
     if loss is None:
         return ""
-    return f"{loss.error:.2g}, above {loss.limit:g}" if loss.excessive else f"{loss.error:.2g}"
+    return f"FAILED, {loss.error:.2g} is above {loss.limit:g}" if loss.excessive else f"{loss.error:.2g}"
 
 
 def by_workload(tests: Sequence[Json]) -> Iterator[tuple[str, Loss]]:
