@@ -25,6 +25,7 @@ from trtconform.graph.aligning import align
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.input_axes import InputAxes
 from trtconform.graph.loading import ModelSource, load_graph
+from trtconform.graph.packing import Portable
 from trtconform.graph.pytorch import is_module
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.saving import to_proto
@@ -458,12 +459,12 @@ class Case:
         return ranges
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process gets a file by its path, and a graph as a message."""
+        """Another process gets a file by its path, and a graph without the weights that it can read itself."""
 
         def portable(source: Any) -> Any:
             if isinstance(source, list | tuple):
                 return [portable(graph) for graph in source]
-            return to_proto(source) if isinstance(source, ir.Model) else source
+            return Portable(source) if isinstance(source, ir.Model) else source
 
         state = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
         return state | {"source": portable(self.source), "against": portable(self.against), "identity": self.identity}

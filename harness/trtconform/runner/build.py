@@ -70,7 +70,7 @@ def build_plan(
     split_axes = {} if model is case.graph else dict(case.split_axes(world.size))
     if watched:
         model = with_exchanges(model)
-    digest = case.digest if model is case.graph else fingerprint(model)
+    digest = fingerprint(model, quick=True) if world.size > 1 else ""
     require_rank_count(model, world.size)
     profiles = [
         profile_on_rank(_divisible(profile, split_axes, world.size), placements, world.rank, world.size)

@@ -65,6 +65,8 @@ class Judge:
     """In a worker: the seconds allowed for judging one step, if not those of the job."""
     goldens: bool = True
     """False for samples that an engine made, which have none and get none."""
+    ready: dict[tuple[Case, str], Expectation] = field(default_factory=dict)
+    """By case and sample, what was worked out during the build."""
     _loaded: dict[tuple[Case, str], Expectation] = field(default_factory=dict)
     _seen: dict[tuple[str, str], list[OutputVerdict]] = field(default_factory=dict)
     _on_the_spot: set[tuple[str, str]] = field(default_factory=set)
@@ -209,7 +211,8 @@ class Judge:
             self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
         self._on_the_spot.add((case.name, sample.name))
         try:
-            expectation = expect(case, sample.inputs, self.precision, explain=not self.searching)
+            ready = self.ready.pop((case, sample.name), None)
+            expectation = ready or expect(case, sample.inputs, self.precision, explain=not self.searching)
         except (BuildError, RunError, InputError) as error:
             if isinstance(error, InputError) and not self.searching:
                 raise

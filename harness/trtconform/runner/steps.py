@@ -12,6 +12,7 @@ from trtconform.layers import LayersVerdict
 from trtconform.parallel.unrolling import by_rank
 from trtconform.result import ELSEWHERE
 from trtconform.runner import sharding
+from trtconform.runner.ahead import expecting_ahead
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.decoding import Decoding
 from trtconform.runner.exported import record_export
@@ -71,8 +72,9 @@ def run_steps(
             result.note(f"{case.name}: outputs that were made elsewhere have no engine to take through its life")
     else:
         sharding.check_before_building(case, list(dict.fromkeys(step.sample for step in steps)), judge)
-        engine = build_engine(case)
-        watcher = Watcher.wanted(case, build_engine)
+        with expecting_ahead(case, steps, build_engine, judge):
+            engine = build_engine(case)
+            watcher = Watcher.wanted(case, build_engine)
 
     def judge_step(step: Step, outputs: Precomputed, judge: Judge) -> None:
         if watcher:

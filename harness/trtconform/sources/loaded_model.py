@@ -14,13 +14,12 @@ from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import GIVEN, Case, Precomputed, Sample, Step
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions, walk
-from trtconform.graph.footprint import least_bytes
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.widen import upcast
 from trtconform.parallel.placement import parse_placement
 from trtconform.precision import Precision
-from trtconform.sources import arrays
+from trtconform.sources import arrays, memory
 from trtconform.sources.axes import Axes
 from trtconform.sources.decoding import decoding_steps
 from trtconform.sources.generating import Generator
@@ -57,6 +56,7 @@ class LoadedModel:
         self.own_precision = own_precision(self.files.graph)
         self._generator = Generator(model, spec.inputs)
         self.ranges = self._ranges()
+        self._too_large: dict[str, int] = {}
         self.steps = [*map(Step, self.files.samples), *self._given(), *self._sweep()]
         self._profiles_in_all: Sequence[Profile] = self._profiles()
         if spec.decode:
@@ -83,6 +83,8 @@ class LoadedModel:
                 f"{self.spec.title}: the engine is not dynamic where its samples do not vary ({sizes}). "
                 "Give a range with --shape or [[profiles]]."
             )
+        for name, size in self._too_large.items():
+            notes.append(f"{self.spec.title}: the sample {name!r} is left out: it would need {size / 2**30:,.1f} GiB")
         return notes + [f"{self.spec.title}: the sample {name!r} is left out" for name in self.spec.skip]
 
     def _fixed_axes(self) -> dict[str, int]:
@@ -105,11 +107,12 @@ class LoadedModel:
             return []
         return [next(self.axes.guesses(self.axes.ranges(each))) for each in spec.profiles or [{}]]
 
+    def _memory(self, shapes: Mapping[str, Shape]) -> int:
+        return self.files.ranks * memory.needed(self.files.interface, shapes, builds=not self.spec.outputs)
+
     def _require_memory(self, shapes: Mapping[str, Shape]) -> None:
         subject = f"judging {self.spec.title} at the shapes {', '.join(str(list(each)) for each in shapes.values())}"
-        resources.require_memory(
-            self.files.ranks * least_bytes(self.files.interface, shapes), subject, "Use smaller shapes."
-        )
+        resources.require_memory(self._memory(shapes), subject, "Use smaller shapes.")
 
     def _given(self) -> Iterator[Step]:
         signature = dataclasses.replace(self.signature, profiles=self._profiles())
@@ -129,17 +132,22 @@ class LoadedModel:
     def _sweep(self) -> Iterator[Step]:
         for profile, ranges in enumerate(self.ranges):
             steps = {}
-            for name, sizes in self.axes.sweep(ranges).items():
+            sweep = self.axes.sweep(ranges)
+            all_fit = self._memory(self.axes.shapes(sweep["largest"])) <= resources.memory()
+            if not all_fit:
+                self._require_memory(self.axes.shapes({axis: low for axis, (low, _, _) in ranges.items()}))
+            for name, sizes in sweep.items():
                 shapes = self.axes.shapes(sizes)
                 axes = self.axes.row_axes() if name == "equal-rows" else {}
                 rows = {shapes[each][axis] for each, axis in axes.items()}
                 if name in self.spec.skip or (name == "equal-rows" and (len(rows) != 1 or max(rows) < 2)):
                     continue
-                if name == "largest":
-                    self._require_memory(shapes)
                 title = (
                     f"profile{profile + 1}-{name}" if len(self.ranges) > 1 else name if ranges or axes else "generated"
                 )
+                if not all_fit and self._memory(shapes) > resources.memory():
+                    self._too_large[title] = self._memory(shapes)
+                    continue
                 make = functools.partial(self._generate, shapes, axes, name)
                 # A case file of release 0.1 has no goldens for a decoder's samples.
                 sample = Sample(title, make, needs_golden=self.spec.goldens and name not in OF_DECODERS)
