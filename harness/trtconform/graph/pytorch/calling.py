@@ -40,8 +40,10 @@ class CausalLM(Flat):
     """A language model of transformers, with its cache as tensors under Optimum's names."""
 
     @staticmethod
-    def fits(module: torch.nn.Module) -> bool:
-        return hasattr(module, "config") and PAST in inspect.signature(module.forward).parameters
+    def cache_argument(module: torch.nn.Module) -> str | None:
+        """Its name differs between releases of transformers. None for any other kind of module."""
+        arguments = inspect.signature(module.forward).parameters if hasattr(module, "generate") else ()
+        return next((name for name in (PAST, "cache") if name in arguments), None)
 
     def call(self, inputs: Named) -> Named:
         from transformers import DynamicCache
@@ -51,9 +53,9 @@ class CausalLM(Flat):
         cache = DynamicCache()
         for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(key, value, layer)
-        result = self.module(**others, past_key_values=cache, use_cache=True)
+        result = self.module(**others, **{str(self.cache_argument(self.module)): cache}, use_cache=True)
         outputs = {"logits": result.logits}
-        for number, entries in enumerate(result.past_key_values.layers):
+        for number, entries in enumerate(cache.layers):
             outputs[f"present.{number}.key"] = entries.keys
             outputs[f"present.{number}.value"] = entries.values
         return outputs

@@ -49,7 +49,7 @@ class Export:
     ) -> None:
         if not samples:
             raise InputError("a module is exported by running it, and the case has no samples. Give it some.")
-        if decoding and calling.CausalLM.fits(module):
+        if decoding and calling.CausalLM.cache_argument(module):
             example, axes = _of_causal_lm(module)
             self.flat: calling.Flat = calling.CausalLM(module, list(example))
         else:
