@@ -15,9 +15,9 @@ from trtconform.backends.tensorrt.definition import define
 from trtconform.backends.tensorrt.heartbeat import Heartbeat
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.memory import explain
+from trtconform.backends.tensorrt.parsing import parse
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.errors import BuildError, InputError, NeedsGpu
-from trtconform.graph import saving
 from trtconform.graph.signature import Profile, ValueRange
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog
@@ -60,10 +60,9 @@ class Draft:
             compat.prepare_for_plugins()
             compat.enable_aliasing(self.config)
         parser = trt.OnnxParser(self.network, LOG)
-        with saving.serialized(model) as source:
-            parsed = parser.parse(source) if isinstance(source, bytes) else parser.parse_from_file(source)
+        parsed, weights = parse(parser, model)
         if parsed:
-            return parser
+            return parser, weights
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
         lines = dict.fromkeys(f"  node {each.node_name()!r} ({each.node_operator()}): {each.desc()}" for each in errors)
         hint = [f"If a node is a plugin, load its module or library. {registry.listing()}"] if plugins else []
