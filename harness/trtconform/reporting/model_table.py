@@ -51,6 +51,8 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
 
 
 def _word(test: Json, passed: str) -> str:
+    if (test["error"] or {}).get("failure") == Status.EXCESSIVE_LOSS:  # that has a column of its own
+        return passed
     if test["outcome"] in FAILURES:
         return "not judged" if (test["error"] or {}).get("failure") == Status.NOT_JUDGED else "FAILED"
     return passed if test["outcome"] == "passed" else test["outcome"]

@@ -28,6 +28,7 @@ from trtconform.precision import Precision
 from trtconform.reference.layers.exchanges import with_exchanges
 from trtconform.result import Build
 from trtconform.runner.placed import PlacedEngine
+from trtconform.runner.precision import in_precision
 
 _sharded: WeakKeyDictionary[Case, dict[int, Sequence[onnx.ModelProto]]] = WeakKeyDictionary()
 
@@ -56,6 +57,7 @@ def build_plan(
     """This rank's plan. All ranks call this, each with the same case or with a graph of its own."""
     if workspace is not None and (not isinstance(workspace, int) or workspace < 0):
         raise InputError(f"workspace is {workspace!r}. Give a number of bytes.")
+    case = in_precision(case, precision)
     case.register_plugins()
     model = case.graph
     if len(case.graphs) not in (1, world.size):

@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Generic, TypedDict, TypeVar, Unpack
+from typing import Generic, NoReturn, TypedDict, TypeVar, Unpack
 
 from trtconform._util.files import file_name, replacing
 from trtconform.backends import tf32
 from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
-from trtconform.errors import BuildError
+from trtconform.errors import BuildError, NotJudged
 from trtconform.execution.world import World
 from trtconform.graph.loading import ModelSource
+from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Profile
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import BETWEEN_ENGINES
@@ -130,11 +131,22 @@ class EngineBuilder(_Building[Backend]):
             return self.load(Path(source.engine), source.name)
         self.record.backend = self.builder.name
         self.record.arithmetic = self.builder.arithmetic
+        if not isinstance(source, Network) and (format_name := blackwell_format((source := Case.of(source)).graph)):
+            self._only_build(source, choices, format_name)
         built = self._build(source, choices)
         engine, build = load_engine(self.builder, built, self.precision, choices.get("world", self.world))
         self._engines.append(engine)
         self._keep(build)
         return engine
+
+    def _only_build(self, case: Case, choices: Choices, format_name: str) -> NoReturn:
+        outcome = "not run"
+        if self.builder.name == "tensorrt":
+            self._keep(self._build(case, choices).record)
+            outcome = "built, and not run"
+        raise NotJudged(
+            f"{case.name} is {outcome}: {format_name} needs a Blackwell GPU, and trtconform only builds it."
+        )
 
     def watched(self, case: Case) -> Engine:
         """A twin of a case's engine that hands over its inner tensors. It is not among the recorded builds."""

@@ -14,6 +14,7 @@ from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import GIVEN, Case, Precomputed, Sample, Step
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions, walk
+from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.widen import upcast
@@ -77,6 +78,8 @@ class LoadedModel:
             notes.append(
                 f"{self.spec.title} is in {self.own_precision}; for other precisions it is widened and retyped"
             )
+        if is_quantized(self.files.graph) and not self.spec.against:
+            notes.append(f"{self.spec.title} came quantized; with its float model as --against, you see the cost")
         if not (self.ranges or self.spec.outputs or self.spec.decode) and (fixed := self._fixed_axes()):
             sizes = ", ".join(f"{axis} is {size}" for axis, size in fixed.items())
             notes.append(

@@ -13,6 +13,8 @@ from trtconform.backends.plan_files import is_plan
 from trtconform.case import Case
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.loading import load_graph
+from trtconform.graph.modelopt import blackwell_format
+from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
 from trtconform.precision import Precision
 from trtconform.sources import spec as case_file
@@ -61,6 +63,12 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
     if spec.engine:
         spec, shown = _fit_to_engine(spec, backend)
     model = validate_model(spec)
+    quantizes = any(precision.quantized for precision in spec.precisions) and not is_quantized(model.files.graph)
+    if spec.max_loss is not None and not (quantizes or model.case(model.own_precision).unquantized):
+        raise InputError(
+            "--max-loss limits what quantizing costs, and there is nothing to measure. Give a quantized model with its "
+            "float model as --against, or a float model with --precision fp8, int8 or int4."
+        )
     if model.outputs:
         shown = _precision_of({name: array.dtype for name, array in model.outputs[0].values.items()})
     if spec.engine or spec.outputs:
@@ -68,6 +76,8 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
             raise InputError("what was made elsewhere has one precision. Name it, as in --precision fp16.")
         precisions = spec.precisions if precision_given else (shown or model.own_precision,)
         model = LoadedModel(dataclasses.replace(model.spec, precisions=precisions), model.files)
+    elif blackwell_format(model.files.graph) and not precision_given:
+        model = LoadedModel(dataclasses.replace(model.spec, precisions=(model.own_precision,)), model.files)
     for ranks in model.ranks:
         model.steps_on(ranks)
     return model
