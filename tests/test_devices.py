@@ -3,6 +3,7 @@
 import copy
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -89,6 +90,13 @@ def forms(random):
     yield "AveragePool", [image], pooling | {"count_include_pad": pick(0, 1)}
     upward = {"strides": [2, 3], "pads": sizes(4, 0, 2), "output_padding": sizes(2, 0, 2), "dilations": sizes(2, 1, 3)}
     yield "ConvTranspose", [values(2, 4, 3, 4), values(4, 3, 2, 3), values(3)], upward
+    narrow = pick(np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+    scale, grouping = pick(
+        (np.array(0.03), {}), (channels**2, {"axis": 1}), (x[..., ::2] ** 2, {"axis": 3, "block_size": 2})
+    )
+    zero = np.full(scale.shape, not tensors.is_float(np.dtype(narrow))).astype(narrow)
+    yield "QuantizeLinear", [x, scale, zero], grouping
+    yield "DequantizeLinear", [x.round(), scale, zero], grouping
     yield "Attention", *attention_form(random)
 
 
@@ -129,7 +137,10 @@ def test_every_mapped_operator_gives_in_torch_what_it_gives_on_the_host(place):
             for ours, theirs in zip(map(tensors.to_host, found), expected, strict=True):
                 tolerance = 1e-6 if operator == "HardSigmoid" else 1e-11  # onnx.reference has float32 defaults
                 message = f"{operator} {attributes}"
-                np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=message, strict=True)
+                assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), message
+                np.testing.assert_allclose(
+                    tensors.wide(ours), tensors.wide(theirs), tolerance, tolerance, err_msg=message
+                )
             seen.add(operator)
     assert seen == torch_ops.OPERATORS.keys()
 

@@ -1,7 +1,7 @@
 """Finding where a graph stops working in a precision."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import ml_dtypes
@@ -9,15 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
-from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.budget import Budget
 from trtconform.compare.limits import CEILINGS
 from trtconform.graph import walk
-from trtconform.graph.extract import mark_outputs
 from trtconform.graph.retype import retype
 from trtconform.graph.types import element_types, numpy_type
 from trtconform.precision import Precision
-from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.reference.departures import Comparison, compare_tensors
 
 _DRIFT = 0.3
 """A smaller error, as a share of the RMS, is taken for roundings that have added up."""
@@ -61,10 +59,10 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     names = [
         walk.name_of(value) for node in nodes for value in node.outputs if value in floats and value.name in present
     ]
-    exact = evaluate(model, inputs, also=names).values
-    rounded = open_engine(mark_outputs(typed.graph, names), precision).run(inputs)
-    filled = _mask_fills(model, typed.clamped, exact, precision)
-    wrong = {name: how for name in names if (how := _departure(rounded[name], exact[name], precision, name in filled))}
+    compared = compare_tensors(model, typed.graph, inputs, precision, set(names))
+    largest_of = {name: comparison.everywhere.largest for name, comparison in compared.items()}
+    filled = _mask_fills(model, typed.clamped, largest_of, precision)
+    wrong = {name: how for name in compared if (how := _departure(compared[name], precision, name in filled))}
 
     # A departure that later heals is not the cause.
     blamed = wrong.keys() & map(walk.name_of, model.graph.outputs)
@@ -94,13 +92,13 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
             return f"Constant {filled[name]!r} is too large for {precision}; it is used by {where}. {remedy}"
         if name in typed.flushed and _is_lost(model, name, typed.flushed[name]):
             return f"Constant {name!r} has values too small for {precision}; it is used by {where}. {remedy}"
-    largest = max((_largest(exact[name]) for name in map(walk.name_of, walk.reads(first)) if name in exact), default=0)
+    largest = max((largest_of.get(name, 0) for name in map(walk.name_of, walk.reads(first))), default=0)
     source = f" It reads values of up to {largest:.3g}." if first in overflowing and largest else ""
     return f"The first to go wrong is {where}, whose result {wrong[faulty(first)[0]].text}.{source} {remedy}"
 
 
 def _mask_fills(
-    model: ir.Model, clamped: Collection[str], exact: tensors.Tensors, precision: Precision
+    model: ir.Model, clamped: Collection[str], largest_of: Mapping[str, float], precision: Precision
 ) -> dict[str, str]:
     """The tensors that hold a clamped constant's huge values, each with that constant. A softmax heals them."""
     limit = float(ml_dtypes.finfo(precision.dtype).max)
@@ -108,13 +106,9 @@ def _mask_fills(
     for node in model.graph:
         constant = next((found[name] for name in map(walk.name_of, walk.reads(node)) if name in found), None)
         for name in map(walk.name_of, node.outputs):
-            if constant and name in exact and _largest(exact[name]) > limit:
+            if constant and largest_of.get(name, 0) > limit:
                 found[name] = constant
     return found
-
-
-def _largest(values: np.ndarray) -> float:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def _is_lost(model: ir.Model, name: str, flushed: int) -> bool:
@@ -123,20 +117,13 @@ def _is_lost(model: ir.Model, name: str, flushed: int) -> bool:
     return weight is None or weight.const_value is None or 100 * flushed >= weight.const_value.size
 
 
-def _error(rounded: np.ndarray, exact: np.ndarray) -> float:
-    finite = np.isfinite(exact)
-    wanted = exact[finite]
-    return float(np.linalg.norm(tensors.wide(rounded)[finite] - wanted)) / max(float(np.linalg.norm(wanted)), 1e-150)
-
-
-def _departure(rounded: np.ndarray, exact: np.ndarray, precision: Precision, filled: bool) -> _Departure | None:
-    if rounded.shape != exact.shape:
+def _departure(comparison: Comparison, precision: Precision, filled: bool) -> _Departure | None:
+    if not comparison.same_shape:
         return _Departure("has another shape", math.inf)
-    counted = np.isfinite(exact)
-    if filled:
-        counted &= np.abs(exact) <= float(ml_dtypes.finfo(precision.dtype).max)
-    if not np.isfinite(rounded[counted]).all():
-        text = f"is not finite where the oracle's reaches {_largest(exact[counted]):.3g}"
-        return _Departure(text, math.inf, overflows=True)
-    error = _error(rounded[counted], exact[counted])
+    difference = comparison.within_range if filled else comparison.everywhere
+    if difference.overflows:
+        return _Departure(
+            f"is not finite where the oracle's reaches {difference.largest:.3g}", math.inf, overflows=True
+        )
+    error = difference.error
     return _Departure(f"is off by {error:.2g} of its RMS", error) if error > CEILINGS[precision] else None

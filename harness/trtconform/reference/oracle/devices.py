@@ -38,6 +38,10 @@ class Device:
         """A weight's values, as `put` would place them."""
         return tensor.numpy()
 
+    def decode(self, array: Any) -> Any:
+        """What DequantizeLinear is to read in place of these quantized values."""
+        return array
+
     def computing(self) -> contextlib.AbstractContextManager[object]:
         """The settings under which the calling thread computes exactly here."""
         return contextlib.nullcontext()

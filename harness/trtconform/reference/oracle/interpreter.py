@@ -61,7 +61,7 @@ class Run:
         """The tensors of these names, on the host."""
         wanted = [self.program.values[name] for name in names]
         results = self._results(self.program.model.graph, self._fed(inputs), wanted)
-        return {name: _on_host(result) for name, result in zip(names, results, strict=True)}
+        return {name: on_host(result) for name, result in zip(names, results, strict=True)}
 
     def stream(self, inputs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         """Each result of the main graph with its name, as it is made. It may be on the device, or deferred."""
@@ -83,7 +83,13 @@ class Run:
 
     def _placed(self, kernel: Kernel) -> blocks.Compute:
         device = self.device
-        return lambda inputs: [device.put(result) for result in kernel.run(inputs)]
+
+        def compute(inputs: Sequence[Any]) -> list[Any]:
+            if kernel.node.op_type == "DequantizeLinear" and not kernel.node.domain:
+                inputs = [device.decode(inputs[0]), *inputs[1:]]
+            return [device.put(result) for result in kernel.run(inputs)]
+
+        return compute
 
     def _fed(self, inputs: Mapping[str, Any]) -> Values:
         return {self.program.values[name]: self.device.put(array) for name, array in inputs.items()}
@@ -123,7 +129,7 @@ class Run:
         table = walk.reads(node)[0].const_value
         if table is None or node.inputs[0] in values or table.nbytes < weights.SHARED_FROM or node.domain:
             return None
-        indices = _on_host(self._fetch(node.inputs[1], values))
+        indices = on_host(self._fetch(node.inputs[1], values))
         length = table.shape.numpy()[0]
         if walk.attributes(node).get("axis", 0) or ((indices < -length) | (indices >= length)).any():
             return None
@@ -131,7 +137,7 @@ class Run:
         return [self.device.weight(weights.rows_of(table, rows)), among_them.reshape(indices.shape)]
 
     def _control_flow(self, node: ir.Node, outer: Values) -> list[Any]:
-        inputs = [_on_host(self._fetch(value, outer)) for value in node.inputs]
+        inputs = [on_host(self._fetch(value, outer)) for value in node.inputs]
         attributes = walk.attributes(node)
         graph = attributes.get("body")
         if node.op_type == "If":
@@ -150,7 +156,8 @@ class Run:
         return _scan(body, inputs, attributes)
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
+    """A result as NumPy has it."""
     value = blocks.whole(value)
     return tensors.to_host(value) if tensors.is_torch(value) else value
 
@@ -164,7 +171,7 @@ def _loop(body: Body, inputs: list[Any], outputs: int) -> list[Any]:
             break
         going, *results = body([np.array(step), going, *state])
         going = np.array(True) if condition is None else going
-        steps.append([_on_host(result) for result in results[len(state) :]])
+        steps.append([on_host(result) for result in results[len(state) :]])
         state = results[: len(state)]
     if not steps:
         return [*state, *(np.empty(0) for _ in range(outputs - len(state)))]
@@ -185,7 +192,7 @@ def _scan(body: Body, inputs: list[Any], attributes: dict[str, Any]) -> list[Any
     for items in zip(*scanned, strict=True):
         results = body([*state, *(np.asarray(item, order="C") for item in items)])
         state = results[:split]
-        steps.append([_on_host(result) for result in results[split:]])
+        steps.append([on_host(result) for result in results[split:]])
     return state + [
         np.stack(array[:: 1 - 2 * setting("scan_output_directions", index)], setting("scan_output_axes", index))
         for index, array in enumerate(zip(*steps, strict=True))

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from trtconform import tensors
 from trtconform.graph import weights
 from trtconform.reference.oracle.devices import Device
 from trtconform.reference.oracle.torch_ops import FLOAT_TYPES, upload
@@ -51,6 +52,13 @@ class TorchDevice(Device):
                 values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
             values = values.to(FLOAT_TYPES[after])
         return values
+
+    def decode(self, array: Any) -> Any:
+        """Few of the narrow types are torch's. Their bytes travel, and are looked up in a table of all 256."""
+        if not isinstance(array, np.ndarray) or array.size < _LEAST or array.itemsize > 1:
+            return array
+        table = tensors.convert(np.arange(256, dtype=np.uint8).view(array.dtype), np.dtype(np.float32))
+        return upload(table, self._device)[upload(array.view(np.uint8), self._device).int()]
 
     def _stored(self, tensor: ir.TensorProtocol) -> torch.Tensor:
         if tensor in self._kept:

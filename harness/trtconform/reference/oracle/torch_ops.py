@@ -19,6 +19,7 @@ from trtconform import tensors
 from trtconform.reference.oracle.attention import attention
 from trtconform.reference.oracle.convolution import padding
 from trtconform.reference.oracle.overrides import EPSILON
+from trtconform.reference.oracle.torch_quantization import dequantize, quantize
 
 FLOAT_TYPES = {
     ir.DataType.DOUBLE: torch.float64,
@@ -31,6 +32,7 @@ NOT_MAPPED = (NotImplementedError, TypeError, ValueError, IndexError, KeyError, 
 
 _TYPES = {
     np.dtype(np.bool_): torch.bool,
+    np.dtype(np.uint8): torch.uint8,
     np.dtype(np.int32): torch.int32,
     np.dtype(np.int64): torch.int64,
     **{kind.numpy(): dtype for kind, dtype in FLOAT_TYPES.items()},
@@ -368,6 +370,8 @@ OPERATORS: dict[str, _Mapped] = {
     "HardSwish": _Mapped(lambda x: x * (x / 6 + 0.5).clamp(0, 1)),
     "HardSigmoid": _Mapped(lambda x, *, alpha=_FIFTH, beta=0.5: (alpha * x + beta).clamp(0, 1)),
     "LeakyRelu": _Mapped(lambda x, *, alpha=_HUNDREDTH: functional.leaky_relu(x, alpha)),
+    "QuantizeLinear": _Mapped(quantize, 2),
+    "DequantizeLinear": _Mapped(dequantize, 2),
     "Equal": _moving(torch.eq, 2),
     "Less": _moving(torch.lt, 2),
     "LessOrEqual": _moving(torch.le, 2),

@@ -1,7 +1,9 @@
 """Some of a graph's nodes as a case of their own."""
 
 import glob
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +16,11 @@ from trtconform.graph.extract import extract, inputs_of
 from trtconform.graph.partition import repeatable
 from trtconform.graph.signature import Profile, ShapeRange, profile_for
 from trtconform.graph.types import element_types, numpy_type, onnx_type
-from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.reference.oracle import devices
+from trtconform.reference.oracle.evaluate import Oracle
+from trtconform.reference.oracle.interpreter import on_host
+
+_KEPT_VALUES = 1 << 25
 
 
 class Subgraphs:
@@ -33,12 +39,36 @@ class Subgraphs:
         self._read = {value for node in graph for value in walk.reads(node)} | set(graph.outputs)
         self._types = element_types(case.graph)
         self._kept_fp32 = fp32_regions.marked_nodes(graph, case.keep_fp32)
-        inner = [walk.name_of(value) for value in self._read if value.producer()]
-        self._values = [
-            {**sample.inputs, **evaluate(case.graph, sample.inputs, also=inner).values} for sample in self._samples
-        ]
+        self._oracle = Oracle(case.graph)
+        self._values = [self._worth_keeping(sample) for sample in self._samples]
         self.nodes = [index for index, node in enumerate(graph) if not self._is_constant(node.outputs[0])]
         """The positions of the nodes that are worth removing."""
+
+    def _worth_keeping(self, sample: Sample) -> dict[str, Any]:
+        """The inputs, what comes from shapes alone, and other tensors while there is room. The rest is made again."""
+        read = {walk.name_of(value): value for value in self._read}
+        feeds = self._oracle.signature.conform(sample.inputs)
+
+        def keep(device: devices.Device) -> dict[str, Any]:
+            kept: dict[str, Any] = dict(sample.inputs)
+            room = _KEPT_VALUES // len(self._samples)
+            for name, result in self._oracle.start(device).stream(feeds):
+                size = math.prod(getattr(result, "shape", ()))
+                if name in read and (size <= room or (read[name] in self._from_shapes and size <= _KEPT_VALUES)):
+                    kept[name] = on_host(result)
+                    room -= size
+            return kept
+
+        with np.errstate(all="ignore"):
+            return devices.compute(devices.choose(self._case.graph, feeds), keep)
+
+    def _values_of(self, border: Sequence[ir.Value]) -> list[dict[str, Any]]:
+        """For each sample, values that include these."""
+        found = []
+        for sample, kept in zip(self._samples, self._values, strict=True):
+            missing = [name for name in map(walk.name_of, border) if name not in kept]
+            found.append(self._oracle.evaluate(sample.inputs, also=missing).values | kept if missing else kept)
+        return found
 
     def around(self, labels: Collection[str], reach: int) -> list[int]:
         """Of `nodes`, those with these labels, and those within so many edges of them."""
@@ -54,9 +84,9 @@ class Subgraphs:
         first, *others = (known.get(walk.name_of(value)) for known in self._values)
         return isinstance(first, np.ndarray) and all(np.array_equal(first, np.asarray(other)) for other in others)
 
-    def _arrays(self, value: ir.Value) -> list[np.ndarray]:
+    def _arrays(self, value: ir.Value, values: Sequence[Mapping[str, Any]]) -> list[np.ndarray]:
         """Its values in each sample, in the type that the graph gives it."""
-        arrays = [known[walk.name_of(value)] for known in self._values]
+        arrays = [known[walk.name_of(value)] for known in values]
         dtype = np.dtype(np.float32) if arrays[0].dtype == np.float64 else arrays[0].dtype
         if value in self._types:
             dtype = numpy_type(self._types[value])
@@ -82,14 +112,15 @@ class Subgraphs:
         outputs = [value for node in nodes for value in node.outputs if value in ends]
         needed = [value for value in inputs_of(nodes) if not value.is_initializer()]
         border = [*needed, *outputs]
-        if not outputs or not all(isinstance(self._values[0][walk.name_of(value)], np.ndarray) for value in border):
+        values = self._values_of(border) if outputs else []
+        if not outputs or not all(isinstance(values[0][walk.name_of(value)], np.ndarray) for value in border):
             return None
 
         model = extract(self._case.graph, nodes, outputs, self._types)
         graph = model.graph
         fed = {}
         for copy, original in zip([*graph.inputs, *graph.outputs], border, strict=True):
-            arrays = self._arrays(original)
+            arrays = self._arrays(original, values)
             editing.declare(copy, onnx_type(arrays[0].dtype))
             copy.shape = ir.Shape(spanning([array.shape for array in arrays]))
             if original in needed and original in self._from_shapes:

@@ -1,0 +1,66 @@
+"""QuantizeLinear and DequantizeLinear in torch. Between the two, the narrow values are NumPy arrays."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from trtconform import tensors
+from trtconform.graph.types import numpy_type
+
+
+def _spread(values: Any, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """A scale or zero point for each element of `x`."""
+    values = tensors.wide(values, x).to(x.dtype)
+    if block_size:
+        return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
+    return values.reshape(()) if values.numel() == 1 else values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+
+
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: np.ndarray | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> np.ndarray:
+    """ONNX's QuantizeLinear, to a type of at most 8 bits."""
+    dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
+    if dtype.itemsize > 1 or not saturate:
+        raise NotImplementedError
+    steps = x / _spread(scale, x, axis, block_size)
+    shift = 0 if zero is None else _spread(zero, x, axis, block_size)
+    if not tensors.is_float(dtype):
+        limits = ml_dtypes.iinfo(dtype)
+        whole = (steps.round() + shift).clamp(limits.min, limits.max)
+        return tensors.to_host(whole.to(torch.int8 if limits.min else torch.uint8)).astype(dtype, copy=False)
+    if not hasattr(torch, dtype.name):
+        raise NotImplementedError
+    narrow = getattr(torch, dtype.name)
+    known = torch.finfo(narrow)
+    within = (steps + shift).clamp(known.min, known.max)
+    # torch would round float64 twice, by way of float32.
+    sizes = within.abs().clamp(min=known.smallest_normal).double()
+    spacing = (sizes.view(torch.int64) & 0x7FF << 52).view(torch.float64) * float(ml_dtypes.finfo(dtype).eps)
+    return tensors.to_host(((within / spacing).round() * spacing).to(narrow))
+
+
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: np.ndarray | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    """ONNX's DequantizeLinear, of values that `Device.decode` has made floats."""
+    x = x.to(scale.dtype)
+    shift = 0 if zero is None else _spread(zero, x, axis, block_size)
+    return (x - shift) * _spread(scale, x, axis, block_size)
