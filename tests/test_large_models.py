@@ -18,6 +18,7 @@ from trtconform.errors import InputError
 from trtconform.graph import packing, saving, weights
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import load_graph
+from trtconform.graph.widen import upcast
 from trtconform.reference import instability
 from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
@@ -86,7 +87,7 @@ def test_a_quick_fingerprint_changes_with_the_file_and_the_precision(tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_graph_travels_without_its_weights(tmp_path, precision):
-    typed = retype(zoo.saved(embedder(), tmp_path), precision).graph
+    typed = upcast(retype(zoo.saved(embedder(), tmp_path), precision).graph)
     sent = pickle.dumps(packing.Portable(typed))
     assert len(sent) < 2**16
     assert fingerprint(pickle.loads(sent)) == fingerprint(typed)
@@ -103,6 +104,12 @@ def test_losses_are_counted_as_the_conversion_makes_them(half):
     assert np.array_equal(np.isinf(narrowed), np.isinf(values))
     clamped = np.isfinite(values) & (np.abs(values) > float(ml_dtypes.finfo(half.numpy()).max))
     assert weights.loss(ir.Tensor(values), half) == (clamped.sum(), ((narrowed == 0) & (values != 0)).sum())
+
+
+def test_a_weight_goes_from_one_half_type_to_the_other_as_by_way_of_fp32():
+    stored = ir.Tensor(np.full(300, 1e6, ml_dtypes.bfloat16))
+    weight = weights.Converted(weights.Converted(stored, ir.DataType.FLOAT), ir.DataType.FLOAT16)
+    assert weight.numpy()[0] == devices.in_torch("cpu").weight(weight)[0].item() == 65504
 
 
 @pytest.mark.skipif(bool(choice.why_no_builder()), reason="no TensorRT")

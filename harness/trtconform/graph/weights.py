@@ -102,7 +102,8 @@ def origin(tensor: ir.TensorProtocol) -> tuple[ir.TensorProtocol, list[ir.DataTy
     if tensor.dtype == tensor.source.dtype:
         return stored, types
     before = [stored.dtype, *types]
-    if len(before) > 1 and before[-1].bitwidth > before[-2].bitwidth:
+    was_widened = len(before) > 1 and not narrows(before[-2], before[-1])
+    if was_widened and not narrows(before[-2], tensor.dtype):
         before.pop()
     if before[-1] != tensor.dtype:
         before.append(tensor.dtype)
@@ -124,9 +125,9 @@ def rows_of(tensor: ir.TensorProtocol, rows: np.ndarray) -> ir.TensorProtocol:
 def clamp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`values` itself, unless some are finite and beyond the range of `dtype`."""
     limit = float(ml_dtypes.finfo(dtype).max)
-    if values.dtype.itemsize > 2 and -limit <= float(values.min(initial=0)) and float(values.max(initial=0)) <= limit:
+    if -limit <= float(values.min(initial=0)) and float(values.max(initial=0)) <= limit:
         return values
-    largest = values.dtype.type(min(limit, float(ml_dtypes.finfo(values.dtype).max)))
+    largest = values.dtype.type(limit)
     beyond = np.isfinite(values) & (np.abs(values) > largest)
     return np.where(beyond, np.copysign(largest, values), values) if beyond.any() else values
 
@@ -140,11 +141,11 @@ class Loss(NamedTuple):
 
 def loss(tensor: ir.TensorProtocol, dtype: ir.DataType) -> Loss:
     """What an fp32 weight loses in a half type."""
-    stored, types = origin(Converted(tensor, dtype))
+    _, types = origin(Converted(tensor, dtype))
     if not types:
         return Loss(0, 0)
     limits = ml_dtypes.finfo(dtype.numpy())
-    values = (stored if stored.dtype == tensor.dtype else tensor).numpy().reshape(-1)
+    values = tensor.numpy().reshape(-1)
 
     def count(part: slice) -> tuple[int, int]:
         sizes = np.abs(values[part])

@@ -48,7 +48,7 @@ class TorchDevice(Device):
         values = self._stored(stored)
         for before, after in zip([stored.dtype, *types], types, strict=False):
             if weights.narrows(before, after):
-                limit = min(torch.finfo(FLOAT_TYPES[after]).max, torch.finfo(values.dtype).max)
+                limit = torch.finfo(FLOAT_TYPES[after]).max
                 values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
             values = values.to(FLOAT_TYPES[after])
         return values
