@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from trtconform._util.files import as_path, open_error
 from trtconform.errors import InputError
-from trtconform.graph import walk, wire
+from trtconform.graph import modelopt, walk, wire
 from trtconform.graph.saving import proto_graphs
 from trtconform.graph.weights import Stored, WeightFile
 
@@ -53,7 +53,7 @@ def load_graph(source: ModelSource) -> ir.Model:
                 node.meta[SPELLED_DOMAIN] = original.domain
         _replace_external(graph, functools.partial(_located, model=path, files=files))
     _sort(model.graph, subject)
-    return model
+    return modelopt.standardized(model, subject)
 
 
 class _Inline(NamedTuple):

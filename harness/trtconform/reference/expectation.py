@@ -20,7 +20,7 @@ from trtconform.graph import saving, walk
 from trtconform.graph.decisions import freeze
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource, load_graph
-from trtconform.graph.quantized import after_quantizers
+from trtconform.graph.quantized import after_quantizers, is_quantized
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
 from trtconform.plugins.plugin import Plugin
@@ -72,6 +72,10 @@ class Expected:
         plugins: Sequence[Plugin] = (),
     ) -> None:
         case = Case("model", model_path, keep_fp32=keep_fp32, plugins=plugins)
+        if Precision.parse(precision).quantized and not is_quantized(case.graph):
+            raise InputError(
+                f"the model has no Q/DQ nodes. For {precision}, give the one that the engine was built from."
+            )
         inputs = {name: tensors.to_host(value) for name, value in inputs.items()}
         self._expectation = expect(case, inputs, Precision.parse(precision))
 

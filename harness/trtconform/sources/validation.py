@@ -18,6 +18,7 @@ from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import GIVEN, Step
 from trtconform.errors import BuildError, InputError, RunError
+from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
 from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
@@ -37,6 +38,8 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
     """The result's spec has a range for every axis, and skips the optional samples that the model cannot run."""
     progress.report(f"reading {spec.model}")
     loaded = LoadedModel(spec)
+    if blackwell_format(loaded.files.graph):  # it is only built
+        return loaded
     original = loaded.case(Precision.FP32).original or loaded.case(Precision.FP32).unquantized
     model = loaded.case(Precision.FP32).unrolled().graph
     for step in loaded.steps[:1]:

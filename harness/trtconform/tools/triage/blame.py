@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
 from trtconform.result import CaseResult
+from trtconform.runner.precision import in_precision
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_on_cpu
 from trtconform.tools.triage import bug_report
@@ -74,6 +75,9 @@ class Triage:
 
     def run(self, *, fails_on_ranks: bool = False) -> Finding | None:
         """None if nothing fails. With `fails_on_ranks` that is known, and no ranks are started."""
+        built = in_precision(self.case, self.precision)
+        if built is not self.case or self.precision.quantized:  # its subgraphs must not be quantized or searched anew
+            return replace(self, case=built, precision=self.precision.compute).run(fails_on_ranks=fails_on_ranks)
         deadline = time.monotonic() + self.seconds
         as_given = self.case.replace(goldens=None, engine=None, outputs=(), against=None)
         case = as_given.unrolled()
@@ -85,7 +89,7 @@ class Triage:
             on_cpu = run_on_cpu(case.replace(layers=False), self.precision)
             if not on_cpu.passed:
                 return self._precision(runner if can_build else None, case, on_cpu, deadline)
-            if self.case.against and (finding := self._conversion()):
+            if self.case.original and (finding := self._conversion()):
                 return finding
             if self.ranks > 1 and case.sharding and (finding := self._sharding(case)):
                 return finding
