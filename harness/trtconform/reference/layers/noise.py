@@ -114,17 +114,17 @@ def _cleaned(noise: Any, result: np.ndarray) -> np.ndarray | None:
     return np.asarray(noise)
 
 
-def _stored(call: _Call, variance: Any, roundings: float = 1.0) -> np.ndarray:
+def _stored(call: _Call, variance: Any, roundings: Any = 1.0) -> np.ndarray:
     """The noise of a result that has this variance before it is rounded."""
     own = roundings * np.square(call.rounding * call.result) + underflow_of(call.operator.dtypes[0]) ** 2
     return np.sqrt(variance + own)
 
 
-def _stored_unless_exact(call: _Call, variance: Any) -> Any:
+def _stored_unless_exact(call: _Call, variance: Any, roundings: Any = 1.0) -> Any:
     """Masks and positions are whole numbers in a float type, and arithmetic on them is exact."""
     if not is_continuous(call.result):
         return np.sqrt(variance)
-    noise = _stored(call, variance)
+    noise = _stored(call, variance, roundings)
     if not isinstance(variance, DeviceArray) and np.all(variance):
         return noise
     fits = is_representable(call.result, storage_of(call.operator.dtypes[0]))
@@ -155,7 +155,10 @@ def _moved(call: _Call) -> list[Any]:
 
 
 def _sum(call: _Call) -> Any:
-    return _stored_unless_exact(call, sum(np.square(call.noises[index]) for index in call.noisy))
+    """Adding an exact zero, as most of a mask is, rounds nothing."""
+    exact = [values for values, noise in zip(call.values, call.noises, strict=True) if noise is None]
+    roundings = exact[0] != 0 if len(exact) == 1 else 1.0
+    return _stored_unless_exact(call, sum(np.square(call.noises[index]) for index in call.noisy), roundings)
 
 
 def _sum_of_many(call: _Call) -> Any:
@@ -167,7 +170,13 @@ def _multiplication(call: _Call) -> Any:
     variance = sum(np.square(call.noises[index] * call.values[1 - index]) for index in call.noisy)
     if len(call.noisy) == 2:
         variance = variance + np.square(call.noises[0] * call.noises[1])
-    return _stored_unless_exact(call, variance)
+    return _stored_unless_exact(call, variance, 0.0 if _is_power_of_two(call, 1) else 1.0)
+
+
+def _is_power_of_two(call: _Call, index: int) -> bool:
+    """Whether an operand is one exact number, by which scaling rounds nothing."""
+    operand = call.values[index]
+    return call.noises[index] is None and operand.size == 1 and abs(math.frexp(float(operand.ravel()[0]))[0]) == 0.5
 
 
 def _division(call: _Call) -> Any:
@@ -175,7 +184,8 @@ def _division(call: _Call) -> Any:
         return _discrete(call)
     divisor = np.abs(call.values[1])
     least = np.maximum(divisor - call.noise(1), 0)
-    return _stored(call, (np.square(call.noise(0)) + np.square(call.noise(1) * call.result)) / np.square(least), 2)
+    variance = (np.square(call.noise(0)) + np.square(call.noise(1) * call.result)) / np.square(least)
+    return _stored(call, variance, 0 if _is_power_of_two(call, 1) else 2)
 
 
 def _swings(call: _Call) -> list[np.ndarray]:
@@ -249,7 +259,8 @@ def _comparison(call: _Call) -> Any:
 
 def _cast(call: _Call) -> Any:
     if is_continuous(call.result):
-        return _stored_unless_exact(call, np.square(call.noise(0)))
+        is_same = is_continuous(call.values[0]) and call.operator.input_rounding == call.rounding
+        return _stored_unless_exact(call, np.square(call.noise(0)), 0.0 if is_same and call.noisy else 1.0)
     if call.noises[0] is None or not is_continuous(call.values[0]):
         return call.noises[0]
     if call.result.dtype == bool:

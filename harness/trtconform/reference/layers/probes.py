@@ -5,6 +5,7 @@ and the step's errors are projected on what this does to its result. The same fi
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,8 +25,11 @@ _GAIN = 0.05
 _SYSTEMATIC = 0.25
 """In units of the noise, the RMS of the honest errors that may all point one way, as those of a rounded scale do."""
 _STANDARD_ERRORS = 4.0
+_DRAWS_IN_A_ROW = 8
 _SAFE = 2.0
 """A value that is so many times its noise from the edge of its step is all but sure not to tip."""
+_COUPLING = re.compile("Softmax|Normalization|Attention|Reduce|Pool|CumSum")
+"""The operators that give all of a row the error of one number."""
 _MOST_PROBED = 48
 _NARROW = 1e-4
 """Nothing hides within a narrower relative limit."""
@@ -43,15 +47,15 @@ class Projection(NamedTuple):
     rest: float
     """The RMS of the other errors, in the same units."""
     rows: float
-    """How many rows the change is spread over. The errors within a row are not independent."""
+    """How many rows the change is spread over."""
 
-    def usage(self, *, random: bool = False) -> float:
+    def usage(self, *, random: bool, by_row: bool) -> float:
         """Above 1 if the change is both too large for rounding and too clear for chance.
 
-        No honest error can point the way of a `random` change, which also differs within each row.
+        No honest error can point the way of a `random` change. With `by_row`, a row's errors may share one cause.
         """
-        chance = _STANDARD_ERRORS * self.rest / math.sqrt(self.rows)
-        limit = _SYSTEMATIC / 4 + chance / 3 if random else _SYSTEMATIC + chance
+        draws = self.rows if by_row and not random else self.rows * _DRAWS_IN_A_ROW
+        limit = _SYSTEMATIC / (4 if random else 1) + _STANDARD_ERRORS * self.rest / math.sqrt(draws)
         return abs(self.share) * min(2.0, self.effect / limit)
 
 
@@ -94,13 +98,14 @@ def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fi
     if too_long or kinds & CONTROL_FLOW or graph.selects or found.width < _NARROW or found.level <= _SYSTEMATIC:
         return 0.0, ""
     exact = blocks.whole(lookup(value)).values
+    by_row = exact.size < 2 * _DRAWS_IN_A_ROW or any(_COUPLING.search(kind) for kind in kinds)
     usages = [(0.0, "")]
     for probe in _probes(graph, nodes, lookup):
         changed = _propagated(graph, nodes, {probe.node.outputs[0]: probe.result}, lookup)
         if value in changed:
             with np.errstate(all="ignore"):
                 projection = project(found, blocks.whole(changed[value]).values - exact)
-            usages.append((projection.usage(random=probe.skipped), probe.describe(projection.share)))
+            usages.append((projection.usage(random=probe.skipped, by_row=by_row), probe.describe(projection.share)))
     return max(usages)
 
 
