@@ -244,7 +244,7 @@ def _row_noise(oracle: Tensor, runs: Sequence[Tensor], dtype: np.dtype) -> tuple
     return np.maximum(noise, max(smallest / 2, 1e-100)), relative
 
 
-def _noise_over_runs(oracle: np.ndarray, runs: Sequence[np.ndarray]) -> np.ndarray:
+def _noise_over_runs(oracle: Tensor, runs: Sequence[Tensor]) -> np.ndarray:
     """Each row's noise, from how the runs differ.
 
     All errors of a row can have one cause, such as a near tie in a sharp softmax. They are then a single draw, however
@@ -254,10 +254,10 @@ def _noise_over_runs(oracle: np.ndarray, runs: Sequence[np.ndarray]) -> np.ndarr
     freedom = len(runs) - 1
     noise = np.zeros(height)
     for chunks in zip(*(pairs(run, oracle) for run in runs), strict=True):
-        errors = np.stack([error for _, error, _, _ in chunks], 1)
-        overall = np.sqrt(np.mean(errors**2, (1, 2)))
-        errors -= errors.mean(1, keepdims=True)
-        products = errors @ errors.swapaxes(1, 2)
+        errors = tensors.namespace(runs[0]).stack([error for _, error, _, _ in chunks], 1)
+        overall = np.sqrt(tensors.to_host((errors**2).mean((1, 2))))
+        errors -= errors.mean(1)[:, None]
+        products = tensors.to_host(errors @ errors.swapaxes(1, 2))
         energy = np.trace(products, axis1=1, axis2=2)
         products /= np.maximum(energy, np.finfo(float).tiny)[:, None, None]
         alignment = (freedom * (products**2).sum((1, 2)) - 1) / (freedom - 1)

@@ -20,7 +20,8 @@ def small_values(oracle: Tensor) -> np.ndarray | None:
     rows = as_rows(oracle)
     mask = np.zeros(tuple(rows.shape), bool)
     for part in tensors.chunks(rows):
-        mask[part] = _below_a_gap(_sizes(rows[part]))
+        if not tensors.is_torch(rows) or _may_have_a_gap(rows[part]):
+            mask[part] = _below_a_gap(tensors.to_host(_sizes(rows[part])))
     if oracle.ndim > 1:
         by_column = mask.reshape(-1, oracle.shape[-1])
         by_column[:, _small_columns(oracle.reshape(by_column.shape))] = True
@@ -34,8 +35,16 @@ def select(matrix: Tensor, mask: np.ndarray) -> Tensor:
     return matrix.masked_fill(tensors.namespace(matrix).from_numpy(~mask).to(matrix.device), 0)
 
 
-def _sizes(values: Tensor) -> np.ndarray:
-    return np.nan_to_num(np.abs(tensors.to_host(values), dtype=np.float64), posinf=0.0, copy=False)
+def _sizes(values: Tensor) -> Tensor:
+    return tensors.namespace(values).nan_to_num(abs(tensors.wide(values)), posinf=0.0)
+
+
+def _may_have_a_gap(rows: Tensor) -> bool:
+    """For torch tensors, a test that leaves them on their device."""
+    ordered = _sizes(rows).sort(1).values
+    lower = ordered[:, :-1]
+    ratios = (ordered[:, 1:] / lower).masked_fill(lower == 0, 1)
+    return bool(((ratios >= _LEAST_GAP / 2) & ((lower > 0).cumsum(1) * ratios.log() > -math.log(_CHANCE) - 1)).any())
 
 
 def _below_a_gap(sizes: np.ndarray) -> np.ndarray:
@@ -61,6 +70,6 @@ def _small_columns(matrix: Tensor) -> np.ndarray:
     for part in tensors.chunks(matrix):
         sizes = _sizes(matrix[part])
         with np.errstate(over="ignore"):
-            energy += (sizes**2).sum(0)
-        zeros += (sizes == 0).sum(0)
+            energy += tensors.to_host((sizes**2).sum(0))
+        zeros += tensors.to_host((sizes == 0).sum(0))
     return (_COLUMN_RATIO**2 * energy < energy.mean()) & (2 * zeros < height) & (height >= _LEAST_HEIGHT)

@@ -20,6 +20,7 @@ from trtconform.reference.layers.blocks import TooManyScores
 from trtconform.reference.layers.exchanges import between_exchanges, with_exchanges
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_trace
+from trtconform.reference.sharding.exchanges import with_collectives
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.placed import PlacedEngine
 
@@ -38,7 +39,7 @@ class _Run(NamedTuple):
 class Watcher:
     """Runs the steps of a case on a watched twin of its engine. The engine itself is never watched.
 
-    Each rank judges its own kernels, and takes what a collective delivers as given.
+    Each rank judges its own kernels, and what each collective delivers from what the ranks sent.
     """
 
     def __init__(self, case: Case, build_engine: EngineBuilder) -> None:
@@ -53,6 +54,7 @@ class Watcher:
             self._source = SourceSteps(case, case.original, self._precision)
         shards = case.rank_graphs(self._world.size)
         model = shards.graphs[self._world.rank % len(shards.graphs)] if shards else case.graph
+        self._model = model
         self._obstacle = self._first(self._obstacle_to(model, build_engine))
         if self._obstacle:
             return
@@ -105,6 +107,7 @@ class Watcher:
         if (sample, run.digest) not in self._known:
             self._known[sample, run.digest] = self._judge(step, run)
         verdict = dataclasses.replace(self._known[sample, run.digest], sample=sample)
+        verdict = with_collectives(verdict, self._model, {**run.trace.outputs, **run.inputs}, self._world)
         if verdict.steps and run.digest != tensors.digest(outputs):
             note = "the watched twin's outputs differ from the engine's, so its right steps excuse nothing"
             verdict = dataclasses.replace(verdict, same_outputs=False, note=note)

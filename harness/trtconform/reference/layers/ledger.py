@@ -232,11 +232,9 @@ class Ledger:
 
     def _widened(self, array: np.ndarray) -> Any:
         """In float64, where the work is done."""
-        if self._device is not HOST and array.dtype.itemsize < 4:  # it travels in half the bytes
+        if array.dtype.itemsize == 1:
             array = array.astype(np.float32)
-        return wrap(self._device.put(array if array.dtype == np.float32 else array.astype(np.float64))).astype(
-            np.float64, copy=False
-        )
+        return wrap(self._device.put(array)).astype(np.float64, copy=False)
 
     def _is_float(self, value: ir.Value, array: np.ndarray) -> bool:
         if value in self.graph.types:
