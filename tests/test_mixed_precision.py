@@ -1,0 +1,105 @@
+"""``keep_fp32``: what it matches, and what ``auto`` finds."""
+
+import json
+
+import numpy as np
+import pytest
+
+from trtconform import Case, GraphBuilder, Precision, Sample, Status, seeded
+from trtconform.errors import InputError
+from trtconform.graph.fp32_regions import marked_nodes
+from trtconform.graph.loading import load_graph
+from trtconform.result import BUILD_ONLY
+from trtconform.runner.precision import fp32_hint, in_precision
+from trtconform.runner.worker import run_here
+
+SAMPLES = [Sample("only", {"x": seeded.normal("mixed/x", (8, 64))})]
+
+
+def normalized(*sizes):
+    """For each size, a product that gives values so large, and an RMS normalization as torch exports it."""
+    op = GraphBuilder("normalized")
+    x = op.input("x", [8, 64])
+    for layer, size in enumerate(sizes):
+        x = op("MatMul", x, seeded.normal(f"mixed/{layer}", (64, 64), size / 8), name=f"linear{layer}")
+        start = len(op.nodes)
+        mean = op("ReduceMean", op("Pow", x, 2.0, name=f"pow{layer}"), [-1], name=f"mean{layer}")
+        x = op("Div", x, op("Sqrt", mean, name=f"sqrt{layer}"), name=f"div{layer}")
+        for node in op.nodes[start:]:
+            scopes = f": net.Net/layers.{layer}: net.Block/layers.{layer}.norm: net.RMSNorm/{node.name}: aten.op"
+            node.metadata_props.add(key="namespace", value=scopes)
+    return op.model({x: [8, 64]})
+
+
+def chain(*steps):
+    op = GraphBuilder("chain")
+    x = op.input("x", [8, 64])
+    for operator, *operands in steps:
+        x = op(operator, x, *operands)
+    return op.model({x: [8, 64]})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "labels"),
+    [
+        ("pow*", "pow0 pow1"),
+        ("Sqrt", "sqrt0 sqrt1"),
+        ("layers.1", "pow1 mean1 sqrt1 div1"),
+        ("*.0.norm", "pow0 mean0 sqrt0 div0"),
+        ("RMSNorm", "pow0 mean0 sqrt0 div0 pow1 mean1 sqrt1 div1"),
+        ("*r[0m]", "linear0"),  # names come first, as they did before modules could be named
+    ],
+)
+def test_nodes_are_named_by_name_operator_or_module(pattern, labels):
+    assert marked_nodes(load_graph(normalized(1, 1)).graph, [pattern]) == set(labels.split())
+
+
+def test_a_pattern_that_fits_nothing_is_refused():
+    with pytest.raises(InputError, match="operator types or module paths"):
+        marked_nodes(load_graph(normalized(1)).graph, ["layers.7"])
+
+
+def test_auto_keeps_only_the_nodes_that_overflow_and_prints_a_list_that_works():
+    case = Case("normalized", normalized(1, 2000), SAMPLES)
+    assert "--keep-fp32 auto" in run_here(case, Precision.FP16, "cpu").message
+    result = run_here(case.replace(keep_fp32="auto"), Precision.FP16, "cpu")
+    assert result.passed
+    (note,) = result.notes
+    listed = json.loads(note.partition("keep_fp32 = ")[2])
+    assert listed == ["pow1", "mean1", "sqrt1"]
+    assert run_here(case.replace(keep_fp32=listed), Precision.FP16, "cpu").passed
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_auto_keeps_nothing_in_a_graph_that_needs_nothing(precision):
+    case = Case("normalized", normalized(1), SAMPLES, keep_fp32="auto")
+    assert not in_precision(case, Precision(precision)).keep_fp32
+
+
+def test_auto_finds_a_cancellation_that_no_range_shows():
+    model = chain(("Tanh",), ("Add", 1.0), ("Add", 1000.0), ("Sub", 1000.0), ("Relu",))
+    case = Case("chain", model, SAMPLES, keep_fp32="auto")
+    assert in_precision(case, Precision.FP16).keep_fp32 == ("add2", "Sub")
+
+
+def test_a_mask_constant_is_no_overflow():
+    mask = np.where(np.arange(64) < 40, 0, np.finfo(np.float32).min).astype(np.float32)
+    case = Case("chain", chain(("Add", mask), ("Softmax",)), SAMPLES, keep_fp32="auto")
+    assert not in_precision(case, Precision.FP16).keep_fp32
+
+
+def test_a_quantized_precision_finds_them_unasked():
+    result = run_here(Case("normalized", normalized(2000), SAMPLES), Precision.INT8, "cpu")
+    assert result.passed
+    assert 'keep_fp32 = ["Pow", "ReduceMean", "Sqrt"]' in result.notes[-1]
+
+
+@pytest.mark.builder
+def test_auto_keeps_the_operators_that_tensorrt_refuses_in_the_type():
+    case = Case("chain", chain(("Relu",), ("HardSwish",)), SAMPLES)
+    refused = run_here(case, Precision.BF16, BUILD_ONLY)
+    assert refused.status == Status.UNSUPPORTED
+    assert "--keep-fp32 auto" in fp32_hint(case, Precision.BF16, refused)
+    result = run_here(case.replace(keep_fp32="auto"), Precision.BF16, BUILD_ONLY)
+    assert result.status == Status.BUILT
+    assert result.notes[0].endswith('keep_fp32 = ["HardSwish"]')
