@@ -31,6 +31,7 @@ from trtconform.reference.baseline import Baseline, Runs
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_named
 from trtconform.reference.oracle.evaluate import Evaluation, Oracle
+from trtconform.reference.quantized_outputs import wrong_as_one_step
 from trtconform.reference.tipping.allowing import with_outcomes
 from trtconform.reference.tipping.bounds import Margins
 from trtconform.reference.tipping.outcomes import Decisions, Tipping
@@ -132,6 +133,9 @@ def judge(
     expected = Expected(model, inputs, precision, keep_fp32=keep_fp32, plugins=plugins)
     verdict = expected.judge(outputs, tolerances=tolerances, arithmetic=arithmetic)
     if layers is None:
+        if verdict.passed and not tolerances:
+            step = wrong_as_one_step(model, keep_fp32, Precision.parse(precision), inputs, outputs, arithmetic)
+            return verdict.with_layers(step) if step else verdict
         return verdict
     graph = StepGraph(retype(model, precision, keep_fp32=keep_fp32).graph, Precision.parse(precision), arithmetic)
     returned = {name: outputs[name] for name in graph.signature.outputs if name in outputs}
