@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from fixtures.decoder import CAPACITY, STALE_SLOT, Fault, decoder_case, decoder_model
 from trtconform import Case, GraphBuilder, Precision, Sample, ShapeRange, TrtconformError
 from trtconform.backends.cpu.backend import CpuEngine
+from trtconform.cli.main import main
 from trtconform.graph.decoder import Decoder, Role
 from trtconform.graph.input_axes import InputAxes
 from trtconform.graph.loading import load_graph
+from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.worker import run_here
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.resolving import resolved
@@ -102,7 +104,9 @@ def test_a_token_budget_gives_a_profile_for_prefills_and_one_for_steps(tmp_path)
     assert [profile[MASK].max for profile in model.case(Precision.FP32).profiles] == [(2, 16), (2, 32)]
 
 
-@pytest.mark.parametrize("ranges", [{"total": [1, 8, 20]}, {"total": [1, 8, 20], "past": [0, 4, 19], "new": [1, 4, 20]}])
+@pytest.mark.parametrize(
+    "ranges", [{"total": [1, 8, 20]}, {"total": [1, 8, 20], "past": [0, 4, 19], "new": [1, 4, 20]}]
+)
 def test_a_range_for_the_total_limits_the_samples(tmp_path, ranges):
     assert max(sum(past_and_new(step)) for step in loaded(tmp_path, profiles=(ranges,)).steps) == 20
 
@@ -110,8 +114,6 @@ def test_a_range_for_the_total_limits_the_samples(tmp_path, ranges):
 def test_each_step_takes_the_token_that_the_reference_finds_likeliest():
     case = resolved(Case("lm", decoder_model(), [PROMPT], decode=4))
     (sample,) = case.samples
-    from trtconform.reference.oracle.evaluate import evaluate
-
     likeliest = evaluate(case.graph, sample.inputs).values["logits"].argmax(-1)
     assert sample.inputs["input_ids"].tolist() == [[3, 1, 4, 1, 5, *likeliest[0, 4:8]]]
 
@@ -187,6 +189,7 @@ def test_the_last_step_is_judged_kernel_by_kernel_too():
     assert "prompt-step3" in {check.sample for check in result.checks}
 
 
+@pytest.mark.slow
 def test_a_quantized_decoder():
     result = run_here(decoder_case(), Precision.INT8, "cpu")
     assert result.passed, str(result)
@@ -224,8 +227,6 @@ def test_a_model_without_a_cache_is_refused():
 
 
 def test_check_decodes_a_prompt_from_a_file(tmp_path, monkeypatch, capsys):
-    from trtconform.cli.main import main
-
     monkeypatch.chdir(tmp_path)
     onnx.save(decoder_model(Fault.POSITIONS), "lm.onnx")
     np.savez("prompt.npz", **PROMPT.inputs)

@@ -6,14 +6,16 @@ import pytest
 
 from fixtures.decoder import STALE_SLOT, Fault, decoder_case
 from trtconform import CaseResult, Mismatch
+from trtconform.pytest_plugin.decode_timing import BATCHES, MOMENTS, time_decoding
 from trtconform.runner.steps import run_steps
 
 pytestmark = pytest.mark.ranks(1, 2)
+DECODER = decoder_case()
 
 
 def test_decoding(build_engine, golden):
     """On two ranks, each carries the cache of its own heads."""
-    run_steps(decoder_case(), build_engine, golden)
+    run_steps(DECODER, build_engine, golden)
 
 
 @pytest.mark.ranks(1)
@@ -34,7 +36,17 @@ def test_planted_fault_fails_in_its_step(fault, build_engine, golden):
     golden.record.add_check(None, "first wrong step", "planted fault", True, 1.0, {})
 
 
+@pytest.mark.ranks(1, on_request=2)
+@pytest.mark.precisions("fp16", by_default=True)
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_decoder_latency(moment, batch, build_engine, golden, latency):
+    """The time to the first token, and that of a token on the shortest and on the longest past."""
+    time_decoding(DECODER, build_engine, golden, latency, moment, batch)
+
+
 @pytest.mark.ranks(1)
+@pytest.mark.precisions("fp16", by_default=True)
 def test_decoder_builds(build_plan):
     """TensorRT accepts a profile for the prefill, with an empty past, and one for the steps."""
-    assert build_plan(decoder_case()).nbytes > 0
+    assert build_plan(DECODER).nbytes > 0

@@ -33,7 +33,8 @@ class CaseFile(pytest.Module):
         def trtconform_golden_dir() -> Path:
             return spec.folder / "golden"
 
-        tests: list[Any] = [case_tests.test_outputs, case_tests.test_latency]
+        tests: list[Any] = [case_tests.test_outputs]
+        tests.append(case_tests.test_decode_latency if spec.decode else case_tests.test_latency)
         tests += [] if spec.engine else [case_tests.test_builds]
         module = ModuleType(self.path.name)
         vars(module).update(

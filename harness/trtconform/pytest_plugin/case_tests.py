@@ -1,6 +1,9 @@
 """The tests that every case file has."""
 
+import pytest
+
 from trtconform.pytest_plugin.benchmarks import Latency
+from trtconform.pytest_plugin.decode_timing import BATCHES, MOMENTS, time_decoding
 from trtconform.runner.builders import EngineBuilder, PlanBuilder
 from trtconform.runner.judge import Judge
 from trtconform.runner.steps import run_steps
@@ -21,6 +24,15 @@ def test_latency(model: LoadedModel, build_engine: EngineBuilder, golden: Judge,
         steps=[model.typical(golden.world.size)],
         execute=lambda engine, step: latency(engine, step.sample.inputs),
     )
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_decode_latency(
+    model: LoadedModel, build_engine: EngineBuilder, golden: Judge, latency: Latency, moment: str, batch: str
+) -> None:
+    """The time to the first token, and that of a token on the shortest and on the longest past."""
+    time_decoding(model.case(golden.precision), build_engine, golden, latency, moment, batch)
 
 
 def test_builds(model: LoadedModel, build_plan: PlanBuilder) -> None:

@@ -88,8 +88,10 @@ def single_steps(decoder: Decoder, sample: Sample, count: int) -> Iterator[Step]
         yield Step(fresh, tokens=span, carried=decoder.cache if number else None)
 
 
-def on_any_past(decoder: Decoder, step: Step) -> Step:
-    """One of `single_steps` with a made-up cache, so that it can be run alone."""
+def step_alone(case: Case, sample: Sample, number: int) -> Step:
+    """The prefill or a single step of a continued sample, with a made-up cache, so that it can be run many times."""
+    decoder = decoder_of(case)
+    step = list(single_steps(decoder, sample, case.decode))[number]
     assert step.tokens is not None
     shapes = decoder.shapes(len(step.sample.inputs[decoder.tokens]), step.tokens, step.sample.inputs)
     past = {name: seeded.normal(f"input/{name}/{shapes[name]}", shapes[name]) for name in step.carried or ()}
