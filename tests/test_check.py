@@ -247,7 +247,7 @@ def bad_files(tmp_path):
         ("encoder.onnx --inputs index.npz", "node 'gather0' (Gather): indices element out of data bounds"),
         ("encoder.onnx --inputs fraction.npz", "its type, int64, cannot hold"),
         ("model.onnx --shape batch=99999999999", "GiB of memory"),
-        ("outer.onnx --shape n=1,2,3000000", "GiB of memory"),
+        ("outer.onnx --shape n=3000000", "GiB of memory"),
         ("model.onnx --shape bach=2", "Did you mean 'batch'?"),
         ("model.onnx --shape batch=3,2,1", "min <= opt <= max"),
         ("model.onnx --shape x=2x31", "but its shape is ['batch', 32]"),

@@ -236,6 +236,7 @@ def test_the_gate_as_an_option_of_pytest(project, command):
     first = project.pytest(*arguments)
     assert first.code == first.results["exit_code"] == 3
     assert "there is no baseline" in first.output
+    assert "gate inconclusive, 1 passed" in first.output.splitlines()[-1]
 
     # The baseline is this very run, as if it had been a hundred times faster and had judged one more sample.
     (test,) = first.results["tests"]
@@ -247,6 +248,7 @@ def test_the_gate_as_an_option_of_pytest(project, command):
     assert second.outcomes == {"test_latency[fp16-1rank]": "passed"}
     assert "test_latency[fp16-1rank]: is slower" in second.output
     assert "no longer judges the sample 'dropped'" in second.output
+    assert "gate failed, 1 passed" in second.output.splitlines()[-1]
 
 
 class Scripted:

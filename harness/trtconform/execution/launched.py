@@ -7,16 +7,24 @@ from dataclasses import dataclass
 
 from trtconform.errors import InputError
 
+SRUN = "Slurm's srun"
 _LAUNCHERS = (
     # name, rank, size, ranks on this machine
     ("Open MPI's launcher", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MPICH's launcher", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+    (SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
 _PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI_", "PMIX_", "HYDRA_", "MPI_LOCAL", "SLURM_STEP", "SLURM_PROCID")
 _SETTINGS = ("OMPI_ALLOW_RUN_AS_ROOT", "OPAL_PREFIX", "OMPI_MCA_", "PMIX_MCA_", "PRTE_MCA_")
 """A user or a site may have set these, and MPI may not start without them."""
 _SETTINGS_OF_THE_LAUNCH = ("OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix")
+_ALLOCATION = (
+    *("SLURM_JOBID", "SLURM_NODELIST", "SLURM_JOB_NODELIST"),
+    *("PBS_JOBID", "PBS_NODEFILE"),
+    *("LSB_JOBID", "LSB_HOSTS", "LSB_MCPU_HOSTS"),
+    "PE_HOSTFILE",
+)
+"""By these mpiexec knows a scheduler's allocation, and spreads its ranks over it."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,11 @@ def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     if detect(environment) is None:
         return dict(environment)
     return {name: value for name, value in environment.items() if not _is_the_launchers(name)}
+
+
+def on_this_machine(environment: Mapping[str, str]) -> dict[str, str]:
+    """An environment in which mpiexec starts new ranks, and all of them here, where their files and controller are."""
+    return {name: value for name, value in without_launcher(environment).items() if name not in _ALLOCATION}
 
 
 def remove_launcher_variables() -> dict[str, str]:

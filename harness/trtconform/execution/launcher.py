@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtconform.errors import SetupError
+from trtconform.execution.launched import SRUN
 
 _ASK_LIBRARY = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
 _NAMES = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
@@ -66,16 +67,21 @@ def library() -> str:
 
 
 def mismatch(launcher: str, library_version: str) -> str:
-    """The message for a launcher of another MPI than the library."""
+    """The message for a launcher whose ranks the library cannot join."""
+    if launcher == SRUN:
+        return (
+            f"srun gave {first_line(library_version)} no way to join the ranks. Pass srun --mpi=pmix for Open MPI, "
+            "or --mpi=pmi2 for MPICH; `srun --mpi=list` shows what this cluster has."
+        )
     return (
         f"the launcher and the MPI library do not match: {launcher} started the ranks, but mpi4py loads "
         f"{first_line(library_version)}. Use that library's own mpirun; `trtconform doctor` shows which it is."
     )
 
 
-def is_foreign(launcher: str) -> bool:
-    """Whether this launcher, as `launched` names it, belongs to the other family of MPI than the library."""
-    return "Slurm" not in launcher and _is_open_mpi(launcher) != _is_open_mpi(library())
+def may_be_foreign(launcher: str) -> bool:
+    """Whether this launcher, as `launched` names it, is srun or belongs to the other family of MPI than the library."""
+    return launcher == SRUN or _is_open_mpi(launcher) != _is_open_mpi(library())
 
 
 @functools.cache

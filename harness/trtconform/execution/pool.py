@@ -15,7 +15,7 @@ from trtconform._util.resources import thread_limits
 from trtconform.errors import SetupError
 from trtconform.execution import agent
 from trtconform.execution.channel import Channel, Message, ready
-from trtconform.execution.launched import Launch, launcher_descriptors, without_launcher
+from trtconform.execution.launched import Launch, launcher_descriptors, on_this_machine
 from trtconform.execution.launcher import find_launcher
 
 
@@ -68,7 +68,7 @@ class RankPool:
             raise SetupError(f"cannot listen on {host} for the ranks ({error}). Check TRTCONFORM_HOST.") from None
         self._listener.setblocking(False)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        inherited = dict(os.environ) if launch else without_launcher(os.environ)
+        inherited = dict(os.environ) if launch else on_this_machine(os.environ)
         address = (host, self._listener.getsockname()[1], self._token)
         neighbours = launch.neighbours if launch else size * pools
         orders = agent_environment(module, size, address, neighbours=neighbours, python=python)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from trtconform._util import progress
 from trtconform.execution import launcher
 from trtconform.execution.channel import Message
+from trtconform.execution.launched import SRUN
 from trtconform.execution.naming import name_exit, name_ranks
 from trtconform.execution.pool import RankPool
 from trtconform.status import Status
@@ -82,7 +83,9 @@ def await_start(pool: RankPool, until: str, timeouts: Timeouts) -> Round:
     """Like `await_round`, for ranks that are starting."""
     result = await_round(pool, until, timeouts, "while starting")
     # Some libraries abort in MPI_Init under a foreign launcher, before a rank can see what is wrong.
-    if result.fault and not result.refused and pool.launcher and launcher.is_foreign(pool.launcher):
+    # Under srun the other ranks can connect only once MPI has started.
+    joined = pool.launcher == SRUN and len(pool.channels) > 1
+    if result.fault and not (result.refused or joined) and pool.launcher and launcher.may_be_foreign(pool.launcher):
         result.fault += f"; probably {launcher.mismatch(pool.launcher, launcher.library())}"
     return result
 
@@ -165,7 +168,7 @@ class _Watch:
         result.stage = self.stages[next(iter(self.deaths))].name
         refusals = [message["text"] for message in self.deaths.values() if message["kind"] == "fatal"]
         result.refused = bool(refusals)
-        result.fault = "; ".join(cause + self.doing for cause in refusals[:1] or self._causes_of_death())
+        result.fault = refusals[0] if refusals else "; ".join(cause + self.doing for cause in self._causes_of_death())
 
     def _causes_of_death(self) -> list[str]:
         by_code = defaultdict(list)

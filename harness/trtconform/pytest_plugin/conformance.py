@@ -16,8 +16,9 @@ from trtconform.errors import InputError, Nonconforming
 from trtconform.precision import Precision
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import Settings
-from trtconform.result import CaseResult
+from trtconform.result import BUILD_ONLY, CaseResult
 from trtconform.runner.run import Runner
+from trtconform.runner.sharing import require_gpus
 from trtconform.status import Status
 from trtconform.tools.operators import running
 from trtconform.tools.operators.judging import ONNX
@@ -87,6 +88,8 @@ class Lookahead:
 
     def attempt(self, case: Case, precision: Precision, ranks: int = 1) -> CaseResult:
         """Run a case now."""
+        if self._settings.no_gpu_sharing and self.runner.backend != BUILD_ONLY:
+            require_gpus(max(ranks, case.ranks), self.runner.backend)
         return self.runner.run(case, precision, ranks=ranks, timeout=self._settings.case_timeout)
 
     def close(self) -> None:

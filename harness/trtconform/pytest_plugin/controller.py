@@ -67,11 +67,22 @@ def check_request(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
             "tf32 needs processes of its own, and the launcher starts only one set. Run --precision tf32 by itself, "
             "or run plain pytest."
         )
+    if settings.no_gpu_sharing:
+        _require_gpus([kind.ranks for kind in kinds if not pool or backend == "cpu"], backend)
     if kinds and _debugging(config) and not config.option.collectonly:
         raise pytest.UsageError(
             f"--pdb and --trace cannot reach the tests that run on {min(kinds).ranks} ranks. Run plain pytest with "
             "--ranks 1, or drop the option: -l, -s and --rank-stacks SECONDS show what the ranks do."
         )
+
+
+def _require_gpus(rank_counts: Sequence[int], backend: str) -> None:
+    from trtconform.runner.sharing import require_gpus
+
+    try:
+        require_gpus(max(rank_counts, default=1), backend)
+    except TrtconformError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def _debugging(config: pytest.Config) -> bool:

@@ -151,11 +151,14 @@ def build_engine(
 ) -> Iterator[EngineBuilder]:
     """Builds an engine from a Case, an ONNX model or its path, in this test's precision and on its ranks."""
     from trtconform.runner.builders import EngineBuilder
+    from trtconform.runner.sharing import refuse_shared_gpu
 
     chosen = Precision.parse(precision)
     build = EngineBuilder(
         trtconform_backend, chosen, world, trtconform_record, **_build_options(request, chosen, world)
     )
+    if settings_of(request.config).no_gpu_sharing:
+        refuse_shared_gpu(trtconform_record)
     yield build
     build.close()
 

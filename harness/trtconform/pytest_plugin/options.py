@@ -44,6 +44,7 @@ class Settings:
     report_dir: Path | None = None
     save_outputs: Path | None = None
     flush_l2: bool = False
+    no_gpu_sharing: bool = False
     gate: bool = False
     baseline: Path | None = None
     gate_threshold: float | None = None
@@ -92,6 +93,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "report-dir": _option("DIR", _folder, "where results.json goes (default reports/ in pytest's rootdir)"),
     "save-outputs": _option("DIR", _folder, "save every output that is held against a golden, as .npy"),
     "flush-l2": {"action": "store_true", "help": "flush the GPU's L2 cache before each timed round"},
+    "no-gpu-sharing": {"action": "store_true", "help": "refuse to put several ranks on one GPU"},
     "gate": {"action": "store_true", "help": "hold the run against the baseline pinned for this kind of machine"},
     "baseline": _option("PATH", _folder, "for --gate: results, or a folder of baselines (default reports/baselines/)"),
     "gate-threshold": _option("SHARE", parse_share, "how much slower or larger fails the gate (default 10%%)"),

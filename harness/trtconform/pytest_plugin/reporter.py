@@ -233,6 +233,14 @@ class Reporter:
         if settings_of(self.config).update_golden and not self.results.golden_changes:
             terminalreporter.line("no golden was written")
         terminalreporter.line(self.closing_line)
+        if self.results.gate and (verdict := self.results.gate["verdict"]) != "passed":
+            _end_in_red(terminalreporter, f"gate {verdict}")
+
+
+def _end_in_red(terminal: Any, words: str) -> None:
+    """pytest's last line counts only tests, and would be green."""
+    build = terminal.build_summary_stats_line
+    terminal.build_summary_stats_line = lambda: ([(words, {"red": True, "bold": True}), *build()[0]], "red")
 
 
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
