@@ -36,7 +36,8 @@ def prepare():
 @pytest.fixture(scope="module")
 def two_executors():
     with Executor(prepare=prepare) as first, Executor(prepare=prepare) as second:
-        yield first, second
+        first.warm_up = second.warm_up = lambda: None
+        yield [first, second]
 
 
 @pytest.fixture
@@ -92,7 +93,6 @@ BREAKERS = [
     pytest.param("SwapsItsSumsOnTheHost", Rule.CUDA_GRAPH, "in replay 2", marks=gpu),
     ("SerializesOneDigitV2", Rule.SERIALIZATION, "made from its serialized fields"),
     ("Raises", Rule.LIFE_CYCLE, "no kernel for this"),
-    ("Crashes", Rule.LIFE_CYCLE, "killed by SIGSEGV"),
 ]
 
 
@@ -149,9 +149,16 @@ def test_bad_requests_are_refused(kept_workers):
         check("Honest", fields={"other": 1})
 
 
+def test_a_crash_breaks_the_rule_of_its_step(kept_workers, two_executors):
+    """This and the hang come last, and each ends one of the two workers."""
+    report = check("Crashes")
+    two_executors.reverse()
+    assert list(report.broken) == [Rule.LIFE_CYCLE]
+    assert "killed by SIGSEGV" in report.broken[Rule.LIFE_CYCLE]
+
+
 def test_a_hang_is_a_timeout_and_breaks_no_rule(kept_workers):
-    """This is the last of the checks, as it costs a worker."""
-    report = check("Hangs", timeout=2 if DEVICE == "cpu" else 10)
+    report = check("Hangs", timeout=1 if DEVICE == "cpu" else 10)
     assert "did not finish" in report.timed_out
     assert not (report.passed or report.broken or report.kept)
     with pytest.raises(Nonconforming) as raised:
