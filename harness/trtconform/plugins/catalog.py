@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from trtconform.errors import BuildError, InputError
-from trtconform.graph import walk
+from trtconform.graph import modelopt, walk
 from trtconform.graph.types import is_standard
 from trtconform.parallel.collectives import OP_TYPE
 from trtconform.plugins.plugin import Identity, Plugin
@@ -21,8 +21,8 @@ def register(*plugins: Plugin) -> None:
 
 
 def may_be_plugin(node: ir.Node) -> bool:
-    """Whether it is neither an ONNX operator nor a collective."""
-    return not is_standard(node) and node.op_type != OP_TYPE
+    """Whether it is not an ONNX operator, a collective or one of ModelOpt's quantization operators."""
+    return not is_standard(node) and node.op_type != OP_TYPE and not modelopt.is_quantization(node)
 
 
 def candidates(model: ir.Model) -> list[ir.Node]:

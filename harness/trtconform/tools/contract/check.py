@@ -72,6 +72,8 @@ def check_plugin(
     if not (machine.tensorrt_module() and machine.installed("torch")):
         raise SetupError("the contract check needs TensorRT and torch. Install trtconform's [tensorrt] or [rtx] extra.")
     precision = Precision.parse(precision)
+    if precision.quantized:
+        raise InputError(f"a plugin cannot be quantized to {precision}. Use fp32, fp16 or bf16.")
     fields = typed_fields(fields or {}, precision)
     maker = TrialMaker(plugin, fields, precision, keep_types, shape_inputs, by_budget=tolerance is None)
     trials, twins = maker.trials(samples)
