@@ -10,6 +10,7 @@ from trtconform.errors import InputError, Mismatch, NotJudged
 from trtconform.execution import job
 from trtconform.layers import LayersVerdict
 from trtconform.parallel.unrolling import by_rank
+from trtconform.reference.quantized_outputs import wrong_as_one_step
 from trtconform.result import ELSEWHERE
 from trtconform.runner import sharding
 from trtconform.runner.ahead import expecting_ahead
@@ -130,6 +131,10 @@ def _judge_step(case: Case, step: Step, received: Precomputed, judge: Judge, lay
     if case.outputs or case.engine:
         adapt = functools.partial(as_received, outputs=outputs, relative_error=received.relative_error)
     whole = case.unrolled()
+    unwatched = case.layers is not False and not (layers and layers.steps) and (case.outputs or case.engine)
+    if unwatched and whole is case and not (case.tolerances or received.relative_error):
+        facts = (case.graph, case.keep_fp32, judge.precision, step.sample.inputs, outputs, judge.record.arithmetic)
+        layers = wrong_as_one_step(*facts) or layers
     if whole is not case:
         outputs = by_rank(judge.world.allgather(outputs), whole.graph)
     judge.check(whole, step.sample, outputs, adapt=adapt, layers=layers)
