@@ -119,7 +119,7 @@ def is_shared(test: Json) -> bool:
 
 def short_id(test: Json) -> str:
     """Without its file, unless that is a case file."""
-    return test["id"].rpartition("/" if "::test_latency[" in test["id"] else "::")[2]
+    return test["id"].rpartition("/" if ".toml::" in test["id"] else "::")[2]
 
 
 def times(results: Json, *, only_ranks: bool = False) -> Table:
@@ -147,6 +147,8 @@ def times(results: Json, *, only_ranks: bool = False) -> Table:
 
 
 def _timing_remarks(test: Json) -> Iterator[str]:
+    if "past" in (timing := test["timing"]):
+        yield f"batch {timing['batch']}, past {timing['past']}: {timing['items_per_second']:,.0f} tokens a second"
     if is_shared(test):
         yield "ranks share a GPU or CPU"
     if not evidence.judged(test):
