@@ -98,6 +98,7 @@ def _check(own: argparse.ArgumentParser) -> None:
     add("--save-model", metavar="DIR", help="write the ONNX graphs that are checked, one for each rank")
     add("--allow-host-code", action="store_true", help=_HOST_CODE)
     add("--lifecycle", action="store_true", help="also rebuild it, reload it, and run it on threads and in CUDA graphs")
+    add("--no-gpu-sharing", action="store_true", help="refuse to put several ranks on one GPU")
     add("--no-build", action="store_true", help="on the cpu backend, do not have TensorRT build it")
     add("--triage", action="store_true", help="on a failure, find whose fault it is")
 

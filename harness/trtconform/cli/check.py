@@ -22,6 +22,7 @@ from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
 from trtconform.result import BUILD_ONLY, CaseResult, Error
 from trtconform.runner.precision import fp32_hint
 from trtconform.runner.run import Runner
+from trtconform.runner.sharing import require_gpus
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.opening import open_model
 from trtconform.status import Status
@@ -50,6 +51,8 @@ def check(options: argparse.Namespace) -> int:
         precision_given = bool(options.precision) or options.model.lower().endswith(".toml")
         model = open_model(spec, backend, precision_given=precision_given)
 
+        if options.no_gpu_sharing and not model.outputs:
+            require_gpus(max(model.ranks), backend)
         tests = _tests(model, backend, builds=not options.no_build)
         results.tests = [_entry(model, test, None, options) for test in tests]
         views.publish(results, folder)
