@@ -50,6 +50,15 @@ def test_the_ranks_compute_what_one_device_does_at_any_shape(strategy, layer, ra
     assert ShardingCheck(made, layer.model()).fault(layer.inputs(batch, length, past)) is None
 
 
+@pytest.mark.parametrize("fused", ["Split", "Slice"])
+@pytest.mark.parametrize("attention", ["spelled", "operator3d"])
+def test_every_rank_has_the_one_kv_head_of_a_fused_product(fused, attention):
+    layer = Layer(kv_heads=1, group=3, attention=attention, fused=fused, linear="Gemm", weights="int8", cache=True)
+    made = sharded(layer, "tensor", 2)
+    assert made.summary.startswith("1 of 1 attention layer")
+    assert ShardingCheck(made, layer.model()).fault(layer.inputs(2, 3)) is None
+
+
 @pytest.mark.parametrize("weights", ["float", "int8", "int4"])
 def test_each_rank_holds_only_its_share_of_the_weights(weights):
     layer = Layer(group=2, fused="Split", gated=True, weights=weights)

@@ -3,12 +3,14 @@
 import hashlib
 import importlib.metadata
 import io
+import json
 import subprocess
 import sys
 import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import onnx
@@ -16,12 +18,14 @@ import onnx_ir as ir
 
 from trtconform._util.cache import Cache
 from trtconform.errors import InputError, ShardingError
-from trtconform.graph import editing, walk
+from trtconform.graph import editing, saving, walk
 from trtconform.graph.loading import load_graph
+from trtconform.graph.types import element_types
 from trtconform.parallel.collectives import collectives
 
 _SHARDER_SECONDS = 600
-_MOST_BYTES = 900 << 20
+_SLOWEST_BYTES_PER_SECOND = 10 << 20
+_MOST_CACHED_BYTES = 256 << 20
 
 
 class Sharding(Protocol):
@@ -123,55 +127,86 @@ class TensorParallel:
 
 def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
     """The graphs that Polygraphy writes, in rank order, with the names of their outputs restored."""
-    if model.ByteSize() > _MOST_BYTES or any(tensor.external_data for tensor in model.graph.initializer):
-        raise InputError(
-            "trtconform shards only models of up to 900 MiB. Shard it with Polygraphy, and give the result."
-        )
-    whole = model.SerializeToString()
     hints = hints if isinstance(hints, str) else hints.to_json()
+    whole = load_graph(model)
+    if saving.is_large(whole) or model.ByteSize() > _MOST_CACHED_BYTES:
+        with Cache().scratch() as folder:
+            return [_with_interface(load_graph(path), model) for path in _shard_in(folder, whole, hints)]
     versions = [importlib.metadata.version(name) for name in ("polygraphy", "onnx-graphsurgeon", "onnx")]
-    key = {"sharded": hashlib.sha256(whole).hexdigest(), "hints": hints, "versions": versions}
-    with zipfile.ZipFile(io.BytesIO(Cache().fetch(key, lambda: _shard_files(whole, hints)).data)) as archive:
+    digest = hashlib.sha256(ir.to_proto(whole).SerializeToString()).hexdigest()
+    key = {"sharded": digest, "hints": hints, "versions": versions}
+    with zipfile.ZipFile(io.BytesIO(Cache().fetch(key, lambda: _zipped(whole, hints)).data)) as archive:
         graphs = [load_graph(onnx.ModelProto.FromString(archive.read(name))) for name in archive.namelist()]
     return [_with_interface(graph, model) for graph in graphs]
 
 
-def _shard_files(whole: bytes, hints: str) -> memoryview:
-    """A zip file of the graphs that Polygraphy's command writes."""
-    with Cache().scratch() as folder:
-        (folder / "whole.onnx").write_bytes(whole)
-        (folder / "hints.json").write_text(hints, encoding="utf-8")
-        start = "import sys; from polygraphy.tools import main; sys.exit(main())"
-        arguments = ["multi-device", "shard", "whole.onnx", "-s", "hints.json", "-o", "sharded.onnx"]
-        try:
-            done = subprocess.run(
-                [sys.executable, "-c", start, *arguments],
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_SHARDER_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise ShardingError(f"Polygraphy's sharder did not finish in {_SHARDER_SECONDS} s.") from None
-        paths = sorted(folder.glob("sharded*.onnx"), key=lambda path: (len(path.name), path.name))
-        if done.returncode or not paths:
-            raise ShardingError(f"Polygraphy's sharder failed:\n{(done.stdout + done.stderr)[-2000:]}")
-        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-            for path in paths:
-                archive.writestr(path.name, onnx.load(path).SerializeToString())
-        return buffer.getbuffer()
+def _zipped(whole: ir.Model, hints: str) -> memoryview:
+    with Cache().scratch() as folder, zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for path in _shard_in(folder, whole, hints):
+            archive.writestr(path.name, onnx.load(path).SerializeToString())
+    return buffer.getbuffer()
+
+
+def _shard_in(folder: Path, whole: ir.Model, hints: str) -> list[Path]:
+    """Run Polygraphy's command, and return the graphs that it wrote."""
+    saving.save(whole, folder / "whole.onnx")
+    (folder / "hints.json").write_text(hints, encoding="utf-8")
+    start = "import sys; from polygraphy.tools import main; sys.exit(main())"
+    arguments = ["multi-device", "shard", "whole.onnx", "-s", "hints.json", "-o", "sharded.onnx"]
+    if saving.is_large(whole):
+        arguments += ["--save-external-data", "sharded.onnx.data"]
+    seconds = _SHARDER_SECONDS + sum(path.stat().st_size for path in folder.iterdir()) // _SLOWEST_BYTES_PER_SECOND
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", start, *arguments],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise ShardingError(f"Polygraphy's sharder did not finish in {seconds} s.") from None
+    paths = sorted(folder.glob("sharded*.onnx"), key=lambda path: (len(path.name), path.name))
+    if done.returncode or not paths:
+        raise ShardingError(_why_it_failed(whole, json.loads(hints).get("parallelism"), done.stdout + done.stderr))
+    return paths
+
+
+def _why_it_failed(whole: ir.Model, parallelism: str | None, output: str) -> str:
+    dequantizers = [node for node in whole.graph if node.op_type == "DequantizeLinear"]
+    types = element_types(whole) if dequantizers else {}
+    quantized = {types.get(walk.reads(node)[0], ir.DataType.UNDEFINED) for node in dequantizers}
+    if parallelism == "TP" and quantized and ir.DataType.FLOAT4E2M1 not in quantized:
+        names = " and ".join(sorted(dtype.name.lower() for dtype in quantized))
+        return (
+            f"the model is quantized to {names}, and of quantized weights Polygraphy's sharder can split only NVFP4. "
+            "Use --shard tensor, which splits them with their scales."
+        )
+    lines = output.strip().splitlines() or ["it wrote no graph"]
+    cause = next((line for line in lines if line.startswith("[!]")), lines[-1]).removeprefix("[!] ")
+    strategy = "tensor" if parallelism == "TP" else "context"
+    return f"Polygraphy's sharder failed ({cause:.300}). Correct the hints, or use --shard {strategy}."
+
+
+def count_collectives(model: onnx.ModelProto) -> Counter[str]:
+    """By operation."""
+    return Counter(collective.operation for collective in collectives(load_graph(model)))
+
+
+def other_collectives(found: Mapping[str, int], expected: Mapping[str, int], remedy: str) -> ShardingError:
+    """The sharder exits with 0 when it has not found its pattern, and leaves a graph that computes something else."""
+
+    def listed(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{count} {name}" for name, count in sorted(counts.items()) if count) or "no collective"
+
+    return ShardingError(f"Polygraphy's sharder inserted {listed(found)}; expected {listed(expected)}. {remedy}")
 
 
 def require_collectives(model: onnx.ModelProto, expected: Mapping[str, int], remedy: str) -> None:
-    """The sharder exits with 0 when it has not found its pattern, and leaves a graph that computes something else."""
-    found = Counter(collective.operation for collective in collectives(load_graph(model)))
-    if found != Counter(expected):
-
-        def listed(counts: Mapping[str, int]) -> str:
-            return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "no collective"
-
-        raise ShardingError(f"Polygraphy's sharder inserted {listed(found)}; expected {listed(expected)}. {remedy}")
+    """Refuse a graph that has any others."""
+    if (found := count_collectives(model)) != Counter(expected):
+        raise other_collectives(found, expected, remedy)
 
 
 def _with_interface(sharded: ir.Model, whole: onnx.ModelProto) -> onnx.ModelProto:
@@ -185,4 +220,4 @@ def _with_interface(sharded: ir.Model, whole: onnx.ModelProto) -> onnx.ModelProt
         value.type = ir.serde.deserialize_type_proto_for_type(declared.type)
         value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
     sharded.ir_version = whole.ir_version
-    return ir.to_proto(sharded)
+    return saving.to_proto(sharded)

@@ -19,6 +19,8 @@ from trtconform.parallel.transformer.propagation import CannotSplit, NodeSplit, 
 from trtconform.parallel.transformer.rewriting import Plan, Rewriter
 from trtconform.parallel.transformer.shapes import Shapes, operand
 
+_TRIAL_LENGTH = 8
+
 
 def shard_by_context(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int) -> RankGraphs:
     """Inputs, outputs and weights stay replicated."""
@@ -29,7 +31,7 @@ def shard_by_context(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int
             queries[layer.core.outputs[0]] = _query_axis(layer.core, shapes)
         except CannotSplit as cause:
             whole.append(str(cause))
-    plan = _plan(model.graph, shapes, _token_axes(model.graph, shapes, layers, queries))
+    plan = _plan(model.graph, shapes, _token_axes(model.graph, shapes, layers, queries), {})
     cores = [layer.core for layer in layers.attentions if layer.core.outputs[0] in queries]
     whole += [
         f"the queries of {walk.describe(core)} cannot be traced"
@@ -44,6 +46,33 @@ def shard_by_context(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int
     whole_mlps = [f"{walk.describe(last)} gets all tokens" for last in layers.mlps if last not in plan]
     graphs = [_ContextRewriter(model, shapes, plan, rank, ranks).rewrite() for rank in range(ranks)]
     return RankGraphs(graphs, summary=f"{attentions}, {tally('MLP', len(layers.mlps), whole_mlps)}")
+
+
+def attentions_along(model: ir.Model, axes: Mapping[str, int]) -> int:
+    """How many attention layers need a gather of their keys and values, once these tensors are split along these axes.
+
+    It leaves out those whose shapes cannot be inferred with one length for all dynamic axes.
+    """
+    sample = {}
+    for value in walk.real_inputs(model.graph):
+        dims = [dim if isinstance(dim, int) else _TRIAL_LENGTH for dim in value.shape or ()]
+        sample[walk.name_of(value)] = np.broadcast_to(np.int8(1), dims)
+    shapes = Shapes(model, sample)
+    tensors = walk.defined(model.graph)
+    splits: dict[ir.Value | None, Split] = {}
+    for name, axis in axes.items():
+        with contextlib.suppress(KeyError, IndexError):
+            shape = shapes[tensors[name]]
+            splits[tensors[name]] = Split(range(len(shape))[axis], np.arange(shape[axis]))
+    plan = _plan(model.graph, shapes, {}, splits)
+    layers = Layers(model.graph, shapes)
+    from_split = layers.made_from({tensors[name] for name in axes})
+
+    def has_split_queries(core: ir.Node) -> bool:
+        split = plan[core].outputs[0] if core in plan else None
+        return split is not None and split.axis == len(shapes[core.outputs[0]]) - 2
+
+    return sum(has_split_queries(layer.core) and layer.values in from_split for layer in layers.attentions)
 
 
 def _query_axis(core: ir.Node, shapes: Shapes) -> Split:
@@ -79,9 +108,11 @@ def _is_embedding(node: ir.Node, shapes: Shapes) -> bool:
     return node.op_type == "Gather" and shapes.covers(node) and shapes.dtype(node.outputs[0]).is_floating_point()
 
 
-def _plan(graph: ir.Graph, shapes: Shapes, token_axes: Mapping[ir.Value, Split]) -> Plan:
+def _plan(
+    graph: ir.Graph, shapes: Shapes, token_axes: Mapping[ir.Value, Split], splits: dict[ir.Value | None, Split]
+) -> Plan:
+    """`splits` has the tensors that come split, and gets those that are made so."""
     plan = {}
-    splits: dict[ir.Value | None, Split] = {}
 
     def options(node: ir.Node) -> Iterator[NodeSplit]:
         for index, result in enumerate(node.outputs):

@@ -17,6 +17,7 @@ class AttentionLayer:
     """`core` is its Softmax or its Attention node."""
 
     core: ir.Node
+    values: ir.Value | None
     projection: ir.Node | None
     """The linear layer that takes its result."""
 
@@ -65,7 +66,7 @@ class Layers:
             elif node.op_type == "Softmax":
                 mixing = _next(node, self._is_mixing)
             if mixing is not None:
-                yield AttentionLayer(node, _next(mixing, self._is_linear))
+                yield AttentionLayer(node, mixing.inputs[2 if mixing is node else 1], _next(mixing, self._is_linear))
 
     def _mlps(self) -> Iterator[ir.Node]:
         """Two linear layers with an activation between them, of which the second restores the width."""

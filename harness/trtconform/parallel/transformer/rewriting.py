@@ -94,8 +94,8 @@ class Rewriter(abc.ABC):
 
     def collective(self, value: ir.Value, operation: str, reduction: str, name: str) -> ir.Value:
         """Add a collective of all ranks."""
-        template = ir.serde.deserialize_node(Collective(operation, self.ranks, reduction).node("x", "y"))
-        attributes: dict[str, Any] = dict(template.attributes)
+        template = Collective(operation, self.ranks, reduction).node("x", "y")
+        attributes: dict[str, Any] = {entry.name: ir.serde.deserialize_attribute(entry) for entry in template.attribute}
         return self.op(template.op_type, value, output=self.names.fresh(f"{name}/{operation}"), **attributes)
 
     def take_over(self, old: ir.Value, new: ir.Value) -> None:

@@ -14,7 +14,7 @@ from trtconform.parallel.transformer.layers import AttentionLayer, Layers, tally
 from trtconform.parallel.transformer.propagation import HEAD_COUNTS, CannotSplit, NodeSplit, Split
 from trtconform.parallel.transformer.rewriting import Plan, Rewriter
 from trtconform.parallel.transformer.shapes import Shapes
-from trtconform.parallel.transformer.tensor_plan import Planner, Region, kept_positions
+from trtconform.parallel.transformer.tensor_plan import SHARED, Planner, Region, kept_positions
 
 
 def shard_by_tensor(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int) -> RankGraphs:
@@ -90,8 +90,7 @@ def _owners(units: np.ndarray, ranks: int) -> np.ndarray:
 
 
 def _placement(split: Split, ranks: int) -> Shard:
-    sizes = tuple(int(size) for size in np.bincount(_owners(split.units, ranks)))
-    return Shard(split.axis) if len(set(sizes)) == 1 else Shard(split.axis, sizes)
+    return Shard(split.axis, tuple(int(size) for size in np.bincount(_owners(split.units, ranks))))
 
 
 class _TensorRewriter(Rewriter):
@@ -104,7 +103,7 @@ class _TensorRewriter(Rewriter):
 
     def _own(self, split: Split) -> np.ndarray:
         """For each position, whether it is this rank's."""
-        return np.asarray(_owners(split.units, self.ranks) == self.rank)
+        return np.asarray((_owners(split.units, self.ranks) == self.rank) | (split.units == SHARED))
 
     def _share(self, split: Split) -> Fraction:
         return Fraction(int(self._own(split).sum()), len(split.units))
@@ -167,7 +166,8 @@ class _TensorRewriter(Rewriter):
             node.replace_input_with(1, self.integers([own[: kept.start].sum()]))
             node.replace_input_with(2, self.integers([own[: kept.stop].sum()]))
         elif node.op_type == "Split" and source.axis == axis_of(node, self.shapes, 0):
-            sizes = [int(self._own(piece).sum()) for piece in split.outputs if piece]
+            ends = np.cumsum([self.shapes[piece][source.axis] for piece in node.outputs])
+            sizes = [int(piece.sum()) for piece in np.split(own, ends[:-1])]
             if self.shapes.opset < 13:
                 node.attributes["split"] = ir.AttrInt64s("split", sizes)
                 return

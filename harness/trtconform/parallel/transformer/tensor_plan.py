@@ -25,7 +25,9 @@ from trtconform.parallel.transformer.propagation import (
 )
 from trtconform.parallel.transformer.shapes import Shapes
 
-_UNCLAIMED = -1
+SHARED = -1
+"""In place of a unit: every rank has this position, as with the one KV head in a fused product."""
+_UNCLAIMED = -2
 
 
 @dataclass
@@ -61,15 +63,12 @@ class Planner:
     def _walk_back(self, last: ir.Node, units: np.ndarray) -> Region:
         region = Region(int(units[-1]) + 1)
         waiting: list[int] = []
-        inputs: set[ir.Value] = set()
 
         def add(node: ir.Node, split: NodeSplit) -> None:
             region.plan[node] = split
             for value in (value for value, wanted in zip(node.inputs, split.inputs, strict=True) if value and wanted):
                 producer = value.producer()
-                if producer is None and not value.is_initializer():
-                    inputs.add(value)
-                elif producer is not None and -self._positions[producer] not in waiting:
+                if producer is not None and -self._positions[producer] not in waiting:
                     heapq.heappush(waiting, -self._positions[producer])
 
         add(last, along(last, CONTRACTED, units, self._shapes))
@@ -83,23 +82,22 @@ class Planner:
                 if not self._products.isdisjoint(node.outputs):
                     raise
                 # A mask or a table of position biases is made whole, and each rank takes its part.
-        if region.cache:
-            for value in inputs:
-                wanted = self._wanted(value, region)
-                assert wanted is not None
-                region.cache[walk.name_of(value)] = _in_rank_order(value, wanted)
+        for value in _past_inputs(region):
+            wanted = self._wanted(value, region)
+            assert wanted is not None
+            region.cache[walk.name_of(value)] = _in_rank_order(value, wanted)
         return region
 
     def _split_node(self, node: ir.Node, region: Region) -> NodeSplit:
         wanted = [self._wanted(value, region) for value in node.outputs]
         index, first = next((index, split) for index, split in enumerate(wanted) if split)
-        if node.op_type in ("Slice", "Split") and self._shapes.covers(node) and first.axis in self._cut_axes(node):
+        if self._cuts(node, first.axis):
             split = self._uncut(node, wanted, first.axis)
         else:
             split = from_result(node, index, first, self._shapes)
         for value, asked, made in zip(node.outputs, wanted, split.outputs, strict=True):
-            if asked is not None and asked != made:
-                raise CannotSplit(f"the results of {walk.describe(node)} are needed in different parts")
+            if asked != made and (asked or self._readers(value)):
+                raise CannotSplit(f"the results of {walk.describe(node)} are not all needed in the same parts")
             if made is not None and value.is_graph_output():
                 if value not in self._products:
                     raise CannotSplit(f"{value.name!r} is an output")
@@ -108,15 +106,18 @@ class Planner:
 
     def _wanted(self, value: ir.Value, region: Region) -> Split | None:
         """What its readers ask for together. Each Slice of a fused product claims only some of the columns."""
-        uses = [(reader, index) for reader, index in value.uses() if not self._reads_no_values(reader, index)]
-        claims = []
-        for reader, index in uses:
-            claim = region.plan[reader].inputs[index] if reader in region.plan else None
-            if claim is None:
-                raise CannotSplit(f"{walk.describe(reader)} needs all of {value.name!r}")
-            claims.append(claim)
+        uses = self._readers(value)
+        asked = [region.plan[reader].inputs[index] if reader in region.plan else None for reader, index in uses]
+        claims = [claim for claim in asked if claim]
         if not claims:
             return None
+        for (reader, _), claim in zip(uses, asked, strict=True):
+            if claim:
+                continue
+            if reader.op_type != "Slice" or not self._cuts(reader, claims[0].axis):
+                raise CannotSplit(f"{walk.describe(reader)} needs all of {value.name!r}")
+            region.plan[reader] = self._uncut(reader, [None], claims[0].axis)
+            claims += filter(None, region.plan[reader].inputs)
         if len({claim.axis for claim in claims}) > 1:
             raise CannotSplit(f"{value.name!r} would have to be split along two axes")
         merged = Split(claims[0].axis, np.max([claim.units for claim in claims], axis=0))
@@ -127,21 +128,43 @@ class Planner:
             region.plan[reader].inputs[index] = merged
         return merged
 
-    def _reads_no_values(self, reader: ir.Node, index: int) -> bool:
-        return reader in self._positions and (reader.op_type, index) in (("Shape", 0), ("CastLike", 1))
+    def _readers(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
+        """The nodes that read its values, and not just its shape or type, each with the operand's position."""
+        return [
+            (reader, index)
+            for reader, index in value.uses()
+            if reader not in self._positions or (reader.op_type, index) not in (("Shape", 0), ("CastLike", 1))
+        ]
 
-    def _cut_axes(self, node: ir.Node) -> list[int]:
-        return sliced_axes(node, self._shapes) if node.op_type == "Slice" else [axis_of(node, self._shapes, 0)]
+    def _cuts(self, node: ir.Node, axis: int) -> bool:
+        """Whether it is a Slice or a Split of a product, along just this axis."""
+        if node not in self._positions or not self._shapes.covers(node) or self._products.isdisjoint(node.inputs[:1]):
+            return False
+        if node.op_type == "Slice":
+            return sliced_axes(node, self._shapes) == [axis]
+        return node.op_type == "Split" and axis_of(node, self._shapes, 0) == axis
 
     def _uncut(self, node: ir.Node, wanted: list[Split | None], axis: int) -> NodeSplit:
         """For a Slice or a Split that takes Q, K and V, or gate and up, out of one product."""
-        pieces = [split.units for split in wanted if split and split.axis == axis]
-        is_fused = node.inputs[0] in self._products and len(pieces) == len(wanted) and len(self._cut_axes(node)) == 1
-        if not is_fused:
-            raise CannotSplit(f"{walk.describe(node)} cuts the axis")
+        if any(split and split.axis != axis for split in wanted):
+            raise CannotSplit(f"the results of {walk.describe(node)} are needed along different axes")
+        pieces = [
+            split.units if split else np.full(self._shapes[value][axis], SHARED)
+            for value, split in zip(node.outputs, wanted, strict=True)
+        ]
         units = np.full(self._shapes[node.inputs[0]][axis], _UNCLAIMED)
         units[kept_positions(node, self._shapes)] = np.concatenate(pieces)
         return NodeSplit([Split(axis, units), *[None] * (len(node.inputs) - 1)], wanted)
+
+
+def _past_inputs(region: Region) -> set[ir.Value]:
+    """The graph's inputs from which the region's outputs are made. A mask for each head is not among them."""
+    reached = {value for node in region.plan for value in node.outputs if value.name in region.cache}
+    for node, split in region.plan.items():  # from the last node to the first
+        if not reached.isdisjoint(node.outputs):
+            operands = [value if part else None for value, part in zip(node.inputs, split.inputs, strict=True)]
+            reached.update(filter(None, operands[4:] if node.op_type == "Attention" else operands))
+    return {value for value in reached if value.is_graph_input() and not value.is_initializer()}
 
 
 def kept_positions(node: ir.Node, shapes: Shapes) -> slice:
@@ -156,6 +179,6 @@ def kept_positions(node: ir.Node, shapes: Shapes) -> slice:
 
 
 def _in_rank_order(value: ir.Value, split: Split) -> Split:
-    if np.any(np.diff(split.units) < 0):
+    if np.any(np.diff(split.units) < 0) or SHARED in split.units:
         raise CannotSplit(f"the heads of {value.name!r} do not have an axis of their own")
     return split
