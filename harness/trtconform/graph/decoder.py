@@ -11,7 +11,7 @@ from trtconform import tensors
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.input_axes import InputAxes
-from trtconform.graph.kv_cache import pair_cache, token_input, updates
+from trtconform.graph.kv_cache import is_of_encoder, pair_cache, token_input, updates
 from trtconform.graph.signature import Shape, Signature
 
 Arrays = dict[str, np.ndarray]
@@ -40,7 +40,8 @@ class Decoder:
     """A graph that can be run step by step. `cache` names pairs of an input and an output that would not be found."""
 
     def __init__(self, model: ir.Model, cache: Mapping[str, str]) -> None:
-        self.cache = pair_cache(model, cache)
+        pairs = pair_cache(model, cache)
+        self.cache = {past: present for past, present in pairs.items() if past in cache or not is_of_encoder(past)}
         if not self.cache:
             raise InputError(
                 "the model has no KV cache to decode on: no output is the next value of an input. Export it with its "
@@ -64,6 +65,11 @@ class Decoder:
             raise InputError("decoding needs an output of logits beside the cache. Export the model with one.")
         self.logits = next((name for name in scores if "logit" in name.lower()), scores[0])
         self.roles = {walk.name_of(value): self._role(value) for value in walk.real_inputs(model.graph)}
+        if self.named(Role.HAS_PAST) and self.cache != pairs:
+            raise InputError(
+                "this merged decoder of an encoder-decoder model cannot be decoded. Give decoder_with_past_model.onnx, "
+                "with the encoder's keys and values among the prompt's inputs."
+            )
 
     def _role(self, value: ir.Value) -> Role:
         name = walk.name_of(value)
@@ -74,7 +80,7 @@ class Decoder:
             return Role.CACHE
         if name == self.tokens:
             return Role.TOKENS
-        if "encoder" in words or "cross" in words or "type" in words:
+        if is_of_encoder(name) or "type" in words:
             return Role.OTHER
         if "mask" in words or (self.axes.growth and axes[-1:] == [self.axes.growth.total]):
             return Role.MASK

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from trtconform.graph import walk
-from trtconform.graph.kv_cache import token_input, updates
+from trtconform.graph.kv_cache import is_of_encoder, token_input, updates
 from trtconform.graph.signature import Profile, Shape, ShapeRange
 
 Axis = int | str
@@ -70,7 +70,7 @@ class InputAxes:
     def _relate(self, name: str, axes: Sequence[Axis], growth: Growth, known: set[Axis]) -> None:
         """An input beside the tokens with one axis of its own is a mask, unless an encoder's input has that axis."""
         own = [axis for axis in (axes[1:] or axes) if axis not in known]
-        if not own or not isinstance(own[-1], str) or any(word in name.lower() for word in ("encoder", "cross")):
+        if not own or not isinstance(own[-1], str) or is_of_encoder(name):
             return
         axis = own[-1]
         unnamed = axis.startswith(f"{name}:")

@@ -95,6 +95,11 @@ def pair_cache(model: ir.Model, wanted: Mapping[str, str]) -> dict[str, str]:
     return dict(sorted(pairs.items(), key=lambda pair: outputs.index(pair[1])))
 
 
+def is_of_encoder(name: str) -> bool:
+    """Whether an input is for cross-attention, by its name. It then stays the same in every step."""
+    return bool(re.search("encoder|cross", name.lower()))
+
+
 def _stem(name: str) -> str:
     """What ``past_key_values.0.key`` and ``present.0.key`` share, or ``cache_in`` and ``cache_out``."""
     return re.sub(r"[\W_]+", "_", _WHEN.sub("", name.lower())).strip("_")
