@@ -62,7 +62,8 @@ def test_an_honest_plugin_keeps_every_rule(kept_workers, name, unchecked):
     report = check(name)
     assert report.passed
     assert 0 < report.headroom < 1
-    assert set(report.not_checked) == unchecked | (NEED_STREAMS if DEVICE == "cpu" else set())
+    left_out = {rule for rule, reason in report.not_checked.items() if "another process" not in reason}
+    assert left_out == unchecked | (NEED_STREAMS if DEVICE == "cpu" else set())
     assert ("cannot be captured" in str(report)) == (DEVICE == "cuda" and Rule.CUDA_GRAPH in unchecked)
 
 

@@ -11,7 +11,7 @@ from trtconform.reporting.results import Json
 _MOST_LINES = 6
 _MOST_NAMES = 4
 _LEAST_SHARE = 0.05
-"""Of all the growth. What adds less is not shown."""
+"""A change is shown if it is this share of its kernels' time, and of all the growth."""
 
 
 class Kernel(NamedTuple):
@@ -55,7 +55,7 @@ def slowdown(before: Sequence[Json], after: Sequence[Json]) -> list[str]:
     alike: dict[Hashable, list[Change]] = {}
     for change in pair_up(*sides):  # the same change in every layer of a model takes one line
         stems = tuple(tuple(kernel.stem for kernel in side) for side in (change.before, change.after))
-        if change.growth > 0:
+        if change.growth > _LEAST_SHARE * _seconds(change.before):
             alike.setdefault(stems, []).append(change)
     groups = sorted(alike.values(), key=_growth, reverse=True)
     whole = sum(map(_growth, groups))
@@ -118,8 +118,6 @@ def _remove(changes: Sequence[Change], old: list[Kernel], new: list[Kernel]) -> 
 def _describe(group: Sequence[Change]) -> str:
     worst = max(group, key=lambda change: change.growth)
     text = f"+{digest.duration(_growth(group))}: "
-    if len(group) > 1:
-        text += f"in {len(group)} places, such as "
     now = _listed([kernel.name for kernel in worst.after])
     if not worst.before:
         text += f"{now} appeared"
@@ -129,8 +127,9 @@ def _describe(group: Sequence[Change]) -> str:
         text += f"{was} {worst.kind}, from {times[0]} to {times[1]}"
         if [kernel.stem for kernel in worst.before] != [kernel.stem for kernel in worst.after]:
             text += f", and is now {now}"
-    nodes = _nodes(worst.after)
-    return f"{text}; nodes {_listed(nodes)}" if nodes else text
+    if nodes := _nodes(worst.after):
+        text += f"; nodes {_listed(nodes)}"
+    return text if len(group) == 1 else f"{text}; alike in {len(group)} places"
 
 
 def _listed(names: Sequence[str]) -> str:
