@@ -17,7 +17,7 @@ from trtconform._util.files import write_atomically
 from trtconform.backends import choice, tf32
 from trtconform.backends.base import Backend, BuildOptions, Engine, Plan
 from trtconform.backends.plugin_loading import PortablePlugins
-from trtconform.case import Case, Step
+from trtconform.case import DECODE, Case, Step
 from trtconform.errors import BuildError, Mismatch, RunError, Unavailable
 from trtconform.execution import job
 from trtconform.execution.executor import Executor, WorkerLost
@@ -27,7 +27,8 @@ from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
 from trtconform.runner.build import build_plan
 from trtconform.runner.builders import EngineBuilder
-from trtconform.settings import Stage
+from trtconform.settings import BuilderSettings, Stage
+from trtconform.sources.decoding import covers
 
 Outputs = Iterator[tuple[int, tensors.Tensors]]
 """Each with the position of its step."""
@@ -53,7 +54,8 @@ def check_lifecycle(
         Unavailable: None of the stages can be run here.
     """
     record = build_engine.record
-    life = _Life(case, engine, build_engine, list(dict.fromkeys(steps)), judge_step)
+    distinct = {(step.sample, step.profile): step for step in steps if _runs_whole(case, step)}
+    life = _Life(case, engine, build_engine, list(distinct.values()), judge_step)
     problems: list[str] = []
     passed = []
     not_run: dict[str, list[Stage]] = {}
@@ -73,14 +75,20 @@ def check_lifecycle(
         else:
             passed.append(stage)
     reasons = [f"{case.name}: not run: {', '.join(own)}: {reason}" for reason, own in not_run.items()]
+    if not (passed or problems):
+        raise Unavailable("\n".join(reasons))
     if passed and len(stages) > 1:
         record.note(f"{case.name} in {build_engine.precision}: the same answers after {', '.join(passed)}")
     for line in reasons:
         record.note(line)
     if problems:
         raise Mismatch("\n".join(problems))
-    if not passed:
-        raise Unavailable("\n".join(reasons))
+
+
+def _runs_whole(case: Case, step: Step) -> bool:
+    """A decoder's long sample may fit the engine only in single steps."""
+    shapes = {name: array.shape for name, array in step.sample.inputs.items()}
+    return step.kind != DECODE or covers(case.profiles, shapes)
 
 
 @dataclasses.dataclass
@@ -119,6 +127,8 @@ class _Life:
     def problem_in(self, stage: Stage) -> str | None:
         if self.build_engine.world.size > 1:
             raise Unavailable("only an engine on one rank is taken through its life")
+        if not self.steps:
+            raise Unavailable("none of its samples runs in one piece")
         self.first = self.first or dict(self._run(self.engine))
         with contextlib.closing(self._outputs_in(stage)) as results:
             for index, outputs in results:
@@ -178,12 +188,12 @@ class _Life:
         with self._load(plan, signature) as engine:
             yield from self._run(engine)
 
-    def _build(self, builder: _Anew | Backend, *flags: str, case: Case | None = None) -> tuple[Plan, Signature]:
+    def _build(self, builder: _Anew | Backend, *flags: str) -> tuple[Plan, Signature]:
         if self.case.engine:
             raise Unavailable("a plan that was built elsewhere cannot be built again")
         job.stage("building")
-        case = case or self.case
-        case = case.replace(builder=dataclasses.replace(case.builder, flags=(*case.builder.flags, *flags)))
+        settings = self.case.builder
+        case = self.case.replace(builder=dataclasses.replace(settings, flags=(*settings.flags, *flags)))
         built = build_plan(builder, case, self.build_engine.precision, World(), workspace=self.build_engine.workspace)
         return built.plan, built.signature
 
@@ -233,7 +243,7 @@ class _Life:
         """The plan is built from other weights, so a refit that does nothing shows."""
         self.engine.lifecycle()
         try:
-            self._build(self.build_engine.builder, "REFIT", case=_one_product())
+            build_plan(self.build_engine.builder, _refittable_product(), Precision.FP16, World())
         except BuildError:
             raise Unavailable("this TensorRT builds no refittable engine here, not even of one MatMul") from None
         builder = _Anew(self.build_engine.builder, other_weights=True)
@@ -290,7 +300,7 @@ def _with_other_weights(model: ir.Model) -> ir.Model:
     return other
 
 
-def _one_product() -> Case:
+def _refittable_product() -> Case:
     op = GraphBuilder("product")
     op("MatMul", op.input("x", [8, 8]), np.arange(64.0).reshape(8, 8), name="y")
-    return Case("product", op.model({"y": [8, 8]}))
+    return Case("product", op.model({"y": [8, 8]}), builder=BuilderSettings(flags=("REFIT",)))
