@@ -63,6 +63,14 @@ def linear_mlp():
     return model
 
 
+def gathered_first():
+    model = mlp()
+    model.graph.node[0].input[0] = "all_x"
+    model.graph.node.insert(0, Collective("all_gather", 2).node("x", "all_x"))
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "all_rows"
+    return model
+
+
 def attention(*, sharded=False, fault=None, rows="rows"):
     op = GraphBuilder("attention")
     x = op.input("x", [rows, 8])
@@ -173,11 +181,12 @@ def test_parts_make_the_whole_and_lie_in_their_ranks_profile(ranks, span):
 
 def test_ranks_run_their_parts_and_the_table_says_what_was_checked():
     def case(graphs, single, **placements):
-        return Case("shards", graphs, [SAMPLE], against=single, placements=placements)
+        return Case("shards", graphs, [SAMPLE], against=single, placements=placements, layers=True)
 
     rowwise = [mlp(), mlp()]
     cases = {
         "split": case(attention(sharded=True), attention(), x=Shard(0), y=Shard(0)),
+        "gathered input": case(gathered_first(), mlp(), x=Shard(0)),
         "uneven": case(rowwise, mlp(), x=Shard(0, (4, 2)), y=Shard(0)),
         "partial": case([mlp(rank, "partial") for rank in (0, 1)], linear_mlp(), y=Partial()),
         "alone": case([mlp(rank, "doubled") for rank in (0, 1)], None),
@@ -187,11 +196,13 @@ def test_ranks_run_their_parts_and_the_table_says_what_was_checked():
         results = {name: runner.run(own, Precision.BF16) for name, own in cases.items()}
     assert {name: (result.passed, result.sharding) for name, result in results.items()} == {
         "split": (True, "as one device"),
+        "gathered input": (True, "as one device"),
         "uneven": (True, "as one device"),
         "partial": (True, "as one device"),
         "alone": (True, "not checked"),
         "small bias": (False, "WRONG"),
     }
+    assert not any(build.copy for build in results["uneven"].builds)
     assert "the fault is in the sharding, and not in TensorRT" in results["small bias"].message
 
 

@@ -115,7 +115,7 @@ def build_plan(
             plugins=dict(plan.plugins),
             clamped=typed.clamped,
             flushed=typed.flushed,
-            copy=sharded and world.size > ranks,
+            copy=sharded and world.size > ranks and len(case.graphs) == 1,
         )
 
     described = world.each(build_if_owner)[owners[world.rank]]

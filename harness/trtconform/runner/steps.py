@@ -72,6 +72,7 @@ def run_steps(
         if stages:
             result.note(f"{case.name}: outputs that were made elsewhere have no engine to take through its life")
     else:
+        result.backend = build_engine.builder.name
         sharding.check_before_building(case, list(dict.fromkeys(step.sample for step in steps)), judge)
         with expecting_ahead(case, steps, build_engine, judge):
             engine = build_engine(case)

@@ -22,9 +22,9 @@ def with_collectives(verdict: LayersVerdict, model: ir.Model, seen: tensors.Tens
     steps = list(verdict.steps)
     for node in model.graph if world.size > 1 else ():
         if node.op_type == OP_TYPE and (step := _judge(node, seen, world)):
-            sent = walk.name_of(node.inputs[0])
-            after = [position for position, earlier in enumerate(steps, 1) if earlier.tensor == sent]
-            steps.insert(max(after, default=len(steps)), step)
+            sent = walk.reads(node)[0]
+            after = [position for position, earlier in enumerate(steps, 1) if earlier.tensor == sent.name]
+            steps.insert(max(after, default=len(steps) if sent.producer() else 0), step)
     return dataclasses.replace(verdict, steps=tuple(steps)) if verdict.steps else verdict
 
 
@@ -37,7 +37,8 @@ def _judge(node: ir.Node, seen: tensors.Tensors, world: World) -> StepVerdict | 
     name = walk.name_of(node.outputs[0])
     sent = seen[walk.name_of(source)] if source.const_value is None else source.const_value.numpy()
     received = tensors.to_host(seen[name])
-    wide = tensors.to_host(sent).astype(np.float64 if tensors.is_float(received.dtype) else received.dtype)
+    sent = tensors.convert(tensors.to_host(sent), received.dtype)  # an input or a weight, as the engine has it
+    wide = sent.astype(np.float64 if tensors.is_float(received.dtype) else received.dtype)
     expected = exchange(collective, wide, world.comm).astype(np.float64)
     limits = np.zeros_like(expected)
     if tensors.is_float(received.dtype) and collective.reduction in ("sum", "avg", "prod"):
