@@ -10,7 +10,8 @@ import pytest
 import zoo
 from onnx import TensorProto
 
-from trtconform import GraphBuilder, Precision, Summation, retype, tensors
+from trtconform import Expected, GraphBuilder, Precision, Summation, retype, tensors
+from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.budget import measure_budget
 from trtconform.errors import BuildError, InputError, SetupError
 from trtconform.graph.loading import load_graph
@@ -157,6 +158,12 @@ def test_the_host_has_the_last_word_on_other_forms_and_on_bad_operands(place):
     assert x.sum().item() == 15
 
 
+def test_the_baseline_resizes_in_onnx_runtime():
+    inputs = [np.ones((1, 1, 2, 2), np.float32), None, None, np.array([1, 1, 3, 3])]
+    kernel = Kernel(kernel_for("Resize", inputs, {}).node, {"": 20}, wide=False)
+    assert (kernel.run(inputs)[0].shape, kernel.source) == ((1, 1, 3, 3), "onnxruntime")
+
+
 @pytest.mark.parametrize("block", [1, 20, 100])
 def test_the_attention_operator_is_the_same_in_blocks(block):
     for seed in range(12):
@@ -252,6 +259,17 @@ def test_a_weight_is_rounded_on_the_device_as_on_the_host(half, place):
     values[:4] = np.inf, -np.inf, 3.4e38, 65519
     weight = Converted(Converted(ir.Tensor(np.where(np.isnan(values), 0, values)), half), ir.DataType.DOUBLE)
     np.testing.assert_array_equal(tensors.to_host(devices.in_torch(place).weight(weight)), weight.numpy(), strict=True)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_large_output_is_judged_alike_with_its_runs_left_on_the_device(place, monkeypatch):
+    monkeypatch.setattr("trtconform.reference.baseline._MEASURED_ON_THE_DEVICE_FROM", 256)
+    monkeypatch.setattr(devices, "choose", lambda *_: devices.in_torch(place))
+    model, inputs = spelled_out("causal", 20)
+    outputs = open_engine(retype(model, "fp16").graph, Precision.FP16).run(inputs)
+    expected = Expected(model, inputs, "fp16")
+    assert expected.judge(outputs).passed
+    assert not expected.judge({"y": outputs["y"] * np.float16(1.02)}).passed
 
 
 @pytest.mark.gpu

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from trtconform._util import resources
+
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = Mapping[str, Tensor]
 
@@ -124,5 +126,11 @@ def digest(tensors: Tensors) -> str:
 
 def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Round to another type. Values beyond its range become infinite, as they do on a GPU."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(array).astype(dtype, copy=False)
+    array = np.asarray(array)
+    if array.size < 16 * resources.CHUNK or array.dtype == dtype or not array.flags.c_contiguous:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return array.astype(dtype, copy=False)
+    flat = array.reshape(-1)
+    result = np.empty(flat.size, dtype)
+    resources.in_chunks(lambda part: np.copyto(result[part], convert(flat[part], dtype)), flat.size)
+    return result.reshape(array.shape)

@@ -3,11 +3,16 @@
 import contextlib
 import math
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from trtconform.errors import InputError
 
 CGROUP = Path("/sys/fs/cgroup")
+CHUNK = 1 << 18
+T = TypeVar("T")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -45,6 +50,15 @@ def threads() -> int:
     """How many threads this process computes with: one a core, or OMP_NUM_THREADS if that is less."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return max(1, min(cores(), int(asked))) if asked.isdecimal() else cores()
+
+
+def in_chunks(function: Callable[[slice], T], size: int) -> list[T]:
+    """`function` on parts of an array that stay in the processor's cache. A large one's are shared among threads."""
+    parts = [slice(start, start + CHUNK) for start in range(0, size, CHUNK)]
+    if len(parts) < 4 or threads() == 1:
+        return [function(part) for part in parts]
+    with ThreadPoolExecutor(min(8, threads())) as pool:
+        return list(pool.map(function, parts))
 
 
 def thread_limits(processes: int) -> dict[str, str]:

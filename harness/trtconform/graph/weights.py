@@ -6,7 +6,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +19,6 @@ from trtconform.errors import InputError
 
 SHARED_FROM = 1 << 16
 """Bytes. A smaller weight is copied where a larger one is mapped or referred to."""
-_CHUNK = 1 << 18
 
 
 class WeightFile:
@@ -153,7 +151,7 @@ def loss(tensor: ir.TensorProtocol, dtype: ir.DataType) -> Loss:
         vanishing = np.count_nonzero(sizes <= np.float32(limits.smallest_subnormal) / 2) - np.count_nonzero(sizes == 0)
         return int(beyond), int(vanishing)
 
-    counts = _in_chunks(count, values.size)
+    counts = resources.in_chunks(count, values.size)
     return Loss(sum(clamped for clamped, _ in counts), sum(flushed for _, flushed in counts))
 
 
@@ -174,14 +172,5 @@ def _convert(source: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol
         with np.errstate(invalid="ignore"):
             result[part] = chunk
 
-    _in_chunks(convert, flat.size)
+    resources.in_chunks(convert, flat.size)
     return ir.Tensor(result.reshape(values.shape), dtype)
-
-
-def _in_chunks(function: Callable[[slice], object], size: int) -> list:
-    """Chunks stay in the processor's cache, and a large weight's are shared among threads."""
-    parts = [slice(start, start + _CHUNK) for start in range(0, size, _CHUNK)]
-    if len(parts) < 4 or resources.threads() == 1:
-        return [function(part) for part in parts]
-    with ThreadPoolExecutor(min(8, resources.threads())) as pool:
-        return list(pool.map(function, parts))

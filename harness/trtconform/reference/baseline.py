@@ -85,8 +85,11 @@ class Runs:
                 truncated=placed(self.truncated),
             )
 
-        is_large = math.prod(oracle.shape) >= _MEASURED_ON_THE_DEVICE_FROM and oracle.dtype == np.float64
-        return devices.compute(self.device if is_large else HOST, measure)
+        return devices.compute(self.device if _is_large(oracle) else HOST, measure)
+
+
+def _is_large(exact: tensors.Tensor) -> bool:
+    return isinstance(exact, np.ndarray) and exact.size >= _MEASURED_ON_THE_DEVICE_FROM and exact.dtype == np.float64
 
 
 class Baseline:
@@ -110,14 +113,18 @@ class Baseline:
     def _program(self) -> Program:
         return Program(self._emulation, wide=False)
 
-    def runs(self, inputs: tensors.Tensors, evaluation: Evaluation) -> Runs:
-        """All the runs that a budget is measured on. `evaluation` is the oracle's, for the same inputs."""
-        with np.errstate(all="ignore"):
-            return devices.compute(evaluation.device, functools.partial(self._runs, inputs, evaluation))
+    def runs(self, inputs: tensors.Tensors, evaluation: Evaluation, *, in_place: bool = False) -> Runs:
+        """All the runs that a budget is measured on. `evaluation` is the oracle's, for the same inputs.
 
-    def _runs(self, inputs: tensors.Tensors, evaluation: Evaluation, device: Device) -> Runs:
-        compute = self._computer(device, evaluation)
-        feeds = {name: device.put(array) for name, array in self.feeds(inputs).items()}
+        With `in_place`, large outputs may stay on its device, in float32.
+        """
+        with np.errstate(all="ignore"):
+            return devices.compute(evaluation.device, functools.partial(self._runs, inputs, evaluation, in_place))
+
+    def _runs(self, inputs: tensors.Tensors, evaluation: Evaluation, in_place: bool, device: Device) -> Runs:
+        large = [name for name, values in evaluation.values.items() if in_place and _is_large(values)]
+        compute = self._computer(device, evaluation, large)
+        feeds = {name: device.put(array) for name, array in self._feeds(inputs).items()}
         small = [
             name
             for name, port in self.signature.outputs.items()
@@ -130,21 +137,24 @@ class Baseline:
             for run in range(_REPEATS[-1] if small else _TRUNCATED_RUNS):
                 truncated.append(compute(feeds | self._sizes(self._truncating(run, evaluation))))
         ports = self.signature.outputs
-        plain = {name: tensors.convert(array, ports[name].dtype) for name, array in compute(feeds).items()}
+        plain = {
+            name: array if tensors.is_torch(array) else tensors.convert(array, ports[name].dtype)
+            for name, array in compute(feeds).items()
+        }
         return Runs(plain, repeats, truncated, self._least_noise(compute, inputs, evaluation.values, small), device)
 
-    def _computer(self, device: Device, evaluation: Evaluation) -> Compute:
+    def _computer(self, device: Device, evaluation: Evaluation, in_place: list[str]) -> Compute:
         """On the host one session is the fastest, where it can hold all weights and attention's scores."""
         held = sum(tensor.nbytes for _, tensor in saving.weights(self._emulation))
         if device is HOST and not evaluation.in_blocks and held <= resources.memory() // _SHARE_FOR_A_SESSION:
             return self._engine.compute
-        return lambda feeds: Run(self._program, device).outputs(feeds, self.signature.outputs)
+        return lambda feeds: Run(self._program, device).outputs(feeds, self.signature.outputs, in_place=in_place)
 
-    def feeds(self, inputs: tensors.Tensors) -> Arrays:
+    def _feeds(self, inputs: tensors.Tensors) -> Arrays:
         """What the plain run is fed."""
         halves = (Precision.FP16.dtype, Precision.BF16.dtype)
         feeds = {
-            name: array.astype(np.float32) if array.dtype in halves else array
+            name: tensors.convert(array, np.dtype(np.float32)) if array.dtype in halves else array
             for name, array in self.signature.conform(inputs).items()
         }
         return feeds | self._sizes({})
@@ -209,7 +219,7 @@ class Baseline:
         errors: dict[str, list[float]] = {name: [] for name in small}
         for run in range(7):
             dithered = {name: self._dithered(values, f"dither/{name}/{run}") for name, values in inputs.items()}
-            outputs = compute(self.feeds(dithered))
+            outputs = compute(self._feeds(dithered))
             for name in small:
                 if outputs[name].shape == exact[name].shape:
                     with np.errstate(invalid="ignore"):

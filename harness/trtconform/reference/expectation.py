@@ -197,7 +197,7 @@ class _Graphs:
         # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
         evaluation = self.evaluation(inputs)
         decided = {port: evaluation.values[result] for result, port in self._decided.items()}
-        runs = self.baseline.runs({**inputs, **decided}, evaluation)
+        runs = self.baseline.runs({**inputs, **decided}, evaluation, in_place=not self.decisions)
         if own:
             return _Results(evaluation.values, runs, own.oracle(inputs), own.description, own.summation(inputs))
         return _Results(evaluation.values, runs, evaluation.values, evaluation.description, evaluation.summation)

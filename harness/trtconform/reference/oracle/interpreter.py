@@ -57,11 +57,15 @@ class Run:
         self.takes_rows = True
         """Whether a lookup may be given just its rows of a table of weights."""
 
-    def outputs(self, inputs: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-        """The tensors of these names, on the host."""
+    def outputs(
+        self, inputs: Mapping[str, Any], names: Collection[str], *, in_place: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """The tensors of these names, on the host. Those named `in_place` may stay on the device."""
         wanted = [self.program.values[name] for name in names]
         results = self._results(self.program.model.graph, self._fed(inputs), wanted)
-        return {name: on_host(result) for name, result in zip(names, results, strict=True)}
+        return {
+            name: result if name in in_place else on_host(result) for name, result in zip(names, results, strict=True)
+        }
 
     def stream(self, inputs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         """Each result of the main graph with its name, as it is made. It may be on the device, or deferred."""

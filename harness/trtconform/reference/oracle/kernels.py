@@ -131,7 +131,7 @@ class Kernel:
         if operator in _QUANTIZERS:
             return _in_float32(OVERRIDES[operator](*inputs, **self._attributes))
         if operator == "Constant" and "value" in self.node.attributes:
-            return [self.node.attributes["value"].as_tensor().numpy()]
+            return [self.node.attributes["value"].value.numpy()]
         if operator == "Cast" and _BFLOAT16 in (inputs[0].dtype, numpy_type(self._attributes["to"])):
             return [tensors.convert(inputs[0], numpy_type(self._attributes["to"]))]
         if operator == "Transpose" and inputs[0].size >= _BLAS_FROM:

@@ -100,6 +100,8 @@ def _model(form: Form, types: _Types, opsets: Mapping[str, int]) -> onnx.ModelPr
         inputs.append(
             helper.make_value_info(name, helper.make_sequence_type_proto(declared) if rank is None else declared)
         )
+    if node.op_type == "Resize" and inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT:
+        inputs[0].type.tensor_type.ClearField("shape")  # or inference refuses sizes that are no constant
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     return helper.make_model(helper.make_graph([node], "node", inputs, outputs), opset_imports=imports)

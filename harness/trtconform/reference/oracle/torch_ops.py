@@ -39,6 +39,8 @@ _TYPES = {
 }
 _TERMS_IN_SEQUENCE = 256
 """ONNX Runtime sums float32 products in runs of this length. The baseline's error is to be the same everywhere."""
+_TAKE_HOST_SCALARS = frozenset({"Add", "Sub", "Mul", "Max", "Min"})
+"""Not Div: torch would multiply by the reciprocal."""
 _ALL = 1 << 30
 _FIFTH = float(np.float32(0.2))  # attributes are float32, and so are their defaults
 _HUNDREDTH = float(np.float32(0.01))
@@ -49,6 +51,8 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     dtype = _TYPES[array.dtype]
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device=device)
+    if array.size == 1 and array.dtype.kind == "f":
+        return torch.full(array.shape, array.item(), dtype=dtype, device=device)
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     source = raw
     if not raw.flags.writeable:  # torch warns of such an array, though it is only read
@@ -70,7 +74,10 @@ def run(operator: str, opset: int, inputs: Sequence[Any], attributes: Mapping[st
     arguments = list(inputs)
     for index, value in enumerate(inputs):
         if index < mapped.operands and isinstance(value, np.ndarray):
-            arguments[index] = upload(value, device)
+            is_scalar = operator in _TAKE_HOST_SCALARS and len(inputs) == 2 and not value.ndim
+            arguments[index] = (
+                torch.scalar_tensor(value.item(), dtype=_TYPES[value.dtype]) if is_scalar else upload(value, device)
+            )
         elif index >= mapped.operands and isinstance(value, Tensor):
             arguments[index] = tensors.to_host(value)
     if mapped.floats_only and not arguments[0].is_floating_point():
@@ -91,6 +98,12 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
     if terms > 64 * _TERMS_IN_SEQUENCE:  # cuBLAS splits such a sum itself
         return a @ b
+    if b.ndim == 2:
+        rows = a.reshape(-1, terms)
+        total = a.new_zeros(len(rows), b.shape[1])
+        for left, right in zip(rows.split(_TERMS_IN_SEQUENCE, 1), b.split(_TERMS_IN_SEQUENCE), strict=True):
+            total.addmm_(left, right)
+        return total.reshape(*a.shape[:-1], b.shape[1])
     runs = zip(a.split(_TERMS_IN_SEQUENCE, -1), b.split(_TERMS_IN_SEQUENCE, -2), strict=True)
     return functools.reduce(Tensor.add_, (left @ right for left, right in runs))
 
