@@ -91,7 +91,7 @@ def test_a_mask_constant_is_no_overflow():
 def test_a_quantized_precision_finds_them_unasked():
     result = run_here(Case("normalized", normalized(2000), SAMPLES), Precision.INT8, "cpu")
     assert result.passed
-    assert 'keep_fp32 = ["Pow", "ReduceMean", "Sqrt"]' in result.notes[-1]
+    assert "(1 Pow, 1 ReduceMean, 1 Sqrt)" in result.notes[-1]
 
 
 @pytest.mark.builder

@@ -96,17 +96,18 @@ def products(model: ir.Model, precision: Precision, spared: Collection[str]) -> 
     """The nodes to quantize, after `fold_weights`: the products with a weight or, if there is none, all of them."""
     types = element_types(model)
     found = [node for node in model.graph if node.op_type in PRODUCTS and types.get(node.outputs[0]) == FLOAT]
-    weighted = [node for node in found if _weight(node) is not None]
+    weighted = [node for node in found if weight_of(node) is not None]
     return [node for node in weighted or found if walk.label(node) not in spared and _has_kernel(node, precision)]
 
 
-def _weight(node: ir.Node) -> ir.TensorProtocol | None:
+def weight_of(node: ir.Node) -> ir.TensorProtocol | None:
+    """A product's second operand, if that is an initializer."""
     operand = node.inputs[1]
     return operand.const_value if operand is not None and operand.is_initializer() else None
 
 
 def _has_kernel(node: ir.Node, precision: Precision) -> bool:
-    weight = _weight(node)
+    weight = weight_of(node)
     if weight is None:
         return precision != Precision.INT4 and node.op_type != "Conv"
     shape = weight.shape.numpy()
@@ -160,9 +161,19 @@ def _dequantized(reader: ir.Node, value: ir.Value, span: Range, precision: Preci
     return result
 
 
+def weight_range(weight: np.ndarray, precision: Precision, channels: int | None = None) -> Range:
+    """That of each slice along the axis `channels`, or of the whole weight. In int4, that of each block."""
+    magnitudes = np.abs(weight)
+    if precision == Precision.INT4:
+        return Range(magnitudes.reshape(-1, BLOCK, weight.shape[1]).max(1), 0, BLOCK)
+    if channels is None or weight.shape[channels] == 1:
+        return Range(np.asarray(magnitudes.max()))
+    return Range(magnitudes.max(tuple(axis for axis in range(weight.ndim) if axis != channels)), channels)
+
+
 def scale_for(span: Range, precision: Precision, bits: int = _WEIGHT_SCALE_BITS) -> np.ndarray:
     """Rounded up to so many significant bits, and to a normal number of fp16, whose reciprocal is one too."""
-    exact = span.amax / LARGEST[precision]
+    exact = span.amax.astype(np.float64) / LARGEST[precision]
     fraction, exponent = np.frexp(np.maximum(exact, float(np.finfo(np.float16).smallest_normal)))
     return np.asarray(np.ldexp(np.ceil(fraction * 2**bits), exponent - bits), np.float32)
 

@@ -105,7 +105,7 @@ def _search(case: Case, precision: Precision) -> Case:
     found = case.replace(keep_fp32=(*case.keep_fp32, *patterns))
     if precision.quantized and not patterns:
         return found
-    return found.replace(notes=[*case.notes, _note(found, precision, reasons)])
+    return found.replace(notes=[*case.notes, _note(case, patterns, precision, reasons)])
 
 
 @dataclass(repr=False, kw_only=True)
@@ -164,14 +164,15 @@ def _patterns(case: Case, labels: set[str]) -> list[str]:
     )
 
 
-def _note(case: Case, precision: Precision, reasons: Mapping[str, set[str]]) -> str:
+def _note(case: Case, patterns: Sequence[str], precision: Precision, reasons: Mapping[str, set[str]]) -> str:
     subject = f"{case.name} in {precision}"
-    if not any(reasons.values()):
-        return f"{subject}: no further node has to stay in fp32" if case.keep_fp32 else f"{subject}: no node needs fp32"
-    marked = fp32_regions.marked_nodes(case.graph.graph, case.keep_fp32)
-    counts = Counter(operator for label, operator in _float_nodes(case).items() if label in marked)
+    if not patterns:
+        return f"{subject}: auto found no node that needs fp32"
+    marked = fp32_regions.marked_nodes(case.graph.graph, patterns)
+    counts = Counter(node.op_type for node in walk.all_nodes(case.graph.graph) if walk.label(node) in marked)
     kinds = ", ".join(f"{count} {operator}" for operator, count in counts.most_common())
     why = " and ".join(reason for reason, labels in reasons.items() if labels)
-    listed = json.dumps(case.keep_fp32, ensure_ascii=False)
-    share = f"{counts.total()} of {len(case.graph.graph)} nodes"
-    return f"{subject}: {share} stay in fp32, {why} ({kinds}): keep_fp32 = {listed}"
+    text = f"{subject}: auto keeps {counts.total()} of {len(case.graph.graph)} nodes in fp32, {why} ({kinds})"
+    if precision.quantized:  # a product in such a list would not be quantized
+        return text
+    return f"{text}: keep_fp32 = {json.dumps([*case.keep_fp32, *patterns], ensure_ascii=False)}"

@@ -23,14 +23,9 @@ def weights(g: SampledGraph, shape: tuple[int, ...], stored: Precision, channels
     """Stored quantized: a matrix or a kernel, with a scale for each slice along `channels`, or in int4 each block."""
     terms = shape[0] if len(shape) == 2 else math.prod(shape[1:])
     values = seeded.normal(f"quantized/{shape}", shape, terms**-0.5)
-    if stored == Precision.INT4:
-        if len(shape) != 2 or terms % qdq.BLOCK:
-            raise InvalidGraph("int4 is for matrices of whole blocks")
-        span = qdq.Range(np.abs(values).reshape(-1, qdq.BLOCK, shape[1]).max(1), 0, qdq.BLOCK)
-    elif channels is None:
-        span = qdq.Range(np.abs(values).max())
-    else:
-        span = qdq.Range(np.abs(np.moveaxis(values, channels, 0)).reshape(shape[channels], -1).max(1), channels)
+    if stored == Precision.INT4 and (len(shape) != 2 or terms % qdq.BLOCK):
+        raise InvalidGraph("int4 is for matrices of whole blocks")
+    span = qdq.weight_range(values, stored, channels)
     scale = qdq.scale_for(span, stored)
     return g("DequantizeLinear", qdq.steps(values, scale, span, stored), scale, **span.attributes)
 
