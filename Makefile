@@ -14,15 +14,30 @@ MAY_FALL_BACK := $(and $(filter file,$(origin EXTRAS)),$(findstring tensorrt,$(E
 # TensorRT-RTX 1.7 loads no plan on Hopper.
 INSTALL = $(BIN)/pip install --quiet --no-compile -e ".[$(1)]" $(if $(and $(filter 9.0,$(GPU)),$(findstring rtx,$(1))),tensorrt-rtx==1.6.1.120)
 
-.PHONY: run test test-lowest lint
+.PHONY: run test test-harness test-suites test-lowest lint compile
 
 run: .venv/installed-$(EXTRAS)
 	@$(BIN)/pytest $(if $(filter -v% --verbose,$(ARGS)),,--quiet) $(ARGS)
 
+# The harness's tests and the suites run side by side. They share a cache that starts empty, so plans are really built.
+SCRATCH := $(CURDIR)/.venv/scratch
+PARTS ?= test-harness test-suites
+test: export TRTCONFORM_CACHE := $(SCRATCH)/cache
+test: .venv/installed-$(EXTRAS),dev
+	@rm -rf $(SCRATCH) && mkdir $(SCRATCH) && touch $(SCRATCH)/suites.log
+	@$(MAKE) --no-print-directory --jobs --keep-going $(PARTS); code=$$?; cat $(SCRATCH)/suites.log; exit $$code
+
 # Many tests wait for other processes, so there are more workers than a small machine has cores.
-test: lint
-	$(BIN)/pytest tests --benchmark-disable --numprocesses 4 --dist worksteal $(ARGS)
-	$(BIN)/pytest suites --benchmark-disable $(ARGS)
+test-harness: lint compile
+	$(BIN)/pytest tests --benchmark-disable --numprocesses 3 --dist worksteal --report-dir=$(SCRATCH)/reports $(ARGS)
+
+# With heavy yields, MPICH's ranks leave the cores to the other tests while they wait.
+test-suites: lint compile
+	MPIR_CVAR_ENABLE_HEAVY_YIELD=1 $(BIN)/pytest suites --benchmark-disable $(ARGS) >$(SCRATCH)/suites.log 2>&1
+
+# One process compiles the largest packages, or each worker would.
+compile: .venv/installed-$(EXTRAS),dev
+	$(BIN)/python -c "import hypothesis, onnx.reference.ops, pytest, torch, trtconform.cli.check"
 
 # Collects every suite, and runs a few tests, with the lowest version of each dependency that pyproject.toml allows.
 LOWEST := $(CURDIR)/.venv/lowest
@@ -32,7 +47,7 @@ test-lowest: .venv/installed-$(EXTRAS),dev
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -e ".[mpi]"
 	$(BIN)/uv pip install --quiet --python $(LOWEST) hypothesis
 	$(LOWEST)/bin/pytest --quiet --backend=cpu --precision=bf16 --ranks=1,2 --benchmark-max-time=0.01 -k swiglu --report-dir=$(LOWEST)/reports
-	$(LOWEST)/bin/pytest --quiet tests/test_input_files.py tests/test_summary.py tests/test_gate.py::test_the_gate
+	$(LOWEST)/bin/pytest --quiet --report-dir=$(LOWEST)/reports tests/test_input_files.py tests/test_summary.py tests/test_gate.py::test_the_gate
 
 lint: .venv/installed-$(EXTRAS),dev
 	$(BIN)/ruff check .

@@ -22,6 +22,8 @@ FORKING = Path(__file__).parent / "forking"
 FORK_SERVER = "TEST_FORK_SERVER"
 NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 """NumPy and ONNX Runtime otherwise start threads as they are imported, which cost time and do not survive a fork."""
+NO_SPINNING = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
+"""Ranks that wait for each other leave the cores to the other tests."""
 
 
 def pytest_addoption(parser):
@@ -54,7 +56,7 @@ def fork_server():
 
 
 def pytest_configure(config):
-    os.environ.update(NO_THREADS)
+    os.environ.update(NO_THREADS | NO_SPINNING)
     if not config.getoption("--fresh", False):
         sys.path.insert(0, str(FORKING))  # workers take their search path from this
         if FORK_SERVER not in os.environ:

@@ -21,6 +21,8 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest"]
+LEFT_OUT = ("attention-full*", "*.pyc.*")
+"""Of the checkout: large goldens, and what another process is just compiling."""
 EXIT_SECONDS = 5
 """How long the processes that a run started may outlive it."""
 
@@ -91,7 +93,7 @@ class Project:
 
     def copy_suites(self):
         for name in ("fixtures", "suites", "golden"):
-            shutil.copytree(CHECKOUT / name, self.folder / name, ignore=shutil.ignore_patterns("attention-full*"))
+            shutil.copytree(CHECKOUT / name, self.folder / name, ignore=shutil.ignore_patterns(*LEFT_OUT))
         for name in ("conftest.py", "pytest.ini"):
             shutil.copy(CHECKOUT / name, self.folder)
 

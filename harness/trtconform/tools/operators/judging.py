@@ -70,7 +70,7 @@ class NodeTestJudge(Judge):
 
     def _assess(self, outputs: Tensors) -> _Found:
         by_onnx = None if forms.is_retyped(self.precision) else _by_onnx(self.test, self.precision, outputs)
-        if by_onnx and not by_onnx.verdict.wrong:
+        if by_onnx and (not by_onnx.verdict.wrong or by_onnx.verdict.result == Status.WRONG_SHAPE):
             return by_onnx
         try:
             found = _by_budget(self.test, self.precision, self.constants, outputs)
