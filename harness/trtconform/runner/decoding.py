@@ -20,9 +20,10 @@ from trtconform.compare.expected import Expectation
 from trtconform.compare.similarity import kl_divergence, relative_error, same_top1
 from trtconform.compare.verdict import OutputVerdict
 from trtconform.decoded import Decoded, DecodedStep
-from trtconform.errors import Mismatch
+from trtconform.errors import Mismatch, NotJudged
 from trtconform.execution import job
 from trtconform.graph.retype import retype
+from trtconform.layers import LayersVerdict
 from trtconform.parallel.unrolling import by_rank
 from trtconform.reference.expectation import expect
 from trtconform.runner.judge import JUDGING, Judge
@@ -66,7 +67,9 @@ class Decoding:
                 yield index, step
             if shapes:
                 self._prompt = _Prompt(self._case.unrolled(), step.sample, self._judge)
-                yield from ((index, single) for single in self._prompt.steps)
+                for single in self._prompt.steps:
+                    if self._prompt:
+                        yield index, single
 
     def run(self, engine: Engine, step: Step) -> Tensors:
         """One of the single steps. This rank's cache goes in where the last step left it; a copy is judged."""
@@ -85,7 +88,11 @@ class Decoding:
         prompt = self._prompt
         assert prompt is not None
         alone = prompt.with_past(step)
-        prompt.add(outputs, self._seconds)
+        try:
+            prompt.add(outputs, self._seconds)
+        except NotJudged:  # the oracle has failed, and would in each further step
+            self._prompt = None
+            raise
         last = step is prompt.steps[-1]
         try:
             if not prompt.transcript.covers_every_step or (last and self._watched):
@@ -95,7 +102,7 @@ class Decoding:
         prompt.measure(alone, outputs)
         if last:
             try:
-                prompt.conclude()
+                prompt.conclude(self._judge.record.layers if self._watched else None)
             finally:
                 self.blamed_graph |= prompt.blamed_graph
 
@@ -163,16 +170,17 @@ class _Prompt:
             )
         )
 
-    def conclude(self) -> None:
-        """Record the verdict on all steps, and raise it if one is wrong."""
+    def conclude(self, layers: LayersVerdict | None) -> None:
+        """Record the verdict on all steps, and raise it if one is wrong. Right kernels excuse a small excess."""
         case = self._case
         outputs = self.transcript.until(case.decode)
         decoded = Decoded(sample=self._sample.name, batch=len(self._kept), steps=tuple(self._measured))
         record = self._judge.record.decoding
         record.append(decoded)
         adapt = functools.partial(as_received, outputs=outputs) if case.engine else None
+        vouching = layers if layers and layers.vouches and not self.wrong_alone else None
         try:
-            self._judge.check(case, self._sample, outputs, adapt=adapt, against=LONG_PREFILL)
+            self._judge.check(case, self._sample, outputs, adapt=adapt, layers=vouching, against=LONG_PREFILL)
         except Mismatch as mismatch:
             if self._expectation.unstable or not (found := self._first_wrong(self.transcript)):
                 raise
