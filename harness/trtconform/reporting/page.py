@@ -39,9 +39,8 @@ def render(results: Json) -> str:
 
 def _test(test: Json, change: Json | None) -> Json:
     entry = {key: test.get(key) for key in ("id", "outcome", "workload", "precision", "ranks", "backend", "rerun")}
-    entry["notes"] = digest.notes([test])
-    if test.get("sharding"):
-        entry["notes"].insert(0, f"sharding: {test['sharding']}")
+    sharding = [f"sharding: {test['sharding']}"] if test.get("sharding") else []
+    entry["notes"] = [*sharding, *digest.notes([test])]
     if operator := operators.operator(test):
         entry |= {
             "operator": operator,

@@ -132,7 +132,7 @@ class EngineBuilder(_Building[Backend]):
         self.record.backend = self.builder.name
         self.record.arithmetic = self.builder.arithmetic
         if not isinstance(source, Network) and (format_name := blackwell_format((source := Case.of(source)).graph)):
-            self._only_build(source, choices, format_name)
+            self._only_build(Case.of(source), choices, format_name)
         built = self._build(source, choices)
         engine, build = load_engine(self.builder, built, self.precision, choices.get("world", self.world))
         self._engines.append(engine)

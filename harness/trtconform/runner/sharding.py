@@ -61,7 +61,7 @@ def check_before_building(case: Case, samples: list[Sample], judge: Judge) -> No
 def blame(case: Case, sample: Sample, judge: Judge) -> str:
     """For a sample that failed on some rank: a line on whose fault that is, or none. Raises if it is the sharding's."""
     checked = case.original if case.came_sharded else case.shard or case.sharding
-    if not checked or judge.world.size == 1 or judge.searching:
+    if not checked or judge.world.size == 1:
         return ""
     _require_right(case, sample, judge)
     right = "\nThe sharding is right: in float64 the ranks compute what one device does."

@@ -17,11 +17,12 @@ from trtconform.runner.ahead import expecting_ahead
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.decoding import Decoding
 from trtconform.runner.exported import record_export
+from trtconform.runner.failures import Failures
 from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.layers import Watcher
 from trtconform.runner.lifecycle import check_lifecycle
 from trtconform.runner.precision import in_precision
-from trtconform.runner.received import as_received, precision_hint
+from trtconform.runner.received import as_received
 from trtconform.settings import Stage
 from trtconform.sources.resolving import resolved
 from trtconform.tensors import Tensors
@@ -85,8 +86,7 @@ def run_steps(
         _judge_step(case, step, outputs, judge, watcher.judge(step, outputs.values) if watcher else None)
 
     decoding = Decoding(case, judge, judge_step, watched=watcher is not None)
-    problems: dict[int, Mismatch | NotJudged] = {}
-    from_elsewhere = []
+    failures = Failures(case, steps, judge)
     for index, step in decoding.steps(steps):
         result.failed_step = index
         if engine:
@@ -100,23 +100,8 @@ def run_steps(
             else:
                 judge_step(step, outputs, judge)
         except (Mismatch, NotJudged) as problem:
-            problems[index] = problem
-            if (case.outputs or case.engine) and not step.tokens:
-                from_elsewhere.append((step.sample, outputs))
-    wrong = [index for index, problem in problems.items() if isinstance(problem, Mismatch)]
-    of_graph = any(judge.world.allgather(decoding.blamed_graph))
-    cause = ""
-    if wrong and from_elsewhere:
-        cause = precision_hint(case, judge.precision, from_elsewhere)
-    elif (wrong_anywhere := [index for own in judge.world.allgather(wrong) for index in own]) and not of_graph:
-        cause = sharding.blame(case, steps[min(wrong_anywhere)].sample, judge)
-    job.stage("ending")
-
-    if problems:
-        result.failed_step = min(wrong or problems)
-        first = problems[result.failed_step]
-        raise type(first)(f"{first}{_later_failures(judge, steps, wrong)}{cause}", failure=first.failure)
-    result.failed_step = 0
+            failures.add(index, step, outputs, problem)
+    failures.raise_first(cause_is_known=decoding.blamed_graph)
     judge.finish()
     if engine and build_engine and stages:
 
@@ -132,27 +117,13 @@ def _judge_step(case: Case, step: Step, received: Precomputed, judge: Judge, lay
     if case.outputs or case.engine:
         adapt = functools.partial(as_received, outputs=outputs, relative_error=received.relative_error)
     whole = case.unrolled()
-    unwatched = case.layers is not False and not (layers and layers.steps) and (case.outputs or case.engine)
+    unwatched = adapt and case.layers is not False and not (layers and layers.steps)
     if unwatched and whole is case and not (case.tolerances or received.relative_error):
-        facts = (case.graph, case.keep_fp32, judge.precision, step.sample.inputs, outputs, judge.record.arithmetic)
-        layers = wrong_as_one_step(*facts) or layers
+        arithmetic = judge.record.arithmetic
+        wrong = wrong_as_one_step(case.graph, case.keep_fp32, judge.precision, step.sample.inputs, outputs, arithmetic)
+        layers = wrong or layers
     if whole is not case:
         outputs = by_rank(judge.world.allgather(outputs), whole.graph)
     judge.check(whole, step.sample, outputs, adapt=adapt, layers=layers)
     if step.equal_rows and not whole.tolerances:
         judge.check_equal_rows(whole, step.sample, outputs, step.equal_rows)
-
-
-def _later_failures(judge: Judge, steps: Sequence[Step], wrong: Sequence[int]) -> str:
-    """The other samples that fail, and in full each output that the first one had right."""
-    names = list(dict.fromkeys(steps[index].sample.name for index in wrong))
-    if len(names) < 2 or judge.searching:
-        return ""
-    lines = [f"These samples fail too: {', '.join(names[1:])}."]
-    shown = set()
-    for check in judge.record.checks if not judge.record.decoding else ():
-        if not check.passed and check.output not in shown and check.sample != names[0]:
-            lines.append(f"on {check.sample}: {check.message}")
-        if not check.passed:
-            shown.add(check.output)
-    return "\n" + "\n".join(lines)
