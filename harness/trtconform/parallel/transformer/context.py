@@ -14,6 +14,7 @@ import onnx_ir as ir
 from trtconform.errors import ShardingError
 from trtconform.graph import walk
 from trtconform.parallel.placement import RankGraphs
+from trtconform.parallel.transformer.labels import POINTWISE
 from trtconform.parallel.transformer.layers import Layers, tally
 from trtconform.parallel.transformer.propagation import CannotSplit, NodeSplit, Split, from_operand, from_result
 from trtconform.parallel.transformer.rewriting import Plan, Rewriter
@@ -89,7 +90,7 @@ def _query_axis(core: ir.Node, shapes: Shapes) -> Split:
 def _token_axes(
     graph: ir.Graph, shapes: Shapes, layers: Layers, queries: Mapping[ir.Value, Split]
 ) -> dict[ir.Value, Split]:
-    """For the activations that lead to queries. Masks and positions are left out: they are cut where they are used."""
+    """For the activations that lead to queries. Masks and positions are left out: other nodes may need them whole."""
     sources = {value for value in walk.real_inputs(graph) if shapes.dtype(value).is_floating_point()}
     sources |= {node.outputs[0] for node in graph if node in layers.linears or _is_embedding(node, shapes)}
     activations = layers.made_from(sources)
@@ -207,8 +208,24 @@ class _ContextRewriter(Rewriter):
             return whole
         key = (value, wanted, self._tokens)
         if key not in self._parts:
-            self._parts[key] = self._part(whole, len(self.shapes[value]), wanted)
+            self._parts[key] = self._made_in_part(whole, wanted) or self._part(whole, len(self.shapes[value]), wanted)
         return self._parts[key]
+
+    def _made_in_part(self, whole: ir.Value, split: Split) -> ir.Value | None:
+        """This rank's rows of a mask, made from the rows of its operands, so that the whole mask never exists."""
+        node = whole.producer()
+        if node is None or node.op_type not in POINTWISE | {"Expand"} or len(node.outputs) > 1:
+            return None
+        try:
+            needed = from_result(node, 0, split, self.shapes)
+        except CannotSplit:
+            return None
+        operands = [value and self.operand(value, part) for value, part in zip(node.inputs, needed.inputs, strict=True)]
+        if node.op_type == "Expand":
+            operands[1] = self.target_of_part(node, split)
+        part = ir.Value(name=self.names.fresh(f"{whole.name}/shard"))
+        self.op.append(ir.Node("", node.op_type, operands, node.attributes.values(), outputs=[part]))
+        return part
 
     def _part(self, whole: ir.Value, dims: int, split: Split) -> ir.Value:
         def take(source: ir.Value, axis: int) -> ir.Value:

@@ -70,7 +70,7 @@ class Rewriter(abc.ABC):
                 node.replace_input_with(index, self.operand(value, wanted))
         self.splits |= {value: made for value, made in zip(node.outputs, split.outputs, strict=False) if made}
         if node.op_type in ("Reshape", "Expand") and split.outputs and split.outputs[0]:
-            self._ask_for_part(node, split.outputs[0])
+            node.replace_input_with(1, self.target_of_part(node, split.outputs[0]))
 
     @abc.abstractmethod
     def finish(self) -> None:
@@ -144,12 +144,14 @@ class Rewriter(abc.ABC):
                 node, lambda shape: self._with_size(shape, len(axes), axis, lambda size: self.whole_size(size, value))
             )
 
-    def _ask_for_part(self, node: ir.Node, split: Split) -> None:
+    def target_of_part(self, node: ir.Node, split: Split) -> ir.Value:
+        """The shape that a Reshape or an Expand must be given to make this rank's part."""
         target = node.inputs[1]
         assert target is not None
         (dims,) = self.shapes[target]
         axis = split.axis - (len(self.shapes[node.outputs[0]]) - dims)
         sizes = self.shapes.integers(node, 1)
         # Reshape works out a 0 or a -1 by itself, and Expand a 1.
-        if axis >= 0 and (sizes is None or sizes[axis] > 1):
-            node.replace_input_with(1, self._with_size(target, dims, axis, lambda size: self.part_size(size, split)))
+        if axis < 0 or (sizes is not None and sizes[axis] <= 1):
+            return target
+        return self._with_size(target, dims, axis, lambda size: self.part_size(size, split))
