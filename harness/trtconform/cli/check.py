@@ -49,6 +49,9 @@ def check(options: argparse.Namespace) -> int:
         backend = "cpu" if spec.outputs else choice.resolve(options.backend)
         results = Results(environment.describe(backend))
         precision_given = bool(options.precision) or options.model.lower().endswith(".toml")
+        runners = {name: stack.enter_context(Runner(name)) for name in (backend, BUILD_ONLY)}
+        if backend == "tensorrt" and not (spec.engine or spec.shard or spec.ranks):  # it starts while the model is read
+            runners[backend].executor(spec.precisions[0]).warm_up()
         model = open_model(spec, backend, precision_given=precision_given)
 
         if options.no_gpu_sharing and not model.outputs:
@@ -56,7 +59,6 @@ def check(options: argparse.Namespace) -> int:
         tests = _tests(model, backend, builds=not options.no_build)
         results.tests = [_entry(model, test, None, options) for test in tests]
         views.publish(results, folder)
-        runners = {name: stack.enter_context(Runner(name)) for name in {test.backend for test in tests}}
         codes = set()
         for index, test in enumerate(tests):
             result, code = _run(runners[test.backend], model, test, options)
