@@ -148,9 +148,13 @@ class EngineBuilder(_Building[Backend]):
             f"{case.name} is {outcome}: {format_name} needs a Blackwell GPU, and trtconform only builds it."
         )
 
-    def watched(self, case: Case) -> Engine:
+    def watched_plan(self, case: Case) -> Built:
+        """The plan of `watched`."""
+        return build_plan(self.builder, case, self.precision, self.world, workspace=self.workspace, watched=True)
+
+    def watched(self, case: Case, built: Built | None = None) -> Engine:
         """A twin of a case's engine that hands over its inner tensors. It is not among the recorded builds."""
-        built = build_plan(self.builder, case, self.precision, self.world, workspace=self.workspace, watched=True)
+        built = built or self.watched_plan(case)
         self._engines.append(load_engine(self.builder, built, self.precision, self.world)[0])
         return self._engines[-1]
 
