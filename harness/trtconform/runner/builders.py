@@ -131,9 +131,10 @@ class EngineBuilder(_Building[Backend]):
             return self.load(Path(source.engine), source.name)
         self.record.backend = self.builder.name
         self.record.arithmetic = self.builder.arithmetic
-        if not isinstance(source, Network) and (format_name := blackwell_format((source := Case.of(source)).graph)):
-            self._only_build(Case.of(source), choices, format_name)
-        built = self._build(source, choices)
+        case = Case.of(source)
+        if not isinstance(source, Network) and (format_name := blackwell_format(case.graph)):
+            self._only_build(case, choices, format_name)
+        built = self._build(case, choices)
         engine, build = load_engine(self.builder, built, self.precision, choices.get("world", self.world))
         self._engines.append(engine)
         self._keep(build)
