@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import trtconform
 from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import FINDINGS
 from trtconform import Precision, retype, tensors
@@ -55,13 +56,12 @@ def test_a_generated_graph_is_valid_and_tells_a_sound_engine_from_a_wrong_one(se
     types = Signature.of(retype(whole.graph, recipe.precision, keep_fp32=whole.keep_fp32).graph).outputs
     fused = dict(zip(types, session.run(None, dict(whole.samples[0].inputs)), strict=True))
 
-    def judged(change):
-        outputs = {name: tensors.convert(change(values), types[name].dtype) for name, values in fused.items()}
-        return run_on_cpu(whole.replace(outputs=[Precomputed(outputs)]), recipe.precision)
-
-    sound = judged(lambda values: values)
-    assert not sound.failed, f"{recipe}: {sound}"
-    assert not sound.passed or judged(lambda values: 1.5 * values + 1).failed, str(recipe)
+    sound = {name: tensors.convert(values, types[name].dtype) for name, values in fused.items()}
+    wrong = {name: tensors.convert(1.5 * values + 1, types[name].dtype) for name, values in fused.items()}
+    twice = whole.replace(steps=2 * [trtconform.Step(whole.samples[0])], outputs=[*map(Precomputed, (sound, wrong))])
+    result = run_on_cpu(twice, recipe.precision)
+    first_wrong_step = result.failed_step if result.failed else None
+    assert first_wrong_step == 1 or (result.status, result.failed_step) == (Status.NOT_JUDGED, 0), f"{recipe}: {result}"
 
 
 def test_the_graphs_vary_and_are_the_same_in_every_process():

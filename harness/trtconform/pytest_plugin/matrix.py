@@ -104,19 +104,31 @@ def exists(item: pytest.Item) -> bool:
     )
 
 
+def _runs_on(item: pytest.Item, requested: tuple[int, ...]) -> int:
+    """``conforms`` starts ranks of its own: as many as its case came sharded for, or any if that has a sharding."""
+    if "conforms" in getattr(item, "fixturenames", ()) and hasattr(item, "callspec"):
+        from trtconform.case import Case
+
+        for case in item.callspec.params.values():
+            if isinstance(case, Case):
+                return max(requested) if case.sharding or case.shard else case.ranks
+    return ranks_of(item) or 1
+
+
 def select(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Leave out the rank counts that were not asked for, or that the launcher did not start."""
     requested = _requested(config)
     if requested is None or config.stash.get(IS_RANK, False):
         return
-    wanted = {item: (ranks_of(item) or 1) in requested or not uses_trtconform(item) for item in items}
+    counts = {item: _runs_on(item, requested) for item in items}
+    wanted = {item: counts[item] in requested or not uses_trtconform(item) for item in items}
     dropped = [item for item in items if not wanted[item]]
     items[:] = [item for item in items if wanted[item]]
     config.hook.pytest_deselected(items=dropped)
 
     pool = config.stash.get(LAUNCHED_POOL, None)
-    present = {ranks_of(item) or 1 for item in items}
-    others = Counter(ranks_of(item) or 1 for item in dropped)
+    present = {counts[item] for item in items}
+    others = Counter(counts[item] for item in dropped)
     if pool and pool.size not in present and max(others, default=1) > 1:
         raise pytest.UsageError(
             f"the launcher started {pool.size} ranks, but these tests run on {' or '.join(map(str, sorted(others)))}. "
