@@ -98,7 +98,11 @@ class Project:
             shutil.copy(CHECKOUT / name, self.folder)
 
     def start(self, command, environment=None):
-        quick = {"PYTEST_ADDOPTS": "-p no:hypothesispytest --color=no", "COLUMNS": "200", "TEST_PROJECT": self.mark}
+        quick = {
+            "PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:anyio --color=no",
+            "COLUMNS": "200",
+            "TEST_PROJECT": self.mark,
+        }
         output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (a pipe would wait for leaked processes)
         process = subprocess.Popen(
             command,

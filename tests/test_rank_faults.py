@@ -33,14 +33,16 @@ def setup(request):
 
 
 @pytest.fixture
-def ranks(project, setup):
+def ranks(project, setup, request):
     library = setup.partition("-")[0]
     mpi = find_mpi(library)
     launched = setup.endswith("mpirun")
+    # Where new interpreters are dear, the launcher's ranks are taken over without a collection apart.
+    at_once = ["--trtconform-ranks=2"] if launched and request.node.get_closest_marker("fresh") else []
 
     def run(body, *arguments):
         project.write("test_it.py", HEAD + body + TAIL)
-        result = project.pytest(*arguments, mpi=mpi, launch=2 if launched else 0)
+        result = project.pytest(*arguments, *at_once, mpi=mpi, launch=2 if launched else 0)
         assert result.code != 0
         assert result.results["exit_code"] == 1
         assert result.output.count("test session starts") == 1

@@ -53,7 +53,7 @@ def preload():
 
     # pytest warns of plugins that it has not imported itself.
     with contextlib.redirect_stdout(io.StringIO()):
-        pytest.main(["-VV", "--noconftest", f"--config-file={os.devnull}", "-p", "no:hypothesispytest"])
+        pytest.main(["-VV", "--noconftest", f"--config-file={os.devnull}", "-pno:hypothesispytest", "-pno:anyio"])
     for name in PRELOADED:
         importlib.import_module(name)
     assert not sys.modules.keys() & NOT_TO_BE_FORKED

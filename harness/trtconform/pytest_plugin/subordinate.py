@@ -1,5 +1,7 @@
 """A pytest that another pytest has started with its own arguments: a rank, or the probe. It writes no report."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Generator
@@ -66,5 +68,6 @@ class Subordinate:
     @classmethod
     def main(cls) -> int:
         client = RankClient()
+        atexit.register(gc.freeze)  # Collecting garbage is most of what an exit costs.
         start = client.next_order()
         return cls(client, start).run() if start else 0
