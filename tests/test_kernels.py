@@ -14,7 +14,7 @@ from trtconform import Precision, check_plugin, tensors
 from trtconform.backends import machine
 from trtconform.backends.tensorrt.types import type_name
 from trtconform.compare.assess import assess
-from trtconform.tools.contract.trials import make_trials
+from trtconform.tools.contract.trials import TrialMaker
 
 DEVICE = "cuda" if machine.gpus() else "cpu"
 if DEVICE == "cpu":
@@ -33,6 +33,11 @@ def addresses(*operands):
     return [each.data_ptr() or 16 for each in operands]  # an empty tensor has none
 
 
+def trial_of(plugin, operands, fields, precision):
+    (trial,), _ = TrialMaker(plugin, fields, precision, (), (), by_budget=True).trials([operands])
+    return trial
+
+
 def unwritten(shape, dtype):
     return on_device(tensors.unwritten(shape, np.dtype(dtype)))
 
@@ -47,7 +52,7 @@ def test_flash_attention(kind, batch, length, head_size, causal):
     from fixtures.plugins.flash.kernel import attend
 
     shape, fields = (batch, 2, length, head_size), flash.flash_fields(2, head_size, causal)
-    (trial,) = make_trials(flash.FLASH_ATTENTION, [flash.operands(shape)], fields, kind, (), by_budget=True)
+    trial = trial_of(flash.FLASH_ATTENTION, flash.operands(shape), fields, kind)
     result = unwritten(shape, kind.dtype)
     operands = [*map(on_device, trial.inputs), result]
     attend(addresses(*operands), type_name(kind.dtype), shape, fields["softmax_scale"], causal, 0)
@@ -63,7 +68,7 @@ def test_flash_attention(kind, batch, length, head_size, causal):
 def test_scatter_add(kind, nodes, edges, width):
     from fixtures.plugins.scatter.kernel import scatter_add
 
-    (trial,) = make_trials(scatter.SCATTER_ADD, [scatter.operands(nodes, edges, width)], {}, kind, (), by_budget=True)
+    trial = trial_of(scatter.SCATTER_ADD, scatter.operands(nodes, edges, width), {}, kind)
     (table, sources, indices), counts = map(on_device, trial.inputs), unwritten((nodes, 1), np.int64)
     scratch = unwritten((nodes, width), np.float32)
     scatter_add(addresses(table, sources, indices, counts, scratch), type_name(kind.dtype), nodes, edges, width, 0)
