@@ -68,11 +68,12 @@ def score(path, precision, options):
     trials = layer_faults.Trials(graph, inputs, trace, devices.choose(graph.model, inputs))
     sound = trials.sound
     record = {"seconds to judge": time.monotonic() - begun, "kernels": len(trace.kernels), "steps": len(sound.steps)}
-    verdict = judge(case.graph, inputs, trace.outputs, precision).with_layers(sound)
+    by_outputs = judge(case.graph, inputs, trace.outputs, precision)
+    verdict = by_outputs.with_layers(sound)
     record |= {
         "message": "" if verdict.passed and verdict.headroom >= 0 else str(verdict),
         "passed": verdict.passed,
-        "output usage": min(1e9, 1 - verdict.headroom),
+        "output usage": min(1e9, 1 - by_outputs.headroom),
         "share": sound.share,
         "usage": min(1e9, 1 - sound.headroom),
         "wrong": sound.first_wrong is not None,
@@ -132,6 +133,8 @@ def report(records):
             print("| " + " | ".join(map(str, cells)) + " |")
     for precision in PRECISIONS:
         faults = [fault for record in ran if record["precision"] == precision for fault in record["faults"]]
+        if not faults:
+            continue
         built = [fault for fault in faults if fault.get("built")]
         print(f"\n{precision}: {len(faults)} faults, {sum(fault['caught'] for fault in faults)} caught, ", end="")
         print(f"{sum(fault['located'] for fault in faults)} located; of the {len(built)} wrong engines, ", end="")

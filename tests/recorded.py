@@ -41,6 +41,22 @@ def transformer():
     return Case("transformer", op.model({"y": [2, 16, 64]}), [Sample("normal", {"x": seeded.normal("x", (2, 16, 64))})])
 
 
+def int8_products(offset):
+    """With an offset, all terms of a sum have one sign."""
+    op = GraphBuilder("int8_products", opset=21)
+    zero = np.zeros((), np.int8)
+    x = op.input("x", [32, 96])
+    for name in ("first", "second"):
+        steps = np.rint(seeded.normal(name, (96, 96), 20) + offset).astype(np.int8)
+        scales = (2**-9 * (1 + np.arange(96) / 128)).astype(np.float32)
+        weights = op("DequantizeLinear", steps, scales, np.zeros(96, np.int8), axis=1)
+        quantized = op("QuantizeLinear", x, 2**-5, zero, name=f"{name}/q")
+        product = op("MatMul", op("DequantizeLinear", quantized, 2**-5, zero, name=f"{name}/dq"), weights, name=name)
+        x = op("LayerNormalization", op("Add", x, product), np.ones(96, np.float32), name=f"{name}/norm")
+    sample = Sample("normal", {"x": seeded.normal("x", (32, 96)) + offset / 30})
+    return Case("int8_products", op.model({x: [32, 96]}), [sample])
+
+
 def finding(name):
     return next(found for found in FINDINGS if found.name == name).case(faulty=True)
 
@@ -48,6 +64,8 @@ def finding(name):
 RUNS = {
     "transformer": (transformer, Precision.BF16),
     "group_norm": (lambda: finding("group_norm_of_96_channels"), Precision.FP16),
+    "int8_products": (lambda: int8_products(0), Precision.FP16),
+    "int8_overflow": (lambda: int8_products(30), Precision.FP16),
 }
 
 

@@ -1,6 +1,10 @@
 """Judging a case's engine kernel by kernel, on a twin that hands over its inner tensors."""
 
+import contextlib
 import dataclasses
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -8,24 +12,71 @@ import onnx_ir as ir
 from trtconform import tensors
 from trtconform._util import progress, resources
 from trtconform.backends.base import Trace
-from trtconform.case import Case, Step
-from trtconform.errors import BuildError, RunError
+from trtconform.case import Case, Sample, Step
+from trtconform.errors import BuildError, InputError, RunError
 from trtconform.execution import job
-from trtconform.graph import walk
+from trtconform.graph import saving, walk
 from trtconform.graph.retype import retype
 from trtconform.layers import LayersVerdict, of_ranks
 from trtconform.parallel.collectives import OP_TYPE, collectives
 from trtconform.reference.against import SourceSteps
-from trtconform.reference.layers.blocks import TooManyScores
+from trtconform.reference.layers.blocks import MOST_SCORES, TooManyScores
 from trtconform.reference.layers.exchanges import between_exchanges, with_exchanges
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_trace
+from trtconform.reference.oracle import devices
+from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
 from trtconform.reference.sharding.exchanges import with_collectives
+from trtconform.runner.build import Built
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.placed import PlacedEngine
 
 _SHARE_OF_MEMORY = 32
 """The inner tensors of one run may take the host's memory divided by this. They are judged in float64."""
+
+
+_BYTES_TO_BUILD_TWICE = 24
+"""For each weight, at most."""
+_LONG_INPUTS = 1 << 24
+
+
+@contextlib.contextmanager
+def building_twin(case: Case, build_engine: EngineBuilder) -> Iterator[Future[Built] | None]:
+    """While the block builds and loads the engine of a large model, a thread builds the plan of its watched twin."""
+    if not _is_wanted(case, build_engine) or not _can_build_twice(case, build_engine):
+        yield None
+        return
+    with ThreadPoolExecutor(1, "twin") as pool:
+        yield pool.submit(build_engine.watched_plan, case)
+
+
+def _is_wanted(case: Case, build_engine: EngineBuilder) -> bool:
+    return build_engine.builder.watches_by_default if case.layers is None else case.layers
+
+
+def _can_build_twice(case: Case, build_engine: EngineBuilder) -> bool:
+    """A user's plugins are not called from a thread, nor is MPI. A builder that times kernels gets a quiet GPU."""
+    builder = build_engine.builder
+    if case.engine or case.plugins or build_engine.world.size > 1 or "tensorrt" not in builder.identity():
+        return False
+    from trtconform.backends.tensorrt import compat
+
+    if compat.TIMES_TACTICS or not devices.is_heavy(case.graph, {}) or builder.why_not_watched(case.graph):
+        return False
+    return _BYTES_TO_BUILD_TWICE * sum(tensor.size for _, tensor in saving.weights(case.graph)) < resources.memory()
+
+
+def _too_many_scores(model: ir.Model, sample: Sample) -> str | None:
+    """With large inputs, the kernels before an attention take long to judge. So its size is looked at first."""
+    if sum(math.prod(array.shape) for array in sample.inputs.values()) < _LONG_INPUTS:
+        return None
+    run = DryRun(model)
+    ports = run.signature.inputs
+    with contextlib.suppress(NeedsValues, BuildError, InputError):
+        run.shapes({name: Hollow(tuple(sample.inputs[name].shape), port.dtype) for name, port in ports.items()})
+    if run.largest_node <= 2 * MOST_SCORES[True]:
+        return None
+    return f"on the sample {sample.name}, an attention has more than {MOST_SCORES[True]:,} scores"
 
 
 class _Run(NamedTuple):
@@ -42,7 +93,7 @@ class Watcher:
     Each rank judges its own kernels, and what each collective delivers from what the ranks sent.
     """
 
-    def __init__(self, case: Case, build_engine: EngineBuilder) -> None:
+    def __init__(self, case: Case, build_engine: EngineBuilder, twin: Future[Built] | None = None) -> None:
         self._case = case
         self._precision = build_engine.precision
         self._world = build_engine.world
@@ -59,7 +110,7 @@ class Watcher:
         if self._obstacle:
             return
         try:
-            self._engine = PlacedEngine.of(build_engine.watched(case))
+            self._engine = PlacedEngine.of(build_engine.watched(case, twin.result() if twin else None))
         except (BuildError, RunError) as error:
             self._obstacle = f"its watched twin could not be made: {error}"
             return
@@ -68,10 +119,9 @@ class Watcher:
         self._outputs = [walk.name_of(value) for value in model.graph.outputs]
 
     @classmethod
-    def wanted(cls, case: Case, build_engine: EngineBuilder) -> "Watcher | None":
+    def wanted(cls, case: Case, build_engine: EngineBuilder, twin: Future[Built] | None = None) -> "Watcher | None":
         """None unless the case asks for it, or leaves it to a backend that watches by default."""
-        wanted = build_engine.builder.watches_by_default if case.layers is None else case.layers
-        return cls(case, build_engine) if wanted else None
+        return cls(case, build_engine, twin) if _is_wanted(case, build_engine) else None
 
     def run(self, step: Step) -> None:
         """Every step has to be run, in order: a kernel may be wrong only after other shapes. All ranks call this."""
@@ -81,6 +131,9 @@ class Watcher:
         job.stage("running")
         inputs = self._engine.split(step.sample.inputs)
         most_bytes = resources.memory() // _SHARE_OF_MEMORY // self._world.local.size
+        self._obstacle = self._first(_too_many_scores(self._case.graph, step.sample))
+        if self._obstacle:
+            return
         trace = None
         problem = None
         try:

@@ -15,6 +15,8 @@ from trtconform import tensors
 
 _LOGICAL = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "invert": "logical_not"}
 _RENAMED = {"power": "pow", "equal": "eq", "rint": "round"} | _LOGICAL
+_TAKE_NUMBERS = frozenset({"add", "subtract", "multiply"})
+"""A number need not be sent to the device for these."""
 Axes = int | tuple[int, ...] | None
 
 
@@ -35,10 +37,17 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options:
             return NotImplemented
-        operands = [self._beside(operand) for operand in inputs]
+        torch = sys.modules["torch"]
+        takes_numbers = ufunc.__name__ in _TAKE_NUMBERS
+        operands = [
+            torch.tensor(item, dtype=torch.float64)
+            if takes_numbers and isinstance(item, int | float)
+            else self._beside(item)
+            for item in inputs
+        ]
         if ufunc.__name__ not in _LOGICAL:
             operands = [operand.double() for operand in operands]
-        return DeviceArray(getattr(sys.modules["torch"], _RENAMED.get(ufunc.__name__, ufunc.__name__))(*operands))
+        return DeviceArray(getattr(torch, _RENAMED.get(ufunc.__name__, ufunc.__name__))(*operands))
 
     def __array_function__(self, function: Callable[..., Any], types: Any, arguments: Any, options: Any) -> Any:
         if own := getattr(self, f"_{function.__name__}", None):

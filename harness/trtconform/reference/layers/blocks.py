@@ -16,7 +16,7 @@ Compute = Callable[[Sequence[Estimate]], list[Estimate]]
 
 BLOCK = {False: 1 << 20, True: 1 << 24}
 """The elements of one block, on the host and on a GPU."""
-_MOST_SCORES = {False: 1 << 30, True: 1 << 34}
+MOST_SCORES = {False: 1 << 30, True: 1 << 34}
 """Beyond so many in one attention, judging it would take minutes."""
 _LEAST_ROWS = 16
 
@@ -94,8 +94,8 @@ def _begin(inputs: Sequence[Estimate], compute: Compute) -> list[Estimate]:
     on_gpu = isinstance(queries, DeviceArray)
     if size <= 2 * BLOCK[on_gpu] or shape[-2] <= _LEAST_ROWS:
         return compute(inputs)
-    if size > _MOST_SCORES[on_gpu]:
-        raise TooManyScores(f"an attention has {size:,} scores, and the limit is {_MOST_SCORES[on_gpu]:,}")
+    if size > MOST_SCORES[on_gpu]:
+        raise TooManyScores(f"an attention has {size:,} scores, and the limit is {MOST_SCORES[on_gpu]:,}")
     rows = max(_LEAST_ROWS, BLOCK[on_gpu] * shape[-2] // size)
     return [Estimate(Scores(shape, rows, lambda start: compute([_rows(inputs[0], start, rows), inputs[1]])[0]))]
 

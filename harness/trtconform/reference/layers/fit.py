@@ -51,6 +51,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
     with np.errstate(all="ignore"):
         deviation = as_array(got - wanted)
         if expected.unrounded:
+            wanted = expected.unrounded.values
             deviation = as_array(expected.unrounded.excess(got))
             noise = expected.unrounded.noise + FP32_ROUNDING
         misplaced = np.zeros((), bool)

@@ -30,9 +30,10 @@ from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.fit import RMS_LIMIT
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.layouts import Layout, layouts
-from trtconform.reference.layers.ledger import Ledger
+from trtconform.reference.layers.ledger import Entry, Ledger
 from trtconform.reference.layers.noise import RESHAPES
 from trtconform.reference.layers.suspects import Suspect, are_harmless
+from trtconform.reference.layers.unscaled import Scaling, scaling_of
 from trtconform.reference.oracle.devices import Device
 
 _SAME = 0.15
@@ -56,9 +57,11 @@ class _Match:
     array: np.ndarray
     """The engine's whole tensor."""
     shape: tuple[int, ...]
+    scaling: Scaling | None
 
     def take(self) -> np.ndarray:
-        return self.layout.take(self.array, self.shape)
+        part = self.layout.take(self.array, self.shape)
+        return self.scaling.applied(part) if self.scaling else part
 
 
 class KernelSearch:
@@ -74,6 +77,7 @@ class KernelSearch:
         self._suspects: dict[ir.Value, Suspect] = {}
         """Oldest first."""
         self._writers: dict[ir.Value, int] = {}
+        self._unscaled: frozenset[ir.Value] = frozenset()
         self._kernel = 0
         self._named: dict[str, list[ir.Node]] = defaultdict(list)
         for node in graph.order:
@@ -135,14 +139,26 @@ class KernelSearch:
             computing = [node for node in entry.nodes if node in self._graph.arithmetic_nodes]
             involved = {index for node in computing for index in runs[node] if index < writer} | {writer}
             names = tuple(kernels[index].name for index in sorted(involved) if index >= 0)
-            steps.append(dataclasses.replace(entry.step, kernels=names))
+            steps.append(dataclasses.replace(self._with_scales(entry), kernels=names))
         return self.ledger.verdict([*steps, *self._misshapen])
+
+    def _with_scales(self, entry: Entry) -> StepVerdict:
+        """A step that starts from unscaled sums applies their scales, so a fault in it may be one of those nodes."""
+        step = entry.step
+        sources = dict.fromkeys(source for node in entry.nodes for source in self._graph.sources[node])
+        for source in sources if step.status == "wrong" else ():
+            if source in self._unscaled and source in self.ledger:
+                earlier = self.ledger.entries[source].step
+                step = dataclasses.replace(
+                    step, nodes=earlier.nodes + step.nodes, operators=earlier.operators + step.operators
+                )
+        return step
 
     def _nodes_of(self, kernel: KernelTrace) -> list[ir.Node]:
         return list(dict.fromkeys(node for name in kernel.nodes for node in self._named.get(name, ())))
 
     def _candidates(self, ledger: Ledger, own: Sequence[ir.Node]) -> list[ir.Value]:
-        """The results of a kernel's nodes, of those just before, and of the nodes that only move these on."""
+        """The results of a kernel's nodes, of those just before, and of the nodes that move or quantize these."""
         graph = self._graph
         results = [value for node in own for value in walk.results(node)]
         before = graph.nodes_before([value for value in results if value not in ledger], ledger)
@@ -152,7 +168,7 @@ class KernelSearch:
         found = dict.fromkeys(results)
         for value in results:
             for user, index in value.uses():
-                moves = index == 0 and user.op_type in (*RESHAPES, "Transpose")
+                moves = index == 0 and user.op_type in (*RESHAPES, "Transpose", "QuantizeLinear")
                 if moves and user in graph.order and user.outputs[0] not in found:
                     found[user.outputs[0]] = None
                     results.append(user.outputs[0])
@@ -163,9 +179,14 @@ class KernelSearch:
             if not 0 < ledger.size(value) <= array.size:
                 continue
             wanted = ledger.estimate(value).values
-            if tensors.is_float(wanted.dtype) == tensors.is_float(array.dtype):
-                for closest, plain in layouts(array, wanted):
-                    yield _Match(value, closest, array, wanted.shape), _Match(value, plain, array, wanted.shape)
+            is_like = _kind(wanted.dtype) == _kind(array.dtype)
+            forms: list[tuple[np.ndarray, Scaling | None]] = [(wanted, None)] if is_like else []
+            if array.itemsize > 1 and (scaling := scaling_of(ledger, value, wanted.shape)):
+                forms.append((scaling.undone(wanted), scaling))
+            for form, scaling in forms:
+                for closest, plain in layouts(array, form):
+                    match = _Match(value, closest, array, wanted.shape, scaling)
+                    yield match, dataclasses.replace(match, layout=plain)
 
     def _closest(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> list[_Match]:
         """Best first. Of equally good ones the largest, and then the earliest in the graph."""
@@ -219,6 +240,7 @@ class KernelSearch:
                 elif ledger.fit(value, part).passed:
                     self._adopt(ledger)
                     self._accept(value, part)
+                    self._amend(match)
                     return match.layout
             # A suspect goes only for a better fit, and not because a longer step has a wider budget.
             nearest = min([nearest, *(match.layout.distance for match in closest[:1])])
@@ -246,6 +268,7 @@ class KernelSearch:
         if not alike and _is_reordered(part, expected):
             return None
         ledger.enter(value, part)
+        self._amend(match)
         self._suspects[value] = Suspect(
             alike,
             begins=any(self._graph.depends(node.outputs[0], value) for node in own),
@@ -254,6 +277,12 @@ class KernelSearch:
         )
         self._writers[value] = self._kernel
         return match.layout
+
+    def _amend(self, match: _Match) -> None:
+        if match.scaling:
+            self._unscaled |= {match.value}
+            entry = self.ledger.entries[match.value]
+            self.ledger.assume(match.value, match.scaling.amended(entry, self._graph.types.get(match.value)))
 
     def _enter_outputs(self, names: Iterable[str]) -> None:
         for value in sorted((self._graph.values[name] for name in sorted(names)), key=self._graph.position):
@@ -340,6 +369,11 @@ def _is_reordered(array: np.ndarray, expected: Estimate) -> bool:
     noise = 0.0 if expected.noise is None else np.asarray(expected.noise).flat[places].max()
     differences = np.sort(array.astype(np.float64), None)[extremes] - values[places]
     return bool((np.abs(differences) <= RMS_LIMIT * noise).all())
+
+
+def _kind(dtype: np.dtype) -> tuple[bool, bool]:
+    """Whether it is a float type, and whether one of 8 bits. Only tensors of one kind can be the same."""
+    return tensors.is_float(dtype), tensors.is_float(dtype) and dtype.itemsize == 1
 
 
 def _is_filled(array: np.ndarray, parts: Sequence[Layout]) -> bool:

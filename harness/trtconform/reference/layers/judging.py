@@ -1,6 +1,7 @@
 """Judging an engine's inner tensors, whether their names in the graph are known or not."""
 
 from trtconform import tensors
+from trtconform._util import resources
 from trtconform.backends.base import Trace
 from trtconform.errors import InputError
 from trtconform.layers import LayersVerdict
@@ -10,6 +11,9 @@ from trtconform.reference.layers.identify import KernelSearch
 from trtconform.reference.layers.ledger import Ledger
 from trtconform.reference.oracle import devices
 
+_BYTES_PER_VALUE = 128
+"""What judging a step takes for each value of its result, with the noise and the temporaries."""
+
 
 def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
     """Judge one watched run of an engine that was built from `graph`."""
@@ -18,7 +22,11 @@ def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> Laye
     if not any(kernel.tensors for kernel in trace.kernels):
         return LayersVerdict(note="the engine handed over none of its tensors")
 
+    largest = max(array.size for kernel in trace.kernels for array in kernel.tensors.values())
+
     def judge(device: devices.Device) -> LayersVerdict:
+        if device is devices.HOST and largest * _BYTES_PER_VALUE > resources.memory():
+            raise MemoryError
         search = KernelSearch(graph, inputs, trace, device)
         for index in range(len(trace.kernels)):
             search.visit(index)

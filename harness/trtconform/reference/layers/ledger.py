@@ -54,6 +54,7 @@ class Ledger:
         self._inputs = {graph.values[name]: array for name, array in graph.signature.conform(inputs).items()}
         self._recent: dict[ir.Value, Estimate] = {}
         self._bytes = 0
+        self._last_fit: tuple[np.ndarray, Estimate, Fit] | None = None
         self._saturates = False
 
     def __contains__(self, value: object) -> bool:
@@ -65,6 +66,8 @@ class Ledger:
 
     def size(self, value: ir.Value) -> int:
         """How many elements a tensor has. It may be too many to ask for them."""
+        if value in self.entries:
+            return self.entries[value].array.size
         return int(getattr(self._lookup(value).values, "size", 0))
 
     def expect(self, value: ir.Value) -> Estimate:
@@ -73,7 +76,10 @@ class Ledger:
 
     def fit(self, value: ir.Value, array: np.ndarray) -> Fit:
         """How well `array` would do as this tensor."""
-        return fit(self._widened(array), self.expect(value), self.graph.types.get(value))
+        expected = self.expect(value)
+        if not (self._last_fit and self._last_fit[0] is array and self._last_fit[1] is expected):
+            self._last_fit = (array, expected, fit(self._widened(array), expected, self.graph.types.get(value)))
+        return self._last_fit[2]
 
     def enter(self, value: ir.Value, array: np.ndarray, kernels: Sequence[str] = ()) -> StepVerdict:
         """Judge the step that ends in this tensor. Later steps start from `array`, whether it is right or not."""
@@ -87,7 +93,7 @@ class Ledger:
             return dataclasses.replace(step, status="wrong", usage=np.inf, problem=problem)
         if not array.size:
             return step
-        found = fit(self._widened(array), expected, self.graph.types.get(value))
+        found = self.fit(value, array)
         products = sum(node.op_type in PRODUCTS for node in nodes)
         step = dataclasses.replace(
             step,
@@ -110,6 +116,7 @@ class Ledger:
     def assume(self, value: ir.Value, entry: Entry) -> None:
         """Have later steps start from this entry."""
         self.entries[value] = entry
+        self._last_fit = None
         self._forget([value])
 
     def without(self, values: Sequence[ir.Value]) -> Self:

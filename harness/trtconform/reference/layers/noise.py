@@ -330,11 +330,12 @@ def _shared_error(call: _Call) -> float:
     return float(np.fmin(relative, 8 * call.rounding)) / 2
 
 
-def _is_dequantized(value: ir.Value | None) -> bool:
+def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
+    """The DequantizeLinear that makes a tensor, which may have been reshaped or transposed since."""
     node = value.producer() if value else None
     if node is not None and node.op_type in (*RESHAPES, "Transpose"):
-        return _is_dequantized(node.inputs[0])
-    return node is not None and node.op_type == "DequantizeLinear"
+        return dequantizer_of(node.inputs[0])
+    return node if node is not None and node.op_type == "DequantizeLinear" else None
 
 
 def _product(call: _Call) -> Any:
@@ -350,7 +351,7 @@ def _product(call: _Call) -> Any:
     accumulation = max(accumulation, _accumulation(call, terms))
     if call.tf32 and call.rounding == FP32_ROUNDING:
         accumulation += _TF32_ROUNDING**2
-    if any(map(_is_dequantized, call.operator.inputs[:2])):
+    if any(dequantizer_of(operand) is not None for operand in call.operator.inputs[:2]):
         accumulation += _QUANTIZED_SUM**2
     folding = call.rounding**2 if len(call.noisy) < 2 else 0  # a scale may be folded into the weights
     has_bias = len(call.values) > 2 and call.values[2] is not None

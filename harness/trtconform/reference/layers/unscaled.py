@@ -1,0 +1,60 @@
+"""TensorRT may write a quantized product as plain sums, and leave its scales and its bias to the next kernel."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconform.reference.layers.ledger import Entry, Ledger
+from trtconform.reference.layers.noise import dequantizer_of
+from trtconform.reference.layers.operators import rounding_of, underflow_of
+
+_MOST_LOST = 0.005
+"""The share of a product of two scales that may be lost, where that is a subnormal number."""
+
+
+class Scaling(NamedTuple):
+    """What turns such a sum into the graph's tensor."""
+
+    factor: np.ndarray
+    offset: Any
+
+    def applied(self, sums: np.ndarray) -> np.ndarray:
+        return (sums.astype(np.float64) * self.factor + self.offset).astype(np.float32)
+
+    def undone(self, values: Any) -> Any:
+        return (values - self.offset) / self.factor
+
+    def amended(self, entry: Entry, dtype: ir.DataType | None) -> Entry:
+        """The entry of a tensor that was made so. The next kernel has yet to round the factor, and then the product."""
+        scaled = np.nan_to_num(np.abs(entry.array - self.offset), posinf=0)
+        lost = np.minimum(underflow_of(dtype) / np.abs(self.factor), _MOST_LOST)
+        noise = np.maximum(0 if entry.noise is None else entry.noise, scaled * (2 * rounding_of(dtype) + lost))
+        step = entry.step
+        if step.status == "wrong" and np.isinf(entry.array).any():
+            cause = "The kernel stores its sums without their scales, and they overflow"
+            step = dataclasses.replace(step, problem=f"{step.problem}. {cause}")
+        return dataclasses.replace(entry, noise=noise.astype(np.float32), step=step)
+
+
+def scaling_of(ledger: Ledger, value: ir.Value, shape: tuple[int, ...]) -> Scaling | None:
+    """None unless `value`, of this shape, is a product of two operands with one scale each, or one for each channel."""
+    node = value.producer()
+    if node is None or node.op_type not in ("MatMul", "Gemm", "Conv") or len(shape) < 2:
+        return None
+    attributes = ledger.graph.operators[node].attributes
+    by_channel = (-1, *[1] * (len(shape) - 2)) if node.op_type == "Conv" else (-1,)
+    factor = np.array(attributes.get("alpha", 1.0))
+    for operand, channels in zip(node.inputs, (1, shape[-len(by_channel)]), strict=False):
+        source = dequantizer_of(operand)
+        if source is None or source.inputs[1] is None:
+            return None
+        scale = np.asarray(ledger.estimate(source.inputs[1]).values)
+        if scale.size not in (1, channels) or not scale.all():
+            return None
+        factor = factor * scale.reshape(by_channel)
+    if len(node.inputs) < 3 or node.inputs[2] is None:
+        return Scaling(factor, 0.0)
+    bias = np.asarray(ledger.estimate(node.inputs[2]).values) * attributes.get("beta", 1.0)
+    return Scaling(factor, bias.reshape(by_channel) if node.op_type == "Conv" else bias)
