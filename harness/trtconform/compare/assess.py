@@ -146,7 +146,8 @@ class _Rule:
             if not found.passed:
                 patterns = [f"pattern: {pattern}" for pattern in self._patterns(found, which, rows, view)]
                 problems = (*self._excess(found, which, view), *unwritten_line(actual), *patterns)
-                return OutputVerdict(name, problems, usage, error=error)
+                chaotic = view.budget is not None and view.budget.chaotic
+                return OutputVerdict(name, problems, usage, error=error, chaotic=chaotic)
         return OutputVerdict(name, usage=usage, error=error)
 
     def _examine(self, rows: Tensor, expected: ExpectedOutput) -> Comparison:
@@ -163,6 +164,8 @@ class _Rule:
             return lines
         if [check for _, check in over] == ["ceiling"]:
             advice = f"rounding alone explains this: the graph is too sensitive for {self.precision}"
+            if expected.budget.chaotic:
+                advice = "values that tip into the next quantization step explain this; only --layers can judge it"
             found = dataclasses.replace(found, details=[advice])
         where = f" in the {which}" if which == _SMALL else ""
         checks = ", ".join(f"{check} {share:.3g}×" for share, check in over)

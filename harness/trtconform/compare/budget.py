@@ -75,6 +75,11 @@ class Budget:
     proportional_truncation: Truncation | None = None
     small: SmallValues | None = None
 
+    @property
+    def chaotic(self) -> bool:
+        """Whether so many quantization steps tip that a sound result may lie beyond the ceiling."""
+        return self.ceiling == _HIGHEST_CEILING
+
     def for_probabilities(self, shape: tuple[int, int], dtype: np.dtype) -> "Budget | None":
         """A second budget, by which every element's error is in proportion to it, however small it is."""
         if self.proportional is None:

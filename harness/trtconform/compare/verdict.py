@@ -37,6 +37,8 @@ class OutputVerdict:
     """``empty`` or ``all NaN``, if the expected values are. Agreeing with them shows nothing."""
     all_zero: bool = False
     """Whether the expected values are."""
+    chaotic: bool = False
+    """Whether so many quantization steps tip before it that its ceiling says nothing against right kernels."""
     excused: bool = False
     """Whether it passes a little beyond its budget, because every kernel is right."""
 
@@ -99,7 +101,8 @@ class Verdict:
 
         def reconsidered(output: OutputVerdict) -> OutputVerdict:
             is_small = -math.inf < output.headroom < 0 and 1 - output.headroom <= _SMALL_EXCESS
-            if layers.vouches and is_small and not output.tolerance and output.usage.get("ceiling", math.inf) <= 1:
+            under_ceiling = output.chaotic or output.usage.get("ceiling", math.inf) <= 1
+            if layers.vouches and is_small and under_ceiling and not output.tolerance:
                 return replace(output, problems=(), excused=True)
             return output
 

@@ -16,6 +16,7 @@ from trtconform.case import Case, Sample, Step
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.execution import job
 from trtconform.graph import saving, walk
+from trtconform.graph.quantized import quantizers
 from trtconform.graph.retype import retype
 from trtconform.layers import LayersVerdict, of_ranks
 from trtconform.parallel.collectives import OP_TYPE, collectives
@@ -51,7 +52,9 @@ def building_twin(case: Case, build_engine: EngineBuilder) -> Iterator[Future[Bu
 
 
 def _is_wanted(case: Case, build_engine: EngineBuilder) -> bool:
-    return build_engine.builder.watches_by_default if case.layers is None else case.layers
+    if case.layers is not None:
+        return case.layers
+    return build_engine.builder.watches_by_default or bool(quantizers(case.graph))
 
 
 def _can_build_twice(case: Case, build_engine: EngineBuilder) -> bool:
@@ -120,7 +123,7 @@ class Watcher:
 
     @classmethod
     def wanted(cls, case: Case, build_engine: EngineBuilder, twin: Future[Built] | None = None) -> "Watcher | None":
-        """None unless the case asks for it, or leaves it to a backend that watches by default."""
+        """None unless the case asks for it, or leaves it open: then a quantized one is, and any on TensorRT."""
         return cls(case, build_engine, twin) if _is_wanted(case, build_engine) else None
 
     def run(self, step: Step) -> None:
