@@ -33,7 +33,7 @@ def symptom(budget: Budget, precision: Precision) -> str | None:
     if budget.overflows:
         return f"the graph itself overflows in {precision}"
     error = max(budget.relative_rms, budget.noise.relative)
-    if error > (ceiling := budget.ceiling or CEILINGS[precision]):
+    if error > (ceiling := CEILINGS[precision]) and not budget.ceiling:  # quantization steps tip in any precision
         return (
             f"the graph itself collapses in {precision}: an honest result is off by {error:.2g} of the values' RMS, "
             f"and the ceiling is {ceiling:g}"

@@ -10,20 +10,16 @@ from pathlib import Path
 from trtconform._util import progress
 from trtconform._util.files import file_name
 from trtconform.backends import choice
-from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import Case, Precomputed
+from trtconform.case import Case
 from trtconform.errors import TrtconformError
 from trtconform.graph import walk
-from trtconform.graph.loading import load_graph
-from trtconform.graph.retype import retype
-from trtconform.parallel.collectives import collectives
-from trtconform.parallel.unrolling import on_rank, unroll
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
 from trtconform.result import CaseResult
 from trtconform.runner.precision import in_precision
 from trtconform.runner.run import Runner
+from trtconform.runner.sharding import sharding_fault
 from trtconform.runner.worker import run_on_cpu
 from trtconform.tools.triage import bug_report
 from trtconform.tools.triage.fp32_fallback import keeping, nodes_to_keep
@@ -79,8 +75,10 @@ class Triage:
         if built is not self.case or self.precision.quantized:  # its subgraphs must not be quantized or searched anew
             return replace(self, case=built, precision=self.precision.compute).run(fails_on_ranks=fails_on_ranks)
         deadline = time.monotonic() + self.seconds
-        as_given = self.case.replace(goldens=None, engine=None, outputs=(), against=None)
-        case = as_given.unrolled()
+        as_given = self.case.replace(goldens=None, engine=None, outputs=())
+        case = as_given.unrolled().replace(against=None)
+        if not as_given.came_sharded:
+            as_given = case
         can_build = (self.backend == "tensorrt" or not choice.why_no_builder()) and not isinstance(case.source, Network)
         with Runner.for_search(self.backend, _WORKERS) as runner:
             if can_build:
@@ -89,9 +87,10 @@ class Triage:
             on_cpu = run_on_cpu(case.replace(layers=False), self.precision)
             if not on_cpu.passed:
                 return self._precision(runner if can_build else None, case, on_cpu, deadline)
-            if self.case.original and (finding := self._conversion()):
+            if self.case.original and not self.case.came_sharded and (finding := self._conversion()):
                 return finding
-            if self.ranks > 1 and case.sharding and (finding := self._sharding(case)):
+            is_sharded = as_given.original if as_given.came_sharded else case.shard or case.sharding
+            if self.ranks > 1 and is_sharded and (finding := self._sharding(as_given)):
                 return finding
             self._report("running it in TensorRT")
             if can_build and (result := self._attempt(runner, case)).failed:
@@ -134,28 +133,14 @@ class Triage:
         return Finding(RootCause.CONVERSION, lines) if result.failed else None
 
     def _sharding(self, case: Case) -> Finding | None:
-        """All ranks' graphs are run in one process, with no TensorRT and no NCCL."""
-        case = case.replace(samples=(), steps=case.steps_on(self.ranks))
-        assert case.sharding is not None
+        """All ranks' graphs are computed in one process, with no TensorRT and no NCCL."""
+        self._report("judging its sharding")
         try:
-            graphs = [load_graph(graph) for graph in case.sharding.shard(case.model, self.ranks)]
-            whole = unroll([retype(graph, self.precision, keep_fp32=case.keep_fp32).graph for graph in graphs])
-            engine = open_engine(whole, self.precision)
-            runs = [engine.run(step.sample.inputs) for step in case.steps]
+            faults = (sharding_fault(case, self.ranks, sample) for sample in case.samples_on(self.ranks))
+            fault = next(filter(None, faults), None)
         except TrtconformError as error:
-            return Finding(RootCause.SHARDING, [f"the graph sharded over {self.ranks} ranks cannot run: {error}"])
-        names = [walk.name_of(value) for value in case.graph.graph.outputs]
-        for rank in range(self.ranks):
-            own = [Precomputed({name: outputs[on_rank(name, rank)] for name in names}) for outputs in runs]
-            if (result := run_on_cpu(case.replace(outputs=own), self.precision)).failed:
-                inserted = ", ".join(collective.operation for collective in collectives(graphs[rank]))
-                lines = [
-                    f"the whole graph is right, and the sharded one is wrong with no TensorRT, on rank {rank}:",
-                    result.message,
-                    f"Its collectives are: {inserted}. Correct the hints.",
-                ]
-                return Finding(RootCause.SHARDING, lines)
-        return None
+            fault = f"the graph sharded over {self.ranks} ranks cannot run: {error}"
+        return Finding(RootCause.SHARDING, [fault]) if fault else None
 
     def _on_ranks(self, case: Case, *, known_to_fail: bool) -> Finding | None:
         """One engine is right, and so is the sharded graph without TensorRT."""
