@@ -19,7 +19,7 @@ from trtconform.runner.decoding import Decoding
 from trtconform.runner.exported import record_export
 from trtconform.runner.failures import Failures
 from trtconform.runner.judge import JUDGING, Judge
-from trtconform.runner.layers import Watcher
+from trtconform.runner.layers import Watcher, building_twin
 from trtconform.runner.lifecycle import check_lifecycle
 from trtconform.runner.precision import in_precision
 from trtconform.runner.received import as_received
@@ -75,9 +75,9 @@ def run_steps(
     else:
         result.backend = build_engine.builder.name
         sharding.check_before_building(case, list(dict.fromkeys(step.sample for step in steps)), judge)
-        with expecting_ahead(case, steps, build_engine, judge):
+        with expecting_ahead(case, steps, build_engine, judge), building_twin(case, build_engine) as twin:
             engine = build_engine(case)
-            watcher = Watcher.wanted(case, build_engine)
+            watcher = Watcher.wanted(case, build_engine, twin)
 
     def judge_step(step: Step, outputs: Precomputed, judge: Judge) -> None:
         if watcher:
