@@ -24,6 +24,7 @@ from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
 from trtconform.reporting import digest
 from trtconform.reporting.environment import differences, headline
+from trtconform.runner.precision import in_precision
 from trtconform.runner.worker import run_here
 from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
@@ -166,7 +167,8 @@ def _plan(
 def _judge(entry: Entry, outputs: dict[str, np.ndarray]) -> tuple[bool, str]:
     if not isinstance(entry.source, Case):
         return True, "a plan's outputs are not judged"
-    result = run_here(entry.source.replace(outputs=[Precomputed(outputs)]), entry.precision, "cpu")
+    built = in_precision(entry.source, entry.precision)
+    result = run_here(built.replace(outputs=[Precomputed(outputs)]), entry.precision, "cpu")
     if not result.passed:
         return False, f"{'WRONG' if result.failed else 'NOT JUDGED'}: {result.message}"
     return (
