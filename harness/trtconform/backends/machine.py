@@ -115,4 +115,8 @@ def tensorrt_version() -> str | None:
     module = tensorrt_module()
     if module is None:
         return None
-    return version(module, f"{module}_cu13", f"{module}_cu12") or "unknown"
+    names = (module, f"{module}_cu13", f"{module}_cu12")
+    spec = importlib.util.find_spec(module)
+    beside = [str(Path(spec.origin).parents[1])] if spec and spec.origin else []  # a second release may be on the path
+    own = (found.version for name in names for found in importlib.metadata.distributions(name=name, path=beside))
+    return next(own, None) or version(*names) or "unknown"
