@@ -98,31 +98,65 @@ def test_a_stage_that_runs_on_stale_data_fails(monkeypatch, stage):
 
 
 PLAIN_BUILDER = """
-import sys
 import {module} as trt
 logger = trt.Logger()
 builder = trt.Builder(logger)
 network = builder.create_network(0)
 parser = trt.OnnxParser(network, logger)
 assert parser.parse_from_file("model.onnx")
-open("model.plan", "wb").write(builder.build_serialized_network(network, builder.create_builder_config()))
+config = builder.create_builder_config()
+# settings
+open("model.plan", "wb").write(builder.build_serialized_network(network, config))
+"""
+POLYGRAPHY = """
+from polygraphy.backend.trt import CreateConfig, engine_bytes_from_network, network_from_onnx_path
+plan = engine_bytes_from_network(network_from_onnx_path("model.onnx"), CreateConfig(tf32=True))
+open("model.plan", "wb").write(plan)
 """
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("override", [None, "0"])
-def test_a_plan_of_the_plain_builder_is_judged_as_it_was_built(tmp_path, monkeypatch, capsys, override):
-    onnx.save(product(), tmp_path / "model.onnx")
+def build_elsewhere(folder, script, model, **variables):
+    onnx.save(model, folder / "model.onnx")
     environment = {name: value for name, value in os.environ.items() if name != "NVIDIA_TF32_OVERRIDE"}
-    if override:
-        environment["NVIDIA_TF32_OVERRIDE"] = override
-    script = PLAIN_BUILDER.format(module=machine.tensorrt_module())
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-    monkeypatch.chdir(tmp_path)
-    words = ["check", "model.onnx", "--engine", "model.plan"]
-    if override:
-        assert main(words) == 0
-    else:
-        assert main(words) == 1
-        assert "pass --precision tf32" in " ".join(capsys.readouterr().out.split())
-        assert main([*words, "--precision", "tf32"]) == 0
+    environment["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(machine.tensorrt_module() == "tensorrt_rtx"))
+    command = [sys.executable, "-c", script.format(module=machine.tensorrt_module())]
+    return subprocess.run(command, cwd=folder, env=environment | variables).returncode == 0
+
+
+def check_plan(folder, *words):
+    plan = ["--engine", str(folder / "model.plan"), "--report-dir", str(folder)]
+    return main(["check", str(folder / "model.onnx"), *plan, *words])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("script", [PLAIN_BUILDER, POLYGRAPHY], ids=["plain builder", "Polygraphy"])
+def test_an_ordinary_plan_computes_in_tf32_and_the_failure_names_that(tmp_path, capsys, script):
+    assert build_elsewhere(tmp_path, script, product())
+    assert check_plan(tmp_path) == 1
+    assert "pass --precision tf32" in " ".join(capsys.readouterr().out.split())
+    assert check_plan(tmp_path, "--precision", "tf32") == 0
+
+
+@pytest.mark.gpu
+def test_a_plan_that_was_built_without_tf32_passes_in_fp32(tmp_path):
+    assert build_elsewhere(tmp_path, PLAIN_BUILDER, product(), NVIDIA_TF32_OVERRIDE="0")
+    assert check_plan(tmp_path) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.HWC)", "'x' in the format HWC"),
+        ("config.set_flag(trt.BuilderFlag.STRIP_PLAN)", "built without its weights"),
+        ("config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)", "pass --allow-host-code"),
+    ],
+    ids=["format", "stripped", "host code"],
+)
+def test_a_plan_that_cannot_be_judged_as_it_is_gets_a_clear_message(tmp_path, capsys, setting, words):
+    op = GraphBuilder("convolution")
+    op("Conv", op.input("x", [1, 8, 8, 8]), seeded.normal("w", (8, 8, 1, 1)), name="y")
+    if not build_elsewhere(tmp_path, PLAIN_BUILDER.replace("# settings", setting), op.model({"y": [1, 8, 8, 8]})):
+        pytest.skip("this TensorRT builds no such plan here")
+    assert check_plan(tmp_path) == 2
+    assert words in capsys.readouterr().err

@@ -74,7 +74,7 @@ def register_standard_plugins(logger: Any) -> None:
 def require_collectives(operations: Iterable[str]) -> None:
     """TensorRT 10.16 has five of the eight, and earlier versions have none."""
     known = trt.CollectiveOperation.__members__ if hasattr(trt, "CollectiveOperation") else {}
-    if not known:
+    if not known or (IS_RTX and _RELEASE < (1, 6)):  # TensorRT-RTX 1.5 names them, and refuses them all
         raise Unavailable(f"{NAME} {VERSION} has no collectives. Install TensorRT 10.16 or TensorRT-RTX 1.6, or later.")
     if missing := sorted({operation for operation in operations if operation.upper() not in known}):
         raise Unavailable(f"{NAME} {VERSION} has no {' and no '.join(missing)}. Install TensorRT 11 or later.")
