@@ -139,6 +139,15 @@ def test_a_layer_that_stays_whole_is_counted_with_its_cause():
     assert made.summary == "0 of 1 attention layer (node 'probe' (ReduceSum) needs all of 'q'), 1 of 1 MLP"
 
 
+def test_products_after_an_unknown_operator_are_not_passed_over_in_silence():
+    layer = Layer()
+    model = layer.model()
+    next(node for node in model.graph if node.op_type == "RMSNormalization").op_type = "NormPlugin"
+    summary = shard_model(model, "tensor", 2, layer.inputs(1, 6)).summary
+    assert summary.startswith("1 of 1 attention layer, 0 of 0 MLPs; products whose shapes cannot be inferred")
+    assert "(NormPlugin)" in summary
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", ["llama_block", "causal_ulysses"])
 def test_the_shipped_layers_are_found(name, strategy):

@@ -1,5 +1,6 @@
 """``--shard tensor|context``: from a transformer's graph to a graph for each rank."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -38,15 +39,27 @@ def shard_model(model: ir.Model, strategy: str, ranks: int, sample: Mapping[str,
         raise ShardingError("the model has collectives, so it is sharded already. Give the single-device model.")
     shapes = Shapes(model, _without_single_rows(model, sample, only_batch=strategy == "tensor"))
     layers = Layers(model.graph, shapes)
+    unseen = _unseen(model.graph, shapes)
     if not layers.attentions and not (strategy == "tensor" and layers.mlps):
         missing = "no attention (an Attention node, or a Softmax whose result multiplies the values)"
         if strategy == "tensor":
             missing += " and no MLP (two products with weights, and an activation between them)"
         raise ShardingError(
-            f"{strategy} parallelism found {missing} outside If, Loop and Scan. "
-            "Shard the model yourself, and give --against."
+            f"{strategy} parallelism found {missing}{unseen}. Shard the model yourself, and give --against."
         )
-    return _SHARDERS[strategy](model, shapes, layers, ranks)
+    made = _SHARDERS[strategy](model, shapes, layers, ranks)
+    return dataclasses.replace(made, summary=made.summary + unseen)
+
+
+def _unseen(graph: ir.Graph, shapes: Shapes) -> str:
+    """A clause on the products that could not be looked at, and so are in no count."""
+    products = [node for node in walk.all_nodes(graph) if node.op_type in ("MatMul", "Gemm")]
+    if any(node.graph is not graph for node in products):
+        return "; the products inside If, Loop and Scan were not looked at"
+    if not all(map(shapes.covers, products)):
+        first = next(node for node in graph if not shapes.covers(node))
+        return f"; products whose shapes cannot be inferred, as at {walk.describe(first)}, were not looked at"
+    return ""
 
 
 def _without_single_rows(

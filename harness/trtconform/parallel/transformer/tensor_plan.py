@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform.graph import walk
-from trtconform.parallel.transformer.labels import CONTRACTED, axis_of, sliced_axes
+from trtconform.parallel.transformer.labels import CONTRACTED, RESHAPING, axis_of, sliced_axes
 from trtconform.parallel.transformer.layers import Layers
 from trtconform.parallel.transformer.propagation import (
     CannotSplit,
@@ -21,6 +21,7 @@ from trtconform.parallel.transformer.propagation import (
     TooFine,
     along,
     divisors,
+    from_operand,
     from_result,
 )
 from trtconform.parallel.transformer.shapes import Shapes
@@ -111,13 +112,10 @@ class Planner:
         claims = [claim for claim in asked if claim]
         if not claims:
             return None
-        for (reader, _), claim in zip(uses, asked, strict=True):
-            if claim:
-                continue
-            if reader.op_type != "Slice" or not self._cuts(reader, claims[0].axis):
-                raise CannotSplit(f"{walk.describe(reader)} needs all of {value.name!r}")
-            region.plan[reader] = self._uncut(reader, [None], claims[0].axis)
-            claims += filter(None, region.plan[reader].inputs)
+        for (reader, index), claim in zip(uses, asked, strict=True):
+            if claim is None:
+                region.plan[reader] = self._beside_the_layer(reader, index, claims[0])
+                claims += filter(None, region.plan[reader].inputs)
         if len({claim.axis for claim in claims}) > 1:
             raise CannotSplit(f"{value.name!r} would have to be split along two axes")
         merged = Split(claims[0].axis, np.max([claim.units for claim in claims], axis=0))
@@ -127,6 +125,16 @@ class Planner:
         for reader, index in uses:
             region.plan[reader].inputs[index] = merged
         return merged
+
+    def _beside_the_layer(self, reader: ir.Node, index: int, split: Split) -> NodeSplit:
+        """For a reader that asks for no part: the Slice that takes the one KV head, or a view that is only measured."""
+        if reader.op_type == "Slice" and self._cuts(reader, split.axis):
+            return self._uncut(reader, [None], split.axis)
+        result = reader.outputs[0]
+        is_view = reader in self._positions and reader.op_type in RESHAPING | {"Transpose"}
+        if is_view and not self._readers(result) and not result.is_graph_output():
+            return from_operand(reader, index, split, self._shapes)
+        raise CannotSplit(f"{walk.describe(reader)} needs all of {walk.name_of(reader.inputs[index])!r}")
 
     def _readers(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
         """The nodes that read its values, and not just its shape or type, each with the operand's position."""
