@@ -55,7 +55,8 @@ class CausalLM(Flat):
             cache.update(key, value, layer)
         result = self.module(**others, **{str(self.cache_argument(self.module)): cache}, use_cache=True)
         outputs = {"logits": result.logits}
-        for number, entries in enumerate(cache.layers):
+        layers: list[Any] = cache.layers
+        for number, entries in enumerate(layers):
             outputs[f"present.{number}.key"] = entries.keys
             outputs[f"present.{number}.value"] = entries.values
         return outputs
