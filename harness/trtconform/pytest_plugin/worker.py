@@ -1,5 +1,6 @@
 """A rank: pytest with the controller's arguments, running the tests it is told to and reporting back."""
 
+import gc
 import os
 import sys
 import warnings
@@ -59,6 +60,7 @@ class Worker(Subordinate):
         items = {address(item): item for item in sorted(session.items, key=lambda item: self.unshuffled.get(item, -1))}
         plain = {test for test, item in items.items() if not matrix.uses_trtconform(item)}
         self.client.channel.send("collected", tests=list(items), plain=sorted(plain), errors=self.errors)
+        gc.freeze()  # What is there by now is mostly modules, which the collector would go through again and again.
         while order := self.client.next_order():
             self.in_plain_test = order["test"] in plain
             if self.in_plain_test:
