@@ -181,6 +181,18 @@ def test_a_pair_leaves_the_budget_of_an_output_that_does_not_depend_on_it():
     np.testing.assert_array_equal(ours["other"].budget.noise.rows, theirs["other"].budget.noise.rows)
 
 
+def test_a_graph_in_which_steps_tip_without_end_is_judged_by_its_kernels():
+    op = GraphBuilder("chaotic")
+    x = op.input("x", [32, 64])
+    for layer in range(8):
+        x = op("Sin", op("MatMul", x, 4 * weight(layer)))
+    case = case_of(op.model({x: [32, 64]}), layers=None)
+    result = run_here(case, Precision.INT8, "cpu")
+    assert result.checks[0].error > 0.7
+    assert result.passed, str(result)
+    assert "only --layers can judge it" in run_here(case.replace(layers=False), Precision.INT8, "cpu").message
+
+
 def test_a_float_model_is_not_judged_as_a_quantized_one():
     with pytest.raises(InputError, match="no Q/DQ"):
         trtconform.Expected(two_layers(), X, "int8")
