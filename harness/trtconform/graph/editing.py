@@ -15,15 +15,17 @@ class Names:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._taken = {name for inner in walk.all_graphs(graph) for name in walk.defined(inner)}
+        self._counts: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
         """`wanted`, with a number if it is taken."""
         name = wanted
-        count = 1
+        count = self._counts.get(wanted, 1)
         while name in self._taken:
             count += 1
             name = f"{wanted}{count}"
         self._taken.add(name)
+        self._counts[wanted] = count
         return name
 
 

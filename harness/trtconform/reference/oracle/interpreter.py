@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
-from trtconform.graph import walk, weights
+from trtconform.graph import saving, walk, weights
 from trtconform.reference.oracle import blocks
 from trtconform.reference.oracle.devices import Device
 from trtconform.reference.oracle.kernels import Kernel
@@ -17,6 +17,7 @@ Values = dict[ir.Value, Any]
 Body = Callable[[Sequence[Any]], list[Any]]
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
+_FEW = 64
 
 
 class _Step(NamedTuple):
@@ -33,6 +34,8 @@ class Program:
         self.model = model
         self.values = walk.defined(model.graph)
         self.steps = {graph: self._schedule(graph, wide) for graph in walk.all_graphs(model.graph)}
+        self.scalars = {value: tensor.numpy() for value, tensor in saving.weights(model) if tensor.size <= _FEW}
+        """The tiniest weights, which are read only once."""
 
     def _schedule(self, graph: ir.Graph, wide: bool) -> list[_Step]:
         steps = []
@@ -126,6 +129,8 @@ class Run:
             return None
         if value in values or value.const_value is None:
             return values[value]
+        if value in self.program.scalars:
+            return self.program.scalars[value]
         return self.device.weight(value.const_value)
 
     def _rows_looked_up(self, node: ir.Node, values: Values) -> list[Any] | None:
