@@ -36,6 +36,7 @@ TOKENS = {"tokens": np.array([[3, 199, -1, 3]])}
 def all_is_large(monkeypatch):
     monkeypatch.setattr("trtconform.graph.loading.MAPPED_FROM", 0)
     monkeypatch.setattr("trtconform.graph.packing.APART_FROM", 0)
+    monkeypatch.setattr("trtconform.graph.saving.IN_MEMORY_UP_TO", 100_000)
     monkeypatch.setattr("trtconform.graph.fingerprint._STAMPED_FROM", 0)
     monkeypatch.setattr("trtconform.reference.oracle.devices.HEAVY_FROM", 0)
 
@@ -44,6 +45,7 @@ def embedder(scale=1.0):
     op = GraphBuilder("embedder")
     table = op.constant(seeded.normal("table", (200, 128), scale), "table")
     rows = op("Gather", table, op.input("tokens", [1, 4], np.int64))
+    rows = op("Mul", rows, np.ones((4, 128)))
     op("Tanh", op("MatMul", rows, op.constant(seeded.normal("odd", (128, 129), 0.1), "odd")), name="y")
     return op.model({"y": [1, 4, 129]})
 
@@ -196,8 +198,8 @@ def test_the_search_for_an_overflow_finds_it_in_scores_that_never_exist(monkeypa
 def test_triage_computes_again_what_it_had_no_room_for(monkeypatch):
     sample = Sample("one", TOKENS)
     case = Case("embedder", embedder(), [sample])
-    kept = Subgraphs(case, [Step(sample)]).case([2])
+    kept = Subgraphs(case, [Step(sample)]).case([3])
     monkeypatch.setattr("trtconform.tools.triage.subgraphs._KEPT_VALUES", 10)
     subgraphs = Subgraphs(case, [Step(sample)])
     assert subgraphs._values[0].keys() == {"tokens"}
-    assert subgraphs.case([2]).samples[0].digest == kept.samples[0].digest
+    assert subgraphs.case([3]).samples[0].digest == kept.samples[0].digest

@@ -35,11 +35,13 @@ def large_weights(model: ir.Model) -> Weights:
 
 def without(model: ir.Model, weights: Weights) -> onnx.ModelProto:
     """The model as a message in which these weights have a type and a shape, and no values."""
+    if not weights:
+        return saving.to_proto(model)
     light = model.clone()
     for name, tensor in weights.items():
         empty = onnx.TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
         light.graph.initializers[name].const_value = ir.serde.TensorProtoTensor(empty)
-    return saving.to_proto(light)
+    return ir.to_proto(light)
 
 
 def raw(tensor: ir.TensorProtocol) -> np.ndarray:
@@ -113,17 +115,15 @@ class Portable:
         self._model = model
 
     def __reduce__(self) -> tuple[Any, ...]:
+        large = large_weights(self._model)
         in_files = {}
-        for name, tensor in large_weights(self._model).items():
+        for name, tensor in large.items():
             stored, types = origin(tensor)
             if isinstance(stored, Stored) and stored.file.is_in_place():
                 in_files[name] = (stored, types)
-        return _arrive, (without(self._model, {name: self._weight(name) for name in in_files}), in_files)
-
-    def _weight(self, name: str) -> ir.TensorProtocol:
-        tensor = self._model.graph.initializers[name].const_value
-        assert tensor is not None
-        return tensor
+        if sum(large[name].nbytes for name in large.keys() - in_files.keys()) > saving.IN_MEMORY_UP_TO:
+            in_files = {}  # the rest needs a file, and all go into that
+        return _arrive, (without(self._model, {name: large[name] for name in in_files}), in_files)
 
 
 def _arrive(message: onnx.ModelProto, in_files: dict[str, tuple[Stored, list[ir.DataType]]]) -> ir.Model:
