@@ -151,7 +151,8 @@ def _shard_in(folder: Path, whole: ir.Model, hints: str) -> list[Path]:
     """Run Polygraphy's command, and return the graphs that it wrote."""
     saving.save(whole, folder / "whole.onnx")
     (folder / "hints.json").write_text(hints, encoding="utf-8")
-    start = "import sys; from polygraphy.tools import main; sys.exit(main())"
+    # The sharder needs no torch, and would spend most of its time importing one that is installed.
+    start = "import sys; sys.modules['torch'] = None; from polygraphy.tools import main; sys.exit(main())"
     arguments = ["multi-device", "shard", "whole.onnx", "-s", "hints.json", "-o", "sharded.onnx"]
     if saving.is_large(whole):
         arguments += ["--save-external-data", "sharded.onnx.data"]
