@@ -127,7 +127,10 @@ class TensorParallel:
 
 def run_sharder(model: onnx.ModelProto, hints: Any) -> list[onnx.ModelProto]:
     """The graphs that Polygraphy writes, in rank order, with the names of their outputs restored."""
-    hints = hints if isinstance(hints, str) else hints.to_json()
+    from polygraphy.json import Encoder
+
+    # Polygraphy's `to_json` writes the same, after it has imported torch.
+    hints = hints if isinstance(hints, str) else json.dumps(hints, cls=Encoder)
     whole = load_graph(model)
     if saving.is_large(whole) or model.ByteSize() > _MOST_CACHED_BYTES:
         with Cache().scratch() as folder:
