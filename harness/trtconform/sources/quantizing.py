@@ -87,7 +87,7 @@ def _require_quantizable(case: Case, precision: Precision) -> None:
 def _quantize(case: Case, precision: Precision) -> tuple[ir.Model, list[str], str]:
     """The quantized graph, the labels of the products whose result is fp32, and a line on what was done.
 
-    A kernel may write its sum of int8 or fp8 products before it is scaled, and fp16 cannot hold that.
+    A kernel may write its sum of int8 products before it is scaled, and fp16 cannot hold that.
     """
     opset = min(max(walk.opset(case.graph), qdq.OPSET), runtime.newest_opset())
     try:
@@ -107,7 +107,7 @@ def _quantize(case: Case, precision: Precision) -> tuple[ir.Model, list[str], st
 
     count = sum(node.op_type in qdq.PRODUCTS for node in walk.all_nodes(model.graph))
     how = f"weights only, in blocks of {qdq.BLOCK}" if precision == Precision.INT4 else "calibrated on its samples"
-    wide = [] if precision == Precision.INT4 else list(map(walk.label, nodes))
+    wide = list(map(walk.label, nodes)) if precision == Precision.INT8 else []
     return model, wide, f"{case.name} in {precision}: {len(nodes)} of its {count} products are quantized ({how})"
 
 
