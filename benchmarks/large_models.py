@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 import psutil
 
+from benchmarks import scaling
 from trtconform import GraphBuilder, seeded
 from trtconform.backends import machine
 
@@ -97,9 +98,14 @@ def write_attention(folder, tokens, *, operator):
         op("MatMul", op("Softmax", scores), value, name="y")
     onnx.save(op.model({"y": shape}), folder / "attention.onnx")
     np.savez(folder / "inputs.npz", **inputs)
+    return inputs
 
+
+def judged_attention(folder, *, operator):
+    """The arguments with which `check` judges torch's outputs."""
     import torch
 
+    inputs = write_attention(folder, 8192, operator=operator)
     exact = torch.nn.functional.scaled_dot_product_attention(*(torch.from_numpy(x).float() for x in inputs.values()))
     np.savez(folder / "outputs.npz", y=exact.half().numpy())
     return folder / "attention.onnx", "--inputs", folder / "inputs.npz", "--outputs", folder / "outputs.npz"
@@ -109,7 +115,8 @@ def attention_on_the_cpu(_):
     for operator in (False, True):
         with tempfile.TemporaryDirectory() as folder:
             label = f"8 heads × 8,192 tokens on the CPU, {'as the operator' if operator else 'spelled out'}"
-            measure(label, *CHECK, *write_attention(Path(folder), 8192, operator=operator), environment=NO_GPU)
+            measure(label, *CHECK, *judged_attention(Path(folder), operator=operator), environment=NO_GPU)
+            measure("  Polygraphy, ONNX Runtime alone", *POLYGRAPHY, Path(folder, "attention.onnx"), "--onnxrt")
 
 
 def dinov2(folder):
@@ -131,6 +138,26 @@ def llama_1b(folder):
 
 def llama_7b(folder):
     measure("7B Llama, bf16, with layers", *CHECK, llama(folder, "llama-7b"), "--precision", "bf16", "--layers")
+
+
+def reference_alone(label, model, inputs):
+    """The oracle and the baseline in bf16, with no TensorRT."""
+    program = "import sys, numpy, trtconform; trtconform.Expected(sys.argv[1], dict(numpy.load(sys.argv[2])), 'bf16')"
+    measure(f"the reference alone: {label}", sys.executable, "-c", program, model, inputs)
+
+
+def growth(folder):
+    """Each pair differs tenfold: in weights, in nodes, and in tokens, which is a hundredfold in work."""
+    np.savez(folder / "tokens.npz", input_ids=seeded.integers("tokens", (4, 64), 32_000))
+    for name in ("llama-0.1b", "llama-1.1b"):
+        reference_alone(name, llama(folder, name), folder / "tokens.npz")
+    np.savez(folder / "rows.npz", x=seeded.normal("rows", (32_768, 128)))
+    for layers in (100, 1000):
+        scaling.write(folder / f"chain-{layers}.onnx", layers, 128, 32_768)
+        reference_alone(f"{4 * layers:,} nodes", folder / f"chain-{layers}.onnx", folder / "rows.npz")
+    for tokens in (4096, 40_960):
+        write_attention(folder, tokens, operator=False)
+        reference_alone(f"8 heads × {tokens:,} tokens", folder / "attention.onnx", folder / "inputs.npz")
 
 
 def write_long_attention(folder, length=56_320, heads=32):
@@ -161,7 +188,7 @@ def long_attention_on_2_ranks(folder):
 
 
 ROWS = (memory, memory_llama, attention_on_the_cpu, dinov2, dinov2_layers, llama_1b, llama_7b)
-ROWS += (long_attention, long_attention_on_2_ranks)
+ROWS += (growth, long_attention, long_attention_on_2_ranks)
 
 if __name__ == "__main__":
     by_name = {row.__name__: row for row in ROWS}

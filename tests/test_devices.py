@@ -158,6 +158,15 @@ def test_the_host_has_the_last_word_on_other_forms_and_on_bad_operands(place):
     assert x.sum().item() == 15
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_a_large_float32_product_is_summed_in_runs(place, monkeypatch):
+    monkeypatch.setattr("trtconform.reference.oracle.torch_ops._SPLIT_BY_CUBLAS_BELOW", 0)
+    a, b = np.random.default_rng(0).standard_normal((2, 2, 16, 1000), np.float32)
+    operands = [devices.in_torch(place).put(a), b.swapaxes(1, 2)]
+    (product,) = Kernel(kernel_for("MatMul", operands, {}).node, {"": 20}, wide=False).run(operands)
+    np.testing.assert_allclose(tensors.to_host(product), tensors.wide(a) @ operands[1], atol=1e-4)
+
+
 def test_the_baseline_resizes_in_onnx_runtime():
     inputs = [np.ones((1, 1, 2, 2), np.float32), None, None, np.array([1, 1, 3, 3])]
     kernel = Kernel(kernel_for("Resize", inputs, {}).node, {"": 20}, wide=False)

@@ -53,7 +53,8 @@ def embedder(scale=1.0):
 def test_weights_stay_in_the_models_own_file_which_may_be_removed(tmp_path):
     path = zoo.saved(embedder(), tmp_path)
     model = load_graph(path)
-    assert all(isinstance(tensor, weights.Stored) for _, tensor in saving.weights(model))
+    stored = {value.name for value, tensor in saving.weights(model) if isinstance(tensor, weights.Stored)}
+    assert stored == {"table", "odd"}
     path.unlink()
     assert fingerprint(model) == fingerprint(load_graph(embedder()))
     arrived = pickle.loads(pickle.dumps(packing.Portable(model)))

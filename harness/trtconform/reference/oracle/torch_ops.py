@@ -39,6 +39,8 @@ _TYPES = {
 }
 _TERMS_IN_SEQUENCE = 256
 """ONNX Runtime sums float32 products in runs of this length. The baseline's error is to be the same everywhere."""
+_SPLIT_BY_CUBLAS_BELOW = 1 << 21
+"""Results. For fewer, cuBLAS has threads to spare, and shares each sum among them."""
 _TAKE_HOST_SCALARS = frozenset({"Add", "Sub", "Mul", "Max", "Min"})
 """Not Div: torch would multiply by the reciprocal."""
 _ALL = 1 << 30
@@ -96,14 +98,8 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     terms = a.shape[-1]
     if a.dtype != torch.float32 or terms <= _TERMS_IN_SEQUENCE or b.ndim < 2 or b.shape[-2] != terms:
         return a @ b
-    if terms > 64 * _TERMS_IN_SEQUENCE:  # cuBLAS splits such a sum itself
+    if a.numel() // terms * b.shape[-1] < _SPLIT_BY_CUBLAS_BELOW:
         return a @ b
-    if b.ndim == 2:
-        rows = a.reshape(-1, terms)
-        total = a.new_zeros(len(rows), b.shape[1])
-        for left, right in zip(rows.split(_TERMS_IN_SEQUENCE, 1), b.split(_TERMS_IN_SEQUENCE), strict=True):
-            total.addmm_(left, right)
-        return total.reshape(*a.shape[:-1], b.shape[1])
     runs = zip(a.split(_TERMS_IN_SEQUENCE, -1), b.split(_TERMS_IN_SEQUENCE, -2), strict=True)
     return functools.reduce(Tensor.add_, (left @ right for left, right in runs))
 
