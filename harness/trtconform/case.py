@@ -255,6 +255,11 @@ class Case:
             vars(case).update({name: vars(self)[name] for name in kept if name in vars(self)})
         return case
 
+    def trial(self, **changes: Any) -> Case:
+        """As `replace`, for a search: it is built and judged afresh, and leaves no files."""
+        afresh: dict[str, Any] = {"goldens": None, "engine": None, "outputs": (), "save_model": None}
+        return self.replace(**afresh | changes)
+
     @cached_property
     def export(self) -> Export:
         """For a source that is a torch module: its graph, with the axes dynamic that vary in samples or profiles."""
