@@ -144,6 +144,19 @@ def test_a_plan_that_was_built_without_tf32_passes_in_fp32(tmp_path):
 
 
 @pytest.mark.gpu
+def test_case_files_run_each_plan_as_it_was_built(project):
+    for name, variables in (("usual", {}), ("exact", {"NVIDIA_TF32_OVERRIDE": "0"})):
+        case = 'format = 1\nmodel = "model.onnx"\nengine = "model.plan"\nprecisions = ["fp32"]\ngoldens = false\n'
+        project.write(f"{name}/{name}.trtconform.toml", case)
+        assert build_elsewhere(project.folder / name, PLAIN_BUILDER, product(), **variables)
+    tests = project.pytest("-k", "outputs").results["tests"]
+    failures = {test["id"].partition("/")[0]: test["error"] and test["error"]["failure"] for test in tests}
+    assert failures == {"usual": "wrong values", "exact": None}
+    plans = [str(project.folder / name / "model.plan") for name in ("usual", "exact")]
+    assert main(["ab", *plans, "--threshold", "1000%"]) == 0
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("setting", "words"),
     [

@@ -1,7 +1,7 @@
 """The process-wide switch without which fp32 matrix products are computed in TF32.
 
 TensorRT-RTX 1.6.1 ignores a cleared ``BuilderFlag.TF32``; only NVIDIA_TF32_OVERRIDE=0 gives real fp32. NVIDIA's
-libraries may read that variable only once, so a process builds with the setting it started with. A plan records the
+libraries read that variable only once, so a process keeps the setting it started with. A plan records the
 setting, and gets no context under another.
 """
 
@@ -21,12 +21,7 @@ def enabled() -> bool:
 
 def configure() -> None:
     """Call before any NVIDIA library is loaded."""
-    allow(enabled())
-
-
-def allow(allowed: bool) -> None:
-    """Unset the variable, as it is where plans are usually built, or set it to 0. `configure` undoes this."""
-    if allowed:
+    if enabled():
         os.environ.pop(_OVERRIDE, None)
     else:
         os.environ[_OVERRIDE] = "0"
@@ -37,9 +32,16 @@ def needed_elsewhere() -> str:
     return f"with {_OVERRIDE} unset" if enabled() else f"with {_OVERRIDE}=0 in the environment"
 
 
+def advice_for_plans() -> str:
+    """For a plan from elsewhere that gets no context."""
+    return (
+        f"It was tried {needed_elsewhere()}, and must run as it was built. `trtconform check`, `trtconform.run` and "
+        "case files find that setting themselves."
+    )
+
+
 def require(precision: Precision) -> None:
     """Refuse fp32 in a process that has TF32 on, and tf32 in one that has it off."""
-    configure()  # a plan that was built elsewhere may have changed it
     if precision in (Precision.FP32, Precision.TF32) and enabled() != (precision == Precision.TF32):
         raise SetupError(
             f"this process has TF32 switched {'on' if enabled() else 'off'}, so it cannot run {precision}. Mark the "

@@ -16,6 +16,7 @@ from trtconform._util.files import open_error
 from trtconform._util.parsing import parse_share
 from trtconform.backends import choice, tf32
 from trtconform.backends.plan_files import is_plan
+from trtconform.backends.plan_probe import case_was_built_with_tf32
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case, Precomputed, Sample
 from trtconform.cli.model_options import spec_from
@@ -49,7 +50,7 @@ def ab(given: argparse.Namespace) -> int:
         entries = _entries(names, given, backend)
         progress.report("building")
         a, b = sides = [
-            stack.enter_context(contextlib.closing(Remote(entry, python, _REMOTE_SECONDS) if python else Local(entry)))
+            stack.enter_context(contextlib.closing(_side(entry, python)))
             for entry, python in zip(entries, pythons, strict=True)
         ]
         progress.report("timing in turns")
@@ -67,6 +68,12 @@ def ab(given: argparse.Namespace) -> int:
         print("failed: the time of a wrong answer is no result")
         return 1
     return _EXIT_CODES[result.verdict]
+
+
+def _side(entry: Entry, python: str | None) -> Local | Remote:
+    """A plan that was built under another NVIDIA_TF32_OVERRIDE than this process has needs one of its own."""
+    fits = isinstance(entry.source, Case) or (entry.precision == Precision.TF32) == tf32.enabled()
+    return Local(entry) if fits and not python else Remote(entry, python, _REMOTE_SECONDS)
 
 
 def _setting(entry: Entry) -> str:
@@ -139,7 +146,8 @@ def _plan(
         raise InputError(problem)
     if backend != "tensorrt":
         raise SetupError(f"{spec.model} is a plan, which runs only on the tensorrt backend, with a GPU.")
-    precision = Precision.TF32 if tf32.enabled() else Precision.FP32  # it only says how the process is set up
+    with_tf32 = case_was_built_with_tf32(path, tuple((source, spec.folder) for source in spec.plugins))
+    precision = Precision.TF32 if with_tf32 else Precision.FP32  # it only says how its process is set up
     from trtconform.backends.tensorrt.prebuilt import open_plan
 
     for source in spec.plugins:

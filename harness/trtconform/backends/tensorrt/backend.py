@@ -45,25 +45,17 @@ class TensorRTBackend(TensorRTBuilder):
         return shared
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
-        if plan.origin == GIVEN_PLAN:
-            engine = self._load_as_built(plan, signature, world)
-        else:
+        given = plan.origin == GIVEN_PLAN
+        if not given:
             tf32.require(precision)
+        try:
             engine = TensorRTEngine(plan, signature, world, self.device)
+        except RunError as error:
+            if not given:
+                raise
+            raise RunError(f"{error}\n{tf32.advice_for_plans()}") from None
         self._engines.add(engine)
         return engine
-
-    def _load_as_built(self, plan: Plan, signature: Signature, world: World) -> Engine:
-        """A plan gets a context only under the NVIDIA_TF32_OVERRIDE of its build, and does not say which that was."""
-        problems = []
-        for allowed, setting in ((True, " unset"), (False, "=0")):
-            tf32.allow(allowed)
-            try:
-                return TensorRTEngine(plan, signature, world, self.device)
-            except RunError as error:
-                problems.append(f"with NVIDIA_TF32_OVERRIDE{setting}, {error}")
-        tf32.configure()
-        raise RunError("\n".join(problems))
 
     def open_plan(self, path: Path) -> tuple[Plan, Signature]:
         return prebuilt.open_plan(path)

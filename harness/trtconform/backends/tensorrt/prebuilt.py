@@ -29,6 +29,7 @@ def open_plan(path: Path) -> tuple[Plan, Signature]:
         raise InputError(problem)
     LOG.clear()
     compat.prepare_for_plugins()
+    compat.register_standard_plugins(LOG)
     data = path.read_bytes()
     loader = runtime()
     if (engine := loader.deserialize_cuda_engine(data)) is None:
@@ -44,6 +45,22 @@ def open_plan(path: Path) -> tuple[Plan, Signature]:
         return Plan(memoryview(data), GIVEN_PLAN), _signature(engine, path)
     finally:
         del engine  # before its runtime
+
+
+def gets_context(path: Path) -> bool:
+    """Whether a plan loads and gets an execution context in this process."""
+    if open_error(path):
+        return False
+    compat.prepare_for_plugins()
+    compat.register_standard_plugins(LOG)
+    loader = runtime()
+    engine = loader.deserialize_cuda_engine(path.read_bytes())
+    if engine is None:
+        return False
+    context, settings = compat.create_context(engine)
+    succeeded = context is not None
+    del context, settings, engine  # in this order, and before their runtime
+    return succeeded
 
 
 def _require_weights(engine: Any, path: Path) -> None:

@@ -1,5 +1,6 @@
 """The sides of an A/B timing: a model or a plan, in this process or in another Python environment."""
 
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -96,10 +97,10 @@ def _serve(method: str, *arguments: Any) -> Any:
 
 
 class Remote:
-    """That environment needs the same release of trtconform."""
+    """A side in a process of its own. Another `python` needs the same release of trtconform."""
 
-    def __init__(self, entry: Entry, python: str, timeout: float) -> None:
-        self._python = python
+    def __init__(self, entry: Entry, python: str | None, timeout: float) -> None:
+        self._python = python or sys.executable
         self._timeout = timeout
         environment = {tf32.REQUEST: str(int(entry.precision == Precision.TF32))}
         self._executor = Executor(environment=environment, python=python)

@@ -10,6 +10,7 @@ from trtconform.reporting.results import Json
 
 _MOST_LINES = 6
 _MOST_NAMES = 4
+_LONGEST_NAME = 70
 _LEAST_SHARE = 0.05
 """A change is shown if it is this share of its kernels' time, and of all the growth."""
 
@@ -133,7 +134,8 @@ def _describe(group: Sequence[Change]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_MOST_NAMES])
+    cut = (name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}" for name in names[:_MOST_NAMES])
+    shown = ", ".join(cut)
     return f"{shown} and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else shown
 
 

@@ -1,0 +1,38 @@
+"""Finding out which kind of process a plan that was built elsewhere runs in."""
+
+import functools
+from pathlib import Path
+
+from trtconform.backends import tf32
+from trtconform.backends.plugin_loading import PortablePlugins
+from trtconform.errors import TrtconformError
+from trtconform.execution.executor import Executor
+
+_USUAL_SECONDS = 600.0
+
+
+def was_built_with_tf32(path: Path, plugins: PortablePlugins, timeout: float = _USUAL_SECONDS) -> bool:
+    """Whether NVIDIA_TF32_OVERRIDE was unset for its build, as it usually is.
+
+    A plan does not say, but it gets a context only under the same setting. That is tried in a process of its own:
+    TensorRT goes on computing by the first setting that it saw. A plan that does not load at all counts as a usual
+    one, and shows its fault when it is run.
+    """
+    with Executor(environment={tf32.REQUEST: "0"}) as executor:
+        try:
+            return not executor.call(_gets_context, path, plugins, timeout=timeout)[0]
+        except TrtconformError:
+            return True
+
+
+@functools.cache
+def case_was_built_with_tf32(path: Path, sources: tuple[tuple[str, Path], ...]) -> bool:
+    """The same, once for all tests of a case file. `sources` name its plugins, each with its folder."""
+    return was_built_with_tf32(path, PortablePlugins(named=sources))
+
+
+def _gets_context(path: Path, plugins: PortablePlugins) -> bool:
+    from trtconform.backends.tensorrt import prebuilt
+
+    plugins.load()
+    return prebuilt.gets_context(path)
