@@ -29,7 +29,7 @@ from trtconform.graph.signature import Signature
 from trtconform.layers import LayersVerdict, StepVerdict
 from trtconform.reference.layers.graph import StepGraph
 from trtconform.reference.layers.judging import judge_named, judge_trace
-from trtconform.reference.layers.layouts import layouts
+from trtconform.reference.layers.layouts import layouts, samples_of
 from trtconform.runner.worker import run_here
 from trtconform.tools.gate import verdict as gate
 from trtconform.tools.triage.reducing import reduce
@@ -160,7 +160,10 @@ def test_a_tensor_is_found_in_any_order_and_beside_others(shape, random, before)
     moved = wanted.transpose(random.sample(range(len(shape)), len(shape)))
     others = [seeded.normal(f"other{index}", moved.shape) for index in range(2)]
     array = np.concatenate([*others[:before], moved, *others[before:]], random.randrange(len(shape)))
-    best = min((closest for closest, _ in layouts(array, wanted)), key=lambda layout: layout.distance)
+    best = min(
+        (closest for closest, _ in layouts(array, wanted.shape, *samples_of([wanted]))),
+        key=lambda layout: layout.distance,
+    )
     assert np.array_equal(best.take(array, wanted.shape), wanted)
 
 
@@ -229,14 +232,19 @@ def test_an_output_in_the_middle_of_the_graph_is_one_step_among_the_others():
     assert [step.nodes for step in verdict.steps] == [("first",), ("second",), ("scaled",), ("softmax",), ("y",)]
 
 
-@pytest.mark.parametrize(("rows", "passes"), [(1, True), (64, False)])
-def test_only_a_thin_fp16_product_may_round_after_each_term(rows, passes):
-    x = seeded.normal("x", (rows, 1024)).astype(np.float16)
-    weights = zoo.weight("w", 1024, 256).astype(np.float16)
-    op = GraphBuilder("product")
-    op("MatMul", op.input("x", [rows, 1024]), weights.astype(np.float32), name="y")
-    y = sum(np.outer(column, row) for column, row in zip(x.T, weights, strict=True))
-    assert judge_named(steps_of(op.model({"y": [rows, 256]}), "fp16"), {"x": x}, {"y": y}).passed == passes
+@pytest.mark.parametrize(("added", "passes"), [(1, True), (0, False)])
+def test_a_product_may_leave_its_bias_to_the_next_kernel_which_has_to_add_it(added, passes):
+    x = seeded.normal("x", (1, 768)).astype(np.float16)
+    weights = zoo.weight("w", 768, 64).astype(np.float16)
+    bias = seeded.normal("bias", (64,), 0.01).astype(np.float16)
+    op = GraphBuilder("head")
+    op("Relu", op("Gemm", op.input("x", [1, 768]), *map(np.float32, (weights, bias)), name="gemm"), name="y")
+    sums = (x.astype(np.float32) @ weights).astype(np.float16)
+    outputs = {"y": np.maximum(sums + added * bias, 0)}
+    kernels = [KernelTrace("product", ["gemm"], {"sums": sums}), KernelTrace("rest", ["gemm", "y"], outputs)]
+    verdict = judge_trace(steps_of(op.model({"y": [1, 64]}), "fp16"), {"x": x}, Trace(outputs, kernels))
+    assert verdict.steps[0].error < 1e-3
+    assert verdict.passed if passes else verdict.first_wrong.nodes == ("gemm", "y")
 
 
 def test_a_recorded_sound_engine_passes_kernel_by_kernel():

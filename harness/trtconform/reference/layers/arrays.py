@@ -67,7 +67,13 @@ class DeviceArray(NDArrayOperatorsMixin):
         return bool(self.tensor)
 
     def __getitem__(self, index: Any) -> "DeviceArray":
-        return DeviceArray(self.tensor[unwrap(index)])
+        if isinstance(index, np.ndarray):
+            index = sys.modules["torch"].from_numpy(index).to(self.tensor.device, non_blocking=True)
+        return DeviceArray(self.tensor[index])
+
+    @property
+    def flat(self) -> "DeviceArray":
+        return self.ravel()
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         """Any other type than float64 comes to the host."""
@@ -157,6 +163,16 @@ def wrap(item: Any) -> Any:
 def unwrap(item: Any) -> Any:
     """The reverse of `wrap`."""
     return item.tensor if isinstance(item, DeviceArray) else item
+
+
+def fetched(vectors: Sequence[Any]) -> list[np.ndarray]:
+    """On the host. Those on a device come in one transfer, since each transfer waits for the device."""
+    remote = [vector for vector in vectors if isinstance(vector, DeviceArray)]
+    if not remote:
+        return list(vectors)
+    joined = np.asarray(np.concatenate([vector.astype(np.float64) for vector in remote], 0))
+    parts = iter(np.split(joined, np.cumsum([vector.size for vector in remote])))
+    return [next(parts) if isinstance(vector, DeviceArray) else vector for vector in vectors]
 
 
 def narrowed(array: Any, dtype: np.dtype) -> np.ndarray:

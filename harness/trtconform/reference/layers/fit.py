@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform.compare.budget import few
-from trtconform.reference.layers.arrays import as_array
+from trtconform.reference.layers.arrays import as_array, fetched
 from trtconform.reference.layers.estimates import REACH, Estimate, is_continuous
 from trtconform.reference.layers.operators import FP32_ROUNDING, rounding_of, storage_of, underflow_of
 
@@ -55,7 +55,8 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
             deviation = as_array(expected.unrounded.excess(got))
             noise = expected.unrounded.noise + FP32_ROUNDING
         misplaced = np.zeros((), bool)
-        if not (finite := np.isfinite(deviation)).all():
+        finite = np.isfinite(deviation)
+        if not (all_finite := finite.all()):
             misplaced = ~finite & ~_may_be_infinite(got, wanted, noise, dtype)
             deviation = np.where(finite, deviation, 0.0)
             wanted = np.where(finite, wanted, 0.0)
@@ -66,8 +67,8 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         else:
             misplaced = misplaced | (np.abs(deviation) > noise)
             level, usage, where = 0.0, 0.0, ""
-    size = float(np.linalg.norm(wanted.ravel()))
-    distance = float(np.linalg.norm(deviation.ravel()))
+        energies = fetched([np.square(values).reshape(1, -1).sum(1) for values in (wanted, deviation)])
+    size, distance = (math.sqrt(energy[0]) for energy in energies)
     error = distance / size if size else float(distance > 0)
     if misplaced.any():
         usage = math.inf
@@ -78,7 +79,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         )
     else:
         detail = f"is {usage:.3g}× the budget of its step {where}; its RMS error is {error:.2g} of the values' RMS"
-    width = _width(wanted, noise) if finite.any() else math.inf
+    width = _width(wanted, noise) if all_finite or finite.any() else math.inf
     return Fit(usage, level, error, width, detail, deviation, as_array(noise))
 
 
@@ -92,24 +93,26 @@ def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dty
 
 def _usage(squares: np.ndarray) -> tuple[float, float, str]:
     """From the squared errors in units of the noise: their RMS, the share of the tightest limit, and which that is."""
-    level = math.sqrt(squares.mean())
+    axes = range(squares.ndim)
+    means = [squares.mean(tuple(other for other in axes if other != axis)) for axis in axes]
+    flat = squares.reshape(1, -1)
+    mean, largest, *slices = fetched([flat.mean(1), flat.max(1), *means])
+    level = math.sqrt(mean[0])
     overall = level / (RMS_LIMIT * few(squares.size))
     if overall > 1:
         return level, overall, "overall"
-    worst = np.unravel_index(squares.argmax(), squares.shape)
-    shares = [(overall, "overall"), (math.sqrt(squares[worst]) / REACH, f"at {list(map(int, worst))}")]
-    for axis, length in enumerate(squares.shape):
-        if length > 1:
-            slices = np.asarray(squares.mean(tuple(other for other in range(squares.ndim) if other != axis)))
-            share = math.sqrt(slices.max()) / (_SLICE_LIMIT * few(squares.size // length))
-            shares.append((share, f"at index {slices.argmax()} of axis {axis}"))
+    element = math.sqrt(largest[0]) / REACH
+    worst = list(map(int, np.unravel_index(squares.argmax(), squares.shape))) if element > 1 else "one element"
+    shares = [(overall, "overall"), (element, f"at {worst}")]
+    for axis, own in enumerate(slices):
+        share = math.sqrt(own.max()) / (_SLICE_LIMIT * few(squares.size // len(own)))
+        shares.append((share, f"at index {own.argmax()} of axis {axis}"))
     return level, *max(shares)
 
 
 def _width(wanted: np.ndarray, noise: np.ndarray) -> float:
     stride = wanted.size // 4096 | 1
-    sizes = np.abs(np.asarray(wanted.ravel()[::stride]))
-    noises = np.asarray(np.ravel(noise)[::stride])
+    sizes, noises = fetched([np.abs(wanted.ravel()[::stride]), np.ravel(noise)[::stride]])
     if not sizes.any():
         return 0.0 if noises.max() < 1 else math.inf
     return RMS_LIMIT * float(np.median(noises[sizes > 0] / sizes[sizes > 0]))

@@ -29,7 +29,7 @@ from trtconform.reference.layers.arrays import is_array
 from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.fit import RMS_LIMIT
 from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.layouts import Layout, layouts
+from trtconform.reference.layers.layouts import Layout, can_hold, layouts, samples_of
 from trtconform.reference.layers.ledger import Entry, Ledger
 from trtconform.reference.layers.noise import RESHAPES
 from trtconform.reference.layers.suspects import Suspect, are_harmless
@@ -143,7 +143,7 @@ class KernelSearch:
         return self.ledger.verdict([*steps, *self._misshapen])
 
     def _with_scales(self, entry: Entry) -> StepVerdict:
-        """A step that starts from unscaled sums applies their scales, so a fault in it may be one of those nodes."""
+        """A step that starts from plain sums finishes their product, so its fault may be one of those nodes."""
         step = entry.step
         sources = dict.fromkeys(source for node in entry.nodes for source in self._graph.sources[node])
         for source in sources if step.status == "wrong" else ():
@@ -175,18 +175,21 @@ class KernelSearch:
         return sorted(found, key=graph.position)
 
     def _matches(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node]) -> Iterator[tuple[_Match, _Match]]:
+        forms: list[tuple[ir.Value, np.ndarray, Scaling | None]] = []
         for value in self._candidates(ledger, own):
             if not 0 < ledger.size(value) <= array.size:
                 continue
-            wanted = ledger.estimate(value).values
-            is_like = _kind(wanted.dtype) == _kind(array.dtype)
-            forms: list[tuple[np.ndarray, Scaling | None]] = [(wanted, None)] if is_like else []
-            if array.itemsize > 1 and (scaling := scaling_of(ledger, value, wanted.shape)):
-                forms.append((scaling.undone(wanted), scaling))
-            for form, scaling in forms:
-                for closest, plain in layouts(array, form):
-                    match = _Match(value, closest, array, wanted.shape, scaling)
-                    yield match, dataclasses.replace(match, layout=plain)
+            wanted = ledger.entries[value].array if value in ledger else ledger.estimate(value).values
+            if _kind(wanted.dtype) == _kind(array.dtype):
+                forms.append((value, wanted, None))
+            is_unfinished = self._last_kernels.get(value.producer(), -1) > self._kernel
+            if is_unfinished and array.itemsize > 1 and (scaling := scaling_of(ledger, value, wanted.shape)):
+                forms.append((value, scaling.undone(wanted.astype(np.float64, copy=False)), scaling))
+        forms = [form for form in forms if can_hold(array, form[1].size)]
+        for (value, wanted, scaling), samples in zip(forms, samples_of([form[1] for form in forms]), strict=True):
+            for closest, plain in layouts(array, wanted.shape, samples):
+                match = _Match(value, closest, array, wanted.shape, scaling)
+                yield match, dataclasses.replace(match, layout=plain)
 
     def _closest(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> list[_Match]:
         """Best first. Of equally good ones the largest, and then the earliest in the graph."""
@@ -272,7 +275,6 @@ class KernelSearch:
         self._suspects[value] = Suspect(
             alike,
             begins=any(self._graph.depends(node.outputs[0], value) for node in own),
-            unfinished=self._last_kernels.get(value.producer(), -1) > self._kernel,
             support=_HORIZON if is_quantized else 0,  # nothing can be folded into it
         )
         self._writers[value] = self._kernel

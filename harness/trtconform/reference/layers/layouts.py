@@ -3,12 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from trtconform.reference.layers.arrays import DeviceArray
+from trtconform.reference.layers.arrays import fetched
 
 Shape = tuple[int, ...]
 Order = tuple[Shape, Shape]
@@ -40,20 +40,30 @@ class Layout:
         return self.axis != other.axis or (self.start < other.stop and other.start < self.stop)
 
 
-def layouts(array: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[Layout, Layout]]:
-    """For each part of `array` that has the size of `wanted`: the order that fits best, and the plainest one."""
+def can_hold(array: np.ndarray, size: int) -> bool:
+    """Whether some part of `array` has so many elements."""
+    return any(_parts(np.atleast_1d(array).shape, size))
+
+
+def samples_of(wanted: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For each tensor, the few values by which it is looked for."""
+    taken = fetched([tensor.flat[_sample_places(tensor.size)] for tensor in wanted])
+    return [samples.astype(np.float64) for samples in taken]
+
+
+def layouts(array: np.ndarray, wanted: Shape, expected: np.ndarray) -> Iterator[tuple[Layout, Layout]]:
+    """For each part of `array` that has the size of `wanted`: the order that fits best, and the plainest one.
+
+    `expected` has the samples of the wanted tensor.
+    """
     array = np.atleast_1d(array)
     flat = array.reshape(-1)
-    expected = None
-    for axis, length, starts in _parts(array.shape, wanted.size):
+    for axis, length, starts in _parts(array.shape, math.prod(wanted)):
         shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
-        orders, samples, places = _orders(shape, wanted.shape)
+        orders, places = _orders(shape, wanted)
         inner = math.prod(shape[axis + 1 :])
         outer, rest = np.divmod(places, length * inner)
         first = outer * array.shape[axis] * inner + rest
-        if expected is None:
-            expected = np.asarray(wanted.ravel()[samples] if isinstance(wanted, DeviceArray) else wanted.flat[samples])
-            expected = expected.astype(np.float64)
         for start in starts:
             distances = distance(flat[first + start * inner].astype(np.float64), expected)
             best = int(distances.argmin())
@@ -86,10 +96,15 @@ def _parts(shape: Shape, size: int) -> Iterator[tuple[int, int, range]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _orders(given: Shape, wanted: Shape) -> tuple[list[Order], np.ndarray, np.ndarray]:
-    """The orders, the plain one first; some places in the wanted tensor; and where each order takes those from."""
+def _sample_places(size: int) -> np.ndarray:
+    return np.arange(size) if size <= _SAMPLES else np.random.default_rng(0).integers(size, size=_SAMPLES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _orders(given: Shape, wanted: Shape) -> tuple[list[Order], np.ndarray]:
+    """The orders, the plain one first, and where each of them takes the wanted tensor's samples from."""
     size = math.prod(wanted)
-    samples = np.arange(size) if size <= _SAMPLES else np.random.default_rng(0).integers(size, size=_SAMPLES)
+    samples = _sample_places(size)
     orders: list[Order] = [((size,), (0,))]
     given, wanted = (tuple(length for length in shape if length > 1) for shape in (given, wanted))
     if 1 < len(given) <= _MOST_AXES:
@@ -106,4 +121,4 @@ def _orders(given: Shape, wanted: Shape) -> tuple[list[Order], np.ndarray, np.nd
     for shape, axes in orders:
         indices = np.unravel_index(samples, [shape[axis] for axis in axes])
         places.append(np.ravel_multi_index([indices[axes.index(axis)] for axis in range(len(axes))], shape))
-    return orders, samples, np.array(places)
+    return orders, np.array(places)

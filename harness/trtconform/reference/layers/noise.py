@@ -28,7 +28,6 @@ _TRUNCATION_PER_TERM = 2.0**-26  # tensor cores round their fp32 running sum tow
 _TERMS_PER_INSTRUCTION = 16
 _FAST_TANH = 2.0**-18  # the hardware's, which fp32 kernels use too
 _FP16_ROUNDING = 2.0**-12
-_THIN = 8
 _QUANTIZED_SUM = 2.0**-11  # the running sum of an fp8 product has fewer bits than fp32
 _DRAWS = 4
 
@@ -314,20 +313,20 @@ def _quantized(call: _Call) -> Estimate:
     return Estimate(call.result, tips, unrounded if attributes.get("saturate", 1) else None)
 
 
-def _accumulation(call: _Call, terms: int, per_rounding: int = _TERMS_PER_INSTRUCTION) -> float:
+def _accumulation(call: _Call, terms: int) -> float:
     """The variance that the roundings of a running sum add, as a share of the sum of its terms' squares."""
     variance = FP32_ROUNDING**2 * terms / 2
     if call.arithmetic.fp16_accumulator and storage_of(call.operator.dtypes[0]) == np.float16:
-        variance += call.rounding**2 * terms / per_rounding / 2
+        variance += call.rounding**2 * terms / _TERMS_PER_INSTRUCTION / 2
     return variance
 
 
-def _shared_error(call: _Call) -> float:
+def _shared_error(call: _Call) -> Any:
     """The relative error that all terms of a sum may have in common, which does not average out."""
     if call.noises[0] is None:
         return 0.0
-    relative = np.linalg.norm(call.noises[0].ravel()) / np.linalg.norm(call.values[0].ravel())
-    return float(np.fmin(relative, 8 * call.rounding)) / 2
+    noise, size = (np.square(values).reshape(1, -1).sum(1).reshape(()) for values in (call.noises[0], call.values[0]))
+    return np.fmin(np.sqrt(noise / size), 8 * call.rounding) / 2
 
 
 def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
@@ -342,13 +341,10 @@ def _product(call: _Call) -> Any:
     if not is_continuous(call.result) or (call.operator.kind == "Einsum" and len(call.values) != 2):
         return NotImplemented
     terms = call.terms()
-    # A product with a few rows or columns may be left to the ordinary cores, which round after each term.
-    is_thin = call.result.size * terms <= _THIN * max(call.values[0].size, call.values[1].size)
-    accumulation = _accumulation(call, terms, 1) if is_thin else 0.0
     if call.operator.kind == "Conv":  # at each position of the filter, the channels are padded to whole instructions
         channels = call.values[1].shape[1]
         terms += terms // channels * (-channels % _TERMS_PER_INSTRUCTION)
-    accumulation = max(accumulation, _accumulation(call, terms))
+    accumulation = _accumulation(call, terms)
     if call.tf32 and call.rounding == FP32_ROUNDING:
         accumulation += _TF32_ROUNDING**2
     if any(dequantizer_of(operand) is not None for operand in call.operator.inputs[:2]):
@@ -372,7 +368,7 @@ def _product(call: _Call) -> Any:
         summed = np.abs(summed) + bias.reshape(bias.shape + axes)
     in_proportion = accumulation + _shared_error(call) ** 2
     if call.arithmetic.truncating_accumulator:
-        in_proportion += (_TRUNCATION_PER_TERM * terms) ** 2
+        in_proportion = in_proportion + (_TRUNCATION_PER_TERM * terms) ** 2
     return _stored(call, np.abs(variance) + in_proportion * np.square(summed))
 
 

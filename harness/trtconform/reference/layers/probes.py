@@ -15,6 +15,7 @@ import onnx_ir as ir
 from trtconform.compare.scan import as_rows
 from trtconform.graph import walk
 from trtconform.reference.layers import blocks
+from trtconform.reference.layers.arrays import fetched
 from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.fit import Fit
 from trtconform.reference.layers.graph import StepGraph
@@ -48,14 +49,17 @@ class Projection(NamedTuple):
     """The RMS of the other errors, in the same units."""
     rows: float
     """How many rows the change is spread over."""
+    elements: float
+    """And how many elements."""
 
     def usage(self, *, random: bool, by_row: bool) -> float:
         """Above 1 if the change is both too large for rounding and too clear for chance.
 
         No honest error can point the way of a `random` change. With `by_row`, a row's errors may share one cause.
         """
-        draws = self.rows if by_row and not random else self.rows * _DRAWS_IN_A_ROW
-        limit = _SYSTEMATIC / (4 if random else 1) + _STANDARD_ERRORS * self.rest / math.sqrt(draws)
+        draws = self.rows if by_row and not random else min(self.rows * _DRAWS_IN_A_ROW, self.elements)
+        chance = _STANDARD_ERRORS * max(self.rest, _SYSTEMATIC) / math.sqrt(draws)
+        limit = chance + _SYSTEMATIC / (4 if random else 1)
         return abs(self.share) * min(2.0, self.effect / limit)
 
 
@@ -77,15 +81,16 @@ def project(found: Fit, change: Any) -> Projection:
     with np.errstate(all="ignore"):
         direction = np.nan_to_num(change / found.noise, posinf=0, neginf=0)
         errors = np.nan_to_num(found.deviation / found.noise, posinf=0, neginf=0)
-        products = (np.square(direction), direction * errors, np.square(errors))
+        products = (np.square(direction), direction * errors, np.square(errors), np.square(np.square(direction)))
         sums = [as_rows(product).sum(1) for product in products]
-        energies, overlaps, squares = np.asarray(np.concatenate(sums, 0)).reshape(3, -1)
+        energies, overlaps, squares, fourths = fetched(sums)
     energy = float(energies.sum())
     if not 1e-12 < energy < 1e100:
-        return Projection(0.0, 0.0, 0.0, 1.0)
+        return Projection(0.0, 0.0, 0.0, 1.0, 1.0)
     share = float(overlaps.sum()) / energy
     rest = math.sqrt(max(0.0, squares.sum() - share**2 * energy) / direction.size)
-    return Projection(share, math.sqrt(energy / direction.size), rest, 1 / float(np.square(energies / energy).sum()))
+    rows = energy**2 / float(np.square(energies).sum())
+    return Projection(share, math.sqrt(energy / direction.size), rest, rows, energy**2 / float(fourths.sum()))
 
 
 def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fit, lookup: Lookup) -> tuple[float, str]:

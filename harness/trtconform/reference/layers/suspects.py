@@ -31,8 +31,6 @@ class Suspect:
     """Whether it is too like the graph's tensor to be another."""
     begins: bool
     """Whether its kernel has a part in later nodes too."""
-    unfinished: bool
-    """Whether a later kernel has a part in its node."""
     support: int = 0
     """The number of right steps that followed from it."""
 
@@ -77,7 +75,5 @@ def _is_a_stage(suspect: Suspect, entry: Entry, found: Fit) -> bool:
     deviation = found.deviation
     axes = [axis for axis, length in enumerate(deviation.shape) if length > 1]
     if any(np.linalg.norm((deviation - deviation.mean(axis, keepdims=True)).ravel()) <= allowed for axis in axes):
-        return True
-    if suspect.unfinished and len(axes) == 1:  # in a single row, a bias can be any deviation
         return True
     return suspect.begins and abs(np.square(entry.array.astype(np.float64)).mean() - 1) < 0.02
