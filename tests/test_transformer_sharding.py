@@ -37,7 +37,7 @@ LAYERS = st.builds(
 
 
 def sharded(layer, strategy, ranks):
-    return shard_model(layer.model(), strategy, ranks, layer.inputs(1, 6))
+    return shard_model(layer.model(), strategy, ranks, layer.inputs(1, 6), uneven=True)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -112,11 +112,17 @@ def test_no_weight_is_read_and_the_model_is_left_alone(strategy):
 
 
 @pytest.mark.parametrize(
-    ("layer", "cause"), [(Layer(kv_heads=2, group=4), "has 2 heads, or groups.*at most 2"), (Layer(1), "has one head")]
+    ("layer", "cause"),
+    [(Layer(kv_heads=2, group=4), "has 2 heads, or groups.*Use 2 ranks"), (Layer(1), "has one head")],
 )
 def test_too_few_heads_are_refused(layer, cause):
     with pytest.raises(ShardingError, match=cause):
         sharded(layer, "tensor", 4)
+
+
+def test_heads_that_do_not_divide_are_refused_unless_they_may_go_unevenly():
+    with pytest.raises(ShardingError, match=r"has 4 heads.*among 3 ranks. Use 2 or 4 ranks"):
+        shard_model(Layer().model(), "tensor", 3, Layer().inputs(1, 6), uneven=False)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -15,11 +15,12 @@ from trtconform.parallel.transformer.layers import Layers
 from trtconform.parallel.transformer.shapes import Shapes
 from trtconform.parallel.transformer.tensor import shard_by_tensor
 
-_SHARDERS = {"tensor": shard_by_tensor, "context": shard_by_context}
-STRATEGIES = tuple(_SHARDERS)
+STRATEGIES = ("tensor", "context")
 
 
-def shard_model(model: ir.Model, strategy: str, ranks: int, sample: Mapping[str, np.ndarray]) -> RankGraphs:
+def shard_model(
+    model: ir.Model, strategy: str, ranks: int, sample: Mapping[str, np.ndarray], *, uneven: bool = True
+) -> RankGraphs:
     """Split a transformer over ranks. `model` is left as it is, and its weights are not read.
 
     Args:
@@ -27,11 +28,12 @@ def shard_model(model: ir.Model, strategy: str, ranks: int, sample: Mapping[str,
         strategy: ``"tensor"`` or ``"context"``.
         ranks: At least 2.
         sample: Valid inputs, whose shapes tell the axes apart. The graphs still take every shape that `model` takes.
+        uneven: Whether heads that do not divide are dealt out unevenly, as long as every rank gets some.
 
     Raises:
-        ShardingError: If nothing can be split, or an attention layer has fewer heads than there are ranks.
+        ShardingError: If nothing can be split, or an attention layer's heads do not divide.
     """
-    if strategy not in _SHARDERS:
+    if strategy not in STRATEGIES:
         raise InputError(f"cannot shard by {strategy!r}. Use one of {', '.join(STRATEGIES)}.")
     if ranks < 2:
         raise InputError(f"sharding takes at least 2 ranks, not {ranks}. Ask for more.")
@@ -47,7 +49,10 @@ def shard_model(model: ir.Model, strategy: str, ranks: int, sample: Mapping[str,
         raise ShardingError(
             f"{strategy} parallelism found {missing}{unseen}. Shard the model yourself, and give --against."
         )
-    made = _SHARDERS[strategy](model, shapes, layers, ranks)
+    if strategy == "tensor":
+        made = shard_by_tensor(model, shapes, layers, ranks, uneven=uneven)
+    else:
+        made = shard_by_context(model, shapes, layers, ranks)
     return dataclasses.replace(made, summary=made.summary + unseen)
 
 

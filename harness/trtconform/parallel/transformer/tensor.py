@@ -11,18 +11,18 @@ from trtconform.graph import editing, walk
 from trtconform.parallel.placement import RankGraphs, Shard
 from trtconform.parallel.transformer.labels import CONTRACTED, HEADS, axis_of, sliced_axes
 from trtconform.parallel.transformer.layers import AttentionLayer, Layers, tally
-from trtconform.parallel.transformer.propagation import HEAD_COUNTS, CannotSplit, NodeSplit, Split
+from trtconform.parallel.transformer.propagation import HEAD_COUNTS, CannotSplit, NodeSplit, Split, divisors
 from trtconform.parallel.transformer.rewriting import Plan, Rewriter
 from trtconform.parallel.transformer.shapes import Shapes
 from trtconform.parallel.transformer.tensor_plan import SHARED, Planner, Region, kept_positions
 
 
-def shard_by_tensor(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int) -> RankGraphs:
+def shard_by_tensor(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int, *, uneven: bool) -> RankGraphs:
     """Inputs and outputs stay replicated, but for a KV cache."""
     planner = Planner(model.graph, shapes, layers)
     plan: dict[ir.Node, NodeSplit] = {}
     cache: dict[str, Split] = {}
-    uneven = []
+    undivided = []
 
     def adopt(region: Region) -> None:
         if shared := plan.keys() & region.plan.keys():
@@ -33,13 +33,13 @@ def shard_by_tensor(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int)
     whole_attentions = []
     for layer in layers.attentions:
         try:
-            region = _attention_region(planner, layer, ranks)
+            region = _attention_region(planner, layer, ranks, uneven=uneven)
             adopt(region)
         except CannotSplit as cause:
             whole_attentions.append(str(cause))
             continue
         if region.units % ranks:
-            uneven.append(region.units)
+            undivided.append(region.units)
     whole_mlps = []
     for last in layers.mlps:
         try:
@@ -51,21 +51,22 @@ def shard_by_tensor(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int)
     summary = f"{attentions}, {tally('MLP', len(layers.mlps), whole_mlps)}"
     if not plan:
         raise ShardingError(f"tensor parallelism can split {summary}. Shard the model yourself, and give --against.")
-    if uneven:
-        shares = " + ".join(map(str, np.bincount(_owners(np.arange(uneven[0]), ranks))))
+    if undivided:
+        shares = " + ".join(map(str, np.bincount(_owners(np.arange(undivided[0]), ranks))))
         summary += f"; heads or groups of heads go to the ranks as {shares}"
     graphs = [_TensorRewriter(model, shapes, plan, rank, ranks, cache).rewrite() for rank in range(ranks)]
     return RankGraphs(graphs, {name: _placement(split, ranks) for name, split in cache.items()}, summary=summary)
 
 
-def _attention_region(planner: Planner, layer: AttentionLayer, ranks: int) -> Region:
+def _attention_region(planner: Planner, layer: AttentionLayer, ranks: int, *, uneven: bool) -> Region:
     if layer.projection is None:
         raise CannotSplit(f"no output projection follows {walk.describe(layer.core)}")
     region = planner.region(layer.projection)
     groups = region.units if layer.core in region.plan else 1
-    if groups < ranks:
+    if groups < ranks or (groups % ranks and not uneven):
         heads = "one head" if groups == 1 else f"{groups} heads, or groups of heads that share a KV head,"
-        remedy = "Shard by context" if groups == 1 else f"Use at most {groups} ranks, or shard by context"
+        counts = " or ".join(map(str, divisors(groups)[1:]))
+        remedy = f"Use {counts} ranks, or shard by context" if counts else "Shard by context"
         raise ShardingError(
             f"the attention at {walk.describe(layer.core)} has {heads} which cannot be divided among {ranks} ranks. "
             f"{remedy}."
