@@ -46,10 +46,10 @@ def check_before_building(case: Case, samples: list[Sample], judge: Judge) -> No
         result.note(f"{case.name}: by its declared shapes, {name!r} is taken to be placed as {own.placements[name]}")
     if not case.original and not (case.reference or judge.searching):
         result.sharding = SHARDING_NOT_CHECKED
-        result.note(
-            f"{case.name} came sharded and is held against itself, so its sharding was not checked. "
-            "Name the model of one device with --against."
-        )
+        remedy = "Name the model of one device with --against."
+        if case.unquantized:
+            remedy = "Its source is not quantized, so only a large fault shows, as loss. Give the quantized one."
+        result.note(f"{case.name} came sharded and is held against itself, so its sharding was not checked. {remedy}")
     if case.original or (not case.reference and (own.placements or len(case.graphs) > 1)):
         for sample in samples:
             _require_right(case, sample, judge)
