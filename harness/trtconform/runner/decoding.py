@@ -62,22 +62,26 @@ class Decoding:
     def steps(self, steps: Sequence[Step]) -> Iterator[tuple[int, Step]]:
         """`steps` and those that follow from them, each with the position of the one that it follows from."""
         for index, step in enumerate(steps):
-            shapes = {name: array.shape for name, array in step.sample.inputs.items()} if step.kind == DECODE else {}
-            if not shapes or covers(self._case.profiles, shapes):
+            if step.kind != DECODE or not self._case.decode:
                 yield index, step
-            if shapes:
-                self._prompt = _Prompt(self._case.unrolled(), step.sample, self._judge)
-                for single in self._prompt.steps:
-                    if self._prompt:
-                        yield index, single
+                continue
+            if covers(self._case.profiles, {name: array.shape for name, array in step.sample.inputs.items()}):
+                yield index, step
+            self._prompt = _Prompt(self._case.unrolled(), step.sample, self._judge)
+            for single in self._prompt.steps:
+                if self._prompt:
+                    yield index, single
 
     def run(self, engine: Engine, step: Step) -> Tensors:
         """One of the single steps. This rank's cache goes in where the last step left it; a copy is judged."""
         carried = {past: self._on_device[present] for past, present in (step.carried or {}).items()}
         placed = PlacedEngine.of(engine)
-        bindings = placed.local.prepare(placed.split(step.sample.inputs) | carried)
+        inputs = placed.split(step.sample.inputs) | carried
+        bindings = placed.local.prepare(inputs)
         self._seconds = bindings.run()
         self._on_device = bindings.outputs(on_device=True)
+        if self._prompt and any(step is first for first in self._prompt.steps[:2]):
+            self._seconds = placed.local.prepare(inputs).run()  # the first run in a profile compiles kernels
         return placed.join({name: tensors.to_host(value) for name, value in self._on_device.items()})
 
     def judge(self, step: Step, own: Tensors) -> None:
