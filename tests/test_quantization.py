@@ -171,6 +171,27 @@ def test_outputs_alone_show_a_wrong_scale_and_a_dropped_pair(stored, fault):
     assert trtconform.judge(one_product(stored), X, outputs, "fp16").passed == (not fault)
 
 
+def stored_weight(*, axis=1, block_size=0, stored=np.int8):
+    op = GraphBuilder("stored", 21)
+    x = op("DequantizeLinear", op("QuantizeLinear", op.input("x", [32, 64]), 0.02, np.int8(0)), 0.02, np.int8(0))
+    steps = (seeded.integers("quantization/steps", (64, 64), 15) - 7).astype(stored)
+    scale = 0.02 + 0.002 * seeded.integers("quantization/scale", (4, 64), 4).astype(np.float32)
+    scale = scale[:: 4 * block_size // 64] if block_size else scale[0]
+    op("MatMul", x, op("DequantizeLinear", steps, scale, axis=axis, block_size=block_size), name="y")
+    return op.model({"y": [32, 64]})
+
+
+def test_outputs_alone_show_a_wrong_axis_a_wrong_block_and_missing_saturation():
+    def passes(model, engine, inputs=X):
+        return trtconform.judge(model, X, open_engine(engine, Precision.FP32).run(inputs), "fp32").passed
+
+    in_blocks = {"axis": 0, "stored": ml_dtypes.int4}
+    assert passes(stored_weight(), stored_weight())
+    assert not passes(stored_weight(), stored_weight(axis=0))
+    assert not passes(stored_weight(block_size=16, **in_blocks), stored_weight(block_size=32, **in_blocks))
+    assert not passes(stored_weight(), stored_weight(), {"x": np.maximum(X["x"], -127 * 0.02)})  # and not at -128
+
+
 def test_a_pair_leaves_the_budget_of_an_output_that_does_not_depend_on_it():
     with_pair = load_graph(one_product(float_output=True))
     without = load_graph(one_product(float_output=True, dropped=True))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from trtconform.errors import InputError
 from trtconform.graph import walk
+from trtconform.graph.editing import Names, NewNodes
 
 AUTO = "auto"
 """In ``keep_fp32``: the nodes that the runner finds. By itself it marks none."""
@@ -57,6 +58,14 @@ def modules(node: ir.Node) -> list[tuple[str, str]]:
     """
     scopes = [scope.partition(": ") for scope in node.metadata_props.get("namespace", "").split("/")[:-1]]
     return [(path, qualified.rpartition(".")[2]) for path, _, qualified in scopes if path]
+
+
+def separate_from_cast(node: ir.Node, names: Names) -> None:
+    """Add 0 to the sequence of a recurrent node in fp32. TensorRT's builder fails if that comes from a Cast."""
+    if node.op_type in ("GRU", "LSTM", "RNN") and (sequence := node.inputs[0]):
+        op = NewNodes(lambda: names.fresh(f"{sequence.name}/copy"))
+        node.replace_input_with(0, op("Add", sequence, op.constant(0.0)))
+        node.prepend(op)
 
 
 def shape_arithmetic(graph: ir.Graph) -> set[ir.Node]:
