@@ -16,9 +16,11 @@ from trtconform.sources.loaded_model import LoadedModel
 class CaseFile(pytest.Module):
     """Collects the tests of one case file."""
 
+    spec: case_file.CaseSpec
+
     def _getobj(self) -> ModuleType:
         try:
-            spec = case_file.read(self.path)
+            self.spec = spec = case_file.read(self.path)
             # Only a model that came sharded says how many ranks it needs. Others are opened when a test runs.
             model = functools.cache(lambda: LoadedModel(spec))
             ranks = spec.ranks or model().ranks

@@ -38,7 +38,7 @@ def with_cause(case: Case, result: CaseResult, run_on_cpu: Callable[..., CaseRes
     steps = {(Precision.FP32, 1): "the export broke it: the graph fails in fp32 too, without TensorRT"}
     steps.setdefault((precision, 1), f"the precision broke it: the graph is right in fp32, and not in {precision}")
     steps.setdefault((precision, result.ranks), "the sharding broke it: the graph is right on one rank")
-    plain = case.replace(export_verdicts={}, layers=False, engine=None)
+    plain = case.trial(export_verdicts={}, layers=False, lifecycle=False, outputs=case.outputs)
 
     def fails(step: tuple[Precision, int]) -> bool:
         if result.backend == "cpu" and step == (precision, result.ranks):
