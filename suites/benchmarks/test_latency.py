@@ -31,7 +31,7 @@ def test_swiglu_latency(swiglu, build_engine, golden, latency):
     golden.check(swiglu, largest, latency(build_engine(swiglu), largest.inputs, items=len(largest.inputs["input"])))
 
 
-@pytest.mark.ranks(1, 2, on_request=(4, 8))
+@pytest.mark.ranks(2, on_request=(1, 4, 8))
 def test_layer_latency(sharded_layer, build_engine, golden, latency):
     largest = sharded_layer.samples[-1]
     tokens = largest.inputs["input"][..., 0].size
