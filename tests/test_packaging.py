@@ -25,7 +25,7 @@ def test_trtconform_run_works_from_an_install(tmp_path, source):
     repository, home = tmp_path / "repository", tmp_path / "environment"
     repository.mkdir()
     for name in ("harness", "fixtures", "suites", "golden"):
-        shutil.copytree(CHECKOUT / name, repository / name)
+        shutil.copytree(CHECKOUT / name, repository / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "pytest.ini", "conftest.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / name, repository)
     if source == "wheel":

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from trtconform.errors import InputError
 
@@ -27,8 +27,7 @@ _ALLOCATION = (
 """By these mpiexec knows a scheduler's allocation, and spreads its ranks over it."""
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """This process's place among those that a launcher started."""
 
     launcher: str

@@ -102,11 +102,23 @@ def _kinds(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[pytest.I
         ranks = matrix.ranks_of(item)
         for_the_debugger = ranks == 1 and _debugging(config)
         if ranks and not for_the_debugger and not item.get_closest_marker("skip"):
-            kinds[item] = Kind(ranks, matrix.precision_of(item) == "tf32")
+            kinds[item] = Kind(ranks, _allows_tf32(config, item))
     if pool := config.stash.get(LAUNCHED_POOL, None):
         launched = next((kind for kind in kinds.values() if kind.ranks == pool.size), Kind(pool.size, tf32=False))
         kinds |= {item: launched for item in items if not matrix.uses_trtconform(item)}
     return kinds
+
+
+def _allows_tf32(config: pytest.Config, item: pytest.Item) -> bool:
+    """A case file's own plan needs TF32 as its build had it, whatever the precision."""
+    spec = getattr(item.parent, "spec", None)
+    if spec and spec.engine and backend_name(config) == "tensorrt" and not config.option.collectonly:
+        from trtconform.backends.plan_probe import case_was_built_with_tf32
+
+        sources = [(source, spec.folder) for source in spec.plugins]
+        sources += [(source, config.invocation_params.dir) for source in settings_of(config).plugin]
+        return case_was_built_with_tf32(spec.path(spec.engine), tuple(sources))
+    return matrix.precision_of(item) == "tf32"
 
 
 class Controller:

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 import pytest
+from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from trtconform.errors import PeerStopped, TrtconformError
 from trtconform.execution.launched import detect
@@ -29,6 +30,7 @@ _PACKAGE = Path(__file__).parents[1]
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
+    _spare_the_harness_rewriting(early_config)
     if path_options.plan_restart(early_config, args):
         return (yield)
     paths = early_config.known_args_namespace.file_or_dir
@@ -43,6 +45,13 @@ def pytest_load_initial_conftests(
         return (yield)
     finally:
         path_options.split_again(args, options.add_options(parser, args))
+
+
+def _spare_the_harness_rewriting(config: pytest.Config) -> None:
+    """pytest would rewrite the asserts of this whole package: in each process, if the install is read-only."""
+    hook = config.pluginmanager.rewrite_hook
+    if isinstance(hook, AssertionRewritingHook):
+        hook._must_rewrite.discard("trtconform")
 
 
 def _take_over_a_launch(config: pytest.Config, args: list[str]) -> None:
