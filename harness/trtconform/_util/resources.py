@@ -3,10 +3,10 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trtconform.errors import InputError
 
@@ -54,7 +54,11 @@ def threads() -> int:
 
 def in_chunks(function: Callable[[slice], T], size: int) -> list[T]:
     """`function` on parts of an array that stay in the processor's cache. A large one's are shared among threads."""
-    parts = [slice(start, start + CHUNK) for start in range(0, size, CHUNK)]
+    return in_threads(function, [slice(start, start + CHUNK) for start in range(0, size, CHUNK)])
+
+
+def in_threads(function: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
+    """`function` of each part. A few are not worth starting threads for."""
     if len(parts) < 4 or threads() == 1:
         return [function(part) for part in parts]
     with ThreadPoolExecutor(min(8, threads())) as pool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from trtconform.case import Case, Sample, Step
 from trtconform.execution import job
+from trtconform.plugins import catalog
 from trtconform.reference.expectation import expect
 from trtconform.reference.oracle import devices
 from trtconform.runner.builders import EngineBuilder
@@ -40,7 +41,9 @@ def expecting_ahead(case: Case, steps: Sequence[Step], build_engine: EngineBuild
 
 def _is_worth_it(case: Case, samples: Sequence[Sample], build_engine: EngineBuilder, judge: Judge) -> bool:
     """A user's reference and plugins are not called from a thread. A builder that times kernels gets a quiet GPU."""
-    if judge.world.rank or judge.searching or case.goldens or judge.folder or case.reference or case.plugins:
+    if judge.world.rank or judge.searching or case.goldens or judge.folder or case.reference:
+        return False
+    if case.plugins or catalog.candidates(case.graph):
         return False
     if "tensorrt" not in build_engine.builder.identity():
         return False

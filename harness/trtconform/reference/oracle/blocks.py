@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
+from trtconform._util import resources
 from trtconform.graph import walk
 from trtconform.graph.signature import Shape
 from trtconform.tensors import Tensor
@@ -117,13 +118,21 @@ class Deferred:
         return made[self]
 
     def whole(self) -> Tensor:
-        """All of it."""
-        result = None
-        for index in self.indices():
-            block = self.block(index)
-            if result is None:
-                result = tensors.namespace(block).empty(self.shape, dtype=block.dtype, device=block.device)
-            result[index] = block
+        """All of it. On the host, threads share the blocks."""
+        first, *others = self.indices()
+        block = self.block(first)
+        result = tensors.namespace(block).empty(self.shape, dtype=block.dtype, device=block.device)
+        result[first] = block
+
+        def fill(index: Index) -> None:
+            with np.errstate(all="ignore"):
+                result[index] = self.block(index)
+
+        if tensors.is_torch(result):
+            for index in others:
+                fill(index)
+        else:
+            resources.in_threads(fill, others)
         return result
 
     def _one_block(self, index: Index, made: dict["Deferred", Tensor]) -> Tensor:

@@ -96,9 +96,15 @@ def _choice() -> str:
 
 
 def _gpu() -> Device:
+    """The host, unless torch is 2.9 or later and gets to compute on the GPU, which may be full or too new for it."""
     import torch
 
-    return in_torch(f"cuda:{torch.cuda.current_device()}") if torch.cuda.is_available() else HOST
+    if not torch.cuda.is_available() or not hasattr(torch.backends.cuda.matmul, "fp32_precision"):
+        return HOST
+    try:
+        return in_torch(str(torch.ones(1, device="cuda").device))
+    except RuntimeError:
+        return HOST
 
 
 @functools.cache
