@@ -182,6 +182,8 @@ class _Pass:
         for index, value in enumerate(node.inputs):
             if value in self._floats:
                 node.replace_input_with(index, self._version(value, FLOAT if fixed_inputs[index] else wanted))
+        if node in self._kept and node.meta["from_float"]:
+            fp32_regions.separate_from_cast(node, self._names)
         for index, value in enumerate(node.outputs):
             if value in self._floats:
                 element = FLOAT if fixed_outputs[index] else wanted

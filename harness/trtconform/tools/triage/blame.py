@@ -75,7 +75,7 @@ class Triage:
         if built is not self.case or self.precision.quantized:  # its subgraphs must not be quantized or searched anew
             return replace(self, case=built, precision=self.precision.compute).run(fails_on_ranks=fails_on_ranks)
         deadline = time.monotonic() + self.seconds
-        as_given = self.case.replace(goldens=None, engine=None, outputs=())
+        as_given = self.case.trial()
         case = as_given.unrolled().replace(against=None)
         if not as_given.came_sharded:
             as_given = case
@@ -128,7 +128,7 @@ class Triage:
         return Finding(RootCause.PRECISION, lines, kept)
 
     def _conversion(self) -> Finding | None:
-        result = run_on_cpu(self.case.replace(goldens=None, engine=None, outputs=(), layers=True), self.precision)
+        result = run_on_cpu(self.case.trial(layers=True), self.precision)
         lines = [f"with no TensorRT, it differs from its source: {result.message}"]
         return Finding(RootCause.CONVERSION, lines) if result.failed else None
 
