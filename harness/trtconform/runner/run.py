@@ -6,10 +6,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Self
 
 from trtconform._util import resources
 from trtconform.backends import choice, machine, tf32
+from trtconform.backends.plan_probe import was_built_with_tf32
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
 from trtconform.errors import InputError
@@ -130,8 +132,7 @@ class Runner:
         sent = case.replace(plugins=()) if case.plugins else case
         arguments = (sent, precision, self.backend, plugins, judge, not self._searching)
         try:
-            # Plans are usually built with TF32 allowed, and then get no context in a process that forbids it.
-            executor = self.executor(Precision.TF32 if case.engine else precision, ranks)
+            executor = self.executor(self._setting_for(case, precision, plugins, timeout), ranks)
             results = executor.call(worker.run_job, *arguments, timeout=timeout)
         except WorkerLost as lost:
             error = Error.of(lost)
@@ -141,6 +142,12 @@ class Runner:
             results = [CaseResult(0, ranks, case.name, precision, self.backend, error=error, seconds=seconds)]
         result = CaseResult(**merge([vars(result) for result in results]))
         return with_cause(case, result, functools.partial(run, backend="cpu", timeout=timeout))
+
+    def _setting_for(self, case: Case, precision: Precision, plugins: PortablePlugins, timeout: float) -> Precision:
+        """The precision whose processes a case runs in. A plan from elsewhere needs TF32 as its build had it."""
+        if not case.engine or self.backend != "tensorrt":
+            return precision
+        return Precision.TF32 if was_built_with_tf32(Path(case.engine), plugins, timeout) else Precision.FP32
 
     def close(self) -> None:
         """End the processes, and whatever they are running."""
