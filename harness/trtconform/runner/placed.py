@@ -19,6 +19,7 @@ class PlacedEngine(Engine):
         self.local = local
         """The engine of this rank's own graph."""
         self.placements = placements
+        local.placed = frozenset(placements)
 
     @classmethod
     def of(cls, engine: Engine) -> "PlacedEngine":
