@@ -349,7 +349,7 @@ class Case:
                 raise InputError(f"case {self.name!r} has no samples, and sharding it needs one. Give it some.")
             first = walk.name_of(walk.real_inputs(self.graph.graph)[0])
             largest = max(self.samples, key=lambda sample: np.size(sample.inputs.get(first, ())))
-            made = shard_model(self.graph, self.shard, ranks, largest.inputs)
+            made = shard_model(self.graph, self.shard, ranks, largest.inputs, uneven=bool(self.decode))
             made = dataclasses.replace(made, placements=resolve(made.placements, made.graphs, None))
         else:
             return None
