@@ -150,6 +150,8 @@ class Engine(ABC):
 
     clock: str
     """What `Bindings.run` measures with."""
+    placed: frozenset[str] = frozenset()
+    """The inputs of which each rank has a part, so that their shapes may differ by rank."""
 
     def __init__(self, signature: Signature, world: World) -> None:
         self.signature = signature

@@ -119,7 +119,8 @@ class TensorRTEngine(Engine):
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings:
         LOG.clear()
         self._launch = None
-        if self.signature.ranks > 1 and len(set(shapes := self.world.allgather(_shapes(inputs, profile)))) > 1:
+        whole = {name: array for name, array in inputs.items() if name not in self.placed}
+        if self.signature.ranks > 1 and len(set(shapes := self.world.allgather(_shapes(whole, profile)))) > 1:
             raise RunError(f"the ranks run one sharded engine on different shapes: {shapes}. Give all the same shapes.")
         given: dict[str, Any] = self._weights | {name: self._upload(array) for name, array in inputs.items()}
         return self.bind(given, profile)
