@@ -19,15 +19,15 @@ import tensorrt as trt
 from trtconform import Plugin
 
 
-class Twice(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
+class Doubled(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
     def __init__(self):
-        for base in Twice.__bases__:
+        for base in Doubled.__bases__:
             base.__init__(self)
-        self.plugin_name, self.plugin_version, self.plugin_namespace = "Twice", "1", "com.acme"
+        self.plugin_name, self.plugin_version, self.plugin_namespace = "Doubled", "1", "com.acme"
         self.num_outputs = 1
 
     def get_capability_interface(self, kind): return self
-    def clone(self): return Twice()
+    def clone(self): return Doubled()
     def get_output_data_types(self, types): return types
     def get_output_shapes(self, inputs, shapes, builder): return [trt.DimsExprs(inputs[0])]
     def supports_format_combination(self, at, tensors, inputs): return True
@@ -39,29 +39,29 @@ class Twice(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPlu
 class Creator(trt.IPluginCreatorV3One):
     def __init__(self):
         super().__init__()
-        self.name, self.plugin_version, self.plugin_namespace = "Twice", "1", "com.acme"
+        self.name, self.plugin_version, self.plugin_namespace = "Doubled", "1", "com.acme"
         self.field_names = trt.PluginFieldCollection([])
 
-    def create_plugin(self, name, fields, phase): return Twice()
+    def create_plugin(self, name, fields, phase): return Doubled()
 
 
-TWICE = Plugin("Twice", namespace="com.acme", creator=Creator, reference=lambda x: 2 * x)
+DOUBLED = Plugin("Doubled", namespace="com.acme", creator=Creator, reference=lambda x: 2 * x)
 """
 
 
 @pytest.mark.builder
 def test_a_file_that_imports_tensorrt_loads_and_a_domain_serves_as_its_namespace(tmp_path):
     module = machine.tensorrt_module()
-    (tmp_path / "twice_plugin.py").write_text(PLUGIN_FILE)
-    load_plugin(tmp_path / "twice_plugin.py")
+    (tmp_path / "doubled_plugin.py").write_text(PLUGIN_FILE)
+    load_plugin(tmp_path / "doubled_plugin.py")
     assert machine.tensorrt_module() == module
-    op = GraphBuilder("twice")
-    op.nodes.append(helper.make_node("Twice", [op.input("x", [4])], ["y"], "twice", domain="com.acme"))
+    op = GraphBuilder("doubled")
+    op.nodes.append(helper.make_node("Doubled", [op.input("x", [4])], ["y"], "doubled", domain="com.acme"))
     model = op.model({"y": [4]})
     model.opset_import.append(helper.make_opsetid("com.acme", 1))
-    case = Case("twice", model, [Sample("one", {"x": seeded.normal("x", (4,))})])
+    case = Case("doubled", model, [Sample("one", {"x": seeded.normal("x", (4,))})])
     assert run_here(case, Precision.FP32, "cpu").passed
-    assert list(run_here(case, Precision.FP32, BUILD_ONLY).builds[0].plugins) == ["Twice"]
+    assert list(run_here(case, Precision.FP32, BUILD_ONLY).builds[0].plugins) == ["Doubled"]
 
 
 @pytest.mark.builder
