@@ -17,6 +17,7 @@ from trtconform.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
 from trtconform.reference.oracle.evaluate import evaluate
 
 _MOST_LAYERS = 5
+_ON_RANK = "@rank"
 _MOVE_VALUES = ("Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
 _BEFORE_AN_OUTPUT = (*_MOVE_VALUES, "QuantizeLinear", "DequantizeLinear")
 
@@ -27,24 +28,27 @@ def measure_loss(case: Case, samples: tuple[Sample, ...]) -> Loss:
     assert case.unquantized is not None
     case.register_plugins()
     parent = case.unquantized.graph
-    totals = {walk.name_of(value): _Totals(value) for value in parent.graph.outputs}
+    outputs = {walk.name_of(value): walk.name_of(value).partition(_ON_RANK)[0] for value in parent.graph.outputs}
+    totals = {outputs[walk.name_of(value)]: _Totals(_are_logits(value)) for value in parent.graph.outputs}
     errors = {}
     for sample in samples:
         progress.report(f"{case.name}: measuring what quantizing cost on the sample {sample.name}")
         actual = evaluate(case.graph, sample.inputs).values
         expected = evaluate(parent, sample.inputs).values
-        errors[sample] = max(total.add(actual[name], expected[name]) for name, total in totals.items())
+        errors[sample] = max(totals[output].add(actual[name], expected[name]) for name, output in outputs.items())
     limit = DEFAULT_MAX_LOSS if case.max_loss is None else case.max_loss
-    layers = _layer_losses(case.graph, parent, max(samples, key=errors.__getitem__))
-    return Loss(tuple(total.loss() for total in totals.values()), layers, limit if np.isfinite(limit) else None)
+    layers: tuple[LayerLoss, ...] = ()
+    if len(totals) == len(outputs):  # a rank's product is only a part of the float model's
+        layers = _layer_losses(case.graph, parent, max(samples, key=errors.__getitem__))
+    losses = tuple(total.loss(output) for output, total in totals.items())
+    return Loss(losses, layers, limit if np.isfinite(limit) else None)
 
 
 class _Totals:
-    """One output's values, over the samples."""
+    """One output's values, over the samples and the ranks."""
 
-    def __init__(self, output: ir.Value) -> None:
-        self._name = walk.name_of(output)
-        self._are_logits = _are_logits(output)
+    def __init__(self, are_logits: bool) -> None:
+        self._are_logits = are_logits
         self._actual: list[np.ndarray] = []
         self._expected: list[np.ndarray] = []
         self._agreements: list[np.ndarray] = []
@@ -66,13 +70,13 @@ class _Totals:
             self._divergences.append(np.ravel(similarity.kl_divergence(actual, expected)))
         return similarity.relative_error(actual, expected)
 
-    def loss(self) -> OutputLoss:
+    def loss(self, name: str) -> OutputLoss:
         top1 = _mean(self._agreements)
         if not self._expected:
-            return OutputLoss(self._name, None, top1=top1)
+            return OutputLoss(name, None, top1=top1)
         pair = (np.concatenate(self._actual), np.concatenate(self._expected))
         return OutputLoss(
-            self._name, similarity.relative_error(*pair), similarity.cosine(*pair), top1, _mean(self._divergences)
+            name, similarity.relative_error(*pair), similarity.cosine(*pair), top1, _mean(self._divergences)
         )
 
 

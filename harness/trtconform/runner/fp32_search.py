@@ -84,7 +84,7 @@ def fewest_nodes(case: Case, suffice: Callable[[Case], bool], deadline: float) -
 def _search(case: Case, precision: Precision) -> Case:
     progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
     case.register_plugins()
-    whole = case.unrolled().trial(against=None, layers=False, lifecycle=False, sharding=None)
+    whole = case.unrolled().trial(against=None, decode=0, layers=False, lifecycle=False, sharding=None)
     exact = {}
     overflowing: set[str] = set()
     for sample in whole.samples:
