@@ -103,3 +103,13 @@ def test_auto_keeps_the_operators_that_tensorrt_refuses_in_the_type():
     result = run_here(case.replace(keep_fp32="auto"), Precision.BF16, BUILD_ONLY)
     assert result.status == Status.BUILT
     assert result.notes[0].endswith('keep_fp32 = ["HardSwish"]')
+
+
+@pytest.mark.builder
+def test_a_gru_builds_and_passes_in_bf16_with_auto():
+    op = GraphBuilder("gru")
+    weights = [seeded.normal(f"mixed/gru{terms}", (1, 24, terms), 1 / 8) for terms in (64, 8)]
+    op("GRU", op("Unsqueeze", op.input("x", [8, 64]), [1]), *weights, hidden_size=8, name="y")
+    case = Case("gru", op.model({"y": [8, 1, 1, 8]}), SAMPLES, keep_fp32="auto")
+    assert run_here(case, Precision.BF16, BUILD_ONLY).status == Status.BUILT
+    assert run_here(case, Precision.BF16, "cpu").passed
