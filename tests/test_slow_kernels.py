@@ -1,8 +1,12 @@
 """Naming the kernels behind a slowdown."""
 
+import json
+
 from hypothesis import given
 from hypothesis import strategies as st
+from runs import entry, run, timing
 
+from trtconform.cli.main import main
 from trtconform.tools.timing.kernels import Kernel, pair_up, slowdown
 
 
@@ -43,3 +47,16 @@ def test_every_kernel_is_in_exactly_one_change(before, after):
     changes = pair_up(before, after)
     assert sorted(kernel for change in changes for kernel in change.before) == sorted(before)
     assert sorted(kernel for change in changes for kernel in change.after) == sorted(after)
+
+
+def test_the_gate_shows_them_in_the_terminal_and_the_page(tmp_path, capsys):
+    before = timing(1e-3, kernels=rows(("FcRelu_0", "fc <relu>", 1000)))
+    after = timing(2e-3, kernels=rows(("Fc_0", "fc", 900), ("Relu_1", "<relu>", 1100)))
+    paths = [tmp_path / "before.json", tmp_path / "after.json"]
+    for path, own in zip(paths, (before, after), strict=True):
+        path.write_text(json.dumps(run(entry(timing=own))))
+    assert main(["gate", *map(str, paths), "--report-dir", str(tmp_path)]) == 1
+    assert "FcRelu_0 lost its fusion" in capsys.readouterr().out
+    page = (tmp_path / "report.html").read_text()
+    assert "FcRelu_0 lost its fusion" in page
+    assert "<relu>" not in page
