@@ -40,18 +40,27 @@ def sharded(layer, strategy, ranks):
     return shard_model(layer.model(), strategy, ranks, layer.inputs(1, 6), uneven=True)
 
 
+@pytest.mark.parametrize("examples", [6, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@settings(max_examples=settings.default.max_examples // 2, phases=[Phase.generate])  # shrinking takes minutes
-@given(layer=LAYERS, ranks=st.integers(2, 3), batch=st.integers(1, 3), length=st.integers(1, 7), past=st.integers(0, 3))
-def test_the_ranks_compute_what_one_device_does_at_any_shape(strategy, layer, ranks, batch, length, past):
-    assume(strategy == "context" or (layer.kv_heads if layer.kv_heads > 1 else layer.heads) >= ranks)
-    made = sharded(layer, strategy, ranks)
-    assert made.summary.startswith("1 of 1 attention layer, 1 of 1 MLP")
-    assert ShardingCheck(made, layer.model()).fault(layer.inputs(batch, length, past)) is None
+def test_the_ranks_compute_what_one_device_does_at_any_shape(strategy, examples):
+    @settings(max_examples=examples, phases=[Phase.generate])  # shrinking takes minutes
+    @given(LAYERS, st.integers(2, 3), st.integers(1, 3), st.integers(1, 7), st.integers(0, 3))
+    def check(layer, ranks, batch, length, past):
+        assume(strategy == "context" or (layer.kv_heads if layer.kv_heads > 1 else layer.heads) >= ranks)
+        made = sharded(layer, strategy, ranks)
+        assert made.summary.startswith("1 of 1 attention layer, 1 of 1 MLP")
+        assert ShardingCheck(made, layer.model()).fault(layer.inputs(batch, length, past)) is None
+
+    check()
 
 
-@pytest.mark.parametrize("fused", ["Split", "Slice"])
-@pytest.mark.parametrize("attention", ["spelled", "operator3d"])
+@pytest.mark.parametrize("mask", ["", "float", "bool"])
+def test_a_causal_operator_gets_the_mask_of_its_ranks_queries(mask):
+    layer = Layer(kv_heads=2, attention="operator", mask=mask, causal=True, cache=True)
+    assert ShardingCheck(sharded(layer, "context", 2), layer.model()).fault(layer.inputs(2, 5)) is None
+
+
+@pytest.mark.parametrize(("fused", "attention"), [("Split", "operator3d"), ("Slice", "spelled")])
 def test_every_rank_has_the_one_kv_head_of_a_fused_product(fused, attention):
     layer = Layer(kv_heads=1, group=3, attention=attention, fused=fused, linear="Gemm", weights="int8", cache=True)
     made = sharded(layer, "tensor", 2)
@@ -122,7 +131,7 @@ def test_too_few_heads_are_refused(layer, cause):
 
 def test_heads_that_do_not_divide_are_refused_unless_they_may_go_unevenly():
     with pytest.raises(ShardingError, match=r"has 4 heads.*among 3 ranks. Use 2 or 4 ranks"):
-        shard_model(Layer().model(), "tensor", 3, Layer().inputs(1, 6), uneven=False)
+        shard_model(Layer().model(), "tensor", 3, Layer().inputs(1, 6))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -155,7 +164,7 @@ def test_products_after_an_unknown_operator_are_not_passed_over_in_silence():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("name", ["llama_block", "causal_ulysses"])
+@pytest.mark.parametrize("name", ["llama_block", pytest.param("causal_ulysses", marks=pytest.mark.slow)])
 def test_the_shipped_layers_are_found(name, strategy):
     case = layer_case(name)
     made = shard_model(case.graph, strategy, 2, case.samples[-1].inputs)

@@ -19,7 +19,7 @@ STRATEGIES = ("tensor", "context")
 
 
 def shard_model(
-    model: ir.Model, strategy: str, ranks: int, sample: Mapping[str, np.ndarray], *, uneven: bool = True
+    model: ir.Model, strategy: str, ranks: int, sample: Mapping[str, np.ndarray], *, uneven: bool = False
 ) -> RankGraphs:
     """Split a transformer over ranks. `model` is left as it is, and its weights are not read.
 
