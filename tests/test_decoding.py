@@ -183,6 +183,7 @@ def test_padding_before_a_prompt_raises_no_alarm():
     assert result.passed, str(result)
 
 
+@pytest.mark.slow
 def test_the_last_step_is_judged_kernel_by_kernel_too():
     result = decoded(decoder_model(), layers=True)
     assert result.passed, str(result)

@@ -86,7 +86,7 @@ def test_a_case_file_is_read_as_people_save_it(tmp_path):
         ("[tokens]\nmax_batch = 2", "give max_batch and max_sequence"),
         ("format = 2", "has format 2"),
         ("ranks = 'two'", "ranks is 'two'. Give a whole number"),
-        ("precisions = ['fp8']", "unknown precision 'fp8'"),
+        ("precisions = ['fp64']", "unknown precision 'fp64'"),
         ("skip = ['od']", "Did you mean 'odd'"),
         ("= 3", "is not TOML"),
     ],

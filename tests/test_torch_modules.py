@@ -40,6 +40,18 @@ class Net(nn.Module):
         scores = self.head(self.middle(self.stem(signal)))
         return {"scores": scores, "best": scores.argmax(-1)}
 
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.key, self.head = nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 20)
+
+    def forward(self, ids, memory):
+        x = self.embed(ids)
+        keys = torch.cat([memory, self.key(x)], 1)
+        later = torch.arange(keys.shape[1]) > torch.arange(x.shape[1])[:, None] + memory.shape[1]
+        return self.head((x @ keys.mT).masked_fill(later, -1e4).softmax(-1) @ keys), keys
+
 def example(batch=2):
     return torch.randn(batch, 4, 16, generator=torch.Generator().manual_seed(batch))
 
@@ -47,6 +59,7 @@ def sound(): return Net(nn.GELU()).half(), example(1)
 def differs(): return Net(Exported()), example()
 def overflows(): return Net(Large()), (example(),)
 def branches(): return Net(Branching()), example()
+def decoder(): return Decoder(), (torch.ones(2, 3).long(), torch.ones(2, 5, 8))
 def misnamed(): return Net(nn.GELU()), {"x": example()}
 def no_inputs(): return Net(nn.GELU())
 def raises(): raise KeyError("no weights")
@@ -136,6 +149,13 @@ def test_what_cannot_be_exported_is_bad_input(check, function, message):
     assert code == 2
     assert message in text
     assert "Traceback" not in text
+
+
+@pytest.mark.slow
+def test_a_decoder_of_ones_own_is_exported_from_one_step(check):
+    code, text = check("decoder", "--decode=4", "--precision=fp16")
+    assert code == 0, text
+    assert "prompt 1 4 100.0%" in text
 
 
 @pytest.mark.slow

@@ -19,15 +19,27 @@ def test_decoding(build_engine, golden):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.precisions("fp16", by_default=True)
 def test_decoding_in_place(build_engine, golden):
     """The cache has a fixed size, and TensorScatter writes into it."""
     run_steps(decoder_case(in_place=True), build_engine, golden)
 
 
+@pytest.mark.ranks(1, on_request=2)
 @pytest.mark.precisions("bf16", by_default=True)
 @pytest.mark.parametrize("fault", Fault)
 def test_planted_fault_fails_in_its_step(fault, build_engine, golden):
     """bf16 has the widest error budget."""
+    require_caught(fault, build_engine, golden)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.precisions("bf16", by_default=True)
+def test_planted_fault_in_a_sharded_cache(build_engine, golden):
+    require_caught(Fault.STALE_ENTRY, build_engine, golden)
+
+
+def require_caught(fault, build_engine, golden):
     judge = dataclasses.replace(golden, goldens=False, triage=None, record=CaseResult())
     with pytest.raises(Mismatch, match="The graph is at fault"):
         run_steps(decoder_case(fault), build_engine, judge)

@@ -25,6 +25,8 @@ from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
 
 _AGREES = 1e-5
+_LINES = 3
+"""Of a failure. The later ones are hints about engines."""
 
 
 def judge_export(export: Export, inputs: tensors.Tensors) -> Verdict:
@@ -45,9 +47,10 @@ def judge_export(export: Export, inputs: tensors.Tensors) -> Verdict:
     if not verdict.wrong:
         return verdict
     first, *others = sorted(verdict.outputs, key=lambda output: not output.wrong)
+    problems = list(first.problems[:_LINES])
     if path := _first_difference(export, inputs):
-        first = dataclasses.replace(first, problems=(*first.problems, f"they first differ after the submodule {path}"))
-    return Verdict((first, *others))
+        problems.append(f"they first differ after the submodule {path}")
+    return Verdict((dataclasses.replace(first, problems=tuple(problems)), *others))
 
 
 def _first_difference(export: Export, inputs: tensors.Tensors) -> str | None:

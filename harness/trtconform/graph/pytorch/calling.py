@@ -78,8 +78,9 @@ def run(flat: Flat, inputs: tensors.Tensors, dtype: torch.dtype) -> dict[str, np
             outputs = flat.call({name: to_torch(array) for name, array in inputs.items()})
     except Exception as error:  # the user's code
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+        cause = f"{type(error).__name__}: {str(error).rstrip('.'):.400}"
         raise InputError(
-            f"the module cannot run the inputs {shapes:.200}: {type(error).__name__}: {error!s:.400}. Name each "
+            f"the module cannot run the inputs {shapes:.200}: {cause}. Name each "
             "input after an argument of its forward, and give shapes that it takes."
         ) from error
     return {name: tensors.to_host(tensor) for name, tensor in outputs.items()}

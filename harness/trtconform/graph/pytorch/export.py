@@ -9,6 +9,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +24,8 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.pytorch import calling
 from trtconform.graph.signature import Profile
 
-DynamicAxes = dict[str, dict[int, str]]
+DynamicAxes = dict[str, dict[int, Any]]
+"""By input and axis, its name or a ``torch.export.Dim``."""
 _OPSET = 20
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -35,8 +37,8 @@ class Export:
         module: It is exported in fp32 and in evaluation mode, and is not changed.
         samples: Inputs by the names of its arguments. Axes along which they differ are dynamic.
         profiles: Axes that have a range in these are dynamic too.
-        decoding: Whether to export a language model of transformers with its cache, and any other with all the axes
-            dynamic that can be.
+        decoding: Whether to export a language model of transformers with its cache, and any other with the axes
+            dynamic that decoding needs.
     """
 
     def __init__(
@@ -56,12 +58,14 @@ class Export:
             axes = _varying(samples, profiles)
             example = {name: _at_least_two(array, axes[name]) for name, array in samples[0].items()}
             self.flat = calling.Flat(module, list(example))
-        outputs = list(calling.run(self.flat, example, torch.float32))
-        if not outputs:
+        results = calling.run(self.flat, example, torch.float32)
+        if decoding and not any(axes.values()):
+            axes = {name: _of_decoder(name, array, results) for name, array in example.items()}
+        if not results:
             raise InputError("the module returns no tensor. Have it return one, or a tuple or dict of them.")
-        outputs = [f"{name}_out" if name in example else name for name in outputs]
+        outputs = [f"{name}_out" if name in example else name for name in results]
         progress.report(f"exporting {type(module).__name__}")
-        program = _export(self.flat, example, outputs, axes, any_axis=decoding and not any(axes.values()))
+        program = _export(self.flat, example, outputs, axes)
         _name_by_module(program.model)
         files = contextlib.ExitStack()
         weakref.finalize(self, files.close)
@@ -80,6 +84,16 @@ def _of_causal_lm(module: torch.nn.Module) -> tuple[dict[str, np.ndarray], Dynam
     prefill = calling.run(calling.CausalLM(module, ()), {"input_ids": np.ones((2, 5), np.int64)}, torch.float32)
     past = {name.replace("present", calling.PAST): array for name, array in prefill.items() if name != "logits"}
     return example | past, axes | {name: {0: "batch", 2: "past"} for name in past}
+
+
+def _of_decoder(name: str, example: np.ndarray, outputs: tensors.Tensors) -> dict[int, Any]:
+    """Any axis of tokens, positions and masks may be dynamic; of a cache, the batch and the one that grows."""
+    axes = set(range(example.ndim))
+    if tensors.is_float(example.dtype) and "mask" not in name:
+        alike = [output.shape for output in outputs.values() if output.ndim == example.ndim]
+        differing = [np.flatnonzero(np.subtract(shape, example.shape)) for shape in alike]
+        axes &= {0, *(int(found[0]) for found in differing if len(found) == 1)}
+    return dict.fromkeys(axes, torch.export.Dim.AUTO)
 
 
 def _varying(samples: Sequence[tensors.Tensors], profiles: Sequence[Profile]) -> DynamicAxes:
@@ -113,13 +127,11 @@ def _at_least_two(array: np.ndarray, axes: Mapping[int, str]) -> np.ndarray:
 
 
 def _export(
-    flat: calling.Flat, example: tensors.Tensors, outputs: list[str], axes: DynamicAxes, *, any_axis: bool
+    flat: calling.Flat, example: tensors.Tensors, outputs: list[str], axes: DynamicAxes
 ) -> torch.onnx.ONNXProgram:
     state = (*flat.parameters(), *flat.buffers())
     if any(not tensor.is_cpu or (tensor.is_floating_point() and tensor.dtype != torch.float32) for tensor in state):
         flat = copy.deepcopy(flat).to("cpu", torch.float32)
-    shapes = [axes[name] or None for name in example]
-    automatic = [dict.fromkeys(range(array.ndim), torch.export.Dim.AUTO) for array in example.values()]
     try:
         with calling.evaluating(flat), _quiet():
             program = torch.onnx.export(
@@ -127,7 +139,7 @@ def _export(
                 tuple(map(calling.to_torch, example.values())),
                 input_names=list(example),
                 output_names=outputs,
-                dynamic_shapes=(tuple(automatic if any_axis else shapes),),
+                dynamic_shapes=(tuple(axes[name] or None for name in example),),
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
