@@ -14,13 +14,13 @@ _USUAL_SECONDS = 600.0
 def was_built_with_tf32(path: Path, plugins: PortablePlugins, timeout: float = _USUAL_SECONDS) -> bool:
     """Whether NVIDIA_TF32_OVERRIDE was unset for its build, as it usually is.
 
-    A plan does not say, but it gets a context only under the same setting. That is tried in a process of its own:
-    TensorRT goes on computing by the first setting that it saw. A plan that does not load at all counts as a usual
-    one, and shows its fault when it is run.
+    A plan does not say, but under another setting TensorRT refuses it a context, or warns. That is tried in a process
+    of its own: TensorRT goes on computing by the first setting that it saw. A plan that crashes or hangs there counts
+    as a usual one, and shows its fault when it is run.
     """
-    with Executor(environment={tf32.REQUEST: "0"}) as executor:
+    with Executor(environment={tf32.REQUEST: "1"}) as executor:
         try:
-            return not executor.call(_gets_context, path, plugins, timeout=timeout)[0]
+            return executor.call(_fits_this_process, path, plugins, timeout=timeout)[0]
         except TrtconformError:
             return True
 
@@ -31,8 +31,8 @@ def case_was_built_with_tf32(path: Path, sources: tuple[tuple[str, Path], ...]) 
     return was_built_with_tf32(path, PortablePlugins(named=sources))
 
 
-def _gets_context(path: Path, plugins: PortablePlugins) -> bool:
+def _fits_this_process(path: Path, plugins: PortablePlugins) -> bool:
     from trtconform.backends.tensorrt import prebuilt
 
     plugins.load()
-    return prebuilt.gets_context(path)
+    return prebuilt.fits_this_process(path)

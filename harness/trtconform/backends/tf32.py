@@ -10,7 +10,7 @@ import os
 from trtconform.errors import SetupError
 from trtconform.precision import Precision
 
-_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 REQUEST = "TRTCONFORM_TF32"
 
 
@@ -22,14 +22,14 @@ def enabled() -> bool:
 def configure() -> None:
     """Call before any NVIDIA library is loaded."""
     if enabled():
-        os.environ.pop(_OVERRIDE, None)
+        os.environ.pop(OVERRIDE, None)
     else:
-        os.environ[_OVERRIDE] = "0"
+        os.environ[OVERRIDE] = "0"
 
 
 def needed_elsewhere() -> str:
     """What another program has to do to run the plans that this process builds."""
-    return f"with {_OVERRIDE} unset" if enabled() else f"with {_OVERRIDE}=0 in the environment"
+    return f"with {OVERRIDE} unset" if enabled() else f"with {OVERRIDE}=0 in the environment"
 
 
 def advice_for_plans() -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -45,12 +46,24 @@ def precision_hint(case: Case, failed: Precision, runs: Sequence[tuple[Sample, P
         if all(_fits(case, precision, sample, received) for sample, received in runs):
             fitting.append(precision)
     if not fitting:
-        return ""
+        return _weights_hint(Path(case.engine)) if case.engine else ""
     # tf32 and fp16 round alike. Only results in fp16 have nothing but values of that type.
     if len(fitting) > 1 and all(_are_of_type(received.values, Precision.FP16.dtype) for _, received in runs):
         fitting = [Precision.FP16]
     options = " or ".join(f"--precision {precision}" for precision in fitting)
     return f"\nThese results fit the budget of {' and of '.join(fitting)}. If they were computed so, pass {options}."
+
+
+def _weights_hint(plan: Path) -> str:
+    """Not every TensorRT tells a plan without weights from one that has them."""
+    from trtconform.backends.tensorrt.prebuilt import is_refittable
+
+    if not is_refittable(plan):
+        return ""
+    return (
+        "\nThis plan can be refitted. If it was built without its weights (STRIP_PLAN, or trtexec's --stripWeights), "
+        "refit it, serialize it with its weights, and give that plan."
+    )
 
 
 def _fits(case: Case, precision: Precision, sample: Sample, received: Precomputed) -> bool:

@@ -117,13 +117,12 @@ def _without_nvtx(context: Any) -> Any:
     return context
 
 
-def is_stripped(engine: Any, logger: Any) -> bool:
-    """Whether a deserialized plan lacks its weights."""
-    if not engine.refittable:
+def is_stripped(engine: Any, plan_bytes: int) -> bool:
+    """Whether a plan surely lacks its weights: it was built so, and is smaller than they are."""
+    if not (engine.refittable and hasattr(engine, "get_engine_stat")):
         return False
-    if hasattr(engine, "get_engine_stat"):
-        return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
-    return bool(trt.Refitter(engine, logger).get_missing_weights())
+    built_stripped = engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) >= 0
+    return bool(built_stripped and plan_bytes < engine.get_engine_stat(trt.EngineStat.TOTAL_WEIGHTS_SIZE))
 
 
 def kernels_of(settings: Any) -> bytes:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trtconform._util.files import open_error
+from trtconform.backends import tf32
 from trtconform.backends.base import GIVEN_PLAN, Plan
 from trtconform.backends.plan_files import ALLOW_HOST_CODE
 from trtconform.backends.tensorrt import compat
@@ -47,8 +48,8 @@ def open_plan(path: Path) -> tuple[Plan, Signature]:
         del engine  # before its runtime
 
 
-def gets_context(path: Path) -> bool:
-    """Whether a plan loads and gets an execution context in this process."""
+def fits_this_process(path: Path) -> bool:
+    """Whether a plan loads and gets an execution context here, with no warning about NVIDIA_TF32_OVERRIDE."""
     if open_error(path):
         return False
     compat.prepare_for_plugins()
@@ -58,13 +59,19 @@ def gets_context(path: Path) -> bool:
     if engine is None:
         return False
     context, settings = compat.create_context(engine)
-    succeeded = context is not None
+    succeeded = context is not None and not any(tf32.OVERRIDE in message for _, message in LOG.recent)
     del context, settings, engine  # in this order, and before their runtime
     return succeeded
 
 
+def is_refittable(path: Path) -> bool:
+    """Whether a plan that loads can be refitted, as every weight-stripped one can."""
+    loader = runtime()
+    return bool(loader.deserialize_cuda_engine(path.read_bytes()).refittable)
+
+
 def _require_weights(engine: Any, path: Path) -> None:
-    if compat.is_stripped(engine, LOG):
+    if compat.is_stripped(engine, path.stat().st_size):
         raise InputError(
             f"{path} was built without its weights (STRIP_PLAN, or trtexec's --stripWeights). Refit it, serialize "
             "it with its weights, and give that plan."
