@@ -62,7 +62,7 @@ def test_a_wrong_kernel_is_named_although_a_normalization_cancels_its_fault():
     assert judge_trace(steps_of(model, "bf16"), inputs, as_kernels(run)).first_wrong.nodes == ("first",)
 
 
-@pytest.mark.parametrize("name", ["transformer", "group_norm"])
+@pytest.mark.parametrize("name", ["transformer", "group_norm", "int8_overflow"])
 def test_torch_gives_the_verdict_of_numpy(name, monkeypatch):
     case, precision, trace = recorded.load(name)
     graph = steps_of(case.graph, precision)
@@ -73,6 +73,15 @@ def test_torch_gives_the_verdict_of_numpy(name, monkeypatch):
         (step.tensor, step.status) for step in on_host.steps
     ]
     assert [step.usage for step in in_torch.steps] == pytest.approx([step.usage for step in on_host.steps], abs=1e-3)
+
+
+def test_an_overflow_is_named_in_torch_too(monkeypatch):
+    inputs = {"x": seeded.normal("x", (4, 32))}
+    monkeypatch.setattr("trtconform.reference.oracle.torch_device._LEAST", 2)
+    run = on_cpu(zoo.overflowing(), inputs, "fp16")
+    layers = {name: run.named[name] for name in ("scaled", "normal")}
+    monkeypatch.setattr(devices, "choose", lambda *_: devices.in_torch("cpu"))
+    assert "node 'square'" in judge_named(steps_of(zoo.overflowing(), "fp16"), inputs, layers).first_overflow.problem
 
 
 def test_a_rank_takes_what_a_collective_delivers_as_given_and_answers_for_what_it_sends():

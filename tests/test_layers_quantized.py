@@ -5,6 +5,7 @@ import contextlib
 import ml_dtypes
 import numpy as np
 import pytest
+import recorded
 import zoo
 from test_layers import on_cpu, steps_of
 
@@ -60,8 +61,8 @@ def in_blocks(block):
     return op.model({"y": [64, 64]})
 
 
-def on_gpu(model):
-    builder = EngineBuilder(opened("tensorrt"), Precision.FP16, World(), CaseResult())
+def on_gpu(model, precision=Precision.FP16):
+    builder = EngineBuilder(opened("tensorrt"), precision, World(), CaseResult())
     with contextlib.closing(builder):
         return builder.watched(Case("quantized", model, [Sample("normal", INPUTS)])).trace(INPUTS)
 
@@ -113,9 +114,24 @@ def test_a_wrong_block_size_is_found(run):
     assert judge_trace(graph, INPUTS, run(in_blocks(32))).first_wrong
 
 
+def test_a_recorded_int8_engine_passes_with_a_step_for_each_product():
+    case, precision, trace = recorded.load("int8_products")
+    verdict = judge_trace(steps_of(case.graph, precision), case.samples[0].inputs, trace)
+    assert verdict.vouches, str(verdict)
+    assert {"first/q", "first", "second/q", "second"} <= {step.tensor for step in verdict.steps}
+
+
+def test_a_recorded_overflow_of_unscaled_sums_is_named():
+    case, precision, trace = recorded.load("int8_overflow")
+    wrong = judge_trace(steps_of(case.graph, precision), case.samples[0].inputs, trace).first_wrong
+    assert wrong.nodes == ("first/dq", "first")
+    assert "stores its sums without their scales" in wrong.problem
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize(("faults", "node"), [pytest.param({}, None, id="sound"), *FAULTS])
 def test_a_real_engine_with_a_wrong_pair_is_found(faults, node, kind):
-    verdict = judge_trace(steps_of(mlp(kind), "fp16"), INPUTS, on_gpu(mlp(kind, **faults)))
+    precision = Precision.BF16 if kind == "fp8" else Precision.FP16  # in fp16 TensorRT overflows these fp8 sums
+    verdict = judge_trace(steps_of(mlp(kind), precision), INPUTS, on_gpu(mlp(kind, **faults), precision))
     assert node in verdict.first_wrong.nodes if faults else verdict.vouches, str(verdict)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from trtconform.compare.budget import few
 from trtconform.reference.layers.arrays import as_array, fetched
 from trtconform.reference.layers.estimates import REACH, Estimate, is_continuous
-from trtconform.reference.layers.operators import FP32_ROUNDING, rounding_of, storage_of, underflow_of
+from trtconform.reference.layers.operators import rounding_of, storage_of, underflow_of
 
 RMS_LIMIT = 2.0
 """In units of the noise. docs/layers.md says how this and the others were calibrated."""
@@ -53,7 +53,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         if expected.unrounded:
             wanted = expected.unrounded.values
             deviation = as_array(expected.unrounded.excess(got))
-            noise = expected.unrounded.noise + FP32_ROUNDING
+            noise = np.where(expected.unrounded.noise > 0, expected.unrounded.noise, expected.unrounded.step / 100)
         misplaced = np.zeros((), bool)
         finite = np.isfinite(deviation)
         if not (all_finite := finite.all()):
@@ -75,7 +75,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         index = tuple(map(int, np.unravel_index(misplaced.argmax(), misplaced.shape)))
         detail = (
             f"has {misplaced.sum():,} of {wanted.size:,} values wrong; "
-            f"the first, at {list(index)}, is {got[index]:.6g} and should be {float(expected.values[index]):.6g}"
+            f"the first, at {list(index)}, is {float(got[index]):.6g} and should be {float(expected.values[index]):.6g}"
         )
     else:
         detail = f"is {usage:.3g}× the budget of its step {where}; its RMS error is {error:.2g} of the values' RMS"

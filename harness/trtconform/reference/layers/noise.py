@@ -337,6 +337,13 @@ def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
     return node if node is not None and node.op_type == "DequantizeLinear" else None
 
 
+def _is_softmax(value: ir.Value | None) -> bool:
+    node = value.producer() if value else None
+    if node is not None and node.op_type in (*RESHAPES, "Cast", "Dropout", "Where"):
+        return _is_softmax(node.inputs[2 if node.op_type == "Where" else 0])
+    return node is not None and node.op_type == "Softmax"
+
+
 def _product(call: _Call) -> Any:
     if not is_continuous(call.result) or (call.operator.kind == "Einsum" and len(call.values) != 2):
         return NotImplemented
@@ -361,6 +368,8 @@ def _product(call: _Call) -> Any:
     if call.noises[1] is not None:
         variance = variance + product(left + np.square(call.noise(0)), np.square(call.noises[1]))
     summed = call.result
+    if _is_softmax(call.operator.inputs[0]):  # neighbouring values are alike, so a running sum can far exceed the last
+        summed = np.abs(summed) + np.abs(product(call.values[0], np.abs(call.values[1]))) / 4
     if has_bias:
         bias = np.abs(call.values[2]) * abs(call.operator.attributes.get("beta", 1.0))
         axes = (1,) * (call.result.ndim - 2)

@@ -19,6 +19,7 @@ from trtconform.reference.layers.arrays import fetched
 from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.fit import Fit
 from trtconform.reference.layers.graph import StepGraph
+from trtconform.reference.layers.noise import RESHAPES
 from trtconform.reference.layers.operators import CONTROL_FLOW, Operator
 
 _GAIN = 0.05
@@ -31,6 +32,7 @@ _SAFE = 2.0
 """A value that is so many times its noise from the edge of its step is all but sure not to tip."""
 _COUPLING = re.compile("Softmax|Normalization|Attention|Reduce|Pool|CumSum")
 """The operators that give all of a row the error of one number."""
+_PROPORTIONAL = frozenset({"Mul", "Div", "MatMul", "Cast", "Neg", "Reciprocal", "Relu", "ReduceMean", "ReduceSum"})
 _MOST_PROBED = 48
 _NARROW = 1e-4
 """Nothing hides within a narrower relative limit."""
@@ -106,6 +108,8 @@ def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fi
     by_row = exact.size < 2 * _DRAWS_IN_A_ROW or any(_COUPLING.search(kind) for kind in kinds)
     usages = [(0.0, "")]
     for probe in _probes(graph, nodes, lookup):
+        if probe.node is value.producer() and not probe.skipped and found.width < _GAIN / 4:
+            continue  # the step's own limit is tighter
         changed = _propagated(graph, nodes, {probe.node.outputs[0]: probe.result}, lookup)
         if value in changed:
             with np.errstate(all="ignore"):
@@ -117,13 +121,23 @@ def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fi
 def _probes(graph: StepGraph, nodes: Sequence[ir.Node], lookup: Lookup) -> Iterator[_Probe]:
     for node in nodes:
         operator = graph.operators[node]
-        if node in graph.arithmetic_nodes and operator.kind != "QuantizeLinear":
+        if node in graph.arithmetic_nodes and operator.kind != "QuantizeLinear" and not _passes_on(node, nodes):
             yield _Probe(node, blocks.changed(lookup(node.outputs[0]), _scaled), skipped=False)
         if operator.kind == "DequantizeLinear" and (unrounded := (source := lookup(node.inputs[0])).unrounded):
             safe = unrounded.margin() > _SAFE * unrounded.noise
             steps = np.where(safe, unrounded.values, source.values.astype(np.float64))
             result = operator(steps, *(lookup(read).values for read in node.inputs[1:]))[0]
             yield _Probe(node, Estimate(result), skipped=True)
+
+
+def _passes_on(node: ir.Node, step: Sequence[ir.Node]) -> bool:
+    """Whether a gain in this node is the same as one in a later node, which is probed in its place."""
+    users = [user for user, _ in node.outputs[0].uses() if user in step and user.op_type != "Shape"]
+    if len(users) != 1:
+        return False
+    if users[0].op_type in (*RESHAPES, "Transpose"):
+        return _passes_on(users[0], step)
+    return users[0].op_type in _PROPORTIONAL
 
 
 def _scaled(estimate: Estimate) -> Estimate:
