@@ -30,6 +30,7 @@ from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.randomness import random_nodes, require_no_effect
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.tokens import OF_DECODERS
+from trtconform.sources.torch_module import names_function
 
 _OPTIONAL = ("odd", "batch1", "equal-rows", *OF_DECODERS)
 
@@ -99,7 +100,7 @@ def _with(loaded: LoadedModel, **changes: object) -> LoadedModel:
 
 def _candidates(loaded: LoadedModel) -> Iterator[LoadedModel]:
     spec = loaded.spec
-    if spec.tokens or not any(loaded.ranges):
+    if spec.tokens or not any(loaded.ranges) or names_function(spec.model):  # whose ranges go by input, not by axis
         yield loaded
         return
     guesses = [loaded.axes.guesses(loaded.axes.ranges(each)) for each in spec.profiles or [{}]]

@@ -21,6 +21,7 @@ from trtconform.runner.precision import in_precision
 from trtconform.runner.run import Runner
 from trtconform.runner.sharding import sharding_fault
 from trtconform.runner.worker import run_on_cpu
+from trtconform.sources.resolving import resolved
 from trtconform.tools.triage import bug_report
 from trtconform.tools.triage.fp32_fallback import keeping, nodes_to_keep
 from trtconform.tools.triage.reducing import reduce
@@ -71,7 +72,7 @@ class Triage:
 
     def run(self, *, fails_on_ranks: bool = False) -> Finding | None:
         """None if nothing fails. With `fails_on_ranks` that is known, and no ranks are started."""
-        built = in_precision(self.case, self.precision)
+        built = in_precision(resolved(self.case), self.precision)
         if built is not self.case or self.precision.quantized:  # its subgraphs must not be quantized or searched anew
             return replace(self, case=built, precision=self.precision.compute).run(fails_on_ranks=fails_on_ranks)
         deadline = time.monotonic() + self.seconds
@@ -85,6 +86,9 @@ class Triage:
                 runner.executor(self.precision).warm_up()
             self._report("judging the model itself")
             on_cpu = run_on_cpu(case.replace(layers=False), self.precision)
+            decodes_wrongly = any(prompt.first_wrong_step for prompt in on_cpu.decoding)
+            if decodes_wrongly or any(verdict.wrong for verdict in case.export_verdicts.values()):
+                return Finding(RootCause.CONVERSION, [f"with no TensorRT: {on_cpu.message}"])
             if not on_cpu.passed:
                 return self._precision(runner if can_build else None, case, on_cpu, deadline)
             if self.case.original and not self.case.came_sharded and (finding := self._conversion()):
