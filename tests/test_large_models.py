@@ -12,6 +12,7 @@ import pytest
 import zoo
 
 from trtconform import Case, GraphBuilder, Precision, Sample, Step, retype, seeded
+from trtconform._util.cache import Cache
 from trtconform.backends import choice
 from trtconform.backends.base import BuildOptions
 from trtconform.errors import InputError
@@ -122,6 +123,18 @@ def test_tensorrt_builds_in_the_weights_that_it_is_pointed_to(tmp_path):
     model = load_graph(zoo.saved(embedder(), tmp_path))
     plan = bytes(build(model, BuildOptions(Precision.FP32)))
     assert seeded.normal("table", (200, 128))[199].tobytes() in plan
+
+
+def test_damage_to_any_part_of_a_large_cache_entry_shows(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtconform._util.cache._HASHED_WHOLE", 100)
+
+    def fetched():
+        return Cache(tmp_path).fetch({"plan": 1}, lambda: memoryview(bytes(1050))).origin
+
+    assert [fetched(), fetched()] == ["built", "cache"]
+    (entry,) = tmp_path.glob("*.entry")
+    entry.write_bytes(entry.read_bytes()[:-1] + b"x")
+    assert fetched() == "rebuilt"
 
 
 def test_a_lookup_reads_only_its_rows():

@@ -12,12 +12,15 @@ from typing import Any
 
 from filelock import FileLock
 
+from trtconform._util import resources
 from trtconform._util.files import replacing
 from trtconform._util.parsing import parse_bytes
 from trtconform._util.scratch import scratch_folder
 from trtconform.errors import InputError
 
 DEFAULT_LIMIT = 8 << 30
+_HASHED_WHOLE = 256 << 20
+"""Bytes. Threads share the parts of a larger entry."""
 _MAGIC = b"trtconform cache 1\n"
 
 
@@ -115,7 +118,11 @@ def _limit_from_environment() -> int:
 
 def _header(path: Path, data: memoryview) -> bytes:
     sha = hashlib.sha256(path.name.encode())
-    sha.update(data)
+    if data.nbytes <= _HASHED_WHOLE:
+        sha.update(data)
+    else:
+        parts = [data[start : start + _HASHED_WHOLE] for start in range(0, data.nbytes, _HASHED_WHOLE)]
+        sha.update(b"".join(resources.in_threads(lambda part: hashlib.sha256(part).digest(), parts)))
     return _MAGIC + sha.digest()
 
 
