@@ -19,7 +19,6 @@ import numpy as np
 import onnx
 import psutil
 
-from benchmarks import scaling
 from trtconform import GraphBuilder, seeded
 from trtconform.backends import machine
 
@@ -146,6 +145,16 @@ def reference_alone(label, model, inputs):
     measure(f"the reference alone: {label}", sys.executable, "-c", program, model, inputs)
 
 
+def write_chain(path, layers, width=128, rows=32_768):
+    op = GraphBuilder("chain")
+    x = op.input("x", [rows, width])
+    for layer in range(layers):
+        weights = seeded.normal(f"scaling/{layer}", (width, width), width**-0.5)
+        x = op("Add", op("Mul", x, 0.5), op("Tanh", op("MatMul", x, weights)))
+    op("Identity", x, name="y")
+    onnx.save(op.model({"y": [rows, width]}), path, save_as_external_data=True)
+
+
 def growth(folder):
     """Each pair differs tenfold: in weights, in nodes, and in tokens, which is a hundredfold in work."""
     np.savez(folder / "tokens.npz", input_ids=seeded.integers("tokens", (4, 64), 32_000))
@@ -153,7 +162,7 @@ def growth(folder):
         reference_alone(name, llama(folder, name), folder / "tokens.npz")
     np.savez(folder / "rows.npz", x=seeded.normal("rows", (32_768, 128)))
     for layers in (100, 1000):
-        scaling.write(folder / f"chain-{layers}.onnx", layers, 128, 32_768)
+        write_chain(folder / f"chain-{layers}.onnx", layers)
         reference_alone(f"{4 * layers:,} nodes", folder / f"chain-{layers}.onnx", folder / "rows.npz")
     for tokens in (4096, 40_960):
         write_attention(folder, tokens, operator=False)
