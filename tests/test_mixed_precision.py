@@ -113,3 +113,18 @@ def test_a_gru_builds_and_passes_in_bf16_with_auto():
     case = Case("gru", op.model({"y": [8, 1, 1, 8]}), SAMPLES, keep_fp32="auto")
     assert run_here(case, Precision.BF16, BUILD_ONLY).status == Status.BUILT
     assert run_here(case, Precision.BF16, "cpu").passed
+
+
+@pytest.mark.parametrize(
+    ("outlier", "kept"), [(10.0, ""), (2000.0, "outlier sum0 sum1 sum2 branch0 branch1 last head")]
+)
+def test_auto_keeps_a_residual_stream_only_if_it_has_outliers(outlier, kept):
+    op = GraphBuilder("stream")
+    x = op("Mul", op.input("x", [8, 64]), [outlier] + [1.0] * 63, name="outlier")
+    x = op("Add", x, op("Sin", "x", name="position"), name="sum0")
+    for layer in range(2):
+        branch = op("Tanh", x, name=f"branch{layer}")
+        x = op("Add", x, op("Neg", branch), name=f"sum{layer + 1}")
+    op("Relu", op("MatMul", op("Tanh", x, name="last"), seeded.normal("mixed/head", (64, 4)), name="head"), name="y")
+    case = in_precision(Case("stream", op.model({"y": [8, 4]}), SAMPLES, keep_fp32="auto"), Precision.FP16)
+    assert marked_nodes(case.graph.graph, case.keep_fp32) == set(kept.split())

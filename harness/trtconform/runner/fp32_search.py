@@ -1,7 +1,8 @@
 """``keep_fp32 = "auto"``: finding a small set of nodes that have to stay in fp32.
 
-Those that overflow are read off the oracle's values, and those in a type that TensorRT refuses off its parser. Only if
-the graph is still inaccurate is there a search, in which the runner tries sets of nodes on the cpu backend.
+Those that overflow or meet outliers are read off the oracle's values, and those in a type that TensorRT refuses off
+its parser. Only if the graph is still inaccurate is there a search, in which the runner tries sets of nodes on the cpu
+backend.
 """
 
 import functools
@@ -26,13 +27,13 @@ from trtconform.errors import Mismatch
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.fp32_regions import AUTO
 from trtconform.graph.modelopt import blackwell_format
-from trtconform.graph.quantized import after_quantizers
+from trtconform.graph.quantized import after_quantizers, is_quantized
 from trtconform.graph.retype import retype
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.plugins import catalog
 from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.reference.ranges import RangeWatcher
+from trtconform.reference.ranges import RangeWatcher, around_outliers
 from trtconform.runner.judge import Judge
 from trtconform.runner.worker import run_here
 
@@ -87,12 +88,16 @@ def _search(case: Case, precision: Precision) -> Case:
     whole = case.unrolled().trial(against=None, decode=0, layers=False, lifecycle=False, sharding=None)
     exact = {}
     overflowing: set[str] = set()
+    coarse: set[str] = set()
     for sample in whole.samples:
         watcher = RangeWatcher()
         is_fp16 = precision.compute == Precision.FP16
         exact[sample.name] = evaluate(whole.graph, sample.inputs, steer=watcher if is_fp16 else None).values
-        overflowing |= watcher.labels
+        overflowing |= watcher.overflowing
+        coarse |= watcher.coarse
     reasons = {"for overflow": overflowing, "for a type that TensorRT refuses": _refused(case, precision)}
+    if not is_quantized(whole.graph):  # beside the loss by quantizing, this would gain nothing
+        reasons["for outliers"] = around_outliers(whole.graph.graph, coarse) - overflowing
 
     def suffice(trial: Case) -> bool:
         judge = functools.partial(_Accuracy, exact=exact)
