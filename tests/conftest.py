@@ -49,7 +49,7 @@ def fork_server():
         patch.setenv("PYTHONPATH", str(FORKING), prepend=os.pathsep)
         command = [sys.executable, FORKING / "server.py", str(listener.fileno())]
         options = {"stdin": subprocess.PIPE, "pass_fds": [listener.fileno()], "start_new_session": True}
-        with subprocess.Popen(command, cwd=folder, **options):
+        with subprocess.Popen(command, **options):
             listener.close()
             patch.setenv(FORK_SERVER, f"{folder}/socket")
             yield

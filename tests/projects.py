@@ -21,6 +21,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest"]
+UNUSED_PLUGINS = "-p no:hypothesispytest -p no:anyio -p no:huggingface_hub"
 LEFT_OUT = ("attention-full*", "*.pyc.*")
 """Of the checkout: large goldens, and what another process is just compiling."""
 EXIT_SECONDS = 5
@@ -99,7 +100,7 @@ class Project:
 
     def start(self, command, environment=None):
         quick = {
-            "PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:anyio --color=no",
+            "PYTEST_ADDOPTS": f"{UNUSED_PLUGINS} --color=no",
             "COLUMNS": "200",
             "TEST_PROJECT": self.mark,
         }

@@ -52,8 +52,9 @@ def preload():
     import pytest
 
     # pytest warns of plugins that it has not imported itself.
+    unused = [f"-pno:{name}" for name in ("hypothesispytest", "anyio", "huggingface_hub")]
     with contextlib.redirect_stdout(io.StringIO()):
-        pytest.main(["-VV", "--noconftest", f"--config-file={os.devnull}", "-pno:hypothesispytest", "-pno:anyio"])
+        pytest.main(["-VV", "--noconftest", f"--config-file={os.devnull}", *unused])
     for name in PRELOADED:
         importlib.import_module(name)
     assert not sys.modules.keys() & NOT_TO_BE_FORKED
