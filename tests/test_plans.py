@@ -171,5 +171,5 @@ def test_a_plan_that_cannot_be_judged_as_it_is_gets_a_clear_message(tmp_path, ca
     op("Conv", op.input("x", [1, 8, 8, 8]), seeded.normal("w", (8, 8, 1, 1)), name="y")
     if not build_elsewhere(tmp_path, PLAIN_BUILDER.replace("# settings", setting), op.model({"y": [1, 8, 8, 8]})):
         pytest.skip("this TensorRT builds no such plan here")
-    assert check_plan(tmp_path) in (1, 2)
-    assert words in " ".join("".join(capsys.readouterr()).split())
+    assert check_plan(tmp_path) == 2
+    assert words in capsys.readouterr().err

@@ -56,9 +56,9 @@ def precision_hint(case: Case, failed: Precision, runs: Sequence[tuple[Sample, P
 
 def _weights_hint(plan: Path) -> str:
     """Not every TensorRT tells a plan without weights from one that has them."""
-    from trtconform.backends.tensorrt.prebuilt import is_refittable
+    from trtconform.backends.tensorrt.prebuilt import may_be_stripped
 
-    if not is_refittable(plan):
+    if not may_be_stripped(plan):
         return ""
     return (
         "\nThis plan can be refitted. If it was built without its weights (STRIP_PLAN, or trtexec's --stripWeights), "

@@ -117,12 +117,14 @@ def _without_nvtx(context: Any) -> Any:
     return context
 
 
-def is_stripped(engine: Any, plan_bytes: int) -> bool:
-    """Whether a plan surely lacks its weights: it was built so, and is smaller than they are."""
-    if not (engine.refittable and hasattr(engine, "get_engine_stat")):
-        return False
-    built_stripped = engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) >= 0
-    return bool(built_stripped and plan_bytes < engine.get_engine_stat(trt.EngineStat.TOTAL_WEIGHTS_SIZE))
+def is_stripped(engine: Any) -> bool | None:
+    """Whether a deserialized plan lacks its weights, or None if this TensorRT does not say.
+
+    The statistic is -1 for an ordinary plan, and for a stripped one that was refitted and serialized with its weights.
+    """
+    if not hasattr(engine, "get_engine_stat"):
+        return None
+    return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) >= 0)
 
 
 def kernels_of(settings: Any) -> bytes:

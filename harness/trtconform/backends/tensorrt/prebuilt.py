@@ -64,14 +64,17 @@ def fits_this_process(path: Path) -> bool:
     return succeeded
 
 
-def is_refittable(path: Path) -> bool:
-    """Whether a plan that loads can be refitted, as every weight-stripped one can."""
+def may_be_stripped(path: Path) -> bool:
+    """Whether a plan can be refitted, in a TensorRT that does not say if it has its weights."""
     loader = runtime()
-    return bool(loader.deserialize_cuda_engine(path.read_bytes()).refittable)
+    engine = loader.deserialize_cuda_engine(path.read_bytes())
+    possible = compat.is_stripped(engine) is None and bool(engine.refittable)
+    del engine  # before its runtime
+    return possible
 
 
 def _require_weights(engine: Any, path: Path) -> None:
-    if compat.is_stripped(engine, path.stat().st_size):
+    if compat.is_stripped(engine):
         raise InputError(
             f"{path} was built without its weights (STRIP_PLAN, or trtexec's --stripWeights). Refit it, serialize "
             "it with its weights, and give that plan."
