@@ -34,6 +34,7 @@ test-harness: lint compile
 # With heavy yields, MPICH's ranks leave the cores to the other tests while they wait.
 test-suites: lint compile
 	MPIR_CVAR_ENABLE_HEAVY_YIELD=1 $(BIN)/pytest suites --benchmark-disable $(ARGS) >$(SCRATCH)/suites.log 2>&1
+	$(BIN)/pytest suites/quantized --quiet --precision=fp8,int8,int4 --benchmark-disable --report-dir=$(SCRATCH)/quantized >>$(SCRATCH)/suites.log 2>&1
 
 # One process compiles the largest packages, or each worker would.
 compile: .venv/installed-$(EXTRAS),dev
