@@ -74,7 +74,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         usage = math.inf
         index = tuple(map(int, np.unravel_index(misplaced.argmax(), misplaced.shape)))
         detail = (
-            f"has {misplaced.sum():,} of {wanted.size:,} values wrong; "
+            f"has {int(misplaced.sum()):,} of {wanted.size:,} values wrong; "
             f"the first, at {list(index)}, is {float(got[index]):.6g} and should be {float(expected.values[index]):.6g}"
         )
     else:
