@@ -1,5 +1,6 @@
 """Decoders: their dependent axes, and a prefill with single steps after it."""
 
+import functools
 import itertools
 import json
 
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.decoder import CAPACITY, STALE_SLOT, Fault, decoder_case, decoder_model
-from trtconform import Case, GraphBuilder, Precision, Sample, ShapeRange, TrtconformError
+from trtconform import Case, GraphBuilder, Judge, Precision, Sample, ShapeRange, TrtconformError
 from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.cli.main import main
 from trtconform.graph.decoder import Decoder, Role
@@ -252,3 +253,20 @@ def test_random_nodes_are_judged_where_they_do_not_matter(tmp_path, scale, passe
     for precision in (Precision.FP32, Precision.BF16):
         result = run_here(validate_model(spec).case(precision), precision, "cpu")
         assert result.passed, str(result)
+
+
+def test_goldens_of_the_released_sweep_still_serve_a_decoder(tmp_path):
+    """Release 0.1 began the past at one token, and had none of a decoder's own samples."""
+    onnx.save(decoder_model(), tmp_path / "lm.onnx")
+    skipped = ("optimal", "largest", "odd", "batch1", "equal-rows", "one-token", "padded")
+
+    def case(profile, skip):
+        spec = CaseSpec(folder=tmp_path, model="lm.onnx", profiles=(profile,), skip=skip)
+        return LoadedModel(spec).case(Precision.FP32, own_goldens=True)
+
+    released = case({"new": [1, 2, 3], "past": [1, 16, 64]}, (*skipped, "prefill"))
+    assert run_here(released, Precision.FP32, "cpu", functools.partial(Judge, updating=True)).passed
+    result = run_here(case({"new": [1, 2, 3]}, skipped), Precision.FP32, "cpu")
+    assert result.passed
+    assert {check.sample for check in result.checks} == {"smallest", "prefill"}
+    assert "lm has goldens for other inputs; its oracle was run on the spot" in result.notes

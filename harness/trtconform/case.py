@@ -84,7 +84,7 @@ class Sample:
     Args:
         name: Its name in the reports, and its folder among the goldens.
         inputs: An array for each input of the graph, or a function that makes them when they are first needed.
-        needs_golden: If false and there is no golden, the oracle is run on the spot.
+        needs_golden: If false and there is no golden for these inputs, the oracle is run on the spot.
 
     Example:
         >>> Sample("ones", {"x": np.ones((2, 32), np.float32)})

@@ -79,10 +79,11 @@ class GoldenMissing(GoldenError):
 class GoldenStale(GoldenError):
     """The golden was made for another graph or other inputs."""
 
-    def __init__(self, *text: object, what_changed: str = "") -> None:
+    def __init__(self, *text: object, what_changed: str = "", only_inputs: bool = False) -> None:
         super().__init__(*text)
         self.what_changed = what_changed
         """Such as ``the graph changed``."""
+        self.only_inputs = only_inputs
 
 
 class GoldenDamaged(GoldenError):

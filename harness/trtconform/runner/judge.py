@@ -16,7 +16,7 @@ from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.heat import heat_map
 from trtconform.compare.rows import equal_axes
 from trtconform.compare.verdict import OutputVerdict, Verdict
-from trtconform.errors import BuildError, GoldenMissing, InputError, Mismatch, NotJudged, RunError
+from trtconform.errors import BuildError, GoldenMissing, GoldenStale, InputError, Mismatch, NotJudged, RunError
 from trtconform.execution.naming import name_ranks
 from trtconform.execution.world import World
 from trtconform.layers import LayersVerdict, worse
@@ -208,7 +208,11 @@ class Judge:
             except GoldenMissing:
                 if sample.needs_golden:
                     raise
-            self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
+                self.record.note(f"{case.name} has no stored goldens; its oracle was run on the spot")
+            except GoldenStale as stale:
+                if sample.needs_golden or not stale.only_inputs:
+                    raise
+                self.record.note(f"{case.name} has goldens for other inputs; its oracle was run on the spot")
         self._on_the_spot.add((case.name, sample.name))
         try:
             ready = self.ready.pop((case, sample.name), None)

@@ -26,7 +26,7 @@ from trtconform.sources.decoding import decoding_steps
 from trtconform.sources.generating import Generator
 from trtconform.sources.hints import Hints
 from trtconform.sources.spec import CaseSpec
-from trtconform.sources.tokens import OF_DECODERS, Range
+from trtconform.sources.tokens import Range
 from trtconform.sources.torch_module import from_function, names_function
 
 
@@ -152,8 +152,8 @@ class LoadedModel:
                     self._too_large[title] = self._memory(shapes)
                     continue
                 make = functools.partial(self._generate, shapes, axes, name)
-                # A case file of release 0.1 has no goldens for a decoder's samples.
-                sample = Sample(title, make, needs_golden=self.spec.goldens and name not in OF_DECODERS)
+                # Release 0.1 gave a decoder other samples, so its goldens may not have these.
+                sample = Sample(title, make, needs_golden=self.spec.goldens and not self.axes.growth)
                 steps[name] = Step(sample, profile, max(rows, default=0), name)
             yield from steps.values()
             if "largest" in steps and len(steps) > 1:  # a context must come back from smaller shapes

@@ -57,6 +57,7 @@ class GoldenFile:
                 f"golden stale: {what} since {self.path} was written. "
                 "If that change is intended, run with --update-golden.",
                 what_changed=what,
+                only_inputs=changed == [words["inputs"]],
             )
         return manifest.decode(content, lambda entry: read_array(self.path.parent, entry))
 
