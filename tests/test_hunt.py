@@ -21,7 +21,6 @@ from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import FINDINGS
 from trtconform import Precision, retype, tensors
 from trtconform.backends import choice, machine
-from trtconform.case import Precomputed
 from trtconform.cli.main import main
 from trtconform.errors import InputError
 from trtconform.graph.signature import Signature
@@ -29,6 +28,7 @@ from trtconform.precision import DEFAULT_PRECISIONS
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_on_cpu
+from trtconform.samples import Precomputed
 from trtconform.status import Status
 from trtconform.tools.fuzz import search
 from trtconform.tools.fuzz.patterns import PATTERNS

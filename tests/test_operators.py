@@ -11,9 +11,9 @@ from onnx import helper
 from trtconform import Precision, retype, tensors
 from trtconform.backends import choice
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import Precomputed
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here, search_judge
+from trtconform.samples import Precomputed
 from trtconform.status import Status
 from trtconform.tools.operators import forms, running
 from trtconform.tools.operators.judging import NodeTestJudge

@@ -14,7 +14,6 @@ from fixtures.swiglu import swiglu_case
 from trtconform import Case, GraphBuilder, Plugin, Precision, Sample, Status, Step, Tolerance, seeded
 from trtconform.backends import choice, machine
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import Precomputed
 from trtconform.cli.main import main
 from trtconform.errors import InputError
 from trtconform.reporting import digest
@@ -22,6 +21,7 @@ from trtconform.reporting.results import make_entry
 from trtconform.result import BUILD_ONLY
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here
+from trtconform.samples import Precomputed
 from trtconform.tools.triage.blame import Triage
 
 X = seeded.normal("x", (4, 32))

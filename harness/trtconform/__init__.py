@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trtconform.arithmetic import Arithmetic
     from trtconform.backends.base import Engine
     from trtconform.backends.plugin_loading import load_plugin
-    from trtconform.case import Case, Precomputed, Reference, Sample, Step
+    from trtconform.case import Case, Reference
     from trtconform.compare.tolerance import Tolerance
     from trtconform.compare.verdict import Verdict
     from trtconform.errors import Mismatch, TrtconformError
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from trtconform.runner.builders import EngineBuilder, PlanBuilder
     from trtconform.runner.judge import Judge
     from trtconform.runner.run import run
+    from trtconform.samples import Precomputed, Sample, Step
     from trtconform.settings import BuilderSettings, Stage
     from trtconform.status import Status
     from trtconform.summation import Summation
@@ -67,16 +68,16 @@ _HOMES = {
     "PlanBuilder": "runner.builders",
     "Plugin": "plugins.plugin",
     "Precision": "precision",
-    "Precomputed": "case",
+    "Precomputed": "samples",
     "Reference": "case",
     "Replicate": "parallel.placement",
     "Rule": "tools.contract.rules",
-    "Sample": "case",
+    "Sample": "samples",
     "ShapeRange": "graph.signature",
     "Shard": "parallel.placement",
     "Stage": "settings",
     "Status": "status",
-    "Step": "case",
+    "Step": "samples",
     "Summation": "summation",
     "TensorParallel": "parallel.shard",
     "Tolerance": "compare.tolerance",

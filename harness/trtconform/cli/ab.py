@@ -18,7 +18,7 @@ from trtconform.backends import choice, tf32
 from trtconform.backends.plan_files import is_plan
 from trtconform.backends.plan_probe import case_was_built_with_tf32
 from trtconform.backends.plugin_loading import load_plugin
-from trtconform.case import Case, Precomputed, Sample
+from trtconform.case import Case
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.signature import Signature
@@ -27,6 +27,7 @@ from trtconform.reporting import digest
 from trtconform.reporting.environment import differences, headline
 from trtconform.runner.precision import in_precision
 from trtconform.runner.worker import run_here
+from trtconform.samples import Precomputed, Sample
 from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.compare.assess import Tolerances
 from trtconform.execution.world import World
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins.network import Network
 from trtconform.precision import Precision
+from trtconform.samples import Sample
 from trtconform.tools.triage.blame import Triage
 
 

@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from trtconform import tensors
 from trtconform._util import progress
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.compare import similarity
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.qdq import PRODUCTS
 from trtconform.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
 from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.samples import Sample
 
 _MOST_LAYERS = 5
 _ON_RANK = "@rank"

@@ -4,13 +4,14 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 
-from trtconform.case import Case, Sample, Step
+from trtconform.case import Case
 from trtconform.execution import job
 from trtconform.plugins import catalog
 from trtconform.reference.expectation import expect
 from trtconform.reference.oracle import devices
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.judge import JUDGING, Judge
+from trtconform.samples import Sample, Step
 
 
 @contextlib.contextmanager

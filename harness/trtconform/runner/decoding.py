@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from trtconform import tensors
 from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import DECODE, Case, Precomputed, Sample, Step
+from trtconform.case import Case
 from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation
 from trtconform.compare.similarity import kl_divergence, relative_error, same_top1
@@ -30,6 +30,7 @@ from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.placed import PlacedEngine
 from trtconform.runner.received import as_received
 from trtconform.runner.transcript import Transcript
+from trtconform.samples import DECODE, Precomputed, Sample, Step
 from trtconform.sources.decoding import covers, decoder_of, single_steps
 from trtconform.tensors import Tensors
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from trtconform.case import Case, Precomputed, Sample, Step
+from trtconform.case import Case
 from trtconform.errors import Mismatch, NotJudged
 from trtconform.execution import job
 from trtconform.runner import sharding
 from trtconform.runner.judge import Judge
 from trtconform.runner.received import precision_hint
+from trtconform.samples import Precomputed, Sample, Step
 
 
 class Failures:

@@ -19,7 +19,7 @@ from trtconform import tensors
 from trtconform._util import progress
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.compare.limits import CEILINGS
 from trtconform.compare.similarity import relative_error
 from trtconform.compare.verdict import Verdict
@@ -36,6 +36,7 @@ from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.ranges import RangeWatcher, around_outliers
 from trtconform.runner.judge import Judge
 from trtconform.runner.worker import run_here
+from trtconform.samples import Sample
 
 _SECONDS = 300.0
 _OF_THE_CEILING = 0.5

@@ -10,7 +10,7 @@ import numpy as np
 from trtconform import tensors
 from trtconform._util import npy, progress
 from trtconform._util.files import file_name
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.compare.assess import Tolerances, assess
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.heat import heat_map
@@ -28,6 +28,7 @@ from trtconform.reference.loss import measure_loss
 from trtconform.result import CaseResult, Json
 from trtconform.runner.evidence import evidence_of
 from trtconform.runner.precision import in_precision
+from trtconform.samples import Sample
 from trtconform.status import Status
 from trtconform.tensors import Tensors
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from trtconform import tensors
 from trtconform._util import progress, resources
 from trtconform.backends.base import Trace
-from trtconform.case import Case, Sample, Step
+from trtconform.case import Case
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.execution import job
 from trtconform.graph import saving, walk
@@ -31,6 +31,7 @@ from trtconform.reference.sharding.exchanges import with_collectives
 from trtconform.runner.build import Built
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.placed import PlacedEngine
+from trtconform.samples import Sample, Step
 
 _SHARE_OF_MEMORY = 32
 """The inner tensors of one run may take the host's memory divided by this. They are judged in float64."""

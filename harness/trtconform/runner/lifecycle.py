@@ -17,7 +17,7 @@ from trtconform._util.files import write_atomically
 from trtconform.backends import choice, tf32
 from trtconform.backends.base import Backend, BuildOptions, Engine, Plan
 from trtconform.backends.plugin_loading import PortablePlugins
-from trtconform.case import DECODE, Case, Step
+from trtconform.case import Case
 from trtconform.errors import BuildError, Mismatch, RunError, Unavailable
 from trtconform.execution import job
 from trtconform.execution.executor import Executor, WorkerLost
@@ -27,6 +27,7 @@ from trtconform.graph.signature import Signature
 from trtconform.precision import Precision
 from trtconform.runner.build import build_plan
 from trtconform.runner.builders import EngineBuilder
+from trtconform.samples import DECODE, Step
 from trtconform.settings import BuilderSettings, Stage
 from trtconform.sources.decoding import covers
 

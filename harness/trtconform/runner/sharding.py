@@ -4,7 +4,7 @@ import math
 from weakref import WeakKeyDictionary
 
 from trtconform._util import progress
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.errors import Mismatch
 from trtconform.execution import job
 from trtconform.graph.loading import load_graph
@@ -12,6 +12,7 @@ from trtconform.graph.signature import Signature
 from trtconform.parallel.placement import RankGraphs
 from trtconform.result import SHARDING_NOT_CHECKED, SHARDING_WRONG
 from trtconform.runner.judge import JUDGING, Judge
+from trtconform.samples import Sample
 
 _faults: WeakKeyDictionary[Case, dict[tuple[int, str], str | None]] = WeakKeyDictionary()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from trtconform._util import progress
 from trtconform.backends.base import Engine
-from trtconform.case import Case, Precomputed, Step
+from trtconform.case import Case
 from trtconform.errors import InputError, Mismatch, NotJudged
 from trtconform.execution import job
 from trtconform.layers import LayersVerdict
@@ -23,6 +23,7 @@ from trtconform.runner.layers import Watcher, building_twin
 from trtconform.runner.lifecycle import check_lifecycle
 from trtconform.runner.precision import in_precision
 from trtconform.runner.received import as_received
+from trtconform.samples import Precomputed, Step
 from trtconform.settings import Stage
 from trtconform.sources.resolving import resolved
 from trtconform.tensors import Tensors

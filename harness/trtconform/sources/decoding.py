@@ -12,7 +12,7 @@ from trtconform import seeded, tensors
 from trtconform._util import progress, resources
 from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import DECODE, Case, Sample, Step
+from trtconform.case import Case
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.graph.decoder import Arrays, Decoder, Role
 from trtconform.graph.footprint import inner_shapes, least_bytes
@@ -20,6 +20,7 @@ from trtconform.graph.signature import Profile, Shape, ShapeRange
 from trtconform.graph.uses import use_of
 from trtconform.graph.widen import upcast
 from trtconform.precision import Precision
+from trtconform.samples import DECODE, Sample, Step
 
 MOST_STEPS = 4096
 _PROMPTS = {"prompt": (12,), "padded-prompts": (9, 6, 2)}

@@ -11,7 +11,7 @@ import numpy as np
 from trtconform._util import resources
 from trtconform._util.toml import suggestion
 from trtconform.backends.plugin_loading import load_plugin
-from trtconform.case import GIVEN, Case, Precomputed, Sample, Step
+from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.quantized import is_quantized
@@ -20,6 +20,7 @@ from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.widen import upcast
 from trtconform.parallel.placement import parse_placement
 from trtconform.precision import Precision
+from trtconform.samples import GIVEN, Precomputed, Sample, Step
 from trtconform.sources import arrays, memory
 from trtconform.sources.axes import Axes
 from trtconform.sources.decoding import decoding_steps

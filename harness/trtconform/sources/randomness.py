@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform.backends.base import Engine
-from trtconform.case import Step
 from trtconform.errors import InputError
 from trtconform.graph import walk
+from trtconform.samples import Step
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _RUNS = 4

@@ -16,7 +16,6 @@ from trtconform import tensors
 from trtconform._util import progress, resources
 from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import GIVEN, Step
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Signature
@@ -24,6 +23,7 @@ from trtconform.precision import Precision
 from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.kernels import NodeRefused
+from trtconform.samples import GIVEN, Step
 from trtconform.sources import memory
 from trtconform.sources.generating import ASK
 from trtconform.sources.loaded_model import LoadedModel

@@ -12,12 +12,13 @@ import numpy as np
 from trtconform._util import npy
 from trtconform._util.files import file_name, open_error, write_atomically
 from trtconform.backends import machine
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.compare.expected import Expectation
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
 from trtconform.precision import Precision
 from trtconform.reference.goldens import manifest
 from trtconform.reference.goldens.manifest import Json
+from trtconform.samples import Sample
 
 _RESTORE = "Restore it from version control, or write it again with --update-golden."
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from trtconform.backends import machine
 from trtconform.backends.plugin_loading import portable_sources
-from trtconform.case import Sample
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError, SetupError
 from trtconform.execution.executor import Executor, Transcript, WorkerLost
 from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
+from trtconform.samples import Sample
 from trtconform.status import Status
 from trtconform.tools.contract import life_cycle
 from trtconform.tools.contract.job import (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtconform import tensors
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation
 from trtconform.errors import InputError
@@ -20,6 +20,7 @@ from trtconform.plugins.fields import Field
 from trtconform.plugins.plugin import Plugin
 from trtconform.precision import Precision
 from trtconform.reference.expectation import expect
+from trtconform.samples import Sample
 from trtconform.tools.contract.job import Trial
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.graph import editing, walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import clamp
@@ -14,6 +14,7 @@ from trtconform.graph.signature import Signature
 from trtconform.graph.types import HALF_TYPES
 from trtconform.graph.widen import widen
 from trtconform.precision import Precision
+from trtconform.samples import Sample
 from trtconform.tools.operators.node_tests import NodeTest
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtconform import tensors
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.case import Case, Sample
+from trtconform.case import Case
 from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation
 from trtconform.compare.tolerance import Tolerance, compare
@@ -24,6 +24,7 @@ from trtconform.reference.expectation import expect
 from trtconform.reference.oracle.evaluate import Evaluation, evaluate
 from trtconform.runner.evidence import evidence_of
 from trtconform.runner.judge import Judge
+from trtconform.samples import Sample
 from trtconform.status import Status
 from trtconform.summation import Summation
 from trtconform.tensors import Tensors

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
-from trtconform.case import Case, Sample, Step
+from trtconform.case import Case
 from trtconform.graph import editing, fp32_regions, walk
 from trtconform.graph.builder import spanning
 from trtconform.graph.extract import extract, inputs_of
@@ -19,6 +19,7 @@ from trtconform.graph.types import element_types, numpy_type, onnx_type
 from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.interpreter import on_host
+from trtconform.samples import Sample, Step
 
 _KEPT_VALUES = 1 << 25
 
