@@ -267,7 +267,8 @@ def test_ctrl_c(project, ranks):
     body = "def test_fault(world):\n    open(f'running{world.rank}', 'w').close()\n    time.sleep(999)\n"
     project.write("test_it.py", HEAD + body + TAIL)
     launcher = [*ranks.mpi.launcher, "-n", "2"] if ranks.launched else []
-    process = project.start([*launcher, *PYTEST, "--junitxml=junit.xml"], ranks.mpi.environment)
+    patient = {"OMPI_MCA_odls_base_sigkill_timeout": "4"}  # by default, a busy machine has one second for the reports
+    process = project.start([*launcher, *PYTEST, "--junitxml=junit.xml"], ranks.mpi.environment | patient)
     project.await_files("running*", 2)
     process.send_signal(signal.SIGINT)
     run = project.finish(process)
