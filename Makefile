@@ -21,7 +21,9 @@ run: .venv/installed-$(EXTRAS)
 
 # The harness's tests and the suites run side by side. They share a cache that starts empty, so plans are really built.
 SCRATCH := $(CURDIR)/.venv/scratch
-PARTS ?= test-harness test-suites
+# `make test ALL=1`, as in CI, adds the installs, and the sweeps of TensorRT's operators and patterns.
+PARTS := test-harness test-suites $(if $(ALL),test-lowest)
+LEFT_OUT := $(if $(ALL),,--ignore=tests/test_packaging.py --ignore=suites/operators --ignore=suites/patterns)
 test: export TRTCONFORM_CACHE := $(SCRATCH)/cache
 test: .venv/installed-$(EXTRAS),dev
 	@rm -rf $(SCRATCH) && mkdir $(SCRATCH) && touch $(SCRATCH)/suites.log
@@ -29,11 +31,13 @@ test: .venv/installed-$(EXTRAS),dev
 
 # Many tests wait for other processes, so there are more workers than a small machine has cores.
 test-harness: lint compile
-	$(BIN)/pytest tests --benchmark-disable --numprocesses 3 --dist worksteal --report-dir=$(SCRATCH)/reports $(ARGS)
+	$(BIN)/pytest tests $(LEFT_OUT) --benchmark-disable --numprocesses 3 --dist worksteal --report-dir=$(SCRATCH)/reports $(ARGS)
 
-# With heavy yields, MPICH's ranks leave the cores to the other tests while they wait.
+# Neither waiting ranks nor spinning threads take the cores from the other tests.
+test-suites: export MPIR_CVAR_ENABLE_HEAVY_YIELD := 1
+test-suites: export OMP_NUM_THREADS := 1
 test-suites: lint compile
-	MPIR_CVAR_ENABLE_HEAVY_YIELD=1 $(BIN)/pytest suites --benchmark-disable $(ARGS) >$(SCRATCH)/suites.log 2>&1
+	$(BIN)/pytest suites $(LEFT_OUT) --benchmark-disable $(ARGS) >$(SCRATCH)/suites.log 2>&1
 	$(BIN)/pytest suites/quantized --quiet --precision=fp8,int8,int4 --benchmark-disable --report-dir=$(SCRATCH)/quantized >>$(SCRATCH)/suites.log 2>&1
 
 # One process compiles the largest packages, or each worker would.
@@ -53,7 +57,7 @@ test-lowest: .venv/installed-$(EXTRAS),dev
 lint: .venv/installed-$(EXTRAS),dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers auto
 	$(BIN)/lint-imports
 
 .venv/installed-%: pyproject.toml

@@ -26,6 +26,7 @@ from sitecustomize import fixed_at_start
 
 PRELOADED = (
     "onnx.reference.ops",
+    "scipy.stats",
     "trtconform.cli.check",
     "trtconform.cli.main",
     "trtconform.cli.triage",
