@@ -32,13 +32,14 @@ CONFIGS = {
 }
 EXPORTERS = {
     "script": {"dynamo": False, "opset_version": 17},
+    "script-old": {"dynamo": False, "opset_version": 11},
     "dynamo": {"dynamo": True, "opset_version": 20},
     "dynamo-operator": {"dynamo": True, "opset_version": 23},
 }
 BY_DYNAMO = ("qwen3", "gpt2", "bert", "vit")
 
 
-def make(name):
+def make(name, attention):
     """The module, and a function that makes its inputs."""
     import torch
     import transformers
@@ -61,7 +62,7 @@ def make(name):
         layer = torch.nn.TransformerEncoderLayer(64, 4, 96)
         return torch.nn.TransformerEncoder(layer, 2), lambda batch, length: {"x": torch.randn(12, 3, 64)}
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name], use_cache=False)
-    module = Wrapped(transformers.AutoModel.from_config(config))
+    module = Wrapped(transformers.AutoModel.from_config(config, attn_implementation=attention))
     if name == "vit":
         return module, lambda batch, length: {"x": torch.randn(batch, 3, 32, 32)}
     return module, tokens
@@ -70,7 +71,7 @@ def make(name):
 def export(name, exporter, path):
     import torch
 
-    module, make_inputs = make(name)
+    module, make_inputs = make(name, "eager" if exporter == "script-old" else None)
     inputs = make_inputs(2, 12)
     axes = {key: {0: "batch", 1: "length"} if value.ndim == 2 else {0: "batch"} for key, value in inputs.items()}
     options = dict(EXPORTERS[exporter], input_names=list(inputs), verbose=False)
@@ -87,6 +88,7 @@ def export(name, exporter, path):
 @pytest.mark.parametrize(
     ("name", "exporter"),
     [(name, "script") for name in (*CONFIGS, "torch")]
+    + [(name, "script-old") for name in ("bert", "vit")]
     + [(name, "dynamo") for name in ("llama", *BY_DYNAMO)]
     + [(name, "dynamo-operator") for name in BY_DYNAMO[1:]],
 )

@@ -10,7 +10,7 @@ from transformer_graphs import HIDDEN, INNER, Layer
 from fixtures.attention.case import attention_case
 from fixtures.parallel.workloads import layer_case
 from fixtures.swiglu import swiglu_case
-from trtconform import GraphBuilder, TensorParallel
+from trtconform import Case, GraphBuilder, Sample, TensorParallel, run, seeded
 from trtconform.errors import ShardingError
 from trtconform.graph import saving, walk
 from trtconform.graph.loading import load_graph
@@ -203,3 +203,43 @@ def test_polygraphy_shards_a_model_whose_weights_need_a_file(monkeypatch):
     graphs = [load_graph(graph) for graph in case.sharding.shard(saving.to_proto(case.graph), 2)]
     down = [graph.graph.initializers["down/weight"].const_value.numpy() for graph in graphs]
     np.testing.assert_array_equal(np.vstack(down), case.reference.down)
+
+
+def old_attention(opset, *, squeezed="Squeeze"):
+    """Attention with two heads, and with arithmetic on shapes in the forms before opset 13."""
+    op = GraphBuilder("old", opset)
+    x = op.input("x", ["batch", "length", 8])
+
+    def linear(value, name):
+        return op("MatMul", value, seeded.normal(name, (8, 8), 0.3))
+
+    sizes = [op("Unsqueeze", op("Gather", op("Shape", x), axis), axes=[0]) for axis in (0, 1)]
+    width = op("Unsqueeze", op(squeezed, op("Unsqueeze", [4], axes=[0])), axes=[0])
+    heads = op("Concat", *sizes, [2], width, axis=0)
+    orders = {"q": [0, 2, 1, 3], "k": [0, 2, 3, 1], "v": [0, 2, 1, 3]}
+    q, k, v = (op("Transpose", op("Reshape", linear(x, name), heads), perm=perm) for name, perm in orders.items())
+    mixed = op("Transpose", op("MatMul", op("Softmax", op("MatMul", q, k), axis=3), v), perm=[0, 2, 1, 3])
+    op("Identity", linear(op("Reshape", mixed, op("Concat", *sizes, [8], axis=0)), "out"), name="y")
+    return load_graph(op.model({"y": ["batch", "length", 8]}))
+
+
+@pytest.mark.parametrize("opset", [9, 11, 12])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_old_opset_is_sharded_into_valid_graphs(strategy, opset):
+    model = old_attention(opset)
+    made = shard_model(model, strategy, 2, {"x": seeded.normal("x", (2, 6, 8))})
+    assert made.summary.startswith("1 of 1 attention layer")
+    assert walk.opset(made.graphs[0]) == 12
+    assert ShardingCheck(made, model).fault({"x": seeded.normal("x", (3, 5, 8))}) is None
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_refusal_names_the_node_at_which_the_shapes_are_lost(strategy):
+    with pytest.raises(ShardingError, match=r"0 of 1 attention .* cannot be inferred, as at node .*\(Unique\)"):
+        shard_model(old_attention(12, squeezed="Unique"), strategy, 2, {"x": seeded.normal("x", (2, 6, 8))})
+
+
+def test_the_collectives_of_an_old_opset_run_in_half_precision():
+    case = Case("old", old_attention(11), [Sample("given", {"x": seeded.normal("x", (2, 6, 8))})], shard="tensor")
+    result = run(case, "bf16", ranks=2, backend="cpu")
+    assert result.passed, result

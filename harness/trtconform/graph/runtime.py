@@ -10,6 +10,7 @@ from onnx import version_converter
 from trtconform.errors import BuildError
 from trtconform.graph import saving, walk
 from trtconform.graph.builder import GraphBuilder
+from trtconform.graph.types import FOREIGN
 
 IR_VERSION = 10
 """The newest that every supported ONNX Runtime takes."""
@@ -69,6 +70,24 @@ def in_opset(model: ir.Model, wanted: int) -> ir.Model:
         relabelled.opset_imports[""] = wanted
         return relabelled
     try:
-        return saving.with_weights(version_converter.convert_version(saving.skeleton(model), wanted), model)
+        return saving.with_weights(_converted(saving.skeleton(model), wanted), model)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise BuildError(f"cannot convert the graph from opset {given} to {wanted} ({error}). Export it so.") from None
+
+
+def _converted(message: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """The converter refuses collectives and plugins in ONNX's own domain, so meanwhile they are in another."""
+
+    def nodes() -> list[onnx.NodeProto]:
+        return [node for graph in saving.proto_graphs(message.graph) for node in graph.node]
+
+    message.opset_import.add(domain=FOREIGN, version=1)
+    for node in nodes():
+        if not node.domain and not onnx.defs.has(node.op_type):
+            node.domain = FOREIGN
+    message = version_converter.convert_version(message, opset)
+    for node in nodes():
+        if node.domain == FOREIGN:
+            node.domain = ""
+    message.opset_import.remove(next(entry for entry in message.opset_import if entry.domain == FOREIGN))
+    return message

@@ -15,7 +15,8 @@ TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 Types = dict[ir.Value, ir.DataType]
 
-_FOREIGN = "trtconform.foreign"
+FOREIGN = "trtconform.foreign"
+"""A domain whose operators ONNX's tools pass over."""
 _ANY_SHAPE = "trtconform/shape"
 
 
@@ -41,7 +42,7 @@ def element_types(model: ir.Model) -> Types:
     """
     light = skeleton(model)
     light.ir_version = 10
-    light.opset_import.add(domain=_FOREIGN, version=1)
+    light.opset_import.add(domain=FOREIGN, version=1)
     light.graph.input.append(helper.make_tensor_value_info(_ANY_SHAPE, onnx.TensorProto.INT64, [None]))
     for message in reversed(list(proto_graphs(light.graph))):
         _keep_only_types(message)
@@ -84,6 +85,6 @@ def _stand_ins(node: onnx.NodeProto, declared: set[str]) -> list[onnx.NodeProto]
     if onnx.defs.has(node.op_type, node.domain):
         return [node]
     untyped = [name for name in node.output if name and name not in declared and node.input]
-    rest = onnx.NodeProto(op_type=node.op_type, domain=_FOREIGN, attribute=node.attribute)
+    rest = onnx.NodeProto(op_type=node.op_type, domain=FOREIGN, attribute=node.attribute)
     rest.output.extend(name for name in node.output if name not in untyped)
     return [rest, *(helper.make_node("Reshape", [node.input[0], _ANY_SHAPE], [name]) for name in untyped)]

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from trtconform.errors import ShardingError
 from trtconform.graph import walk
 from trtconform.parallel.placement import RankGraphs
 from trtconform.parallel.transformer.labels import POINTWISE
@@ -41,9 +40,7 @@ def shard_by_context(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int
     ]
     attentions = tally("attention layer", len(layers.attentions), whole)
     if len(whole) == len(layers.attentions):
-        raise ShardingError(
-            f"context parallelism can split {attentions}. Shard the model yourself, and give --against."
-        )
+        raise layers.refusal(f"context parallelism can split {attentions}")
     whole_mlps = [f"{walk.describe(last)} gets all tokens" for last in layers.mlps if last not in plan]
     graphs = [_ContextRewriter(model, shapes, plan, rank, ranks).rewrite() for rank in range(ranks)]
     return RankGraphs(graphs, summary=f"{attentions}, {tally('MLP', len(layers.mlps), whole_mlps)}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trtconform.errors import ShardingError
 from trtconform.graph import walk
 from trtconform.parallel.transformer.labels import ACTIVATIONS, CONTRACTED, POINTWISE, QUANTIZING, RESHAPING, labels_of
 from trtconform.parallel.transformer.shapes import Shapes
@@ -47,6 +48,22 @@ class Layers:
         """How many input features it has."""
         axes = labels_of(linear, self._shapes).inputs[1]
         return self._shapes[linear.inputs[1]][axes.index(CONTRACTED)]
+
+    def unseen(self) -> str:
+        """A clause on the products that could not be looked at, and so are in no count."""
+        products = [node for node in walk.all_nodes(self._graph) if "MatMul" in node.op_type or node.op_type == "Gemm"]
+        if any(node.graph is not self._graph for node in products):
+            return "; the products inside If, Loop and Scan were not looked at"
+        if other := next((node for node in products if node.op_type not in ("MatMul", "Gemm")), None):
+            return f"; products that are no MatMul or Gemm, such as {walk.describe(other)}, were not looked at"
+        if not all(map(self._shapes.covers, products)):
+            first = next(node for node in self._graph if not self._shapes.covers(node))
+            return f"; products whose shapes cannot be inferred, as at {walk.describe(first)}, were not looked at"
+        return ""
+
+    def refusal(self, finding: str) -> ShardingError:
+        """The error for a model of which nothing can be split."""
+        return ShardingError(f"{finding}{self.unseen()}. Shard the model yourself, and give --against.")
 
     def _is_linear(self, node: ir.Node) -> bool:
         if node.op_type not in ("MatMul", "Gemm") or not self._shapes.covers(node):

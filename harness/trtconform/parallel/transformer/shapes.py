@@ -130,8 +130,9 @@ class Shapes:
             values["x0"] = np.broadcast_to(np.False_, operands["x0"].shape)
         if len(values) < len(operands) or not all(known and known.is_small for known in results):
             return results
+        graph = onnx.GraphProto(node=[node])  # a bare node would be evaluated in the newest opset
         with np.errstate(all="ignore"):
-            arrays = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, values)
+            arrays = ReferenceEvaluator(graph, opsets={"": self.opset}).run(list(node.output), values)
         return [known and known._replace(values=np.asarray(y)) for known, y in zip(results, arrays, strict=True)]
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtconform.errors import InputError, ShardingError
 from trtconform.graph import walk
+from trtconform.graph.runtime import in_opset
 from trtconform.parallel.collectives import collectives
 from trtconform.parallel.placement import RankGraphs
 from trtconform.parallel.transformer.context import shard_by_context
@@ -16,6 +17,8 @@ from trtconform.parallel.transformer.shapes import Shapes
 from trtconform.parallel.transformer.tensor import shard_by_tensor
 
 STRATEGIES = ("tensor", "context")
+_OLDEST_OPSET = 12
+"""The first with all that the ranks' new nodes need, such as the Min of integers."""
 
 
 def shard_model(
@@ -39,32 +42,19 @@ def shard_model(
         raise InputError(f"sharding takes at least 2 ranks, not {ranks}. Ask for more.")
     if collectives(model):
         raise ShardingError("the model has collectives, so it is sharded already. Give the single-device model.")
+    model = in_opset(model, max(walk.opset(model), _OLDEST_OPSET))
     shapes = Shapes(model, _without_single_rows(model, sample, only_batch=strategy == "tensor"))
     layers = Layers(model.graph, shapes)
-    unseen = _unseen(model.graph, shapes)
     if not layers.attentions and not (strategy == "tensor" and layers.mlps):
         missing = "no attention (an Attention node, or a Softmax whose result multiplies the values)"
         if strategy == "tensor":
             missing += " and no MLP (two products with weights, and an activation between them)"
-        raise ShardingError(
-            f"{strategy} parallelism found {missing}{unseen}. Shard the model yourself, and give --against."
-        )
+        raise layers.refusal(f"{strategy} parallelism found {missing}")
     if strategy == "tensor":
         made = shard_by_tensor(model, shapes, layers, ranks, uneven=uneven)
     else:
         made = shard_by_context(model, shapes, layers, ranks)
-    return dataclasses.replace(made, summary=made.summary + unseen)
-
-
-def _unseen(graph: ir.Graph, shapes: Shapes) -> str:
-    """A clause on the products that could not be looked at, and so are in no count."""
-    products = [node for node in walk.all_nodes(graph) if node.op_type in ("MatMul", "Gemm")]
-    if any(node.graph is not graph for node in products):
-        return "; the products inside If, Loop and Scan were not looked at"
-    if not all(map(shapes.covers, products)):
-        first = next(node for node in graph if not shapes.covers(node))
-        return f"; products whose shapes cannot be inferred, as at {walk.describe(first)}, were not looked at"
-    return ""
+    return dataclasses.replace(made, summary=made.summary + layers.unseen())
 
 
 def _without_single_rows(

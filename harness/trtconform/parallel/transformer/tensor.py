@@ -50,7 +50,7 @@ def shard_by_tensor(model: ir.Model, shapes: Shapes, layers: Layers, ranks: int,
     attentions = tally("attention layer", len(layers.attentions), whole_attentions)
     summary = f"{attentions}, {tally('MLP', len(layers.mlps), whole_mlps)}"
     if not plan:
-        raise ShardingError(f"tensor parallelism can split {summary}. Shard the model yourself, and give --against.")
+        raise layers.refusal(f"tensor parallelism can split {summary}")
     if undivided:
         shares = " + ".join(map(str, np.bincount(_owners(np.arange(undivided[0]), ranks))))
         summary += f"; heads or groups of heads go to the ranks as {shares}"
