@@ -128,3 +128,23 @@ def test_auto_keeps_a_residual_stream_only_if_it_has_outliers(outlier, kept):
     op("Relu", op("MatMul", op("Tanh", x, name="last"), seeded.normal("mixed/head", (64, 4)), name="head"), name="y")
     case = in_precision(Case("stream", op.model({"y": [8, 4]}), SAMPLES, keep_fp32="auto"), Precision.FP16)
     assert marked_nodes(case.graph.graph, case.keep_fp32) == set(kept.split())
+
+
+def test_the_nodes_that_auto_keeps_serve_an_input_with_larger_outliers():
+    op = GraphBuilder("stream")
+    x = op("Add", op.input("x", [8, 64]), op("Sin", "x"))
+    x = op("Add", x, op("Cos", "x"))
+    scaled = op("Mul", x, 0.125)
+    variance = op("ReduceMean", op("Mul", scaled, scaled), [-1])
+    normal = op("Div", scaled, op("Sqrt", op("Add", variance, 1e-6), name="root"))
+    op("Add", normal, op("Tanh", normal), name="y")
+    model = op.model({"y": [8, 64]})
+
+    def with_outlier(size):
+        x = seeded.normal("mixed/outliers", (8, 64))
+        x[:, 0] = size
+        return [Sample("given", {"x": x})]
+
+    found = in_precision(Case("stream", model, with_outlier(1200), keep_fp32="auto"), Precision.FP16).keep_fp32
+    assert "root" in marked_nodes(load_graph(model).graph, found)
+    assert run_here(Case("stream", model, with_outlier(4000), keep_fp32=found), Precision.FP16, "cpu").passed

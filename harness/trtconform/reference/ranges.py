@@ -53,15 +53,23 @@ class RangeWatcher:
 def around_outliers(graph: ir.Graph, coarse: Collection[str]) -> set[str]:
     """For a residual stream with outliers, as trained transformers have: the nodes that add most to the error.
 
-    They are the `coarse` nodes, those that read the stream, and the head, whose error no later layer averages out.
-    A graph without such a stream has none.
+    They are the `coarse` nodes, those that read them, the rest of a variance that one of these begins, and the head,
+    whose error no later layer averages out. Outliers differ much from one input to the next, so a reader in fp16 might
+    also overflow. A graph without such a stream has none.
     """
     sums = [node for node in graph if node.op_type == "Add" and all(map(_is_computed, node.inputs))]
     stream = [node for node in sums if walk.label(node) in coarse]
     if len(stream) < 2:
         return set()
-    readers = [reader for node in stream for reader in node.successors()]
-    return {*coarse, *map(walk.label, (*readers, *_up_to_a_product(sums[-1])))}
+    readers = [reader for node in graph if walk.label(node) in coarse for reader in node.successors()]
+    roots = [node for mean in readers if mean.op_type == "ReduceMean" for node in _up_to_its_root(mean)]
+    return {*coarse, *map(walk.label, (*readers, *roots, *_up_to_a_product(sums[-1])))}
+
+
+def _up_to_its_root(variance: ir.Node) -> list[ir.Node]:
+    """The Add of a normalization's epsilon, and its Sqrt. Their rounding would scale a whole row."""
+    sums = [node for node in variance.successors() if node.op_type == "Add"]
+    return [node for total in sums for root in total.successors() if root.op_type == "Sqrt" for node in (total, root)]
 
 
 def _up_to_a_product(start: ir.Node) -> set[ir.Node]:
