@@ -21,6 +21,7 @@ from trtconform.parallel.placement import joined, parse_placement, part_of, prof
 from trtconform.reference.sharding.exchanges import with_collectives
 from trtconform.runner.run import Runner
 from trtconform.runner.sharding import sharding_fault
+from trtconform.sources.spec import CaseSpec
 
 RANDOM = np.random.default_rng(0)
 UP, DOWN, KEYS, VALUES = (RANDOM.normal(0, 0.3, shape) for shape in ((8, 12), (12, 8), (8, 8), (8, 8)))
@@ -233,5 +234,6 @@ def test_check_takes_placements_and_saves_what_it_checked(tmp_path, monkeypatch,
     options = ["--against", "single.onnx", "--placement", "renamed=Partial", "--precision", "fp16", "--no-build"]
     assert main(["check", "part{rank}.onnx", *options, "--save-model", "saved"]) == 0
     assert "as one device" in capsys.readouterr().out
+    assert CaseSpec(folder=tmp_path, model="saved/part-fp16-rank{rank}of2.onnx").title == "part-fp16"
     saved = Case("saved", [f"saved/part-fp16-rank{rank}of2.onnx" for rank in (0, 1)])
     assert [graph.graph.outputs[0].dtype.name for graph in saved.graphs] == ["FLOAT16", "FLOAT16"]

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from trtconform._util.plurals import noun
+
 StepStatus = Literal["passed", "wrong", "overflow"]
 
 _NODES_IN_A_MESSAGE = 12
@@ -49,8 +51,8 @@ class StepVerdict:
     def __str__(self) -> str:
         lines = [f"tensor {self.tensor!r} {self.problem or f'uses {self.usage:.0%} of its budget'}"]
         if self.kernels:
-            lines.append(f"{_plural(len(self.kernels), 'kernel')}: {', '.join(self.kernels[:_NODES_IN_A_MESSAGE])}")
-        lines.append(f"{_plural(len(self.nodes), 'node')}: {self.describe_nodes()}")
+            lines.append(f"{noun(len(self.kernels), 'kernel')}: {', '.join(self.kernels[:_NODES_IN_A_MESSAGE])}")
+        lines.append(f"{noun(len(self.nodes), 'node')}: {self.describe_nodes()}")
         return "\n  ".join(lines)
 
 
@@ -123,7 +125,7 @@ class LayersVerdict:
         elif first := self.first_overflow:
             text = f"no step is at fault, but step {self.steps.index(first) + 1} of {count} overflows: {first}"
         else:
-            text = f"{count} {_plural(count, 'step')} passed with {self.headroom:.0%} headroom; {covered}"
+            text = f"{count} {noun(count, 'step')} passed with {self.headroom:.0%} headroom; {covered}"
         return f"{text}\n  note: {self.note}" if self.note else text
 
 
@@ -146,7 +148,3 @@ def of_ranks(verdicts: Sequence[LayersVerdict]) -> LayersVerdict:
     not_judged = (verdict for verdict in verdicts if not verdict.steps)
     chosen = next(not_judged, None) or functools.reduce(worse, verdicts)
     return dataclasses.replace(chosen, finite=all(verdict.finite for verdict in verdicts))
-
-
-def _plural(count: int, noun: str) -> str:
-    return noun if count == 1 else f"{noun}s"

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trtconform._util.plurals import plural
 from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.decoded import Decoded
 from trtconform.errors import Nonconforming, PeerStopped, TrtconformError
@@ -207,7 +208,7 @@ class CaseResult:
         return self.passed
 
     def __str__(self) -> str:
-        ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
+        ranks = plural(self.ranks, "rank")
         lines = [f"{self.workload} in {self.precision} on {ranks} ({self.backend}): {self.status}"]
         if self.error:
             lines.append(self.error.text)

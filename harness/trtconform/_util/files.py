@@ -12,6 +12,8 @@ from typing import BinaryIO
 
 from trtconform.errors import InputError
 
+CASE_FILE_SUFFIX = ".trtconform.toml"
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:

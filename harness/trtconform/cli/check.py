@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtconform._util import progress
-from trtconform._util.files import file_name
+from trtconform._util.files import CASE_FILE_SUFFIX, file_name
+from trtconform._util.plurals import plural
 from trtconform.backends import choice
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import GoldenError, InputError, NeedsGpu, SetupError, ShardingError, TrtconformError
 from trtconform.execution.naming import count_ranks
 from trtconform.precision import Precision
 from trtconform.reporting import environment, views
-from trtconform.reporting.digest import plural
 from trtconform.reporting.model_table import tabulate
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
@@ -115,7 +115,7 @@ def _skipped(result: CaseResult) -> bool:
 
 def _entry(model: LoadedModel, test: _Test, result: CaseResult | None, options: argparse.Namespace) -> Json:
     ranks = count_ranks(test.ranks).replace(" ", "")
-    test_id = f"{file_name(model.spec.title)}.trtconform.toml::{test.name}[{test.precision}-{ranks}]"
+    test_id = f"{file_name(model.spec.title)}{CASE_FILE_SUFFIX}::{test.name}[{test.precision}-{ranks}]"
     words = ["trtconform", *options.arguments, f"--precision={test.precision}"]
     if test.ranks > 1:
         words.append(f"--ranks={test.ranks}")

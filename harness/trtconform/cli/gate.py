@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from trtconform._util.parsing import parse_share
+from trtconform._util.plurals import plural
 from trtconform.reporting import digest, results, views
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.summary import gate_summary
@@ -35,7 +36,7 @@ def accept(options: argparse.Namespace) -> int:
     """Pin a run as the baseline for its kind of machine."""
     runs = [_read(name) for name in options.results or ["reports/results.json"]]
     path, count = baselines.accept(runs, Path(options.baselines), add=options.add, force=options.force)
-    print(f"wrote {path}: {digest.tally(runs[-1])}, with the times of {digest.plural(count, 'run')}. Commit it.")
+    print(f"wrote {path}: {digest.tally(runs[-1])}, with the times of {plural(count, 'run')}. Commit it.")
     return 0
 
 

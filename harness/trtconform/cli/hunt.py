@@ -14,10 +14,10 @@ from pathlib import Path
 
 from trtconform._util import progress
 from trtconform._util.files import file_name, require_writable
+from trtconform._util.plurals import plural
 from trtconform.backends import choice
 from trtconform.errors import InputError, SetupError
 from trtconform.execution.launcher import find_launcher
-from trtconform.reporting.digest import plural
 from trtconform.reporting.environment import describe, headline
 from trtconform.runner.run import Runner
 from trtconform.status import Status

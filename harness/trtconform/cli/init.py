@@ -6,12 +6,11 @@ import os
 from pathlib import Path
 
 from trtconform._util import progress
-from trtconform._util.files import file_name, write_atomically
+from trtconform._util.files import CASE_FILE_SUFFIX, file_name, write_atomically
 from trtconform.cli.check import describe
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError
 from trtconform.precision import Precision
-from trtconform.pytest_plugin.state import CASE_FILE_SUFFIX
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.runner.precision import in_precision

@@ -3,17 +3,18 @@
 import signal
 from collections.abc import Iterable
 
+from trtconform._util.plurals import noun
+
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """As in ``rank 1`` or ``ranks 0, 2``."""
     numbers = sorted(ranks)
-    noun = "rank" if len(numbers) == 1 else "ranks"
-    return f"{noun} {', '.join(map(str, numbers))}"
+    return f"{noun(len(numbers), 'rank')} {', '.join(map(str, numbers))}"
 
 
 def count_ranks(count: int) -> str:
     """As in ``1 rank`` or ``4 ranks``."""
-    return "1 rank" if count == 1 else f"{count} ranks"
+    return f"{count} {noun(count, 'rank')}"
 
 
 def name_exit(code: int) -> str:

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from _pytest.assertion.rewrite import AssertionRewritingHook
 
+from trtconform._util.files import CASE_FILE_SUFFIX
 from trtconform.errors import PeerStopped, TrtconformError
 from trtconform.execution.launched import detect
 from trtconform.pytest_plugin import matrix, options, path_options
 from trtconform.pytest_plugin.reporter import Reporter, set_reports_aside
 from trtconform.pytest_plugin.state import (
-    CASE_FILE_SUFFIX,
     IS_RANK,
     LAUNCHED_POOL,
     RECORD,

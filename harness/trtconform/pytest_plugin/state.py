@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from trtconform.execution.world import World
     from trtconform.pytest_plugin.conformance import Lookahead
 
-CASE_FILE_SUFFIX = ".trtconform.toml"
 WORKER_MODULE = "trtconform.pytest_plugin.worker"
 PROBE_MODULE = "trtconform.pytest_plugin.probe"
 SUBORDINATE_PLUGIN = "trtconform-subordinate"

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from trtconform._util.plurals import plural
 from trtconform.reporting import evidence, loss, operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
 from trtconform.result import BUILD_ONLY, BY_REFERENCE, SHARDING_NOT_CHECKED
@@ -14,11 +15,6 @@ Table = list[list[str]]
 NOTE = "note"
 NOT_CHECKED = "not checked"
 EXPECTED = "expected to fail, and did"
-
-
-def plural(count: int, thing: str) -> str:
-    """``1 test`` or ``2 tests``."""
-    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
 def duration(seconds: float) -> str:

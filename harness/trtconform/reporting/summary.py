@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from trtconform._util.plurals import plural
 from trtconform.reporting import digest, operators
 from trtconform.reporting.environment import headline
 from trtconform.reporting.results import FAILURES, Json, Results
@@ -37,7 +38,7 @@ def summarize(
         yield f"node tests: {', '.join(f'{count:,} {result}' for result, count in counts.most_common())}"
     times = digest.times(content, only_ranks=benchmarks)
     if len(times) > 1 + _MOST_ROWS and not (verbose or benchmarks):
-        yield f"timed: {digest.plural(len(times) - 1, 'benchmark')}; -v or --benchmark-only shows their times"
+        yield f"timed: {plural(len(times) - 1, 'benchmark')}; -v or --benchmark-only shows their times"
     elif times:
         yield from ("", *aligned(times, color=color), "")
     remarks = digest.remarks(content) if verbose else _short_remarks(content)
@@ -52,7 +53,7 @@ def _short_grid(tests: Sequence[Json]) -> digest.Table:
         return whole
     failed = {test["workload"] for test in tests if test["outcome"] in FAILURES}
     others = [test for test in tests if test["workload"] and test["workload"] not in failed]
-    title = f"worst of {digest.plural(len({test['workload'] for test in others}), 'workload')}"
+    title = f"worst of {plural(len({test['workload'] for test in others}), 'workload')}"
     folded = [test | {"workload": title} for test in others if test["outcome"] != "xfailed"]
     return digest.grid([*(test for test in tests if test["workload"] in failed), *folded])
 
@@ -63,7 +64,7 @@ def _short_remarks(results: Json) -> Iterator[tuple[str, str]]:
         most = _MOST_REMARKS.get(title, len(lines))
         if title == digest.EXPECTED and len(lines) > 1:
             count = sum(test["outcome"] == "xfailed" for test in results["tests"])
-            lines = [f"{digest.plural(count, 'test')}, for {len(lines)} reasons; -v shows them"]
+            lines = [f"{plural(count, 'test')}, for {len(lines)} reasons; -v shows them"]
         elif len(lines) > most + 1:
             lines[most:] = [f"{len(lines) - most} more; -v shows them"]
         if title == digest.NOT_CHECKED:
@@ -74,7 +75,7 @@ def _short_remarks(results: Json) -> Iterator[tuple[str, str]]:
 def gate_summary(gate: Json) -> Iterator[str]:
     """The gate's findings, and its verdict."""
     yield from (f"{level}: {line}" for level, line in digest.gate_lines(gate))
-    yield f"gate: {gate['verdict']}, with the times of {digest.plural(len(gate['timings']), 'benchmark')} compared"
+    yield f"gate: {gate['verdict']}, with the times of {plural(len(gate['timings']), 'benchmark')} compared"
 
 
 def aligned(rows: Sequence[Sequence[str]], *, color: bool | None = None) -> list[str]:

@@ -119,7 +119,8 @@ class CaseSpec:
     @property
     def title(self) -> str:
         """The case's name in reports and goldens."""
-        return self.name or as_text(self.path(self.model.replace("{rank}", "")).stem).strip("_-.")
+        unranked = re.sub(r"(-rank)?\{rank\}(of\d+)?", "", self.model)
+        return self.name or as_text(self.path(unranked).stem).strip("_-.")
 
 
 def _corners(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trtconform._util.plurals import plural
 from trtconform.errors import ShardingError
 from trtconform.graph import walk
 from trtconform.parallel.transformer.labels import ACTIVATIONS, CONTRACTED, POINTWISE, QUANTIZING, RESHAPING, labels_of
@@ -116,5 +117,5 @@ def _next(start: ir.Node, is_wanted: Callable[[ir.Node], bool]) -> ir.Node | Non
 
 def tally(noun: str, total: int, causes: Sequence[str]) -> str:
     """As in "11 of 12 MLPs (the cause)", given the cause for each that is left whole."""
-    counted = f"{total - len(causes)} of {total} {noun}{'' if total == 1 else 's'}"
+    counted = f"{total - len(causes)} of {plural(total, noun)}"
     return f"{counted} ({causes[0]})" if causes else counted

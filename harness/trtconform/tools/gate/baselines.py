@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trtconform._util.files import file_name, write_atomically
+from trtconform._util.plurals import plural
 from trtconform.errors import InputError
-from trtconform.reporting import digest, evidence, results
+from trtconform.reporting import evidence, results
 from trtconform.reporting.environment import counted_gpus
 from trtconform.reporting.results import Json
 
@@ -44,7 +45,7 @@ def accept(runs: Sequence[Json], folder: Path, *, add: bool = False, force: bool
                 "the run checked nothing: no test of trtconform's ran. See its summary.md for the reasons."
             )
         if failures and not force:
-            raise InputError(f"the run has {digest.plural(failures, 'failure')}. Fix them, or pass --force.")
+            raise InputError(f"the run has {plural(failures, 'failure')}. Fix them, or pass --force.")
     pinned = runs_of(results.read(path)) if add and path.exists() else []
     newest, *others = [*reversed(runs), *pinned]
     if any(run["environment"] != newest["environment"] for run in others):

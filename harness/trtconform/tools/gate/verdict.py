@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trtconform._util.plurals import plural
 from trtconform.reporting import digest, evidence, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
@@ -111,7 +112,7 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
                 lines = kernels.slowdown(before["timing"].get("kernels", ()), after["timing"]["kernels"])
                 findings += [Finding(FAILED, name, line) for line in lines]
     if added := new.keys() - old.keys():
-        findings.append(Finding(NOTE, None, f"{digest.plural(len(added), 'test')} not in the baseline"))
+        findings.append(Finding(NOTE, None, f"{plural(len(added), 'test')} not in the baseline"))
     changes = differences(was, now)
     if same_backend:
         changes += operators.changes(baseline[0]["tests"], candidates[0]["tests"])
