@@ -10,6 +10,7 @@ import pytest
 import trtconform
 from trtconform import Case, Precision, Sample, ShapeRange
 from trtconform.cli.main import main
+from trtconform.errors import InputError
 from trtconform.runner.worker import run_here
 
 NETS = """
@@ -176,6 +177,15 @@ def test_a_language_model_of_transformers_decodes_on_two_ranks():
     result = trtconform.run(case, "bf16", ranks=2)
     assert result.passed, str(result)
     assert len(result.decoding[0].steps) == 4
+
+
+@pytest.mark.slow
+def test_a_language_model_without_keys_and_values_is_refused():
+    import transformers
+
+    module = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=64, hidden_size=16, num_hidden_layers=1))
+    with pytest.raises(InputError, match="does not run on tokens and a cache of keys and values"):
+        trtconform.run(Case("mamba", module, [Sample("prompt", {"input_ids": np.array([[3, 1, 4]])})], decode=3))
 
 
 @pytest.mark.slow

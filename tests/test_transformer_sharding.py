@@ -243,3 +243,4 @@ def test_the_collectives_of_an_old_opset_run_in_half_precision():
     case = Case("old", old_attention(11), [Sample("given", {"x": seeded.normal("x", (2, 6, 8))})], shard="tensor")
     result = run(case, "bf16", ranks=2, backend="cpu")
     assert result.passed, result
+    assert "sharding: tensor: 1 of 1 attention layer" in str(result)

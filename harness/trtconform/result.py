@@ -219,6 +219,8 @@ class CaseResult:
             if self.layers and self.layers.steps:
                 lines.append(str(self.layers))
             lines += map(str, self.decoding)
+        if self.sharding:
+            lines.append(f"sharding: {self.sharding}")
         if self.loss:
             lines.append(str(self.loss))
         if self.backend == "cpu":

@@ -81,7 +81,13 @@ def _of_causal_lm(module: torch.nn.Module) -> tuple[dict[str, np.ndarray], Dynam
     if "position_ids" in inspect.signature(module.forward).parameters:
         example["position_ids"] = np.tile(np.arange(5, 8), (2, 1))
         axes["position_ids"] = axes["input_ids"]
-    prefill = calling.run(calling.CausalLM(module, ()), {"input_ids": np.ones((2, 5), np.int64)}, torch.float32)
+    try:
+        prefill = calling.run(calling.CausalLM(module, ()), {"input_ids": np.ones((2, 5), np.int64)}, torch.float32)
+    except InputError as error:
+        raise InputError(
+            f"{type(module).__name__} does not run on tokens and a cache of keys and values alone "
+            f"({error.__cause__!r:.200}). Wrap it in a module that takes and returns its state as tensors."
+        ) from error
     past = {name.replace("present", calling.PAST): array for name, array in prefill.items() if name != "logits"}
     return example | past, axes | {name: {0: "batch", 2: "past"} for name in past}
 
