@@ -218,7 +218,10 @@ def old_attention(opset, *, squeezed="Squeeze"):
     heads = op("Concat", *sizes, [2], width, axis=0)
     orders = {"q": [0, 2, 1, 3], "k": [0, 2, 3, 1], "v": [0, 2, 1, 3]}
     q, k, v = (op("Transpose", op("Reshape", linear(x, name), heads), perm=perm) for name, perm in orders.items())
-    mixed = op("Transpose", op("MatMul", op("Softmax", op("MatMul", q, k), axis=3), v), perm=[0, 2, 1, 3])
+    scores = op("MatMul", q, k)
+    if opset >= 12:  # until opset 16 this comparison is only a function
+        scores = op("Where", op("GreaterOrEqual", scores, -9.0), scores, -9.0)
+    mixed = op("Transpose", op("MatMul", op("Softmax", scores, axis=3), v), perm=[0, 2, 1, 3])
     op("Identity", linear(op("Reshape", mixed, op("Concat", *sizes, [8], axis=0)), "out"), name="y")
     return load_graph(op.model({"y": ["batch", "length", 8]}))
 

@@ -118,21 +118,23 @@ class Shapes:
         from onnx.reference import ReferenceEvaluator
 
         values = {name: known.values for name, known in operands.items() if known.values is not None}
-        types = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op_type, self.opset),
-            node,
-            {name: helper.make_tensor_type_proto(known.dtype, known.shape) for name, known in operands.items()},
-            {name: numpy_helper.from_array(array) for name, array in values.items() if array.size <= _LONGEST_SHAPE},
-            opset_imports=[helper.make_opsetid("", self.opset)],
-        )
+        # Given a bare node, the inference passes over operators that are functions, and the evaluator takes the newest
+        # opset.
+        graph = onnx.GraphProto(node=[node])
+        for name, known in operands.items():
+            if name in values and values[name].size <= _LONGEST_SHAPE:
+                graph.initializer.append(numpy_helper.from_array(values[name], name))
+            else:
+                graph.input.append(helper.make_tensor_value_info(name, known.dtype, known.shape))
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)])
+        types = {value.name: value.type for value in onnx.shape_inference.infer_shapes(model).graph.value_info}
         results = [_of_type(types.get(name)) for name in node.output]
         if node.op_type in ("Shape", "Size"):
             values["x0"] = np.broadcast_to(np.False_, operands["x0"].shape)
         if len(values) < len(operands) or not all(known and known.is_small for known in results):
             return results
-        graph = onnx.GraphProto(node=[node])  # a bare node would be evaluated in the newest opset
         with np.errstate(all="ignore"):
-            arrays = ReferenceEvaluator(graph, opsets={"": self.opset}).run(list(node.output), values)
+            arrays = ReferenceEvaluator(model).run(list(node.output), values)
         return [known and known._replace(values=np.asarray(y)) for known, y in zip(results, arrays, strict=True)]
 
 
