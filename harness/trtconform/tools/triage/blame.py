@@ -133,7 +133,7 @@ class Triage:
 
     def _conversion(self) -> Finding | None:
         result = run_on_cpu(self.case.trial(layers=True), self.precision)
-        lines = [f"with no TensorRT, it differs from its source: {result.message}"]
+        lines = [f"it fails with no TensorRT too: {result.message}"]
         return Finding(RootCause.CONVERSION, lines) if result.failed else None
 
     def _sharding(self, case: Case) -> Finding | None:
