@@ -23,7 +23,7 @@ run: .venv/installed-$(EXTRAS)
 SCRATCH := $(CURDIR)/.venv/scratch
 # `make test ALL=1`, as in CI, adds the installs, and the sweeps of TensorRT's operators and patterns.
 PARTS := test-harness test-suites $(if $(ALL),test-lowest)
-LEFT_OUT := $(if $(ALL),,--ignore=tests/test_packaging.py --ignore=suites/operators --ignore=suites/patterns)
+LEFT_OUT := $(if $(ALL),,$(addprefix --ignore=,tests/test_packaging.py tests/test_operators.py suites/operators suites/patterns))
 test: export TRTCONFORM_CACHE := $(SCRATCH)/cache
 test: .venv/installed-$(EXTRAS),dev
 	@rm -rf $(SCRATCH) && mkdir $(SCRATCH) && touch $(SCRATCH)/suites.log

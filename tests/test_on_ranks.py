@@ -29,6 +29,7 @@ def test_a_build_error_on_one_rank_reaches_all(build_engine, world):
         build_engine(scaling(1, "NoSuchOp" if world.rank == 3 else "Mul"))
 
 
+@pytest.mark.slow
 def test_more_than_2_gib_reaches_the_ranks_that_need_it(world):
     size = 2**31 + 2**20 + 8
     data = memoryview(np.arange(size // 8)).cast("B") if world.rank == 2 else None

@@ -20,7 +20,7 @@ def listing(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_trtconform_run_works_from_an_install(tmp_path, source):
     repository, home = tmp_path / "repository", tmp_path / "environment"
     repository.mkdir()
