@@ -97,12 +97,10 @@ class World:
         involved = self.rank == source or self.rank in receivers
         if not set(receivers) - {source}:
             return data if involved else None
-        import numpy as np  # its large arrays are in huge pages, and are not filled first
-
         group = self.comm.Split(int(involved), key=-1 if self.rank == source else self.rank)
         if involved:
             size = group.bcast(data.nbytes if data is not None else 0)
-            data = data if self.rank == source and data is not None else np.empty(size, np.uint8).data
+            data = data if self.rank == source and data is not None else memoryview(bytearray(size))
             for start in range(0, size, _PIECE):
                 group.Bcast(data.cast("B")[start : start + _PIECE])
         group.Free()
