@@ -24,7 +24,13 @@ from trtconform.graph.types import FLOAT, element_types
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.precision import in_precision
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "distilbert/distilgpt2")
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google-t5/t5-small",
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "google/flan-t5-small",
+)
 PROMPTS = (
     "The three laws of motion say that a body stays at rest",
     "def fibonacci(n):\n    if n < 2:\n        return n",
