@@ -234,6 +234,13 @@ def test_check_takes_placements_and_saves_what_it_checked(tmp_path, monkeypatch,
     options = ["--against", "single.onnx", "--placement", "renamed=Partial", "--precision", "fp16", "--no-build"]
     assert main(["check", "part{rank}.onnx", *options, "--save-model", "saved"]) == 0
     assert "as one device" in capsys.readouterr().out
-    assert CaseSpec(folder=tmp_path, model="saved/part-fp16-rank{rank}of2.onnx").title == "part-fp16"
     saved = Case("saved", [f"saved/part-fp16-rank{rank}of2.onnx" for rank in (0, 1)])
     assert [graph.graph.outputs[0].dtype.name for graph in saved.graphs] == ["FLOAT16", "FLOAT16"]
+
+
+@pytest.mark.parametrize(
+    ("model", "title"),
+    [("net_{rank}.onnx", "net"), ("net-rank{rank}.onnx", "net-rank"), ("net-rank{rank}of2.onnx", "net-rankof2")],
+)
+def test_shards_keep_the_name_under_which_release_0_1_stored_their_goldens(tmp_path, model, title):
+    assert CaseSpec(folder=tmp_path, model=model).title == title

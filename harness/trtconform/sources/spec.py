@@ -119,8 +119,7 @@ class CaseSpec:
     @property
     def title(self) -> str:
         """The case's name in reports and goldens."""
-        unranked = re.sub(r"(-rank)?\{rank\}(of\d+)?", "", self.model)
-        return self.name or as_text(self.path(unranked).stem).strip("_-.")
+        return self.name or as_text(self.path(self.model.replace("{rank}", "")).stem).strip("_-.")
 
 
 def _corners(value: Any) -> list[Any]:
