@@ -114,7 +114,7 @@ class Trials:
         return search.finish()
 
     def record(self, node, kind):
-        """That of a miss says how much the fault changes the engine's tensors: as a share, and in roundings."""
+        """That of a miss says how much the fault changes the engine's tensors, and the model's outputs."""
         faulty = with_changes(self._graph, {node: KINDS[kind]})
         found = record(node, kind, self.judge(faulty, node))
         if found["caught"]:
@@ -123,7 +123,12 @@ class Trials:
         ends = [value for value, entry in self._ledger.entries.items() if node in entry.nodes]
         changes = {end: difference(changed.expect(end).values, self._ledger.expect(end).values) for end in ends}
         roundings = max(change / rounding_of(self._graph.types.get(end)) for end, change in changes.items())
-        return found | {"change": max(changes.values()), "roundings": roundings}
+        outputs = max(map(difference, self._outputs(faulty), self._outputs(self._graph)))
+        return found | {"change": max(changes.values()), "roundings": roundings, "outputs": outputs}
+
+    def _outputs(self, graph):
+        ledger = self._ledger.without(list(self._ledger.entries)).on(graph)
+        return [ledger.expect(value).values for value in graph.model.graph.outputs]
 
 
 def in_weights(model, draw):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import trtconform
 from trtconform import Case, CaseResult, GraphBuilder, Precision, Sample, Status, Tolerance, retype, seeded
+from trtconform._util.cache import Cache
 from trtconform.arithmetic import TENSOR_CORES
 from trtconform.backends import choice
 from trtconform.backends.base import BuildOptions, KernelTrace, Trace
@@ -224,6 +225,46 @@ def test_rows_in_another_order_through_many_kernels_fail_no_sound_engine(order, 
     assert len(verdict.steps) == steps
 
 
+def test_a_kernel_that_only_moves_a_tensor_clears_no_wrong_one_before_it():
+    op = GraphBuilder("moved")
+    x = op("MatMul", op.input("x", [16, 32]), zoo.weight("first", 32, 32), name="first")
+    for name in "abcdef":
+        x = op("Add", x, seeded.normal(name, (32,), 0.1), name=name)
+    x = op("Transpose", op("Mul", x, 0.1, name="scaled"), name="moved")
+    op("Transpose", op("Tanh", x, name="tanh"), name="y")
+    model = op.model({"y": [16, 32]})
+    inputs = {"x": seeded.normal("x", (16, 32))}
+    run = on_cpu(with_weights(model, "first", lambda weights: weights * 1.009), inputs, "bf16")
+    kernels = [
+        KernelTrace("first", ["first"], {"first": run.named["first"]}),
+        KernelTrace("sums", list("abcdef"), {"f": run.named["f"]}),
+        KernelTrace("move", ["moved"], {"unscaled": run.named["f"].T.copy()}),
+        KernelTrace("rest", ["scaled", "tanh", "y"], run.outputs),
+    ]
+    assert judge_trace(steps_of(model, "bf16"), inputs, Trace(run.outputs, kernels)).first_wrong.nodes == ("first",)
+
+
+def test_a_size_that_is_computed_in_floats_hides_no_fault():
+    op = GraphBuilder("square")
+    side = op("Cast", op("Pow", np.float32([16]), np.float32(0.5)), to=ir.DataType.INT64)
+    op("Add", op.input("x", [4, 4]), op("Reshape", np.arange(16.0), op("Concat", side, side, axis=0)), name="y")
+    x = seeded.normal("x", (4, 4))
+    for offset in (0, 1):
+        y = x + np.arange(offset, 16 + offset, dtype=np.float32).reshape(4, 4)
+        verdict = judge_named(steps_of(op.model({"y": [4, 4]}), "fp32"), {"x": x}, {"y": y})
+        assert (verdict.passed, verdict.share) == (not offset, 1)
+
+
+def test_one_wrong_row_shows_among_many_batches_and_tokens():
+    op = GraphBuilder("rows")
+    op("Mul", op.input("x", [8, 8, 256]), 3.0, name="y")
+    x = seeded.normal("x", (8, 8, 256)).astype(np.float16)
+    y = 3 * x.astype(np.float32)
+    y[5, 2] *= 1 + 8 * 2.0**-12
+    wrong = judge_named(steps_of(op.model({"y": [8, 8, 256]}), "fp16"), {"x": x}, {"y": y}).first_wrong
+    assert "in the row from [5, 2, 0]" in wrong.problem
+
+
 def test_an_output_in_the_middle_of_the_graph_is_one_step_among_the_others():
     inputs = {"x": seeded.normal("x", (16, 32))}
     model = mark_outputs(load_graph(chain()), ["first"])
@@ -326,6 +367,17 @@ def test_tensorrt_builds_a_watched_plan_that_names_the_nodes():
     assert b"[ONNX Layer: softmax1]" in bytes(watched.data)
     assert watched.origin == "built"
     assert bytes(watched.data) != bytes(plain.data)
+
+
+@pytest.mark.builder
+def test_a_plan_that_is_built_apart_is_cached_as_any_other(tmp_path):
+    builder = choice.open_builder(Cache(tmp_path))
+    options = BuildOptions(Precision.FP32, watched=True)
+    apart = builder.compile(TRANSFORMER.graph, dataclasses.replace(options, apart=True))
+    assert apart.origin == "built"
+    assert b"[ONNX Layer: softmax1]" in bytes(apart.data)
+    again = builder.compile(TRANSFORMER.graph, options)
+    assert (again.origin, bytes(again.data)) == ("cache", bytes(apart.data))
 
 
 @pytest.mark.gpu

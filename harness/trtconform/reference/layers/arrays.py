@@ -3,7 +3,6 @@
 What is not listed here is computed on the host. torch is never imported: whoever holds its tensors has done that.
 """
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,8 @@ _LOGICAL = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "invert": 
 _RENAMED = {"power": "pow", "equal": "eq", "rint": "round"} | _LOGICAL
 _TAKE_NUMBERS = frozenset({"add", "subtract", "multiply"})
 """A number need not be sent to the device for these."""
+_FLOAT64 = np.dtype(np.float64)
+_BOOL = np.dtype(bool)
 Axes = int | tuple[int, ...] | None
 
 
@@ -25,11 +26,26 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
-        self.shape: tuple[int, ...] = tuple(tensor.shape)
-        self.ndim = len(self.shape)
-        self.size = math.prod(self.shape)
-        self.dtype = np.dtype(np.float64 if tensor.is_floating_point() else bool)
-        self.nbytes = self.size * self.dtype.itemsize
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.ndim
+
+    @property
+    def size(self) -> int:
+        return self.tensor.numel()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _FLOAT64 if self.tensor.is_floating_point() else _BOOL
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.tensor.cpu().numpy(), dtype)
@@ -40,7 +56,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         torch = sys.modules["torch"]
         takes_numbers = ufunc.__name__ in _TAKE_NUMBERS
         operands = [
-            torch.tensor(item, dtype=torch.float64)
+            torch.scalar_tensor(item, dtype=torch.float64)
             if takes_numbers and isinstance(item, int | float)
             else self._beside(item)
             for item in inputs

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform.compare.budget import few
+from trtconform.compare.scan import as_rows
 from trtconform.reference.layers.arrays import as_array, fetched
 from trtconform.reference.layers.estimates import REACH, Estimate, is_continuous
 from trtconform.reference.layers.operators import rounding_of, storage_of, underflow_of
@@ -72,7 +73,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
     error = distance / size if size else float(distance > 0)
     if misplaced.any():
         usage = math.inf
-        index = tuple(map(int, np.unravel_index(misplaced.argmax(), misplaced.shape)))
+        index = tuple(_index(misplaced.argmax(), misplaced))
         detail = (
             f"has {int(misplaced.sum()):,} of {wanted.size:,} values wrong; "
             f"the first, at {list(index)}, is {float(got[index]):.6g} and should be {float(expected.values[index]):.6g}"
@@ -96,18 +97,26 @@ def _usage(squares: np.ndarray) -> tuple[float, float, str]:
     axes = range(squares.ndim)
     means = [squares.mean(tuple(other for other in axes if other != axis)) for axis in axes]
     flat = squares.reshape(1, -1)
-    mean, largest, *slices = fetched([flat.mean(1), flat.max(1), *means])
+    rows = as_rows(squares).mean(1)
+    mean, largest, worst_row, *slices = fetched([flat.mean(1), flat.max(1), rows.reshape(1, -1).max(1), *means])
     level = math.sqrt(mean[0])
     overall = level / (RMS_LIMIT * few(squares.size))
     if overall > 1:
         return level, overall, "overall"
     element = math.sqrt(largest[0]) / REACH
-    worst = list(map(int, np.unravel_index(squares.argmax(), squares.shape))) if element > 1 else "one element"
+    worst = _index(squares.argmax(), squares) if element > 1 else "one element"
     shares = [(overall, "overall"), (element, f"at {worst}")]
     for axis, own in enumerate(slices):
         share = math.sqrt(own.max()) / (_SLICE_LIMIT * few(squares.size // len(own)))
         shares.append((share, f"at index {own.argmax()} of axis {axis}"))
+    width = squares.size // rows.size
+    share = math.sqrt(worst_row[0]) / (_SLICE_LIMIT * few(width))
+    shares.append((share, f"in the row from {_index(rows.argmax() * width, squares)}" if share > 1 else "in one row"))
     return level, *max(shares)
+
+
+def _index(position: Any, array: np.ndarray) -> list[int]:
+    return list(map(int, np.unravel_index(position, array.shape)))
 
 
 def _width(wanted: np.ndarray, noise: np.ndarray) -> float:

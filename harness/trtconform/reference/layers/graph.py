@@ -1,6 +1,6 @@
 """What all samples share: a typed graph in float64, and how its tensors depend on each other."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
@@ -54,11 +54,12 @@ class StepGraph:
         """Whether `on` is among the tensors that `value` is computed from."""
         return bool(self._ancestors[value] & self._bits[on])
 
-    def following(self, values: Iterable[ir.Value]) -> Callable[[ir.Value], bool]:
-        """A test of whether a tensor is one of `values`, or is computed from one."""
+    def following(self, values: Iterable[ir.Value], among: Iterable[ir.Value]) -> list[ir.Value]:
+        """Those `among` some tensors that are one of `values`, or are computed from one."""
         own = set(values)
         bits = sum(self._bits[value] for value in own)
-        return lambda value: value in own or bool(self._ancestors[value] & bits)
+        ancestors = self._ancestors
+        return [value for value in among if ancestors[value] & bits or value in own]
 
     def position(self, value: ir.Value) -> int:
         """That of the node which makes a tensor; -1 for an input or a weight."""

@@ -29,7 +29,7 @@ from trtconform.reference.layers.arrays import is_array
 from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.fit import RMS_LIMIT
 from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.layouts import Layout, can_hold, layouts, samples_of
+from trtconform.reference.layers.layouts import Layout, Shape, can_hold, layouts, samples_of
 from trtconform.reference.layers.ledger import Entry, Ledger
 from trtconform.reference.layers.noise import RESHAPES
 from trtconform.reference.layers.suspects import Suspect, are_harmless
@@ -79,6 +79,8 @@ class KernelSearch:
         self._writers: dict[ir.Value, int] = {}
         self._unscaled: frozenset[ir.Value] = frozenset()
         self._kernel = 0
+        self._layouts: dict[tuple[int, Shape, bytes], list[tuple[Layout, Layout]]] = {}
+        """What was found in the arrays of this kernel. Each is searched several times."""
         self._named: dict[str, list[ir.Node]] = defaultdict(list)
         for node in graph.order:
             self._named[node.name or f"node_of_{node.outputs[0].name}"].append(node)
@@ -90,6 +92,7 @@ class KernelSearch:
         """Enter what can be recognised of a kernel's results."""
         kernel = self._trace.kernels[index]
         self._kernel = index
+        self._layouts = {}
         own = self._nodes_of(kernel)
         arrays = [array for name, array in kernel.tensors.items() if array.size and name not in self._trace.outputs]
         if len(arrays) > 1:  # one of them may be computed from another
@@ -187,9 +190,12 @@ class KernelSearch:
                 forms.append((value, scaling.undone(wanted.astype(np.float64, copy=False)), scaling))
         forms = [form for form in forms if can_hold(array, form[1].size)]
         for (value, wanted, scaling), samples in zip(forms, samples_of([form[1] for form in forms]), strict=True):
-            for closest, plain in layouts(array, wanted.shape, samples):
-                match = _Match(value, closest, array, wanted.shape, scaling)
-                yield match, dataclasses.replace(match, layout=plain)
+            key = (id(array), wanted.shape, samples.tobytes())
+            if key not in self._layouts:
+                self._layouts[key] = list(layouts(array, wanted.shape, samples))
+            for pair in self._layouts[key]:
+                closest, plain = (_Match(value, layout, array, wanted.shape, scaling) for layout in pair)
+                yield closest, plain
 
     def _closest(self, ledger: Ledger, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> list[_Match]:
         """Best first. Of equally good ones the largest, and then the earliest in the graph."""
@@ -245,8 +251,22 @@ class KernelSearch:
                     self._accept(value, part)
                     self._amend(match)
                     return match.layout
+            if ledger is self.ledger and (copied := self._copied(array, own, taken)):
+                return copied
             # A suspect goes only for a better fit, and not because a longer step has a wider budget.
             nearest = min([nearest, *(match.layout.distance for match in closest[:1])])
+        return None
+
+    def _copied(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
+        """Where it has the very values of a tensor that its kernel starts from, whose scale is left to a later one."""
+        ledger = self.ledger
+        nodes = self._graph.nodes_before([value for node in own for value in walk.results(node)], ledger)
+        for source in dict.fromkeys(source for node in nodes for source in self._graph.sources[node]):
+            if source in ledger and (entered := ledger.entries[source].array).dtype == array.dtype:
+                for layout, _ in layouts(array, entered.shape, *samples_of([entered])):
+                    is_free = layout.distance == 0 and not any(map(layout.overlaps, taken))
+                    if is_free and np.array_equal(layout.take(array, entered.shape), entered):
+                        return layout
         return None
 
     def _suspect(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:

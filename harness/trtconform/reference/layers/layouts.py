@@ -15,6 +15,9 @@ Order = tuple[Shape, Shape]
 """A shape to give the engine's values, and how to transpose them then."""
 
 _SAMPLES = 192
+_FIRST_SAMPLES = 24
+_MAY_BE_ALIKE = 0.55
+"""Besides the plain order, only those are held to all samples whose first ones are within this distance."""
 _MOST_AXES = 6
 _MOST_PARTS = 32
 
@@ -59,25 +62,26 @@ def layouts(array: np.ndarray, wanted: Shape, expected: np.ndarray) -> Iterator[
     array = np.atleast_1d(array)
     flat = array.reshape(-1)
     for axis, length, starts in _parts(array.shape, math.prod(wanted)):
-        shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
-        orders, places = _orders(shape, wanted)
-        inner = math.prod(shape[axis + 1 :])
-        outer, rest = np.divmod(places, length * inner)
-        first = outer * array.shape[axis] * inner + rest
-        for start in starts:
-            distances = distance(flat[first + start * inner].astype(np.float64), expected)
-            best = int(distances.argmin())
-            closest, plain = (Layout(axis, start, start + length, orders[at], distances[at]) for at in (best, 0))
+        orders, places = _orders_in(array.shape, axis, length, wanted)
+        offsets = np.array(starts) * math.prod(array.shape[axis + 1 :])
+        first = flat[offsets[:, None, None] + places[:, :_FIRST_SAMPLES]].astype(np.float64)
+        distances = distance(first, expected[:_FIRST_SAMPLES])
+        distances[:, 0] = 0
+        parts, tried = np.nonzero(distances <= _MAY_BE_ALIKE)
+        distances[:] = np.inf
+        distances[parts, tried] = distance(flat[offsets[parts, None] + places[tried]].astype(np.float64), expected)
+        for start, own, best in zip(starts, distances, distances.argmin(1), strict=True):
+            closest, plain = (Layout(axis, start, start + length, orders[at], float(own[at])) for at in (best, 0))
             yield closest, plain
 
 
 def distance(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Along the last axis, the mean relative difference. Large values count no more than small ones, and zeros not."""
     with np.errstate(all="ignore"):
-        differences = np.fmin(np.abs(actual - expected) / (np.abs(actual) + np.abs(expected)), 1)
-    equal = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    counted = (actual != 0) | (expected != 0)
-    return np.where(equal, 0, differences).sum(-1) / np.maximum(counted.sum(-1), 1)
+        sizes = np.abs(actual) + np.abs(expected)
+        differences = np.fmin(np.abs(actual - expected) / sizes, 1)
+    differences[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0
+    return differences.sum(-1) / np.maximum((sizes != 0).sum(-1), 1)
 
 
 def _parts(shape: Shape, size: int) -> Iterator[tuple[int, int, range]]:
@@ -97,10 +101,19 @@ def _parts(shape: Shape, size: int) -> Iterator[tuple[int, int, range]]:
 
 @functools.lru_cache(maxsize=1024)
 def _sample_places(size: int) -> np.ndarray:
-    return np.arange(size) if size <= _SAMPLES else np.random.default_rng(0).integers(size, size=_SAMPLES)
+    draw = np.random.default_rng(0)
+    return draw.permutation(size) if size <= _SAMPLES else draw.integers(size, size=_SAMPLES)
 
 
 @functools.lru_cache(maxsize=1024)
+def _orders_in(whole: Shape, axis: int, length: int, wanted: Shape) -> tuple[list[Order], np.ndarray]:
+    """`_orders` for the first part of this length, with the places in the whole array."""
+    orders, places = _orders((*whole[:axis], length, *whole[axis + 1 :]), wanted)
+    inner = math.prod(whole[axis + 1 :])
+    outer, rest = np.divmod(places, length * inner)
+    return orders, outer * whole[axis] * inner + rest
+
+
 def _orders(given: Shape, wanted: Shape) -> tuple[list[Order], np.ndarray]:
     """The orders, the plain one first, and where each of them takes the wanted tensor's samples from."""
     size = math.prod(wanted)
@@ -117,8 +130,9 @@ def _orders(given: Shape, wanted: Shape) -> tuple[list[Order], np.ndarray]:
             for inner in {factor, length // factor}:
                 split = (math.prod(wanted[:axis]), length // inner, inner, math.prod(wanted[axis + 1 :]))
                 orders.append((split, (0, 2, 1, 3)))
-    places = []
+    distinct: dict[bytes, tuple[Order, np.ndarray]] = {}
     for shape, axes in orders:
         indices = np.unravel_index(samples, [shape[axis] for axis in axes])
-        places.append(np.ravel_multi_index([indices[axes.index(axis)] for axis in range(len(axes))], shape))
-    return orders, np.array(places)
+        places = np.ravel_multi_index([indices[axes.index(axis)] for axis in range(len(axes))], shape)
+        distinct.setdefault(places.tobytes(), ((shape, axes), places))
+    return [order for order, _ in distinct.values()], np.array([places for _, places in distinct.values()])

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -29,6 +30,7 @@ _BLOCKS_KEPT = 32
 """The estimates that are kept for later steps may take the memory of so many of the device's blocks."""
 _LEAST_KEPT = 8
 _MOST_KEPT = 1024
+_WIDENED_KEPT = 16
 _MOST_PRODUCTS = 8
 _WIDEST = 0.25
 """A step with more products, or with a wider relative limit, is not sharp."""
@@ -55,6 +57,7 @@ class Ledger:
         self._recent: dict[ir.Value, Estimate] = {}
         self._bytes = 0
         self._last_fit: tuple[np.ndarray, Estimate, Fit] | None = None
+        self._last_widened: deque[tuple[np.ndarray, Any]] = deque(maxlen=_WIDENED_KEPT)
         self._saturates = False
 
     def __contains__(self, value: object) -> bool:
@@ -122,9 +125,10 @@ class Ledger:
     def without(self, values: Sequence[ir.Value]) -> Self:
         """A ledger in which these tensors were never entered, nor those that follow from them."""
         fork = copy.copy(self)
+        fork._recent = dict(self._recent)
         fork._forget(values)
-        gone = self.graph.following(values)
-        fork.entries = {value: entry for value, entry in self.entries.items() if not gone(value)}
+        gone = set(self.graph.following(values, self.entries))
+        fork.entries = {value: entry for value, entry in self.entries.items() if value not in gone}
         return fork
 
     def on(self, graph: StepGraph) -> Self:
@@ -238,10 +242,15 @@ class Ledger:
         return self._recent.get(value)
 
     def _widened(self, array: np.ndarray) -> Any:
-        """In float64, where the work is done."""
-        if array.dtype.itemsize == 1:
-            array = array.astype(np.float32)
-        return wrap(self._device.put(array)).astype(np.float64, copy=False)
+        """In float64, where the work is done. A step reads the same few arrays again and again."""
+        for kept, wide in self._last_widened:
+            if kept is array:
+                return wide
+        floats = array.astype(np.float32) if array.dtype.itemsize == 1 else array
+        wide = wrap(self._device.put(floats)).astype(np.float64, copy=False)
+        if array.size * _WIDENED_KEPT <= self._device.block:
+            self._last_widened.append((array, wide))
+        return wide
 
     def _is_float(self, value: ir.Value, array: np.ndarray) -> bool:
         if value in self.graph.types:
@@ -260,9 +269,8 @@ class Ledger:
         return sorted(nodes, key=self.graph.order.__getitem__)
 
     def _forget(self, changed: Sequence[ir.Value]) -> None:
-        stale = self.graph.following(changed)
-        self._recent = {value: kept for value, kept in self._recent.items() if not stale(value)}
-        self._bytes = sum(map(_bytes, self._recent.values()))
+        for stale in self.graph.following(changed, self._recent):
+            self._bytes -= _bytes(self._recent.pop(stale))
 
     def _remember(self, value: ir.Value, made: Estimate) -> None:
         """Keep the estimates that were used last."""

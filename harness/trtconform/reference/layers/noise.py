@@ -71,7 +71,8 @@ def estimate(operator: Operator, inputs: Sequence[Estimate], arithmetic: Arithme
     noises: list[Any]
     with np.errstate(all="ignore"):
         unrounded = inputs[0].unrounded if inputs else None
-        noises = [operand.noise for operand in inputs]
+        sizes = _SIZES.get(operator.kind)
+        noises = [None if index == sizes else operand.noise for index, operand in enumerate(inputs)]
         call = _Call(operator, values, noises, operator(*values), arithmetic, tf32, unrounded)
         if operator.kind == "QuantizeLinear" and call.result.size and is_continuous(values[0]):
             return [_quantized(call)]
@@ -501,6 +502,8 @@ def _at_least_its_row(squares: np.ndarray) -> np.ndarray:
 
 SHAPE_ONLY = frozenset({"Shape", "Size", "Constant", "ConstantOfShape", "EyeLike", "SequenceLength"})
 """Their results do not depend on the values of a tensor."""
+_SIZES = {"Reshape": 1, "Expand": 1, "Tile": 1, "Split": 1, "Resize": 3}
+"""The input that gives only the shape of the result. If that tipped, the engine's tensor would have another shape."""
 RESHAPES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 MOVES: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(RESHAPES, (0,)),
