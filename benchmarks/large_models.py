@@ -135,6 +135,12 @@ def llama_1b(folder):
     measure("1.1B Llama, bf16, with layers", *CHECK, llama(folder, "llama-1.1b"), "--precision", "bf16", "--layers")
 
 
+def llama_1b_prompt(folder):
+    np.savez(folder / "prompt.npz", input_ids=seeded.integers("prompt", (1, 64), 32_000))
+    options = ("--inputs", folder / "prompt.npz", "--precision", "bf16", "--layers")
+    measure("1.1B Llama, bf16, with layers, one prompt", *CHECK, llama(folder, "llama-1.1b"), *options)
+
+
 def llama_7b(folder):
     measure("7B Llama, bf16, with layers", *CHECK, llama(folder, "llama-7b"), "--precision", "bf16", "--layers")
 
@@ -196,7 +202,7 @@ def long_attention_on_2_ranks(folder):
     measure("attention at 56,320 tokens, 2 ranks", *CHECK, *write_long_attention(folder), "--ranks", 2)
 
 
-ROWS = (memory, memory_llama, attention_on_the_cpu, dinov2, dinov2_layers, llama_1b, llama_7b)
+ROWS = (memory, memory_llama, attention_on_the_cpu, dinov2, dinov2_layers, llama_1b, llama_1b_prompt, llama_7b)
 ROWS += (growth, long_attention, long_attention_on_2_ranks)
 
 if __name__ == "__main__":

@@ -114,6 +114,13 @@ def test_every_way_in_gives_the_same_verdicts(project, monkeypatch):
                 assert Triage(case, Precision.FP16, "cpu", folder, seconds=0).run() is not None
 
 
+def test_a_worker_is_started_before_the_heavy_imports_and_builds_without_torch():
+    code = "import sys, trtconform.cli.main, trtconform.cli.head_start; assert 'numpy' not in sys.modules"
+    if not choice.why_no_builder():
+        code += "; import trtconform.backends.tensorrt.backend, trtconform.runner.worker"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+
+
 def test_run_takes_a_path_and_imports_no_pytest(tmp_path):
     code = "import sys, trtconform; print(trtconform.run(sys.argv[1], 'BF16')); assert 'pytest' not in sys.modules"
     said = subprocess.check_output([sys.executable, "-c", code, zoo.saved(zoo.mlp(), tmp_path)], text=True)

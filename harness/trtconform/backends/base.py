@@ -38,6 +38,8 @@ class BuildOptions:
     """Whether to build even if the plan cache has the plan."""
     timing_cache: str | None = None
     """The file of TensorRT's timing cache to read and extend, in place of the one that all builds share."""
+    apart: bool = False
+    """Whether to build in another process. Within one, TensorRT-RTX makes a build wait for any other."""
 
 
 @dataclass(frozen=True)

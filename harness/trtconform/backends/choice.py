@@ -34,15 +34,15 @@ def resolve(name: str) -> str:
     return "tensorrt"
 
 
-def open_backend(name: str, cache: Cache | None = None) -> Backend:
-    """The backend of this name. `cache` keeps TensorRT's plans."""
+def open_backend(name: str, cache: Cache | None = None, *, lazy: bool = False) -> Backend:
+    """The backend of this name. `cache` keeps TensorRT's plans. A `lazy` one does not start torch until it needs it."""
     if resolve(name) == "cpu":
         from trtconform.backends.cpu.backend import CpuBackend
 
         return CpuBackend()
     from trtconform.backends.tensorrt.backend import TensorRTBackend
 
-    return TensorRTBackend(cache)
+    return TensorRTBackend(cache, lazy=lazy)
 
 
 def why_no_builder() -> str | None:

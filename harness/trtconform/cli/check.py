@@ -13,6 +13,7 @@ from trtconform._util.plurals import plural
 from trtconform.backends import choice
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import GoldenError, InputError, NeedsGpu, SetupError, ShardingError, TrtconformError
+from trtconform.execution.executor import Executor
 from trtconform.execution.naming import count_ranks
 from trtconform.precision import Precision
 from trtconform.reporting import environment, views
@@ -40,7 +41,7 @@ class _Test(NamedTuple):
     ranks: int
 
 
-def check(options: argparse.Namespace) -> int:
+def check(options: argparse.Namespace, started: Executor | None = None) -> int:
     """0 if every output is right, 1 if one is not, 2 for bad input, and 3 if one could not be judged."""
     folder = Path(options.report_dir)
     PreviousReports.set_aside(folder)  # whatever happens now, no earlier run's reports are left
@@ -49,9 +50,10 @@ def check(options: argparse.Namespace) -> int:
         backend = "cpu" if spec.outputs else choice.resolve(options.backend)
         results = Results(environment.describe(backend))
         precision_given = bool(options.precision) or options.model.lower().endswith(".toml")
-        runners = {name: stack.enter_context(Runner(name)) for name in (backend, BUILD_ONLY)}
-        if backend == "tensorrt" and not (spec.engine or spec.shard or spec.ranks):  # it starts while the model is read
-            runners[backend].executor(spec.precisions[0]).warm_up()
+        runners = {
+            name: stack.enter_context(Runner(name, started=started if name == "tensorrt" else None))
+            for name in (backend, BUILD_ONLY)
+        }
         model = open_model(spec, backend, precision_given=precision_given)
 
         if options.no_gpu_sharing and not model.outputs:

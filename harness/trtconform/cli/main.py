@@ -18,6 +18,13 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return run(arguments[1:])
     options = parser().parse_args(arguments)
     options.arguments = arguments
+    if options.command == "check":
+        from trtconform.cli.head_start import head_start
+
+        with head_start(options) as started:
+            from trtconform.cli.check import check
+
+            return check(options, started)
     module = importlib.import_module(f"trtconform.cli.{options.module}")
     if options.command == "compare":
         return module.compare_files(options.actual, options.expected, rtol=options.rtol, atol=options.atol)

@@ -149,9 +149,11 @@ class EngineBuilder(_Building[Backend]):
             f"{case.name} is {outcome}: {format_name} needs a Blackwell GPU, and trtconform only builds it."
         )
 
-    def watched_plan(self, case: Case) -> Built:
-        """The plan of `watched`."""
-        return build_plan(self.builder, case, self.precision, self.world, workspace=self.workspace, watched=True)
+    def watched_plan(self, case: Case, *, apart: bool = False) -> Built:
+        """The plan of `watched`. One that is built `apart` does not hold up this process's builder."""
+        return build_plan(
+            self.builder, case, self.precision, self.world, workspace=self.workspace, watched=True, apart=apart
+        )
 
     def watched(self, case: Case, built: Built | None = None) -> Engine:
         """A twin of a case's engine that hands over its inner tensors. It is not among the recorded builds."""

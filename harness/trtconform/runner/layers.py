@@ -44,12 +44,12 @@ _LONG_INPUTS = 1 << 24
 
 @contextlib.contextmanager
 def building_twin(case: Case, build_engine: EngineBuilder) -> Iterator[Future[Built] | None]:
-    """While the block builds and loads the engine of a large model, a thread builds the plan of its watched twin."""
+    """While the block builds and loads the engine of a large model, another process builds its watched twin."""
     if not _is_wanted(case, build_engine) or not _can_build_twice(case, build_engine):
         yield None
         return
     with ThreadPoolExecutor(1, "twin") as pool:
-        yield pool.submit(build_engine.watched_plan, case)
+        yield pool.submit(build_engine.watched_plan, case, apart=True)
 
 
 def _is_wanted(case: Case, build_engine: EngineBuilder) -> bool:

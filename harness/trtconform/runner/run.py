@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from trtconform._util import resources
-from trtconform.backends import choice, machine, tf32
+from trtconform.backends import choice, machine
 from trtconform.backends.plan_probe import was_built_with_tf32
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
@@ -21,6 +21,7 @@ from trtconform.result import BUILD_ONLY, CaseResult, Error, merge
 from trtconform.runner import worker
 from trtconform.runner.exported import with_cause
 from trtconform.runner.judge import JUDGING, Judge
+from trtconform.runner.workers import open_executor
 from trtconform.sources.opening import open_case
 from trtconform.sources.resolving import resolved
 from trtconform.status import Status
@@ -78,13 +79,16 @@ class Runner:
         backend: ``tensorrt``, ``cpu``, or `BUILD_ONLY`.
         workers: The most cases to run at once.
         searching: For a search for faults: cache no plans, and keep the tensors of a failure.
+        started: An executor that `open_executor` made for this backend, with its defaults.
     """
 
-    def __init__(self, backend: str, *, workers: int = 1, searching: bool = False) -> None:
+    def __init__(
+        self, backend: str, *, workers: int = 1, searching: bool = False, started: Executor | None = None
+    ) -> None:
         self.backend = backend
         self.workers = max(1, min(workers, resources.cores(), _most_on_the_gpu() if backend == "tensorrt" else workers))
         self._searching = searching
-        self._executors: dict[tuple[bool, int], Executor] = {}
+        self._executors: dict[tuple[bool, int], Executor] = {(False, 1): started} if started else {}
         self._lock = threading.Lock()
         self._closed = False
 
@@ -98,11 +102,12 @@ class Runner:
         with_tf32 = precision == Precision.TF32
         with self._lock:
             if (with_tf32, ranks) not in self._executors:
-                self._executors[with_tf32, ranks] = Executor(
+                self._executors[with_tf32, ranks] = open_executor(
+                    self.backend,
+                    with_tf32=with_tf32,
                     ranks=ranks,
                     processes=self.workers if ranks == 1 else max(1, self.workers // (4 * ranks)),
-                    prepare=functools.partial(_prepare, self.backend, cache_plans=not self._searching),
-                    environment={tf32.REQUEST: str(int(with_tf32))},
+                    cache_plans=not self._searching,
                 )
             if self._closed:
                 self._executors[with_tf32, ranks].close()
@@ -162,10 +167,6 @@ class Runner:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _prepare(backend: str, *, cache_plans: bool) -> None:
-    worker.opened(backend, cache_plans=cache_plans)
 
 
 def _most_on_the_gpu() -> int:

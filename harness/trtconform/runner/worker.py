@@ -31,7 +31,7 @@ _last_case: list[Case] = []
 def opened(backend: str, *, cache_plans: bool = True) -> Builder:
     """This process's backend or, for `BUILD_ONLY`, TensorRT's builder."""
     cache = Cache() if cache_plans else Cache(limit=0)
-    return choice.open_builder(cache) if backend == BUILD_ONLY else choice.open_backend(backend, cache)
+    return choice.open_builder(cache) if backend == BUILD_ONLY else choice.open_backend(backend, cache, lazy=True)
 
 
 def run_job(

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtconform import seeded, tensors
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
+from trtconform.graph import saving, walk
 from trtconform.graph.decoder import Decoder, Role
 from trtconform.graph.footprint import inner_shapes
 from trtconform.graph.signature import Shape, Signature
@@ -63,7 +64,9 @@ class Generator:
         use = use_of(next(value for value in self._model.graph.inputs if value.name == name), integer=not floating)
         if dtype.kind == "b" or "mask" in name.lower() or (not floating and "Not" in use.operators and not use.tables):
             return Recipe(mask=True)
-        known = inner_shapes(self._model, shapes) if use.tables else {}
+        known = {walk.name_of(value): tensor.shape.numpy() for value, tensor in saving.weights(self._model)}
+        if any(table not in known for table, _ in use.tables):
+            known |= inner_shapes(self._model, shapes)
         limits = [known[table][axis] if table in known else 0 for table, axis in use.tables]
         if use.exacting or 0 in limits:
             user = use.exacting or f"a lookup in {use.tables[limits.index(0)][0]!r}"

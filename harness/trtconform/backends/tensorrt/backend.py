@@ -1,9 +1,7 @@
-"""The tensorrt backend."""
+"""The tensorrt backend. Building needs no torch, so this file imports it only when that is asked for."""
 
 from pathlib import Path
 from weakref import WeakSet
-
-import torch
 
 from trtconform._util.cache import Cache
 from trtconform.arithmetic import TENSOR_CORES
@@ -11,7 +9,6 @@ from trtconform.backends import machine, tf32
 from trtconform.backends.base import GIVEN_PLAN, Engine, Plan
 from trtconform.backends.tensorrt import nccl, prebuilt
 from trtconform.backends.tensorrt.builder import TensorRTBuilder
-from trtconform.backends.tensorrt.engine import TensorRTEngine
 from trtconform.errors import RunError, SetupError
 from trtconform.execution.world import World
 from trtconform.graph.signature import Signature
@@ -19,23 +16,39 @@ from trtconform.precision import Precision
 
 
 class TensorRTBackend(TensorRTBuilder):
-    """Builds with TensorRT and runs on this rank's GPU."""
+    """Builds with TensorRT and runs on this rank's GPU.
+
+    With `lazy`, torch is started for the first engine, unless the oracle has started it during the build.
+    """
 
     name = "tensorrt"
     arithmetic = TENSOR_CORES
     watches_by_default = True
 
-    def __init__(self, cache: Cache | None = None) -> None:
-        if not torch.cuda.is_available():
-            raise SetupError(
-                f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that fits the driver."
-            )
+    def __init__(self, cache: Cache | None = None, *, lazy: bool = False) -> None:
+        self._has_torch = False
+        if not lazy:
+            self._start_torch()
         super().__init__(cache)
         self.communicators = nccl.Communicators()
         self._engines: WeakSet[Engine] = WeakSet()
 
+    def _start_torch(self) -> None:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise SetupError(
+                f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that fits the driver."
+            )
+        self._has_torch = True
+
     def enter(self, world: World) -> bool:
         self.device = world.local.rank % len(machine.gpus())
+        if world.size == 1 and not self._has_torch:  # a new process is on the first GPU
+            return False
+        self._start_torch()
+        import torch
+
         torch.cuda.set_device(self.device)
         if world.size == 1:
             return False
@@ -45,6 +58,9 @@ class TensorRTBackend(TensorRTBuilder):
         return shared
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
+        self._start_torch()
+        from trtconform.backends.tensorrt.engine import TensorRTEngine
+
         given = plan.origin == GIVEN_PLAN
         if not given:
             tf32.require(precision)
@@ -61,11 +77,15 @@ class TensorRTBackend(TensorRTBuilder):
         return prebuilt.open_plan(path)
 
     def connect(self, engine: Engine) -> None:
+        from trtconform.backends.tensorrt.engine import TensorRTEngine
+
         if isinstance(engine, TensorRTEngine) and engine.signature.ranks > 1:
             engine.set_communicator(self.communicators.of(engine.world))
 
     def is_sound(self) -> bool:
         """After some errors CUDA does nothing more for this process."""
+        import torch
+
         try:
             return bool(torch.ones(1, device=self.device).item())
         except RuntimeError:

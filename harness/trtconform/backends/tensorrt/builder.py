@@ -13,7 +13,7 @@ from trtconform._util.cache import Cache
 from trtconform.backends import machine, tf32
 from trtconform.backends.base import BuildOptions, Plan
 from trtconform.backends.tensorrt import compat
-from trtconform.backends.tensorrt.building import build, network_of
+from trtconform.backends.tensorrt.building import build, build_apart, network_of
 from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.partitioning import build_partitioned
 from trtconform.backends.tensorrt.plugins import registry
@@ -67,12 +67,13 @@ class TensorRTBuilder:
         key = {
             "recipe": _RECIPE,
             "graph": fingerprint(model, quick=True),
-            "options": dataclasses.asdict(options),
+            "options": dataclasses.asdict(dataclasses.replace(options, apart=False)),
             "plugins": plugins,
             **self.identity(),
         }
         key["nodes"] = [node.name for node in model.graph]  # the plan names them
-        entry = self.cache.fetch(key, lambda: build(model, options))
+        make = build_apart if options.apart and not nodes else build
+        entry = self.cache.fetch(key, lambda: make(model, options))
         return Plan(entry.data, entry.origin, how)
 
 

@@ -1,5 +1,7 @@
 """One call of TensorRT's builder."""
 
+import math
+import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +20,8 @@ from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.parsing import parse
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.errors import BuildError, InputError, NeedsGpu
+from trtconform.execution.executor import Executor, WorkerLost
+from trtconform.graph.packing import Portable
 from trtconform.graph.signature import Profile, ValueRange
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog
@@ -100,6 +104,19 @@ def build(model: ir.Model, options: BuildOptions) -> memoryview:
             text, failure=Status.BUILD_ERROR if _INTERNAL.search(text) and not _REFUSAL.search(text) else None
         )
     return memoryview(plan).cast("B")
+
+
+def build_apart(model: ir.Model, options: BuildOptions) -> memoryview:
+    """`build` in a process of its own, which has none of this one's plugins."""
+    with Executor() as executor:
+        try:
+            return memoryview(executor.call(_build_to_send, Portable(model), options, timeout=math.inf)[0])
+        except WorkerLost as lost:
+            raise BuildError(f"{compat.NAME} could not build the graph: {lost}", failure=lost.failure) from None
+
+
+def _build_to_send(model: ir.Model, options: BuildOptions) -> pickle.PickleBuffer:
+    return pickle.PickleBuffer(build(model, options))
 
 
 def _timing_cache_file(options: BuildOptions) -> Path | None:

@@ -11,8 +11,11 @@ _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|insufficient (device )?memory|coul
 def explain(problem: str) -> str:
     """`problem` with TensorRT's log and, if memory ran out, the GPU's free and total memory."""
     text = LOG.explain(problem)
-    torch = sys.modules.get("torch")
-    if not (_OUT_OF_MEMORY.search(text) and torch and torch.cuda.is_available()):
+    if not (_OUT_OF_MEMORY.search(text) and "torch" in sys.modules):
+        return text
+    import torch  # waits for a thread that is still importing it
+
+    if not torch.cuda.is_available():
         return text
     free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
     return LOG.explain(

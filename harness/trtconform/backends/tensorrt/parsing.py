@@ -1,17 +1,11 @@
 """Giving a graph to TensorRT's ONNX parser."""
 
-import threading
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx_ir as ir
 
 from trtconform.graph import packing, saving
-from trtconform.graph.weights import origin
-
-_in_use: WeakValueDictionary[tuple[object, ...], np.ndarray] = WeakValueDictionary()
-_converting = threading.Lock()
 
 
 def parse(parser: Any, model: ir.Model) -> tuple[bool, list[np.ndarray]]:
@@ -23,20 +17,10 @@ def parse(parser: Any, model: ir.Model) -> tuple[bool, list[np.ndarray]]:
     if not weights or not hasattr(parser, "load_initializer"):
         with saving.serialized(model) as source:
             return parser.parse(source) if isinstance(source, bytes) else parser.parse_from_file(source), []
-    held = {name: _shared(tensor) for name, tensor in weights.items()}
+    held = {name: packing.raw(tensor) for name, tensor in weights.items()}
     parsed = (
         parser.load_model_proto(packing.without(model, weights).SerializeToString())
         and all(parser.load_initializer(name, raw.ctypes.data, raw.nbytes) for name, raw in held.items())
         and parser.parse_model_proto()
     )
     return parsed, list(held.values())
-
-
-def _shared(tensor: ir.TensorProtocol) -> np.ndarray:
-    """An engine and its watched twin, which may be built at the same time, convert each weight only once."""
-    stored, types = origin(tensor)
-    with _converting:
-        raw = _in_use.get((stored, *types))
-        if raw is None:
-            raw = _in_use[stored, *types] = packing.raw(tensor)
-        return raw

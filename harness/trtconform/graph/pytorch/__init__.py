@@ -8,5 +8,5 @@ if TYPE_CHECKING:
 
 
 def is_module(source: object) -> "TypeGuard[torch.nn.Module]":
-    """Whether it is a ``torch.nn.Module``. Whoever holds one has imported torch."""
-    return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+    """Whether it is a ``torch.nn.Module``. Whoever holds one has imported torch; another thread may be doing so."""
+    return isinstance(source, getattr(sys.modules.get("torch.nn"), "Module", ()))
