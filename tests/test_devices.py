@@ -19,6 +19,7 @@ from trtconform.graph.weights import Converted
 from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.attention import attention
+from trtconform.reference.oracle.blocks import keeps_rows_apart
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.kernels import Kernel
 
@@ -190,6 +191,11 @@ def spelled_out(style, length):
     op = GraphBuilder(style)
     shape = [2, 3, length, 4]
     query, key, value = (op.input(name, shape) for name in "qkv")
+    inputs = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, *shape)), strict=True))
+    if style == "einsum":
+        scores = op("Mul", op("Einsum", query, key, equation="b h i d, b h j d -> b h i j"), 0.5)
+        op("Einsum", op("Softmax", scores), value, equation="...ij,...jd->...id", name="y")
+        return op.model({"y": shape}), inputs
     scores = op("Mul", op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2])), 0.5)
     if style == "causal":
         positions = np.arange(length)
@@ -203,7 +209,6 @@ def spelled_out(style, length):
     else:
         shares = op("Softmax", scores, axis=-2 if style == "by column" else -1)
     op("MatMul", op("Where", op("IsNaN", shares), 0.0, shares), value, name="y")
-    inputs = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, *shape)), strict=True))
     return op.model({"y": shape}), inputs
 
 
@@ -214,7 +219,7 @@ def with_block(device, block):
 
 
 @pytest.mark.parametrize("place", [None, *PLACES])
-@pytest.mark.parametrize("style", ["plain", "causal", "regrouped", "by hand", "by column"])
+@pytest.mark.parametrize("style", ["plain", "causal", "regrouped", "by hand", "by column", "einsum"])
 def test_attention_that_is_spelled_out_is_the_same_in_blocks(style, place):
     model, inputs = spelled_out(style, 50)
     oracle = Oracle(model)
@@ -227,8 +232,16 @@ def test_attention_that_is_spelled_out_is_the_same_in_blocks(style, place):
         np.testing.assert_allclose(found.values["y"], whole.values["y"], 1e-12, 1e-12)
 
 
+@pytest.mark.parametrize("equation", ["bid,bjd->bji", "bid,bjd->ij", "bii,bji->bij", "bid,jbd->bij", "bid,bjk->bij"])
+def test_an_einsum_that_mixes_rows_is_not_split(equation):
+    op = GraphBuilder("einsum")
+    op("Einsum", *(op.input(name, [8, 8, 8]) for name in "ab"), equation=equation, name="y")
+    (node,) = load_graph(op.model({"y": None})).graph
+    assert not keeps_rows_apart(node, [(8, 8, 8)] * 2)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("style", ["causal", "regrouped", "by hand"])
+@pytest.mark.parametrize("style", ["causal", "regrouped", "by hand", "einsum"])
 def test_neither_the_oracle_nor_the_baseline_holds_the_scores(style):
     model, inputs = spelled_out(style, 400)
     oracle = Oracle(model)

@@ -18,12 +18,18 @@ from trtconform.reference.oracle import devices
 HEADS = {name: seeded.normal(name, (2, 64, 16)) for name in "qkv"}
 
 
-def attention(scale=0.25):
+def attention(scale=0.25, *, einsum=False):
     op = GraphBuilder("attention")
     query, key, value = (op.input(name, [2, 64, 16]) for name in "qkv")
-    scores = op("Mul", op("MatMul", query, op("Transpose", key, perm=[0, 2, 1])), scale, name="scaled")
+    if einsum:
+        product = op("Einsum", query, key, equation="bid,bjd->bij")
+    else:
+        product = op("MatMul", query, op("Transpose", key, perm=[0, 2, 1]))
+    scores = op("Mul", product, scale, name="scaled")
     masked = op("Add", scores, np.triu(np.full((64, 64), -1e4, np.float32), 1))
-    op("Add", op("MatMul", op("Softmax", masked, axis=-1), value), 4.0, name="y")
+    shares = op("Softmax", masked, axis=-1)
+    mixed = op("Einsum", shares, value, equation="bij,bjd->bid") if einsum else op("MatMul", shares, value)
+    op("Add", mixed, 4.0, name="y")
     return op.model({"y": [2, 64, 16]})
 
 
@@ -37,8 +43,9 @@ def test_a_wrong_scale_is_found_within_the_noise_of_a_fused_attention(block, mon
     assert "were 1.05 times what it should be" in wrong.problem
 
 
-def test_attention_in_blocks_has_the_same_verdict_and_never_all_its_scores(monkeypatch):
-    graph = steps_of(attention(), "fp16")
+@pytest.mark.parametrize("einsum", [False, True])
+def test_attention_in_blocks_has_the_same_verdict_and_never_all_its_scores(einsum, monkeypatch):
+    graph = steps_of(attention(einsum=einsum), "fp16")
     outputs = on_cpu(attention(), HEADS, "fp16").outputs
     (whole,) = judge_named(graph, HEADS, outputs).steps
     softmax = next(operator for operator in graph.operators.values() if operator.kind == "Softmax")

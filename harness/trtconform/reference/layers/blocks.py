@@ -10,7 +10,7 @@ import numpy as np
 from trtconform.reference.layers.arrays import DeviceArray, is_array
 from trtconform.reference.layers.estimates import Estimate, is_continuous
 from trtconform.reference.layers.operators import Operator
-from trtconform.reference.oracle.blocks import keeps_rows_apart
+from trtconform.reference.oracle.blocks import MATRIX_PRODUCTS, keeps_rows_apart, product_shape
 
 Compute = Callable[[Sequence[Estimate]], list[Estimate]]
 
@@ -65,16 +65,16 @@ def in_blocks(operator: Operator, inputs: Sequence[Estimate], compute: Compute) 
     """What `compute` gives, but scores stay in blocks from the product that makes them to the one that uses them."""
     blocked = [operand.values for operand in inputs if isinstance(operand.values, Scores)]
     if not blocked:
-        return _begin(inputs, compute) if operator.kind == "MatMul" else compute(inputs)
+        return _begin(operator, inputs, compute) if operator.kind in MATRIX_PRODUCTS else compute(inputs)
     scores = blocked[0]
     if operator.kind == "Shape":
         return compute([Estimate(np.broadcast_to(0.0, scores.shape))])
     shapes = [getattr(operand.values, "shape", None) for operand in inputs]
     alike = all((other.shape, other.rows) == (scores.shape, scores.rows) for other in blocked)
-    needs_all = operator.kind == "MatMul" and not is_array(inputs[1].values)
+    needs_all = operator.kind in MATRIX_PRODUCTS and not is_array(inputs[-1].values)
     if needs_all or not alike or operator.kind.endswith("Linear") or not keeps_rows_apart(operator.node, shapes):
         return compute([whole(operand) for operand in inputs])
-    if operator.kind == "MatMul":
+    if operator.kind in MATRIX_PRODUCTS:
         return [_joined([compute([block, inputs[1]])[0] for block in scores])]
     shape = np.broadcast_shapes(*filter(None, shapes))
 
@@ -85,11 +85,12 @@ def in_blocks(operator: Operator, inputs: Sequence[Estimate], compute: Compute) 
     return [Estimate(Scores(shape, scores.rows, block))]
 
 
-def _begin(inputs: Sequence[Estimate], compute: Compute) -> list[Estimate]:
-    queries, keys = (operand.values for operand in inputs)
-    if not is_continuous(queries) or min(queries.ndim, keys.ndim) < 3 or keys.shape[-1] <= keys.shape[-2]:
+def _begin(operator: Operator, inputs: Sequence[Estimate], compute: Compute) -> list[Estimate]:
+    queries = inputs[0].values
+    shapes = [operand.values.shape for operand in inputs]
+    shape = product_shape(operator.node, shapes) if is_continuous(queries) and min(map(len, shapes)) >= 3 else None
+    if shape is None or shape[-1] <= queries.shape[-1]:
         return compute(inputs)
-    shape = (*np.broadcast_shapes(queries.shape[:-2], keys.shape[:-2]), queries.shape[-2], keys.shape[-1])
     size = math.prod(shape)
     on_gpu = isinstance(queries, DeviceArray)
     if size <= 2 * BLOCK[on_gpu] or shape[-2] <= _LEAST_ROWS:

@@ -6,6 +6,7 @@ by row. The node that makes it small again, such as the product with the values,
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -34,7 +35,9 @@ _QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 _ALONG_ROWS = frozenset({"Softmax", "LogSoftmax"})
 _REDUCTIONS = frozenset({"ReduceSum", "ReduceMax"})
 _REGROUPING = frozenset({"Reshape", "Unsqueeze"})
-_GROWING = _POINTWISE | {"MatMul", "Expand"}
+MATRIX_PRODUCTS = frozenset({"MatMul", "Einsum"})
+_EINSUM_OF_MATRICES = re.compile(r"(?P<batch>[.\w]*)(?P<row>\w)(?P<sum>\w),(?P=batch)(\w)(\w)->(?P=batch)(?P=row)(\w)")
+_GROWING = _POINTWISE | MATRIX_PRODUCTS | {"Expand"}
 _LEAST_GROWTH = 2
 
 
@@ -66,6 +69,27 @@ def _own(shape: Shape, index: Index) -> Index:
     )
 
 
+def product_shape(node: ir.Node, shapes: Sequence[Shape | None]) -> Shape | None:
+    """That of a MatMul of matrices, or of an Einsum that is one, with or without a transposed second operand."""
+    if len(shapes) != 2:
+        return None
+    first, second = (shape or () for shape in shapes)
+    if min(len(first), len(second)) < 2:
+        return None
+    terms, columns = second[-2:]
+    if node.op_type == "Einsum":
+        match = _EINSUM_OF_MATRICES.fullmatch(walk.attributes(node)["equation"].replace(" ", ""))
+        if not match:
+            return None
+        batch, row, summed, *own, column = match.groups()
+        letters = batch.replace(".", "") + row + summed + column
+        if len(set(letters)) < len(letters) or {*own} != {summed, column}:
+            return None
+        if own[0] == column:
+            terms, columns = columns, terms
+    return (*np.broadcast_shapes(first[:-2], second[:-2]), first[-2], columns) if first[-1] == terms else None
+
+
 def keeps_rows_apart(node: ir.Node, shapes: Sequence[Shape | None]) -> bool:
     """Whether each row of the result needs only the same row of the inputs. A product needs all of its second."""
     if node.domain or not shapes or shapes[0] is None:
@@ -75,8 +99,8 @@ def keeps_rows_apart(node: ir.Node, shapes: Sequence[Shape | None]) -> bool:
     if node.op_type in _ALONG_ROWS:
         older = node.graph is not None and node.graph.opset_imports.get("", 13) < 13
         return walk.attributes(node).get("axis", 1 if older else -1) in (-1, len(shapes[0]) - 1)
-    if node.op_type == "MatMul":
-        return all(len(shape or ()) >= 2 for shape in shapes)
+    if node.op_type in MATRIX_PRODUCTS:
+        return product_shape(node, shapes) is not None
     return node.op_type in _POINTWISE
 
 
@@ -137,7 +161,7 @@ class Deferred:
 
     def _one_block(self, index: Index, made: dict["Deferred", Tensor]) -> Tensor:
         parts = [made[source] if isinstance(source, Deferred) else part_of(source, index) for source in self._inputs]
-        if self._operator == "MatMul":
+        if self._operator in MATRIX_PRODUCTS:
             parts[1] = part_of(self._inputs[1], (*index[:-1], slice(None)))
         elif self._operator in _REGROUPING:
             return parts[0].reshape(*self.shape[:-2], *parts[0].shape[-2:])
@@ -172,7 +196,7 @@ def in_blocks(node: ir.Node, inputs: Sequence[Any], compute: Compute, limit: int
 
 def is_worth_deferring(result: Deferred) -> bool:
     """Whether it is larger than a block, and much larger than all the tensors that it keeps alive."""
-    if result._operator == "MatMul" and result.steps()[:-1]:
+    if result._operator in MATRIX_PRODUCTS and result.steps()[:-1]:
         return False
     sources = [source for step in result.steps() for source in step._inputs if not isinstance(source, Deferred)]
     kept = sum({id(source): _size(source) for source in sources}.values())
@@ -190,12 +214,9 @@ def _result_shape(node: ir.Node, inputs: Sequence[Any]) -> Shape | None:
     if node.domain or first is None:
         return None
     if keeps_rows_apart(node, shapes):
-        if node.op_type != "MatMul":
+        if node.op_type not in MATRIX_PRODUCTS:
             return np.broadcast_shapes(*(shape for shape in shapes if shape is not None))
-        second = inputs[1].shape
-        if isinstance(inputs[1], Deferred) or first[-1] != second[-2]:
-            return None
-        return (*np.broadcast_shapes(first[:-2], second[:-2]), first[-2], second[-1])
+        return None if isinstance(inputs[1], Deferred) else product_shape(node, shapes)
     if node.op_type not in {"Expand", *_REDUCTIONS, *_REGROUPING}:
         return None
     attributes = walk.attributes(node)
