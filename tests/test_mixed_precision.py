@@ -148,3 +148,11 @@ def test_the_nodes_that_auto_keeps_serve_an_input_with_larger_outliers():
     found = in_precision(Case("stream", model, with_outlier(1200), keep_fp32="auto"), Precision.FP16).keep_fp32
     assert "root" in marked_nodes(load_graph(model).graph, found)
     assert run_here(Case("stream", model, with_outlier(4000), keep_fp32=found), Precision.FP16, "cpu").passed
+
+
+def test_a_folder_that_cannot_take_the_model_is_refused_before_the_search(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtconform.runner.fp32_search.with_nodes_found", lambda *_: pytest.fail("it searched"))
+    (tmp_path / "file").touch()
+    case = Case("normalized", normalized(1000), SAMPLES, keep_fp32=["auto"], save_model=tmp_path / "file" / "saved")
+    with pytest.raises(InputError, match="Choose a writable folder"):
+        run_here(case, Precision.FP16, "cpu")

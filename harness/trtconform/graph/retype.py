@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
+from trtconform._util.plurals import plural
 from trtconform.graph import editing, fp32_regions, walk, weights
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.saving import to_proto
@@ -57,7 +58,7 @@ class Retyped:
         """A line for each constant that lost values."""
         fates = {"clamped to the type's range": self.clamped, "flushed to zero": self.flushed}
         return [
-            f"constant {name!r}: {count:,} {'value' if count == 1 else 'values'} {fate}"
+            f"constant {name!r}: {plural(count, 'value')} {fate}"
             for fate, counts in fates.items()
             for name, count in counts.items()
         ]

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from trtconform._util import progress
+from trtconform._util.files import require_writable
 from trtconform.backends.base import Engine
 from trtconform.case import Case
 from trtconform.errors import InputError, Mismatch, NotJudged
@@ -57,6 +59,8 @@ def run_steps(
         NotJudged: No output is wrong, but one could not be judged.
     """
     result = judge.record
+    if case.save_model and build_engine:
+        require_writable(Path(case.save_model))
     case = in_precision(resolved(case), judge.precision)
     steps = steps or case.steps_on(judge.world.size)
     for note in (*case.notes, *(case.original.notes if case.original else ())):

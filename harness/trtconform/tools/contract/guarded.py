@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from trtconform import tensors
+from trtconform._util.plurals import plural
 from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.plugins.instance import Call, Instance, PluginTensorDesc
 from trtconform.backends.tensorrt.types import DTYPES
@@ -49,8 +50,7 @@ class Guarded:
     def out_of_bounds_write(self) -> str | None:
         for where, zone in (("before", self._whole[:_GUARD]), ("after", self._whole[_GUARD + self.size :])):
             if count := int((zone != self.fill).sum()):
-                unit = "byte" if count == 1 else "bytes"
-                return f"{count:,} {unit} changed {where} {self.label}, which has {self.size:,}"
+                return f"{plural(count, 'byte')} changed {where} {self.label}, which has {self.size:,}"
         return None
 
     def from_start(self) -> torch.Tensor:
