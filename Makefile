@@ -21,9 +21,10 @@ run: .venv/installed-$(EXTRAS)
 
 # The harness's tests and the suites run side by side. They share a cache that starts empty, so plans are really built.
 SCRATCH := $(CURDIR)/.venv/scratch
-# `make test ALL=1`, as in CI, adds the installs, and the sweeps of TensorRT's operators and patterns.
+# `make test ALL=1`, as in CI, adds the installs, the sweeps of operators and patterns, and the suites in fp32 and fp16.
 PARTS := test-harness test-suites $(if $(ALL),test-lowest)
-LEFT_OUT := $(if $(ALL),,$(addprefix --ignore=,tests/test_packaging.py tests/test_operators.py suites/operators suites/patterns))
+SWEEPS := tests/test_findings.py tests/test_operators.py suites/operators suites/patterns
+LEFT_OUT := $(if $(ALL),,$(addprefix --ignore=,tests/test_packaging.py $(SWEEPS)))
 test: export TRTCONFORM_CACHE := $(SCRATCH)/cache
 test: .venv/installed-$(EXTRAS),dev
 	@rm -rf $(SCRATCH) && mkdir $(SCRATCH) && touch $(SCRATCH)/suites.log
@@ -37,7 +38,7 @@ test-harness: lint compile
 test-suites: export MPIR_CVAR_ENABLE_HEAVY_YIELD := 1
 test-suites: export OMP_NUM_THREADS := 1
 test-suites: lint compile
-	$(BIN)/pytest suites $(LEFT_OUT) --benchmark-disable $(ARGS) >$(SCRATCH)/suites.log 2>&1
+	$(BIN)/pytest suites $(LEFT_OUT) $(if $(ALL),,--precision=bf16) --benchmark-disable $(ARGS) >$(SCRATCH)/suites.log 2>&1
 	$(BIN)/pytest suites/quantized --quiet --precision=fp8,int8,int4 --benchmark-disable --report-dir=$(SCRATCH)/quantized >>$(SCRATCH)/suites.log 2>&1
 
 # One process compiles the largest packages, or each worker would.

@@ -17,12 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtconform
-from fixtures.patterns.composed import COMPOSED
-from fixtures.patterns.findings import FINDINGS
 from trtconform import Precision, retype, tensors
 from trtconform.backends import choice, machine
 from trtconform.cli.main import main
-from trtconform.errors import InputError
 from trtconform.graph.signature import Signature
 from trtconform.precision import DEFAULT_PRECISIONS
 from trtconform.reference.oracle.evaluate import evaluate
@@ -72,22 +69,6 @@ def test_the_graphs_vary_and_are_the_same_in_every_process():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
     said = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
     assert said.strip() == str([realize(each)[1].digest for each in recipes[:30]])
-
-
-def test_every_pattern_and_finding_can_be_judged():
-    for name, (steps, shared) in COMPOSED.items():
-        assert run_on_cpu(compose(name, *steps, **shared), Precision.FP16).status == Status.PASSED, name
-    for finding in FINDINGS:
-        faulty, control = (finding.case(faulty=each) for each in (True, False))
-        assert (faulty.digest, faulty.keep_fp32, faulty.samples[0].digest) != (
-            control.digest,
-            control.keep_fp32,
-            control.samples[0].digest,
-        )
-        for case in (faulty, control):
-            assert run_on_cpu(case.unrolled(), finding.precision).passed, finding.name
-    with pytest.raises(InputError, match="takes effect"):
-        compose("typo", ("attention", {"mask": "casual"}))
 
 
 def test_simplifying_leaves_just_what_matters_and_a_neighbour_lacks_it():

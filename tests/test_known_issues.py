@@ -9,13 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from projects import CHECKOUT
 
-from fixtures.patterns.composed import COMPOSED
-from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform.errors import InputError
 from trtconform.reporting.results import cause
 from trtconform.tools import known_issues
 from trtconform.tools.known_issues import FILE_NAME, Issue, Setting, spellings
-from trtconform.tools.operators.node_tests import node_tests
 
 ENTRY = '[issue.a]\ntests = "test_a"\nfailure = "wrong values"\nreason = "why"\n'
 HOPPER = Setting("TensorRT-RTX 1.6.1.120", ("NVIDIA H100 80GB HBM3", "9.0"))
@@ -101,24 +98,6 @@ def test_a_file_as_windows_saves_it(tmp_path):
 def test_a_bad_file_gets_one_clear_message(tmp_path, text, words):
     with pytest.raises(InputError, match=re.escape(words)):
         read(tmp_path, text)
-
-
-def test_the_shipped_file_names_real_tests_and_every_finding_is_in_it_and_in_the_manual():
-    issues = known_issues.read(CHECKOUT / "suites" / FILE_NAME)
-    names = {
-        *(f"test_operator[{each.name}]" for each in node_tests()),
-        *(f"test_pattern[{each}]" for each in COMPOSED),
-        *(f"test_fault[{each.name}]" for each in FINDINGS),
-    }
-    manual = (CHECKOUT / "docs/findings.md").read_text()
-    anchors = {"-".join(re.findall(r"\w+", each.lower())) for each in re.findall("^## (.*)", manual, re.MULTILINE)}
-    for issue in issues:
-        assert {each for each in issue.tests if each.startswith(("test_op", "test_pa", "test_fa"))} == set(
-            issue.names(names)
-        )
-        assert issue.link.startswith("https://") or issue.link.removeprefix("docs/findings.md#") in anchors
-    for name in (*(each.name for each in FINDINGS), *BY_NODE_TESTS):
-        assert name in {issue.name for issue in issues} and f"`{name}`" in manual
 
 
 TESTS = """
