@@ -230,3 +230,29 @@ def test_an_engine_is_not_blamed_for_the_near_ties_of_an_earlier_selection():
     assert not verdict
     assert all(output.unstable for output in verdict.outputs if output.wrong)
     assert "near ties at node 'top' (TopK)" in str(verdict)
+
+
+def crowded_head(count):
+    """A detector's head, of whose 4,800 scores all may cross the cut."""
+    op, logits = after_logits()
+    scores = op("Add", op("Mul", logits, 2.0**-9), 1.0)
+    top_k(op, op("Reshape", scores, [-1]), count)
+    op("Mod", "best", 24, name="labels")
+    op("Gather", logits, op("Div", "best", 24), name="boxes")
+    return op.model({"top": [count], "labels": [count], "boxes": [count, 24]}, {"labels": np.int64})
+
+
+def test_a_top_k_among_thousands_of_near_ties_keeps_its_records_together():
+    expected = Expected(crowded_head(20), X, "bf16")
+    best = np.argsort(-LOGITS, None)[np.random.default_rng(0).permutation(100)[:20]]
+    scores = (1 + LOGITS.flat[best] / 512).astype(Precision.BF16.dtype)
+    outputs = {"top": scores, "labels": best % 24, "boxes": LOGITS[best // 24].astype(scores.dtype)}
+    assert (verdict := expected.judge(outputs)), str(verdict)
+    assert expected.judge(outputs | {"labels": np.roll(outputs["labels"], 1)}).wrong
+
+
+def test_a_top_k_that_is_too_long_to_match_is_not_called_wrong():
+    model = crowded_head(4500)
+    verdict = judge(model, X, on_cpu(model, X, "bf16"), "bf16")
+    assert not verdict.passed
+    assert "cannot be judged: in bf16, near ties at" in str(verdict)

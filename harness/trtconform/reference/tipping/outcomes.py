@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform import tensors
-from trtconform.compare.expected import Alternatives, Pool, Records, Ties
+from trtconform.compare.expected import Alternatives, Records, Ties
 from trtconform.errors import BuildError
 from trtconform.graph import decisions, walk
 from trtconform.graph.decisions import LISTS, deciding_values, ranked_axis
@@ -146,14 +146,16 @@ class Tipping:
         return found
 
     def _add_unlisted(self, selections: Sequence[ir.Node], found: Outcomes) -> None:
-        """Only the last selection is matched by its records, and no list of another length is an alternative."""
+        """Only the last selection is matched by its records, and a list cannot be put together from alternatives."""
         for node in selections:
             selection = self._selection(node)
             if selection and not (selection[1].latest >= 0)[~selection[1].required].any():
                 continue
+            chosen = self._exact[walk.name_of(node.outputs[-1])]
+            is_list = node.op_type in LISTS or chosen.shape[ranked_axis(node)] > pools.MOST_CANDIDATES
             for name in map(walk.name_of, Tail.after(self._graph.model, [node]).outputs):
                 matched = name in found.records
-                if (matched and node is not selections[-1]) or (not matched and node.op_type in LISTS):
+                if (matched and node is not selections[-1]) or (not matched and is_list):
                     found.unlisted.setdefault(name, walk.describe(node))
 
     def _leans(self) -> list[Lean]:
@@ -322,14 +324,9 @@ class Tipping:
             return None
         scores = steering.falling(node, bounds[0])
         matrix = Bounds(*(array.reshape(-1, array.shape[axis]) for array in vars(scores).values()))
-        selection = pools.top_k(matrix, chosen.shape[axis], in_order=bool(attributes.get("sorted", 1)))
-        if selection is None:
-            return None
-        candidates, pool = selection
-        most = chosen.shape[axis] + _MOST_RUNS_OF_A_POOL * _newcomers(chosen.shape[axis])
-        return candidates[:, :most], Pool(
-            pool.earliest[:, :most], pool.latest[:, :most], pool.required[:, :most], True, False
-        )
+        k = chosen.shape[axis]
+        most = k + _MOST_RUNS_OF_A_POOL * _newcomers(k)
+        return pools.top_k(matrix, k, most, in_order=bool(attributes.get("sorted", 1)))
 
 
 def _tie_margins(scores: Bounds) -> np.ndarray:

@@ -16,15 +16,18 @@ Selection = tuple[np.ndarray, Pool]
 """The candidates as the operator would give them, in the oracle's order, and the rules for them."""
 
 
-def top_k(scores: Bounds, k: int, *, in_order: bool) -> Selection | None:
-    """For scores as a matrix, of each row of which the `k` largest are taken. Of equals, the first wins."""
+def top_k(scores: Bounds, k: int, most: int, *, in_order: bool) -> Selection | None:
+    """For scores as a matrix, of each row of which the `k` largest are taken. Of equals, the first wins.
+
+    Where more than `most` of a row could be taken, the best are the candidates.
+    """
+    if k > MOST_CANDIDATES:
+        return None
     order = np.argsort(-scores.exact, 1, kind="stable")
     low, high = _ranks(scores.low, scores.high)
     low, high = (np.take_along_axis(ranks, order, 1) for ranks in (low, high))
     possible = high >= np.sort(low, 1)[:, -k, None]
     size = int(possible.sum(1).max())
-    if size > MOST_CANDIDATES:
-        return None
     kept = np.argsort(~possible, 1, kind="stable")[:, :size]
     order, low, high = (np.take_along_axis(array, kept, 1) for array in (order, low, high))
     possible = np.take_along_axis(possible, kept, 1)
@@ -36,7 +39,9 @@ def top_k(scores: Bounds, k: int, *, in_order: bool) -> Selection | None:
     if not in_order:
         earliest = np.zeros_like(earliest)
         latest = np.full_like(latest, k)
-    return order, Pool(earliest, np.where(possible, latest, -1), required, fixed_length=True, in_order=False)
+    best = np.s_[:, : min(most, MOST_CANDIDATES)]
+    latest = np.where(possible, latest, -1)
+    return order[best], Pool(earliest[best], latest[best], required[best], fixed_length=True, in_order=False)
 
 
 def non_zero(possible: np.ndarray, required: np.ndarray) -> Selection | None:
