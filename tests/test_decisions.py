@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from fixtures.proof.subjects import DECIDING
-from trtconform import Case, Expected, GraphBuilder, Precision, Sample, judge, retype, seeded
+from trtconform import Case, Expected, GraphBuilder, Precision, Sample, Status, judge, retype, seeded
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
 from trtconform.reference.goldens.store import GoldenFile
@@ -256,3 +256,23 @@ def test_a_top_k_that_is_too_long_to_match_is_not_called_wrong():
     verdict = judge(model, X, on_cpu(model, X, "bf16"), "bf16")
     assert not verdict.passed
     assert "cannot be judged: in bf16, near ties at" in str(verdict)
+
+
+def test_a_top_k_along_another_axis_is_called_wrong_only_where_no_tie_can_explain_it():
+    op, logits = after_logits()
+    top_k(op, logits, 20, axis=0)
+    op("Mod", "best", 7, name="labels")
+    model = op.model({"top": [20, 24], "labels": [20, 24]}, {"labels": np.int64})
+    outputs = on_cpu(model, X, "bf16")
+    expected = Expected(model, X, "bf16")
+    assert "cannot be judged: in bf16, near ties at" in str(expected.judge(outputs))
+    scaled = expected.judge(outputs | {"top": outputs["top"] * 2}).outputs[0]
+    assert scaled.status == Status.WRONG_VALUES
+
+    op, logits = after_logits()
+    top_k(op, logits, 2, axis=0)
+    op("Mod", "best", 7, name="labels")
+    model = op.model({"labels": [2, 24]}, {"labels": np.int64})
+    assert judge(model, X, on_cpu(model, X, "fp32"), "fp32")
+    (rolled,) = judge(model, X, {"labels": on_cpu(model, X, "fp32")["labels"][::-1]}, "fp32").outputs
+    assert rolled.status == Status.WRONG_VALUES

@@ -151,12 +151,21 @@ class Tipping:
             selection = self._selection(node)
             if selection and not (selection[1].latest >= 0)[~selection[1].required].any():
                 continue
-            chosen = self._exact[walk.name_of(node.outputs[-1])]
-            is_list = node.op_type in LISTS or chosen.shape[ranked_axis(node)] > pools.MOST_CANDIDATES
-            for name in map(walk.name_of, Tail.after(self._graph.model, [node]).outputs):
-                matched = name in found.records
-                if (matched and node is not selections[-1]) or (not matched and is_list):
+            is_open = node.op_type in LISTS or (selection is None and self._may_reorder(node))
+            for value in Tail.after(self._graph.model, [node]).outputs:
+                matched = (name := walk.name_of(value)) in found.records
+                is_sorted = node.op_type == "TopK" and value is node.outputs[0]
+                if (matched and node is not selections[-1]) or (not matched and is_open and not is_sorted):
                     found.unlisted.setdefault(name, walk.describe(node))
+
+    def _may_reorder(self, node: ir.Node) -> bool:
+        """Whether a TopK has near ties among the scores that it takes, or at its cut."""
+        axis = ranked_axis(node)
+        scores = steering.falling(node, self._bounds[node][0])
+        order = np.argsort(-scores.exact, axis)
+        low, high = (np.moveaxis(np.take_along_axis(ends, order, axis), axis, 0) for ends in (scores.low, scores.high))
+        highest_later = np.maximum.accumulate(high[:0:-1])[::-1]
+        return bool((low[:-1] < highest_later)[: self._exact[walk.name_of(node.outputs[-1])].shape[axis]].any())
 
     def _leans(self) -> list[Lean]:
         """Enough for every contender of an ArgMax, and for every integer within the bounds of a value."""
