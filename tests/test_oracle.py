@@ -37,6 +37,11 @@ OPERATORS = {
     "LpNormalization": ([IMAGE], {}, lambda x: functional.normalize(x, dim=-1)),
     "Conv": ([IMAGE, KERNEL, FOUR], {"pads": [1] * 4}, lambda x, w, b: functional.conv2d(x, w, b, padding=1)),
     "ConvTranspose": ([IMAGE, KERNEL], {}, functional.conv_transpose2d),
+    "ConvTranspose in groups": (
+        [IMAGE, (4, 3, 3, 2), (6,)],
+        {"group": 2, "strides": [2, 3], "dilations": [1, 2], "pads": [1, 0, 1, 0], "output_padding": [1, 2]},
+        lambda x, w, b: functional.conv_transpose2d(x, w, b, (2, 3), (1, 0), (1, 2), 2, (1, 2)),
+    ),
     "AveragePool": ([IMAGE], {"kernel_shape": [3, 3]}, lambda x: functional.avg_pool2d(x, 3, 1)),
     "GlobalAveragePool": ([IMAGE], {}, lambda x: x.mean((2, 3), keepdim=True)),
     "GlobalMaxPool": ([IMAGE], {}, lambda x: x.amax((2, 3), keepdim=True)),

@@ -1,4 +1,7 @@
-"""Conv in float64, as one matrix product for each position in the kernel. onnx.reference takes minutes for a ResNet."""
+"""Conv and ConvTranspose in float64, as one matrix product for each position in the kernel.
+
+onnx.reference takes minutes for a ResNet, and gets a ConvTranspose with groups wrong.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -57,4 +60,44 @@ def conv(
         columns = window.reshape(len(x), group, weights.shape[1], result.shape[-1])
         result += np.ascontiguousarray(filters[..., *offset]) @ columns
     result = result.reshape(len(x), len(weights), *places)
+    return [result if bias is None else result + bias.reshape(-1, *[1] * rank)]
+
+
+def conv_transpose(
+    x: np.ndarray,
+    weights: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    **_: Any,
+) -> list[np.ndarray]:
+    """ONNX's ConvTranspose, in the type of its inputs."""
+    rank = x.ndim - 2
+    sizes = np.array(x.shape[2:])
+    step, spacing = (np.array(setting or [1] * rank) for setting in (strides, dilations))
+    span = (sizes - 1) * step + 1
+    whole = span + (np.array(weights.shape[2:]) - 1) * spacing + (output_padding or 0)
+    if output_shape or auto_pad.startswith("SAME"):
+        places = np.array(output_shape[-rank:]) if output_shape else np.minimum(sizes * step, whole)
+        cut = np.maximum(0, whole - places)
+        before = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+    else:
+        before, after = padding(x.shape[2:], weights.shape[2:], auto_pad, pads=pads)
+        places = whole - before - after
+    if (places < 1).any() or x.shape[1] != len(weights) or len(weights) % group:
+        raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
+    filters = weights.reshape(group, len(weights) // group, *weights.shape[1:]).swapaxes(1, 2)
+    columns = x.reshape(len(x), group, filters.shape[2], int(sizes.prod()))
+    result = np.zeros((len(x), group * weights.shape[1], *np.maximum(whole, places)), x.dtype)
+    for offset in np.ndindex(weights.shape[2:]):
+        starts = spacing * offset
+        window = result[:, :, *map(slice, starts, starts + span, step)]
+        window += (np.ascontiguousarray(filters[..., *offset]) @ columns).reshape(window.shape)
+    result = result[:, :, *map(slice, before, before + places)]
     return [result if bias is None else result + bias.reshape(-1, *[1] * rank)]

@@ -1,4 +1,4 @@
-"""Operators that ONNX Runtime and onnx.reference compute only as exactly as float32, or far too slowly."""
+"""Operators that ONNX Runtime and onnx.reference compute wrongly, only as exactly as float32, or far too slowly."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from trtconform.reference.oracle.convolution import conv
+from trtconform.reference.oracle.convolution import conv, conv_transpose
 from trtconform.reference.oracle.quantization import dequantize, quantize
 
 Override = Callable[..., Sequence[np.ndarray]]
@@ -79,6 +79,7 @@ def _hard_swish(x: np.ndarray) -> list[np.ndarray]:
 
 OVERRIDES: dict[str, Override] = {
     "Conv": conv,
+    "ConvTranspose": conv_transpose,
     "QuantizeLinear": quantize,
     "DequantizeLinear": dequantize,
     "Erf": _erf,
