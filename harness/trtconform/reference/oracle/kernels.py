@@ -17,7 +17,7 @@ from trtconform.plugins import catalog, reference
 from trtconform.plugins.plugin import field_values
 from trtconform.reference.oracle.attention import attention
 from trtconform.reference.oracle.devices import HOST
-from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES
+from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES, override
 from trtconform.reference.oracle.runners import RUNNERS, Form
 
 _BLAS_FROM = 1 << 16
@@ -45,6 +45,7 @@ class Kernel:
         self.exact = node.op_type not in FLOAT32_INSIDE
         self._operator = "" if node.domain or self.plugin else node.op_type
         self._opsets = opsets
+        self._opset = opsets.get("") or opsets.get("ai.onnx", 0)
         self._wide = wide
         self._count = len(node.outputs)
         self._named = [index for index, value in enumerate(node.outputs) if value.name]
@@ -126,9 +127,9 @@ class Kernel:
     def _in_numpy(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
         operator = self._operator
         self.source = "override"
-        if operator in OVERRIDES and self._wide:
-            return OVERRIDES[operator](*inputs, **self._attributes)
-        if operator in _QUANTIZERS:
+        if self._wide and (function := override(operator, self._opset, inputs)):
+            return function(*inputs, **self._attributes)
+        if operator in _QUANTIZERS or (operator == "LSTM" and "clip" in self._attributes):
             return _in_float32(OVERRIDES[operator](*inputs, **self._attributes))
         if operator == "Constant" and "value" in self.node.attributes:
             return [self.node.attributes["value"].value.numpy()]
@@ -138,7 +139,7 @@ class Kernel:
             return [inputs[0].transpose(self._attributes.get("perm"))]
         if operator == "MatMul" and inputs[0].dtype.kind == "f" and inputs[0].size + inputs[1].size >= _BLAS_FROM:
             return [np.matmul(*inputs)]
-        if operator == "Attention" and max(self._named) < 3 and _scores(*inputs[:5]) > HOST.block:
+        if operator == "Attention" and max(self._named) < 3 and (self._wide or _scores(*inputs[:5]) > HOST.block):
             self.source = "blocks"
             return attention(*inputs, block=HOST.block, **self._attributes)
         return None

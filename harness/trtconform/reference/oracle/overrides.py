@@ -8,7 +8,10 @@ import numpy as np
 import scipy
 
 from trtconform.reference.oracle.convolution import conv, conv_transpose
+from trtconform.reference.oracle.pooling import average_pool, lp_pool, lrn
 from trtconform.reference.oracle.quantization import dequantize, quantize
+from trtconform.reference.oracle.recurrent import gru, lstm, rnn
+from trtconform.reference.oracle.resize import resize
 
 Override = Callable[..., Sequence[np.ndarray]]
 EPSILON = float(np.float32(1e-5))  # attributes are float32, and so are their defaults
@@ -69,6 +72,22 @@ def _global_average(x: np.ndarray) -> list[np.ndarray]:
     return [x.mean(_trailing(x, 2), keepdims=True)]
 
 
+def _global_max(x: np.ndarray) -> list[np.ndarray]:
+    return [x.max(_trailing(x, 2), keepdims=True)]
+
+
+def _one_hot(indices: np.ndarray, depth: np.ndarray, values: np.ndarray, *, axis: int = -1) -> list[np.ndarray]:
+    classes, wanted = np.arange(int(depth.item())), indices.astype(np.int64)[..., None]
+    hot = (wanted == classes) | (wanted == classes - len(classes))
+    return [np.moveaxis(np.where(hot, values[1], values[0]), -1, axis)]
+
+
+def _flat_hardmax(x: np.ndarray, *, axis: int = 1) -> list[np.ndarray]:
+    """Before opset 13, Hardmax takes `axis` and all behind it as one."""
+    rows = x.reshape(*x.shape[:axis], -1)
+    return [(np.arange(rows.shape[-1]) == rows.argmax(-1, keepdims=True)).astype(x.dtype).reshape(x.shape)]
+
+
 def _shrink(x: np.ndarray, *, bias: float = 0.0, lambd: float = 0.5) -> list[np.ndarray]:
     return [np.where(np.abs(x) > lambd, x - np.sign(x) * bias, 0).astype(x.dtype)]
 
@@ -93,7 +112,25 @@ OVERRIDES: dict[str, Override] = {
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _group_norm,
     "GlobalAveragePool": _global_average,
+    "GlobalMaxPool": _global_max,
+    "AveragePool": average_pool,
+    "LpPool": lp_pool,
+    "LRN": lrn,
+    "OneHot": _one_hot,
+    "RNN": rnn,
+    "GRU": gru,
+    "LSTM": lstm,
 }
+
+
+def override(operator: str, opset: int, inputs: Sequence[Any]) -> Override | None:
+    """What computes a node in NumPy. None leaves it to the libraries."""
+    if operator == "Resize" and opset >= 11 and inputs[0].dtype == np.float64:
+        return resize
+    if operator == "Hardmax" and opset < 13:
+        return _flat_hardmax
+    return OVERRIDES.get(operator)
+
 
 REFERENCE_ONLY = frozenset({"Attention"})
 """ONNX Runtime has a double kernel for these, but it is not exact."""

@@ -39,6 +39,10 @@ class Form(NamedTuple):
             if wide and attribute.name in _INNER_TYPE_ATTRIBUTES:
                 attribute.i = TensorProto.DOUBLE
         versions = {"" if domain == "ai.onnx" else domain: version for domain, version in opsets.items()}
+        if wide and (node.domain, node.op_type) == ("", "GridSample") and versions[""] < 20:
+            versions[""] = 20  # the first for which ONNX Runtime has float64; it renames bilinear and bicubic
+            for mode in (attribute for attribute in message.attribute if attribute.name == "mode"):
+                mode.s = mode.s.removeprefix(b"bi")
         return cls(message.SerializeToString(), tuple(versions.items()))
 
 

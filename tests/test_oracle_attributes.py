@@ -1,0 +1,50 @@
+"""With any attributes, the oracle in float64 agrees with ONNX Runtime in float32."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+
+from tests.attribute_sweep import NODES
+from trtconform.reference.oracle.evaluate import evaluate
+
+DRAWS = 40
+
+
+def single_node(operator, opset, inputs, attributes, count):
+    """The model, and what to feed it."""
+    names = ["" if value is None else f"x{index}" for index, value in enumerate(inputs)]
+    feeds = {name: value for name, value in zip(names, inputs, strict=True) if name}
+    node = helper.make_node(operator, names, [f"y{index}" for index in range(count)], **attributes)
+    ports = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+        for name, value in feeds.items()
+    ]
+    results = [helper.make_tensor_value_info(name, helper.TensorProto.FLOAT, None) for name in node.output]
+    graph = helper.make_graph([node], operator, ports, results)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feeds
+
+
+def in_runtime(model, feeds):
+    """None for what ONNX Runtime refuses."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    except Exception:
+        return None
+
+
+@pytest.mark.parametrize("operator", NODES)
+def test_the_oracle_heeds_every_attribute(operator):
+    compared = 0
+    for seed in range(DRAWS):
+        model, feeds = single_node(operator, *NODES[operator](np.random.default_rng(seed)))
+        if (expected := in_runtime(model, feeds)) is None:
+            continue
+        compared += 1
+        where = f"seed {seed}: {helper.printable_node(model.graph.node[0])}"
+        for actual, wanted in zip(evaluate(model, feeds).values.values(), expected, strict=True):
+            assert actual.shape == wanted.shape, where
+            np.testing.assert_allclose(actual, wanted, rtol=2e-4, atol=2e-4, err_msg=where)
+    assert compared >= DRAWS // 4
