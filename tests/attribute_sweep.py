@@ -32,18 +32,17 @@ def window(rng, rank, **more):
     attributes = {"kernel_shape": kernel} | some(rng, strides=each(rng, rank, 1, 3), **more)
     if rng.random() < 0.3:
         attributes.pop("dilations", None)  # ONNX Runtime pads as if there were none
+        attributes["strides"] = np.minimum(attributes.get("strides", 1), kernel).tolist()  # or it pads by less than 0
         return attributes | {"auto_pad": pick(rng, "SAME_UPPER", "SAME_LOWER", "VALID")}
     return attributes | some(rng, pads=[int(rng.integers(size)) for size in kernel * 2])
 
 
 def average_pool(rng):
     rank = rng.integers(1, 4)
-    return (
-        19,
-        [image(rng, rank)],
-        window(rng, rank, dilations=each(rng, rank, 1, 2), ceil_mode=1, count_include_pad=1),
-        1,
-    )
+    attributes = window(rng, rank, dilations=each(rng, rank, 1, 2), ceil_mode=1)
+    if "auto_pad" not in attributes and rng.random() < 0.5:  # ONNX Runtime miscounts uneven pads
+        attributes |= {"count_include_pad": 1, "pads": [min(attributes["kernel_shape"]) - 1] * 2 * rank}
+    return 19, [image(rng, rank)], attributes, 1
 
 
 def lp_pool(rng):
@@ -77,6 +76,8 @@ def resize(rng):
         attributes |= some(rng, nearest_mode=pick(rng, "floor", "ceil", "round_prefer_ceil"))
     elif attributes["mode"] == "cubic":
         attributes |= some(rng, cubic_coeff_a=-0.5, exclude_outside=1)
+    if attributes["mode"] != "nearest" and attributes["coordinate_transformation_mode"] == "half_pixel":
+        attributes |= some(rng, antialias=1, exclude_outside=1)
     if rng.random() < 0.5:
         scales = [pick(rng, 0.25, 0.5, 0.7, 1, 1.5, 2, 2.3) for _ in range(rank)]
         return 19, [x, None, np.array([1, 1, *scales], np.float32)], attributes, 1
@@ -108,7 +109,9 @@ def recurrent(gates, states):
         attributes = {"hidden_size": hidden, "direction": direction}
         functions = {1: ["Relu"], 3: ["HardSigmoid", "Softsign"], 4: ["Sigmoid", "Relu", "Tanh"]}[gates]
         switch = {1: {}, 3: {"linear_before_reset": 1}, 4: {"input_forget": 1}}[gates]
-        attributes |= some(rng, clip=0.75, activations=functions * ways, **switch)
+        attributes |= some(rng, activations=functions * ways, **switch)
+        if gates < 4:  # ONNX Runtime does not clip an LSTM's cell
+            attributes |= some(rng, clip=0.75)
         return 14, inputs + [pick(rng, value, None) for value in optional], attributes, 1 + states
 
     return node

@@ -6,8 +6,10 @@ import torch
 from onnx import TensorProto, helper
 from torch.nn import functional
 
-from trtconform import GraphBuilder, Summation, seeded
+from trtconform import GraphBuilder, Precision, Summation, seeded
 from trtconform.errors import BuildError
+from trtconform.graph.loading import load_graph
+from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle.evaluate import evaluate
 
 EPSILON = float(np.float32(1e-5))
@@ -43,6 +45,17 @@ OPERATORS = {
         lambda x, w, b: functional.conv_transpose2d(x, w, b, (2, 3), (1, 0), (1, 2), 2, (1, 2)),
     ),
     "AveragePool": ([IMAGE], {"kernel_shape": [3, 3]}, lambda x: functional.avg_pool2d(x, 3, 1)),
+    "AveragePool that hangs over": (
+        [IMAGE],
+        {"kernel_shape": [3, 3], "strides": [2, 3], "pads": [1] * 4, "ceil_mode": 1, "count_include_pad": 1},
+        lambda x: functional.avg_pool2d(x, 3, (2, 3), 1, ceil_mode=True),
+    ),
+    "AveragePool of uneven pads": (
+        [IMAGE],
+        {"kernel_shape": [3, 2], "pads": [2, 0, 1, 1], "count_include_pad": 1},
+        lambda x: functional.avg_pool2d(functional.pad(x, (0, 1, 2, 1)), (3, 2), 1),
+    ),
+    "LRN": ([IMAGE], {"size": 3, "alpha": 0.5}, lambda x: functional.local_response_norm(x, 3, 0.5)),
     "GlobalAveragePool": ([IMAGE], {}, lambda x: x.mean((2, 3), keepdim=True)),
     "GlobalMaxPool": ([IMAGE], {}, lambda x: x.amax((2, 3), keepdim=True)),
     "Attention": ([IMAGE] * 3, {}, functional.scaled_dot_product_attention),
@@ -81,6 +94,49 @@ def test_resize_is_exact(mode):
     np.testing.assert_allclose(
         evaluate(op.model({"y": [1, 2, 7, 9]}), {"x": x}).values["y"], expected, atol=1e-12, rtol=0
     )
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_sequences_of_several_lengths_are_exact(kind):
+    torch.manual_seed(0)
+    layer, x, lengths = getattr(torch.nn, kind)(3, 5, bidirectional=True).double(), random("x", (4, 2, 3)), [4, 2]
+    order = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2]}[kind]
+
+    def weights(name):
+        ways = torch.stack([getattr(layer, f"{name}_l0{way}") for way in ("", "_reverse")]).detach()
+        return ways.unflatten(1, (-1, 5))[:, order].flatten(1, 2).numpy()
+
+    op = GraphBuilder(kind)
+    inputs = {"x": x, "w": weights("weight_ih"), "r": weights("weight_hh")}
+    inputs["b"] = np.concatenate([weights("bias_ih"), weights("bias_hh")], 1)
+    ports = [op.input(name, values.shape) for name, values in inputs.items()]
+    attributes = {"linear_before_reset": 1} if kind == "GRU" else {}
+    op(kind, *ports, np.int32(lengths), direction="bidirectional", hidden_size=5, name="y", **attributes)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.from_numpy(x), lengths)
+    expected = torch.nn.utils.rnn.pad_packed_sequence(layer(packed)[0])[0].detach().reshape(4, 2, 2, 5).swapaxes(1, 2)
+    np.testing.assert_allclose(evaluate(op.model({"y": [4, 2, 2, 5]}), inputs).values["y"], expected, 0, 1e-12)
+
+
+def clipped_lstm(op):
+    """Every gate is at its limit, and the cell is far beyond it."""
+    ones = np.ones((1, 4, 1), np.float32)
+    op("LSTM", op.input("x", [1, 1, 1]), ones, ones, "", "", "", 8 * ones[:, :1], hidden_size=1, clip=0.5, name="y")
+    return np.ones((1, 1, 1), np.float32), np.full((1, 1, 1, 1), np.tanh(0.5) / (1 + np.exp(-0.5)))
+
+
+def unevenly_padded_pool(op):
+    op("AveragePool", op.input("x", [1] * 4), kernel_shape=[2, 2], pads=[0, 0, 1, 1], count_include_pad=1, name="y")
+    return np.ones([1] * 4, np.float32), np.full([1] * 4, 0.25)
+
+
+@pytest.mark.parametrize("graph", [clipped_lstm, unevenly_padded_pool])
+def test_the_baseline_is_right_where_onnx_runtime_is_not(graph):
+    op = GraphBuilder("wrong")
+    x, expected = graph(op)
+    model = load_graph(op.model({"y": expected.shape}))
+    exact = evaluate(model, {"x": x})
+    np.testing.assert_allclose(exact.values["y"], expected, 1e-12)
+    np.testing.assert_allclose(Baseline(model, Precision.FP32).runs({"x": x}, exact).baseline["y"], expected, 1e-6)
 
 
 def body(nodes, inputs, outputs):
@@ -124,9 +180,9 @@ def test_casts_to_narrow_floats_do_not_round():
 def test_it_says_what_it_fell_back_to_and_how_long_the_sums_are():
     op = GraphBuilder("sums")
     convolved = op("Conv", op.input("x", IMAGE), np.ones(KERNEL))
-    op("ReduceSum", op("AveragePool", op("MatMul", convolved, np.ones((6, 5))), kernel_shape=[1, 1]), name="y")
+    op("ReduceSum", op("HardSigmoid", op("MatMul", convolved, np.ones((6, 5)))), name="y")
     result = evaluate(op.model({"y": [1] * 4}), {"x": np.ones(IMAGE)})
-    assert "onnx.reference for AveragePool" in result.description
+    assert "onnx.reference for HardSigmoid" in result.description
     assert result.summation == Summation(longest=240, longest_product=36, product_chain=42)
 
 

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from tests.attribute_sweep import NODES
+from attribute_sweep import NODES
 from trtconform.reference.oracle.evaluate import evaluate
 
 DRAWS = 40

@@ -15,7 +15,7 @@ from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.compare.budget import Budget, measure_budget
 from trtconform.compare.limits import ONE_ROUNDING, TANH_ERROR, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
 from trtconform.execution.world import World
-from trtconform.graph import quantized, saving
+from trtconform.graph import quantized, saving, walk
 from trtconform.graph.perturb import APPROXIMATED, OPERANDS, Perturber, Site
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
@@ -26,6 +26,7 @@ from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.devices import HOST, Device
 from trtconform.reference.oracle.evaluate import Evaluation
 from trtconform.reference.oracle.interpreter import Program, Run
+from trtconform.reference.oracle.overrides import wrong_in_runtime
 from trtconform.summation import Summation
 
 Arrays = dict[str, np.ndarray]
@@ -144,9 +145,10 @@ class Baseline:
         return Runs(plain, repeats, truncated, self._least_noise(compute, inputs, evaluation.values, small), device)
 
     def _computer(self, device: Device, evaluation: Evaluation, in_place: list[str]) -> Compute:
-        """On the host one session is the fastest, where it can hold all weights and attention's scores."""
+        """On the host one session is the fastest, where it is right and can hold all weights and attention's scores."""
         held = sum(tensor.nbytes for _, tensor in saving.weights(self._emulation))
-        if device is HOST and not evaluation.in_blocks and held <= resources.memory() // _SHARE_FOR_A_SESSION:
+        fits = not evaluation.in_blocks and held <= resources.memory() // _SHARE_FOR_A_SESSION
+        if device is HOST and fits and not any(map(wrong_in_runtime, walk.all_nodes(self._emulation.graph))):
             return self._engine.compute
         return lambda feeds: Run(self._program, device).outputs(feeds, self.signature.outputs, in_place=in_place)
 

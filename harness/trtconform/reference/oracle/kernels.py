@@ -17,7 +17,7 @@ from trtconform.plugins import catalog, reference
 from trtconform.plugins.plugin import field_values
 from trtconform.reference.oracle.attention import attention
 from trtconform.reference.oracle.devices import HOST
-from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES, override
+from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES, override, wrong_in_runtime
 from trtconform.reference.oracle.runners import RUNNERS, Form
 
 _BLAS_FROM = 1 << 16
@@ -129,7 +129,7 @@ class Kernel:
         self.source = "override"
         if self._wide and (function := override(operator, self._opset, inputs)):
             return function(*inputs, **self._attributes)
-        if operator in _QUANTIZERS or (operator == "LSTM" and "clip" in self._attributes):
+        if operator in _QUANTIZERS or wrong_in_runtime(self.node):
             return _in_float32(OVERRIDES[operator](*inputs, **self._attributes))
         if operator == "Constant" and "value" in self.node.attributes:
             return [self.node.attributes["value"].value.numpy()]
@@ -139,8 +139,9 @@ class Kernel:
             return [inputs[0].transpose(self._attributes.get("perm"))]
         if operator == "MatMul" and inputs[0].dtype.kind == "f" and inputs[0].size + inputs[1].size >= _BLAS_FROM:
             return [np.matmul(*inputs)]
-        if operator == "Attention" and max(self._named) < 3 and (self._wide or _scores(*inputs[:5]) > HOST.block):
-            self.source = "blocks"
+        if operator == "Attention" and max(self._named) < 3:
+            if _scores(*inputs[:5]) > HOST.block:
+                self.source = "blocks"
             return attention(*inputs, block=HOST.block, **self._attributes)
         return None
 

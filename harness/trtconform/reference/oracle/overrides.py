@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import scipy
 
 from trtconform.reference.oracle.convolution import conv, conv_transpose
@@ -130,6 +131,14 @@ def override(operator: str, opset: int, inputs: Sequence[Any]) -> Override | Non
     if operator == "Hardmax" and opset < 13:
         return _flat_hardmax
     return OVERRIDES.get(operator)
+
+
+def wrong_in_runtime(node: ir.Node) -> bool:
+    """Whether the baseline needs the override too. ONNX Runtime miscounts uneven pads, and clips no LSTM's cell."""
+    operator, given = "" if node.domain else node.op_type, node.attributes
+    if operator == "AveragePool" and given.get_int("count_include_pad"):
+        return len(set(given.get_ints("pads", ()))) > 1 or given.get_string("auto_pad", "").startswith("SAME")
+    return operator == "LSTM" and "clip" in given
 
 
 REFERENCE_ONLY = frozenset({"Attention"})
