@@ -39,9 +39,7 @@ def window(rng, rank, **more):
 
 def average_pool(rng):
     rank = rng.integers(1, 4)
-    attributes = window(rng, rank, dilations=each(rng, rank, 1, 2), ceil_mode=1)
-    if "auto_pad" not in attributes and rng.random() < 0.5:  # ONNX Runtime miscounts uneven pads
-        attributes |= {"count_include_pad": 1, "pads": [min(attributes["kernel_shape"]) - 1] * 2 * rank}
+    attributes = window(rng, rank, dilations=each(rng, rank, 1, 2), ceil_mode=1, count_include_pad=1)
     return 19, [image(rng, rank)], attributes, 1
 
 

@@ -22,6 +22,7 @@ from trtconform.reference.oracle.attention import attention
 from trtconform.reference.oracle.blocks import keeps_rows_apart
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.kernels import Kernel
+from trtconform.reference.oracle.runners import in_reference
 
 PLACES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 UNARY = """Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sin Sqrt Tanh IsNaN Swish HardSwish
@@ -180,9 +181,7 @@ def test_the_attention_operator_is_the_same_in_blocks(block):
         inputs, attributes = attention_form(np.random.default_rng(seed))
         if len(inputs) == 4 and seed % 2:
             inputs += [None, None, np.array([2, 1])]
-        kernel = kernel_for("Attention", inputs, attributes)
-        (expected,) = kernel.run(inputs)
-        assert kernel.source == "onnx.reference"
+        (expected,) = in_reference(kernel_for("Attention", inputs, attributes).form, inputs)
         np.testing.assert_allclose(attention(*inputs, block=block, **attributes)[0], expected, 1e-12, 1e-12)
 
 

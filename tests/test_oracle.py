@@ -6,10 +6,8 @@ import torch
 from onnx import TensorProto, helper
 from torch.nn import functional
 
-from trtconform import GraphBuilder, Precision, Summation, seeded
+from trtconform import GraphBuilder, Summation, seeded
 from trtconform.errors import BuildError
-from trtconform.graph.loading import load_graph
-from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle.evaluate import evaluate
 
 EPSILON = float(np.float32(1e-5))
@@ -115,28 +113,6 @@ def test_sequences_of_several_lengths_are_exact(kind):
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.from_numpy(x), lengths)
     expected = torch.nn.utils.rnn.pad_packed_sequence(layer(packed)[0])[0].detach().reshape(4, 2, 2, 5).swapaxes(1, 2)
     np.testing.assert_allclose(evaluate(op.model({"y": [4, 2, 2, 5]}), inputs).values["y"], expected, 0, 1e-12)
-
-
-def clipped_lstm(op):
-    """Every gate is at its limit, and the cell is far beyond it."""
-    ones = np.ones((1, 4, 1), np.float32)
-    op("LSTM", op.input("x", [1, 1, 1]), ones, ones, "", "", "", 8 * ones[:, :1], hidden_size=1, clip=0.5, name="y")
-    return np.ones((1, 1, 1), np.float32), np.full((1, 1, 1, 1), np.tanh(0.5) / (1 + np.exp(-0.5)))
-
-
-def unevenly_padded_pool(op):
-    op("AveragePool", op.input("x", [1] * 4), kernel_shape=[2, 2], pads=[0, 0, 1, 1], count_include_pad=1, name="y")
-    return np.ones([1] * 4, np.float32), np.full([1] * 4, 0.25)
-
-
-@pytest.mark.parametrize("graph", [clipped_lstm, unevenly_padded_pool])
-def test_the_baseline_is_right_where_onnx_runtime_is_not(graph):
-    op = GraphBuilder("wrong")
-    x, expected = graph(op)
-    model = load_graph(op.model({"y": expected.shape}))
-    exact = evaluate(model, {"x": x})
-    np.testing.assert_allclose(exact.values["y"], expected, 1e-12)
-    np.testing.assert_allclose(Baseline(model, Precision.FP32).runs({"x": x}, exact).baseline["y"], expected, 1e-6)
 
 
 def body(nodes, inputs, outputs):

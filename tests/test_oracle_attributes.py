@@ -3,9 +3,12 @@
 import numpy as np
 import onnxruntime
 import pytest
+from attribute_sweep import NODES
 from onnx import helper
 
-from attribute_sweep import NODES
+from trtconform import GraphBuilder, Precision
+from trtconform.graph.loading import load_graph
+from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle.evaluate import evaluate
 
 DRAWS = 40
@@ -48,3 +51,25 @@ def test_the_oracle_heeds_every_attribute(operator):
             assert actual.shape == wanted.shape, where
             np.testing.assert_allclose(actual, wanted, rtol=2e-4, atol=2e-4, err_msg=where)
     assert compared >= DRAWS // 4
+
+
+def clipped_lstm(op):
+    """Every gate is at its limit, and the cell is far beyond it."""
+    ones = np.ones((1, 4, 1), np.float32)
+    op("LSTM", op.input("x", [1, 1, 1]), ones, ones, "", "", "", 8 * ones[:, :1], hidden_size=1, clip=0.5, name="y")
+    return np.ones((1, 1, 1), np.float32), np.full((1, 1, 1, 1), np.tanh(0.5) / (1 + np.exp(-0.5)))
+
+
+def unevenly_padded_pool(op):
+    op("AveragePool", op.input("x", [1] * 4), kernel_shape=[2, 1], pads=[0, 0, 1, 0], count_include_pad=1, name="y")
+    return np.ones([1] * 4, np.float32), np.full([1] * 4, 0.5)
+
+
+@pytest.mark.parametrize("graph", [clipped_lstm, unevenly_padded_pool])
+def test_the_baseline_is_right_where_onnx_runtime_is_not(graph):
+    op = GraphBuilder("wrong", opset=19)
+    x, expected = graph(op)
+    model = load_graph(op.model({"y": expected.shape}))
+    exact = evaluate(model, {"x": x})
+    np.testing.assert_allclose(exact.values["y"], expected, 1e-12)
+    np.testing.assert_allclose(Baseline(model, Precision.FP32).runs({"x": x}, exact).baseline["y"], expected, 1e-6)

@@ -134,7 +134,7 @@ def override(operator: str, opset: int, inputs: Sequence[Any]) -> Override | Non
 
 
 def wrong_in_runtime(node: ir.Node) -> bool:
-    """Whether the baseline needs the override too. ONNX Runtime miscounts uneven pads, and clips no LSTM's cell."""
+    """Whether the baseline needs the override too. ONNX Runtime clips no LSTM's cell; 1.23 miscounts uneven pads."""
     operator, given = "" if node.domain else node.op_type, node.attributes
     if operator == "AveragePool" and given.get_int("count_include_pad"):
         return len(set(given.get_ints("pads", ()))) > 1 or given.get_string("auto_pad", "").startswith("SAME")

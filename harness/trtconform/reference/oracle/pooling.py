@@ -45,16 +45,16 @@ def _sums(
     if x.ndim != rank + 2:
         raise ValueError(f"a kernel of shape {kernel_shape} does not fit an input of shape {shape}")
     margins = padding(shape[2:], kernel_shape, auto_pad, dilations, pads, strides)
-    settings = zip(kernel_shape, strides or [1] * rank, dilations or [1] * rank, *margins, strict=True)
-    for axis, (taps, step, spacing, before, after) in enumerate(settings, 2):
-        room = before + shape[axis] + after - (taps - 1) * spacing - 1
+    x = np.pad(x, [(0, 0), (0, 0), *zip(*margins, strict=True)], constant_values=fill)
+    settings = zip(kernel_shape, strides or [1] * rank, dilations or [1] * rank, margins[0], strict=True)
+    for axis, (taps, step, spacing, before) in enumerate(settings, 2):
+        room = x.shape[axis] - (taps - 1) * spacing - 1
         last = room // step * step
         if ceil_mode and last < room and last + step < before + shape[axis]:  # no window starts in the padding behind
             last += step
         if last < 0:
             raise ValueError(f"a kernel of shape {kernel_shape} does not fit an input of shape {shape}")
-        padded = np.pad(x, [(0, 0)] * axis + [(before, after)] + [(0, 0)] * (rank + 1 - axis), constant_values=fill)
-        x = np.zeros((*x.shape[:axis], last // step + 1, *x.shape[axis + 1 :]), x.dtype)
+        padded, x = x, np.zeros((*x.shape[:axis], last // step + 1, *x.shape[axis + 1 :]), x.dtype)
         for start in range(0, taps * spacing, spacing):
             tap = padded.swapaxes(0, axis)[start : start + last + 1 : step]
             x.swapaxes(0, axis)[: len(tap)] += tap
