@@ -37,7 +37,7 @@ def _activations(
         if name.lower() not in _ACTIVATIONS:
             raise ValueError(f"ONNX has no activation {name!r}")
         function, defaults = _ACTIVATIONS[name.lower()]
-        bound = functools.partial(function, *map(next, given, np.float32(defaults).tolist()))
+        bound = functools.partial(function, *map(next, given, np.array(defaults, np.float32).tolist()))
         yield bound if clip is None else functools.partial(_clipped, bound, clip)
 
 
