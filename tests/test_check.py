@@ -53,6 +53,24 @@ def test_an_overflow_fails_and_triage_names_what_mends_it(command, tmp_path):
     assert command("check", model, "--precision", "fp16", "--no-build", *keep)[0] == 0
 
 
+def test_a_graph_that_fp32_cannot_hold_is_not_told_to_use_fp32(command):
+    op = GraphBuilder("phase")
+    op("Sin", op("Mul", op.input("x", [64]), 1234567.0), name="y")
+    onnx.save(op.model({"y": [64]}), "phase.onnx")
+    code, said = command("check", "phase.onnx", "--precision", "fp32", "--no-build")
+    assert code == 1 and "node 'y' (Sin)" in said and "No precision is wider" in said
+
+
+@pytest.mark.skipif(machine.tensorrt_module() != "tensorrt_rtx", reason="needs TensorRT-RTX, which has no NonZero")
+def test_a_refusal_in_every_precision_is_said_once(command):
+    op = GraphBuilder("places")
+    op("NonZero", op.input("x", [8]), name="y")
+    onnx.save(op.model({"y": [1, "n"]}, {"y": np.int64}), "places.onnx")
+    code, said = command("check", "places.onnx", "--backend", "cpu")
+    assert code == 1 and said.count("parser refused") == 1 and "--keep-fp32" not in said
+    assert "End the graph before that node" in said
+
+
 def test_outputs_made_elsewhere_are_judged_in_the_type_that_they_come_in(command, tmp_path):
     model, x = zoo.saved(zoo.mlp(), tmp_path), seeded.normal("x", (5, 32))
     np.save("x.npy", x)

@@ -232,6 +232,17 @@ def test_an_engine_is_not_blamed_for_the_near_ties_of_an_earlier_selection():
     assert "near ties at node 'top' (TopK)" in str(verdict)
 
 
+def test_a_rounded_length_that_tips_is_not_called_wrong():
+    op = GraphBuilder("duration")
+    x = op.input("x", [1])
+    op("Expand", x, op("Cast", op("Ceil", op("Mul", x, 3.001), name="frames"), to=TensorProto.INT64), name="y")
+    model, one = op.model({"y": ["n"]}), {"x": np.ones(1, np.float32)}
+    (tipped,) = judge(model, one, on_cpu(model, one, "bf16"), "bf16").outputs
+    assert tipped.unstable and "near ties at node 'frames' (Ceil)" in " ".join(tipped.problems)
+    (short,) = judge(model, one, {"y": np.ones(3, np.float32)}, "fp32").outputs  # in fp32 it is no near tie
+    assert short.status == Status.WRONG_SHAPE and not short.unstable
+
+
 def crowded_head(count):
     """A detector's head, of whose 4,800 scores all may cross the cut."""
     op, logits = after_logits()

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from trtconform import GraphBuilder, Summation, seeded
 from trtconform.errors import BuildError
-from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.reference.oracle.evaluate import Oracle, evaluate
 
 EPSILON = float(np.float32(1e-5))
 IMAGE, KERNEL, FOUR, EIGHT = (2, 4, 8, 8), (4, 4, 3, 3), (4,), (8,)
@@ -84,14 +84,25 @@ def test_operators_are_exact(name):
     assert result.inexact == ()
 
 
+@pytest.mark.parametrize("corners", [False, True])
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
-def test_resize_is_exact(mode):
-    op, x = GraphBuilder("resize"), random("x", (1, 2, 5, 5))
-    op("Resize", op.input("x", x.shape), "", "", [1, 2, 7, 9], mode=mode, name="y")
-    expected = functional.interpolate(torch.from_numpy(x), (7, 9), mode=f"bi{mode}").numpy()
-    np.testing.assert_allclose(
-        evaluate(op.model({"y": [1, 2, 7, 9]}), {"x": x}).values["y"], expected, atol=1e-12, rtol=0
-    )
+def test_resize_is_exact(mode, corners):
+    op, where = GraphBuilder("resize"), "align_corners" if corners else "half_pixel"
+    ports = op.input("x", [1, 2, "h", "w"]), "", "", op.input("sizes", [4], np.int64)
+    op("Resize", *ports, mode=mode, coordinate_transformation_mode=where, name="y")
+    oracle = Oracle(op.model({"y": [1, 2, "H", "W"]}))
+    for height, width, *sizes in np.random.default_rng(0).integers(2, 40, (60, 4)).tolist():
+        x = random("x", (1, 2, height, width))
+        expected = functional.interpolate(torch.from_numpy(x), sizes, mode=f"bi{mode}", align_corners=corners)
+        found = oracle.evaluate({"x": x, "sizes": np.array([1, 2, *sizes])}).values["y"]
+        np.testing.assert_allclose(found, expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize(("size", "scale", "count"), [(10, 0.7, 7), (10, 2.3, 23), (100, 0.29, 29), (5, 0.5, 2)])
+def test_a_scale_gives_the_size_that_tensorrt_gives(size, scale, count):
+    op = GraphBuilder("resize")
+    op("Resize", op.input("x", [size]), "", np.float32([scale]), name="y")
+    assert evaluate(op.model({"y": ["n"]}), {"x": np.ones(size)}).values["y"].shape == (count,)
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])

@@ -62,8 +62,12 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
         results.tests = [_entry(model, test, None, options) for test in tests]
         views.publish(results, folder)
         codes = set()
+        refused = set()
         for index, test in enumerate(tests):
-            result, code = _run(runners[test.backend], model, test, options)
+            in_fp32 = test._replace(precision=Precision.FP32)
+            result, code = _run(runners[test.backend], model, test, options, refused_in_fp32=in_fp32 in refused)
+            if result.status == Status.UNSUPPORTED:
+                refused.add(test)
             results.tests[index] = _entry(model, test, result, options)
             codes.add(code)
     results.finished = True
@@ -91,7 +95,9 @@ def _tests(model: LoadedModel, backend: str, *, builds: bool) -> list[_Test]:
     ]
 
 
-def _run(runner: Runner, model: LoadedModel, test: _Test, options: argparse.Namespace) -> tuple[CaseResult, int]:
+def _run(
+    runner: Runner, model: LoadedModel, test: _Test, options: argparse.Namespace, *, refused_in_fp32: bool
+) -> tuple[CaseResult, int]:
     """The result, and its exit code."""
     case = model.case(test.precision, own_goldens=True)
     try:
@@ -99,7 +105,7 @@ def _run(runner: Runner, model: LoadedModel, test: _Test, options: argparse.Name
     except TrtconformError as error:
         result = CaseResult(0, test.ranks, case.name, test.precision, test.backend, error=Error.of(error))
         return result, 2 if isinstance(error, _BAD_INPUT) else 1
-    if result.error and (hint := fp32_hint(case, test.precision, result)):
+    if result.error and not refused_in_fp32 and (hint := fp32_hint(case, test.precision, result)):
         result.error = Error(result.error.kind, result.error.failure, f"{result.message}\n{hint}")
     if result.error and result.failed and options.triage and result.status != Status.EXCESSIVE_LOSS:
         backend = "tensorrt" if test.backend == "tensorrt" else "cpu"

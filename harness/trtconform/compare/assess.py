@@ -83,7 +83,7 @@ def _unless_selection_is_open(verdict: OutputVerdict, expectation: Expectation) 
         return verdict
     reason = (
         f"cannot be judged: in {expectation.precision}, near ties at {expected.open_selection} may change what later "
-        "nodes select. Keep what it ranks in fp32, or end the graph there. Against the oracle's selection it"
+        "nodes select, or their shapes. Keep what it reads in fp32, or end the graph there. Against the oracle it"
     )
     return dataclasses.replace(verdict, problems=(reason, *verdict.problems), unstable=True)
 

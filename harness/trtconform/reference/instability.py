@@ -44,8 +44,7 @@ def symptom(budget: Budget, precision: Precision) -> str | None:
 def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision) -> str:
     """The first input, constant or node at which the baseline leaves the oracle."""
     precision = precision.compute
-    hint = " --keep-fp32 auto finds the nodes." if precision.dtype.itemsize == 2 else ""
-    remedy = f"Keep it in fp32, or use a wider precision.{hint}"
+    remedy = _remedy(precision, "it")
     for name, values in inputs.items():
         if (
             tensors.is_float(values.dtype)
@@ -75,7 +74,7 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
         returned = (filled[name] for name in map(walk.name_of, model.graph.outputs) if name in filled)
         if constant := next(returned, None):
             return f"Constant {constant!r} is too large for {precision}, and reaches an output. {remedy}"
-        return f"Keep its sensitive nodes in fp32, or use a wider precision.{hint}"
+        return _remedy(precision, "its sensitive nodes")
 
     def faulty(node: ir.Node) -> list[str]:
         return [name for name in map(walk.name_of, node.outputs) if name in wrong]
@@ -95,6 +94,14 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     largest = max((largest_of.get(name, 0) for name in map(walk.name_of, walk.reads(first))), default=0)
     source = f" It reads values of up to {largest:.3g}." if first in overflowing and largest else ""
     return f"The first to go wrong is {where}, whose result {wrong[faulty(first)[0]].text}.{source} {remedy}"
+
+
+def _remedy(precision: Precision, what: str) -> str:
+    if precision == Precision.FP32:
+        return "No precision is wider: end the graph where it is still stable, or give the output a tolerance."
+    if precision == Precision.TF32:
+        return "Use fp32."
+    return f"Keep {what} in fp32, or use a wider precision. --keep-fp32 auto finds the nodes."
 
 
 def _mask_fills(

@@ -26,7 +26,7 @@ def fp32_hint(case: Case, precision: Precision, result: CaseResult) -> str | Non
     if precision not in (Precision.FP16, Precision.BF16) or AUTO in case.keep_fp32 or case.engine:
         return None
     if result.status == Status.UNSUPPORTED:
-        return f"If TensorRT takes the graph in fp32 and not in {precision}, --keep-fp32 auto finds the nodes to keep."
+        return "If TensorRT takes the graph in fp32, --keep-fp32 auto finds the nodes to keep."
     if result.layers and result.layers.first_overflow:
         return "--keep-fp32 auto finds the nodes whose values do not fit."
     return None

@@ -70,6 +70,8 @@ class Draft:
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
         lines = dict.fromkeys(f"  node {each.node_name()!r} ({each.node_operator()}): {each.desc()}" for each in errors)
         hint = [f"If a node is a plugin, load its module or library. {registry.listing()}"] if plugins else []
+        if not plugins and any("plugin registry" in line for line in lines):
+            hint = [f"This {compat.NAME} lacks the plugin that its parser needs there. End the graph before that node."]
         raise BuildError(explain("\n".join([f"{compat.NAME}'s parser refused the graph:", *lines, *hint])))
 
 

@@ -25,6 +25,7 @@ from trtconform.reference.tipping.steering import Compute, Lean
 Arrays = dict[str, np.ndarray]
 
 _SELECTIONS = LISTS | {"TopK"}
+_ROUNDINGS = ("Cast", "Floor", "Ceil", "Round")
 _MAKE_SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceErase"}
 _MOST_LEANS = 33
 _MOST_RUNS_OF_A_POOL = 16
@@ -103,7 +104,7 @@ class Outcomes:
     doubtful: list[ir.Value] = dataclasses.field(default_factory=list)
     """The rounded tensors whose bounds let a decision tip."""
     unlisted: dict[str, str] = dataclasses.field(default_factory=dict)
-    """For an output that may rightly be yet otherwise: the selection that makes it so."""
+    """For an output that may rightly be yet otherwise: the decision that makes it so."""
 
 
 class Tipping:
@@ -140,10 +141,22 @@ class Tipping:
             if selections := [node for node in self._seen if node in reached]:
                 others = any(node.op_type not in _SELECTIONS for node in doubtful)
                 self._add_records(selections[-1], [None, *leans] if others else [None], found)
-            if names := [name for name in map(walk.name_of, self._graph.tail.outputs) if name not in found.records]:
-                self._add_alternatives(names, leans, found)
+            names = [name for name in map(walk.name_of, self._graph.tail.outputs) if name not in found.records]
+            runs = [self._run(lean) for lean in leans if names]
+            if names:
+                self._add_alternatives(names, runs, found)
             self._add_unlisted(selections, found)
+            self._add_resized(names, runs, doubtful, found)
         return found
+
+    def _add_resized(
+        self, names: Sequence[str], runs: Sequence[Arrays], doubtful: Sequence[ir.Node], found: Outcomes
+    ) -> None:
+        """A tip may change an output's shape, as a rounded duration does in speech synthesis."""
+        resized = {name for run in runs for name in names if name in run and run[name].shape != self._exact[name].shape}
+        for node in sorted(doubtful, key=lambda node: node.op_type not in _ROUNDINGS) if resized else ():
+            for name in resized.intersection(map(walk.name_of, Tail.after(self._graph.model, [node]).outputs)):
+                found.unlisted.setdefault(name, walk.describe(node))
 
     def _add_unlisted(self, selections: Sequence[ir.Node], found: Outcomes) -> None:
         """Only the last selection is matched by its records, and a list cannot be put together from alternatives."""
@@ -184,7 +197,7 @@ class Tipping:
             widest = float(self._bounds[node][0].margin.max(initial=0))
             if node.op_type == "QuantizeLinear":
                 margin = max(margin, widest / self._exact[walk.name_of(node.inputs[1])].min())
-            elif node.op_type in ("Cast", "Floor", "Ceil", "Round"):
+            elif node.op_type in _ROUNDINGS:
                 margin = max(margin, widest)
         return 2 * math.ceil(min(margin, _MOST_LEANS)) + 1
 
@@ -251,9 +264,8 @@ class Tipping:
         bounds = [old.moved_to(new, in_place=in_place) for old, new in zip(self._bounds[node], inputs, strict=False)]
         return steering.decide(node, inputs, bounds, lean, compute)
 
-    def _add_alternatives(self, names: Sequence[str], leans: Sequence[Lean], found: Outcomes) -> None:
+    def _add_alternatives(self, names: Sequence[str], runs: Sequence[Arrays], found: Outcomes) -> None:
         """If random tips give only values that the leans gave, each element has few outcomes, and these are all."""
-        runs = [self._run(lean) for lean in leans]
         draws = [self._run(Lean(seed=f"draw/{draw}")) for draw in range(_DRAWS)]
         for name in names:
             exact = self._exact[name]
@@ -263,7 +275,7 @@ class Tipping:
             if not listed and not drawn:
                 continue
             if all(np.any([_same(draw, other) for other in (exact, *listed)], 0).all() for draw in drawn):
-                found.alternatives[name] = Alternatives(np.array(listed or drawn), self._steps() > len(leans))
+                found.alternatives[name] = Alternatives(np.array(listed or drawn), self._steps() > len(runs))
             elif tensors.is_float(exact.dtype):
                 found.spread[name] = np.nan_to_num(np.abs(np.array([*listed, *drawn]) - exact), posinf=0.0).max(0)
             else:
