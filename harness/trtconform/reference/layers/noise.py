@@ -62,6 +62,8 @@ class _Call:
         return self.operator(*(changed.get(index, value) for index, value in enumerate(self.values)))
 
     def terms(self) -> int:
+        if self.operator.kind in CONTROL_FLOW:
+            return self.operator.inner_terms
         return reduction_length(self.operator.node, self.values, self.result)
 
 
@@ -459,6 +461,8 @@ def _sampled(call: _Call) -> list[Any]:
     varied = {index: np.hypot(call.noise(index), call.rounding * call.values[index]) for index in floats[:1]}
     if call.operator.kind in PRODUCTS | CONTROL_FLOW:
         rounding = max(call.rounding, _TF32_ROUNDING * call.tf32)
+        if call.operator.kind in CONTROL_FLOW:  # a running sum inside errs in proportion to its terms, which may cancel
+            rounding = math.sqrt(rounding**2 + _accumulation(call, call.terms()))
         varied = {index: np.hypot(call.noise(index), rounding * call.values[index]) for index in floats}
     varied = {index: call.noises[index] for index in call.noisy} | varied
     if not all(is_continuous(call.values[index]) for index in varied):
@@ -485,11 +489,12 @@ def _inner_roundings(call: _Call) -> float:
     """Those that an operator makes on its way, beyond a few."""
     if call.operator.kind in CONTROL_FLOW:
         nodes = sum(len(list(walk.all_nodes(graph))) for graph in walk.subgraphs(call.operator.node))
+        truncation = (_TRUNCATION_PER_TERM * call.terms() / call.rounding) ** 2 * call.arithmetic.truncating_accumulator
         if call.operator.kind == "If":
-            return nodes
+            return nodes + truncation
         first = call.values[0]
         trips = first.item() if call.operator.kind == "Loop" and first.dtype == np.int64 else 64
-        return nodes * min(trips, 1024)
+        return nodes * min(trips, 1024) + truncation
     if call.operator.kind in ("Resize", "GridSample", "RoiAlign", "DFT", "STFT"):  # positions are floats
         return (FP32_ROUNDING * max(call.values[0].shape) / call.rounding) ** 2
     return 0

@@ -51,6 +51,8 @@ class Operator:
         self.dtypes = [types.get(value) for value in self.outputs]
         self.rounding = rounding_of(self.dtypes[0])
         self.input_rounding = rounding_of(next((types.get(value) for value in self.inputs if value), None))
+        self.inner_terms = 1
+        """Of an If, Loop or Scan: the terms of the longest sum in its last run."""
         self._model = model
         self._kernel = Kernel(node, model.opset_imports)
 
@@ -71,5 +73,6 @@ class Operator:
         alone = extract(self._model, [self.node], self.outputs, types)
         for value in alone.graph.outputs:
             value.type = value.type or ir.TensorType(ir.DataType.DOUBLE)
-        results = evaluate(alone, {walk.name_of(value): array for value, array in fed.items()}).values
-        return [results[walk.name_of(value)] for value in self.outputs]
+        evaluation = evaluate(alone, {walk.name_of(value): array for value, array in fed.items()})
+        self.inner_terms = evaluation.summation.longest
+        return [evaluation.values[walk.name_of(value)] for value in self.outputs]
