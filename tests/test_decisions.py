@@ -243,6 +243,17 @@ def test_a_rounded_length_that_tips_is_not_called_wrong():
     assert short.status == Status.WRONG_SHAPE and not short.unstable
 
 
+def test_a_tip_after_which_the_graph_cannot_be_run_leaves_the_output_open():
+    op = GraphBuilder("duration")
+    x = op.input("x", [1])
+    frames = op("Cast", op("Ceil", op("Mul", x, 3.001), name="frames"), to=TensorProto.INT64)
+    op("Reshape", op("Expand", x, frames), [2, -1], name="y")
+    model, one = op.model({"y": [2, "n"]}), {"x": np.ones(1, np.float32)}
+    assert judge(model, one, {"y": np.ones((2, 2), np.float32)}, "bf16")
+    (short,) = judge(model, one, {"y": np.ones((2, 1), np.float32)}, "bf16").outputs
+    assert short.unstable and "near ties at node 'frames' (Ceil)" in " ".join(short.problems)
+
+
 def crowded_head(count):
     """A detector's head, of whose 4,800 scores all may cross the cut."""
     op, logits = after_logits()

@@ -12,11 +12,12 @@ import runs
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto, helper
 
 import trtconform
 from trtconform import Case, CaseResult, GraphBuilder, Precision, Sample, Status, Tolerance, retype, seeded
 from trtconform._util.cache import Cache
-from trtconform.arithmetic import TENSOR_CORES
+from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.backends import choice
 from trtconform.backends.base import BuildOptions, KernelTrace, Trace
 from trtconform.backends.cpu.backend import CpuBackend
@@ -75,6 +76,20 @@ def test_honest_layers_pass_and_a_wrong_node_is_named(precision):
     assert [step.nodes for step in verdict.layers.steps if step.status == "wrong"] == [("k1",)]
     assert str(verdict).startswith("the engine is wrong, and the first wrong step is")
     assert "'k1' (MatMul)" in str(verdict)
+
+
+def test_a_long_sum_inside_an_if_is_allowed_its_roundings():
+    op, taps = GraphBuilder("filter"), seeded.normal("taps", (1, 1, 1000))
+    op.input("x", [1, 1, 1500])
+    op.input("taps", taps.shape)
+    result = [helper.make_tensor_value_info("r", TensorProto.FLOAT, None)]
+    branch = helper.make_graph([helper.make_node("Conv", ["x", "taps"], ["r"])], "branch", [], result)
+    op("If", op.input("flag", [], bool), then_branch=branch, else_branch=branch, name="y")
+    inputs = {"x": seeded.normal("x", (1, 1, 1500)), "taps": taps, "flag": np.array(True)}
+    in_sequence = (np.lib.stride_tricks.sliding_window_view(inputs["x"], 1000, 2) * taps).cumsum(-1)[..., -1]
+    graph = StepGraph(load_graph(op.model({"y": [1, 1, 501]})), Precision.FP32, Arithmetic.ieee())
+    assert not judge_named(graph, inputs, {"y": in_sequence}).first_wrong
+    assert judge_named(graph, inputs, {"y": in_sequence + np.float32(0.001)}).first_wrong
 
 
 def test_half_precision_inside_an_fp32_engine_is_a_wrong_step():

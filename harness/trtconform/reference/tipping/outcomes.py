@@ -152,8 +152,11 @@ class Tipping:
     def _add_resized(
         self, names: Sequence[str], runs: Sequence[Arrays], doubtful: Sequence[ir.Node], found: Outcomes
     ) -> None:
-        """A tip may change an output's shape, as a rounded duration does in speech synthesis."""
-        resized = {name for run in runs for name in names if name in run and run[name].shape != self._exact[name].shape}
+        """A tip may change an output's shape, as a rounded duration does in speech synthesis.
+
+        If the tail cannot be run after a tip, nothing is known of that outcome.
+        """
+        resized = {name for run in runs for name in names if not run or run[name].shape != self._exact[name].shape}
         for node in sorted(doubtful, key=lambda node: node.op_type not in _ROUNDINGS) if resized else ():
             for name in resized.intersection(map(walk.name_of, Tail.after(self._graph.model, [node]).outputs)):
                 found.unlisted.setdefault(name, walk.describe(node))
