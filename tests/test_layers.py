@@ -79,17 +79,17 @@ def test_honest_layers_pass_and_a_wrong_node_is_named(precision):
 
 
 def test_a_long_sum_inside_an_if_is_allowed_its_roundings():
-    op, taps = GraphBuilder("filter"), seeded.normal("taps", (1, 1, 1000))
-    op.input("x", [1, 1, 1500])
+    op, taps = GraphBuilder("filter"), seeded.normal("taps", (1, 1, 16000))
+    op.input("x", [1, 1, 16500])
     op.input("taps", taps.shape)
     result = [helper.make_tensor_value_info("r", TensorProto.FLOAT, None)]
     branch = helper.make_graph([helper.make_node("Conv", ["x", "taps"], ["r"])], "branch", [], result)
     op("If", op.input("flag", [], bool), then_branch=branch, else_branch=branch, name="y")
-    inputs = {"x": seeded.normal("x", (1, 1, 1500)), "taps": taps, "flag": np.array(True)}
-    in_sequence = (np.lib.stride_tricks.sliding_window_view(inputs["x"], 1000, 2) * taps).cumsum(-1)[..., -1]
+    inputs = {"x": seeded.normal("x", (1, 1, 16500)), "taps": taps, "flag": np.array(True)}
+    in_sequence = (np.lib.stride_tricks.sliding_window_view(inputs["x"], 16000, 2) * taps).cumsum(-1)[..., -1]
     graph = StepGraph(load_graph(op.model({"y": [1, 1, 501]})), Precision.FP32, Arithmetic.ieee())
     assert not judge_named(graph, inputs, {"y": in_sequence}).first_wrong
-    assert judge_named(graph, inputs, {"y": in_sequence + np.float32(0.001)}).first_wrong
+    assert judge_named(graph, inputs, {"y": in_sequence + np.float32(0.02)}).first_wrong
 
 
 def test_half_precision_inside_an_fp32_engine_is_a_wrong_step():
