@@ -1,13 +1,13 @@
 """With any attributes, the oracle in float64 agrees with ONNX Runtime in float32."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from attribute_sweep import NODES
 from onnx import helper
 
 from trtconform import GraphBuilder, Precision
 from trtconform.graph.loading import load_graph
+from trtconform.graph.runtime import open_session
 from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle.evaluate import evaluate
 
@@ -25,15 +25,13 @@ def single_node(operator, opset, inputs, attributes, count):
     ]
     results = [helper.make_tensor_value_info(name, helper.TensorProto.FLOAT, None) for name in node.output]
     graph = helper.make_graph([node], operator, ports, results)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feeds
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]), feeds
 
 
 def in_runtime(model, feeds):
     """None for what ONNX Runtime refuses."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+        return open_session(model).run(None, feeds)
     except Exception:
         return None
 

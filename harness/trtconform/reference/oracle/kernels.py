@@ -93,7 +93,7 @@ class Kernel:
 
         attributes = self._attributes | {"num_outputs": self._count} if self._operator == "Split" else self._attributes
         try:
-            results = torch_ops.run(self._operator, self._opsets.get("") or self._opsets["ai.onnx"], inputs, attributes)
+            results = torch_ops.run(self._operator, self._opset, inputs, attributes)
             named = [results[index] for index in self._named]
         except torch.OutOfMemoryError:
             raise

@@ -142,8 +142,9 @@ class Tipping:
                 others = any(node.op_type not in _SELECTIONS for node in doubtful)
                 self._add_records(selections[-1], [None, *leans] if others else [None], found)
             names = [name for name in map(walk.name_of, self._graph.tail.outputs) if name not in found.records]
-            runs = [self._run(lean) for lean in leans if names]
+            runs = []
             if names:
+                runs = [self._run(lean) for lean in leans]
                 self._add_alternatives(names, runs, found)
             self._add_unlisted(selections, found)
             self._add_resized(names, runs, doubtful, found)
