@@ -82,9 +82,25 @@ def trained(repository, kind, inputs=None, **more):
     return Architecture(make, inputs or prose, dynamo=True, trained=True)
 
 
+class BestBoxes(torch.nn.Module):
+    """A trained DETR with the TopK that it is deployed with. Each row of the output is a box and its score."""
+
+    def __init__(self, repository):
+        super().__init__()
+        self.detector = transformers.AutoModelForObjectDetection.from_pretrained(repository, attn_implementation="eager")
+
+    def forward(self, x):
+        found = self.detector(pixel_values=x)
+        scores, queries = found.logits.softmax(-1)[..., :-1].amax(-1).topk(20)
+        boxes = found.pred_boxes.gather(1, queries[..., None].expand(-1, -1, 4))
+        return torch.cat([boxes, scores[..., None]], -1)
+
+
 _IMAGE = pixels(32, "pixel_values", 2)
 _SEGFORMER = {"depths": [1] * 4, "hidden_sizes": [32, 64, 96, 128], "num_attention_heads": [1, 2, 3, 4]}
 _POOLFORMER = {"num_classes": 40, "depths": (1, 1, 2, 1), "dims": (32, 32, 64, 64)}
+_T5 = {"vocab_size": 256, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1}
+_GMLP = {"mlp_ratio": 4, "block_layer": timm.models.mlp_mixer.SpatialGatingBlock, "mlp_layer": timm.layers.GatedMlp}
 _SWIN = {"embed_dim": 24, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4, "img_size": 32}
 
 ARCHITECTURES = {
@@ -94,7 +110,7 @@ ARCHITECTURES = {
     "llama": hf("llama", DECODER, dynamo=True, attention="sdpa"),
     "qwen3": hf("qwen3", DECODER, dynamic=True),
     "gemma2": hf("gemma2", DECODER),
-    "t5": hf("t5", {"vocab_size": 256, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1}, token_pairs),
+    "t5": hf("t5", _T5, token_pairs),
     "whisper": hf("whisper", SEQ2SEQ, speech(80, 64), dynamo=True, max_source_positions=32),
     "deberta-v2": hf("deberta-v2", ENCODER, relative_attention=True, pos_att_type=["p2c", "c2p"]),
     "dinov2": hf("dinov2", VISION, _IMAGE, attention="sdpa"),
@@ -136,6 +152,30 @@ ARCHITECTURES = {
     "res2net": from_timm("res2net50_26w_4s", layers=[1, 1, 1, 1], channels=(32, 32, 64, 64)),
     "regnet": from_timm("regnety_002"),
     "mobilenetv2": from_torchvision("mobilenet_v2", width_mult=0.35),
+    "gemma3": hf("gemma3_text", DECODER, sliding_window=8, dynamo=True),
+    "starcoder2": hf("starcoder2", DECODER, attention="sdpa"),
+    "stablelm": hf("stablelm", DECODER),
+    "cohere": hf("cohere", DECODER, dynamo=True),
+    "granite": hf("granite", DECODER, attention_multiplier=0.2, residual_multiplier=0.5, dynamo=True),
+    "codegen": hf("codegen", TEXT, num_attention_heads=4, rotary_dim=16, n_positions=64),
+    "xglm": hf("xglm", TEXT, ffn_dim=192, max_position_embeddings=64),
+    "electra": hf("electra", ENCODER, embedding_size=32, dynamic=True),
+    "convbert": hf("convbert", ENCODER, embedding_size=96, num_attention_heads=4),
+    "roformer": hf("roformer", ENCODER),
+    "squeezebert": hf("squeezebert", ENCODER, embedding_size=96),
+    "mt5": hf("mt5", _T5, token_pairs, num_decoder_layers=1),
+    "siglip": hf("siglip_vision_model", VISION, _IMAGE, attention="sdpa", dynamo=True),
+    "hubert": hf("hubert", ENCODER, lambda: {"input_values": torch.randn(1, 6000)}, conv_dim=[32] * 7),
+    "ghostnet": from_timm("ghostnet_050"),
+    "edgenext": from_timm("edgenext_xx_small", depths=(1, 1, 2, 1)),
+    "cait": from_timm("cait_xxs24_224", img_size=64, depth=2, embed_dim=96, depth_token_only=1),
+    "davit": from_timm("davit_tiny", depths=(1, 1, 1, 1), embed_dims=(24, 48, 48, 96), num_heads=(1, 2, 2, 4)),
+    "gmlp": Architecture(lambda: timm.models.MlpMixer(40, 64, num_blocks=2, embed_dim=96, **_GMLP), pixels(64)),
+    "nfnet": from_timm("test_nfnet"),
+    "eva02": from_timm("eva02_tiny_patch14_224", 56, img_size=56, depth=2, dynamo=True),
+    "repvit": from_timm("repvit_m0_9", embed_dim=(16, 32, 48, 64), depth=(1, 1, 2, 1)),
+    "dla": from_timm("dla46x_c"),
+    "efficientvit": from_timm("efficientvit_b0", head_widths=(128, 160)),
     "distilgpt2": trained("distilbert/distilgpt2", "ForCausalLM"),
     "SmolLM2-135M-Instruct": trained("HuggingFaceTB/SmolLM2-135M-Instruct", "ForCausalLM"),
     "distilbert-sst2": trained(
@@ -145,6 +185,7 @@ ARCHITECTURES = {
     "whisper-tiny": trained("openai/whisper-tiny", "", speech(80, 3000)),
     "dinov2-small": trained("facebook/dinov2-small", "", pixels(224, "pixel_values")),
     "resnet-50": trained("microsoft/resnet-50", "ForImageClassification", pixels(224, "pixel_values")),
+    "detr": Architecture(lambda: BestBoxes("facebook/detr-resnet-50"), pixels(256), dynamo=True, trained=True),
 }
 
 
