@@ -87,7 +87,9 @@ class BestBoxes(torch.nn.Module):
 
     def __init__(self, repository):
         super().__init__()
-        self.detector = transformers.AutoModelForObjectDetection.from_pretrained(repository, attn_implementation="eager")
+        self.detector = transformers.AutoModelForObjectDetection.from_pretrained(
+            repository, attn_implementation="eager"
+        )
 
     def forward(self, x):
         found = self.detector(pixel_values=x)

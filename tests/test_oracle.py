@@ -173,6 +173,23 @@ def test_it_says_what_it_fell_back_to_and_how_long_the_sums_are():
     assert result.summation == Summation(longest=240, longest_product=36, product_chain=42)
 
 
+@pytest.mark.parametrize(
+    ("equation", "first", "second", "terms"),
+    [
+        ("bqd,bkd->bqk", (2, 50, 8), (2, 70, 8), 8),
+        ("bhd,hdk->bk", (2, 6, 8), (6, 8, 5), 48),
+        ("...hd, hdk", (3, 2, 6, 8), (6, 8, 50), 48),
+        ("i...,i...->...", (7, 20), (1, 20), 7),
+        ("i,j->ij", (9,), (4,), 1),
+    ],
+)
+def test_an_einsum_adds_up_as_many_terms_as_its_summed_axes_have(equation, first, second, terms):
+    op = GraphBuilder("einsum")
+    op("Einsum", op.input("x", first), np.ones(second), equation=equation, name="y")
+    counted = np.einsum(equation, np.ones(first), np.ones(second))
+    assert evaluate(op.model({"y": counted.shape}), {"x": np.ones(first)}).summation.longest == counted.max() == terms
+
+
 def test_an_operator_that_nothing_computes_is_named():
     op = GraphBuilder("unknown")
     op("SomePlugin", op.input("x", [1]), name="y")

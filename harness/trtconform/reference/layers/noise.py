@@ -20,7 +20,7 @@ from trtconform.graph import walk
 from trtconform.reference.layers.arrays import DeviceArray, as_array, is_array, is_representable
 from trtconform.reference.layers.estimates import REACH, UNKNOWN, Estimate, Unrounded, is_continuous
 from trtconform.reference.layers.operators import CONTROL_FLOW, FP32_ROUNDING, Operator, storage_of, underflow_of
-from trtconform.reference.oracle.quantization import _spread as spread
+from trtconform.reference.oracle.quantization import spread
 from trtconform.reference.oracle.reductions import PRODUCTS, reduction_length
 
 _TF32_ROUNDING = 2.0**-11  # the operands may be truncated
@@ -304,7 +304,7 @@ def _quantized(call: _Call) -> Estimate:
     x = call.values[0]
     attributes = call.operator.attributes
     scale, *zero = (
-        spread(np.asarray(values), x, attributes.get("axis", 1), attributes.get("block_size", 0))
+        spread(np.asarray(values, np.float64), x.shape, attributes.get("axis", 1), attributes.get("block_size", 0))
         for values in call.values[1:]
         if values is not None
     )

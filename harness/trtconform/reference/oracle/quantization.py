@@ -1,5 +1,7 @@
 """QuantizeLinear and DequantizeLinear in float64, which ONNX does not allow them."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -10,12 +12,13 @@ from trtconform import tensors
 from trtconform.graph.types import numpy_type
 
 
-def _spread(values: np.ndarray, x: np.ndarray, axis: int, block_size: int) -> np.ndarray:
-    """A scale or zero point for each element of `x`."""
-    values = values.astype(np.float64)
+def spread(values: Any, shape: Sequence[int], axis: int, block_size: int) -> Any:
+    """A scale or zero point for each element of a tensor of this shape. `values` may be NumPy's or torch's."""
     if block_size:
-        return np.repeat(values, block_size, axis).take(range(x.shape[axis]), axis)
-    return values.reshape(()) if values.size == 1 else values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        return values[(*[slice(None)] * (axis % len(shape)), np.arange(shape[axis]) // block_size)]
+    if math.prod(values.shape) == 1:
+        return values.reshape(())
+    return values.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
 
 
 def quantize(
@@ -31,8 +34,8 @@ def quantize(
 ) -> list[np.ndarray]:
     """ONNX's QuantizeLinear."""
     dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
-    steps = x / _spread(scale, x, axis, block_size)
-    shift = 0 if zero is None else _spread(zero, x, axis, block_size)
+    steps = x / spread(scale.astype(np.float64), x.shape, axis, block_size)
+    shift = 0 if zero is None else spread(zero.astype(np.float64), x.shape, axis, block_size)
     if not tensors.is_float(dtype):
         limits = ml_dtypes.iinfo(dtype)
         return [np.clip(np.rint(steps) + shift, limits.min, limits.max).astype(np.int64).astype(dtype)]
@@ -44,5 +47,5 @@ def dequantize(
     x: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, *, axis: int = 1, block_size: int = 0, **_: Any
 ) -> list[np.ndarray]:
     """ONNX's DequantizeLinear."""
-    shift = 0 if zero is None else _spread(zero, x, axis, block_size)
-    return [(x.astype(np.float64) - shift) * _spread(scale, x, axis, block_size)]
+    shift = 0 if zero is None else spread(zero.astype(np.float64), x.shape, axis, block_size)
+    return [(x.astype(np.float64) - shift) * spread(scale.astype(np.float64), x.shape, axis, block_size)]

@@ -1,7 +1,5 @@
 """QuantizeLinear and DequantizeLinear in torch. Between the two, the narrow values are NumPy arrays."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
@@ -10,14 +8,7 @@ from torch import Tensor
 
 from trtconform import tensors
 from trtconform.graph.types import numpy_type
-
-
-def _spread(values: Any, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """A scale or zero point for each element of `x`."""
-    values = tensors.wide(values, x).to(x.dtype)
-    if block_size:
-        return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
-    return values.reshape(()) if values.numel() == 1 else values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+from trtconform.reference.oracle.quantization import spread
 
 
 def quantize(
@@ -34,8 +25,8 @@ def quantize(
     dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
     if dtype.itemsize > 1 or not saturate:
         raise NotImplementedError
-    steps = x / _spread(scale, x, axis, block_size)
-    shift = 0 if zero is None else _spread(zero, x, axis, block_size)
+    steps = x / spread(tensors.wide(scale, x).to(x.dtype), x.shape, axis, block_size)
+    shift = 0 if zero is None else spread(tensors.wide(zero, x).to(x.dtype), x.shape, axis, block_size)
     if not tensors.is_float(dtype):
         limits = ml_dtypes.iinfo(dtype)
         whole = (steps.round() + shift).clamp(limits.min, limits.max)
@@ -62,5 +53,5 @@ def dequantize(
 ) -> Tensor:
     """ONNX's DequantizeLinear, of values that `Device.decode` has made floats."""
     x = x.to(scale.dtype)
-    shift = 0 if zero is None else _spread(zero, x, axis, block_size)
-    return (x - shift) * _spread(scale, x, axis, block_size)
+    shift = 0 if zero is None else spread(tensors.wide(zero, x).to(x.dtype), x.shape, axis, block_size)
+    return (x - shift) * spread(tensors.wide(scale, x).to(x.dtype), x.shape, axis, block_size)
