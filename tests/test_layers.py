@@ -78,6 +78,20 @@ def test_honest_layers_pass_and_a_wrong_node_is_named(precision):
     assert "'k1' (MatMul)" in str(verdict)
 
 
+@pytest.mark.parametrize("distinct", [1, 2, 4])
+def test_the_roundings_of_equal_values_need_not_average_out(distinct):
+    op = GraphBuilder("equal values")
+    x, z = op.input("x", [32, 64]), op.input("z", [32, 64])
+    op("Mul", op("Mul", op("Mul", x, z), z), x, name="y")
+    model = op.model({"y": [32, 64]})
+    graph = steps_of(model, "bf16")
+    for draw in np.random.default_rng(0).uniform(0.5, 2, (100, 2, distinct)):
+        inputs = {name: np.resize(values, (32, 64)).astype(np.float32) for name, values in zip("xz", draw, strict=True)}
+        outputs = on_cpu(model, inputs, "bf16").outputs
+        assert judge_named(graph, inputs, outputs).passed
+        assert not judge_named(graph, inputs, {"y": outputs["y"] * 1.05}).passed
+
+
 def test_a_long_sum_inside_an_if_is_allowed_its_roundings():
     op, taps = GraphBuilder("filter"), seeded.normal("taps", (1, 1, 16000))
     op.input("x", [1, 1, 16500])

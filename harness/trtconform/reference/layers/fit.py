@@ -14,9 +14,10 @@ from trtconform.reference.layers.arrays import as_array, fetched
 from trtconform.reference.layers.estimates import REACH, Estimate, is_continuous
 from trtconform.reference.layers.operators import rounding_of, storage_of, underflow_of
 
-RMS_LIMIT = 2.0
+RMS_LIMIT = 1.5
 """In units of the noise. docs/layers.md says how this and the others were calibrated."""
 _SLICE_LIMIT = 4.0
+_SAMPLED = 4096
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,10 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
             wanted = np.where(finite, wanted, 0.0)
         if is_continuous(expected.values):
             noise = np.maximum(noise, rounding_of(dtype) * np.abs(wanted) + underflow_of(dtype))
+        stride = wanted.size // _SAMPLED | 1
+        sizes, noises = fetched([np.abs(wanted.ravel()[::stride]), np.ravel(noise)[::stride]])
         if is_continuous(expected.values) or expected.unrounded:
-            level, usage, where = _usage(np.square(deviation / noise))
+            level, usage, where = _usage(np.square(deviation / noise), len(np.unique(sizes)))
         else:
             misplaced = misplaced | (np.abs(deviation) > noise)
             level, usage, where = 0.0, 0.0, ""
@@ -80,7 +83,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         )
     else:
         detail = f"is {usage:.3g}× the budget of its step {where}; its RMS error is {error:.2g} of the values' RMS"
-    width = _width(wanted, noise) if all_finite or finite.any() else math.inf
+    width = _width(sizes, noises) if all_finite or finite.any() else math.inf
     return Fit(usage, level, error, width, detail, deviation, as_array(noise))
 
 
@@ -92,15 +95,18 @@ def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dty
     return (got == wanted) | np.isnan(wanted) | overflowed
 
 
-def _usage(squares: np.ndarray) -> tuple[float, float, str]:
-    """From the squared errors in units of the noise: their RMS, the share of the tightest limit, and which that is."""
+def _usage(squares: np.ndarray, distinct: int) -> tuple[float, float, str]:
+    """From the squared errors in units of the noise: their RMS, the share of the tightest limit, and which that is.
+
+    Equal values are rounded alike, so the errors average out only over the `distinct` ones.
+    """
     axes = range(squares.ndim)
     means = [squares.mean(tuple(other for other in axes if other != axis)) for axis in axes]
     flat = squares.reshape(1, -1)
     rows = as_rows(squares).mean(1)
     mean, largest, worst_row, *slices = fetched([flat.mean(1), flat.max(1), rows.reshape(1, -1).max(1), *means])
     level = math.sqrt(mean[0])
-    overall = level / (RMS_LIMIT * few(squares.size))
+    overall = level / (RMS_LIMIT * few(distinct))
     if overall > 1:
         return level, overall, "overall"
     element = math.sqrt(largest[0]) / REACH
@@ -119,9 +125,7 @@ def _index(position: Any, array: np.ndarray) -> list[int]:
     return list(map(int, np.unravel_index(position, array.shape)))
 
 
-def _width(wanted: np.ndarray, noise: np.ndarray) -> float:
-    stride = wanted.size // 4096 | 1
-    sizes, noises = fetched([np.abs(wanted.ravel()[::stride]), np.ravel(noise)[::stride]])
+def _width(sizes: np.ndarray, noises: np.ndarray) -> float:
     if not sizes.any():
         return 0.0 if noises.max() < 1 else math.inf
     return RMS_LIMIT * float(np.median(noises[sizes > 0] / sizes[sizes > 0]))
