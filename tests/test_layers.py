@@ -92,6 +92,16 @@ def test_the_roundings_of_equal_values_need_not_average_out(distinct):
         assert not judge_named(graph, inputs, {"y": outputs["y"] * 1.05}).passed
 
 
+@pytest.mark.parametrize("steps", [0.48, 0.52, 1.5])
+def test_values_that_all_lie_at_one_edge_between_two_steps_pass(steps):
+    op = GraphBuilder("nearly equal values")
+    op("Add", op.input("x", [32, 64]), op.input("z", [32, 64]), name="y")
+    model = op.model({"y": [32, 64]})
+    small = 2**-7 * (steps + seeded.normal("x", (32, 64), 0.02))
+    inputs = {"x": small, "z": np.ones((32, 64), np.float32)}
+    assert judge_named(steps_of(model, "bf16"), inputs, on_cpu(model, inputs, "bf16").outputs).headroom > 0.4
+
+
 def test_a_long_sum_inside_an_if_is_allowed_its_roundings():
     op, taps = GraphBuilder("filter"), seeded.normal("taps", (1, 1, 16000))
     op.input("x", [1, 1, 16500])

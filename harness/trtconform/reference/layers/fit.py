@@ -67,7 +67,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         stride = wanted.size // _SAMPLED | 1
         sizes, noises = fetched([np.abs(wanted.ravel()[::stride]), np.ravel(noise)[::stride]])
         if is_continuous(expected.values) or expected.unrounded:
-            level, usage, where = _usage(np.square(deviation / noise), len(np.unique(sizes)))
+            level, usage, where = _usage(np.square(deviation / noise), _draws(sizes, dtype))
         else:
             misplaced = misplaced | (np.abs(deviation) > noise)
             level, usage, where = 0.0, 0.0, ""
@@ -95,18 +95,20 @@ def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dty
     return (got == wanted) | np.isnan(wanted) | overflowed
 
 
-def _usage(squares: np.ndarray, distinct: int) -> tuple[float, float, str]:
-    """From the squared errors in units of the noise: their RMS, the share of the tightest limit, and which that is.
+def _draws(sizes: np.ndarray, dtype: ir.DataType | None) -> int:
+    """Over how many values the errors average out. Those that are equal, or all within a step or two, round alike."""
+    return min(len(np.unique(sizes)), len(np.unique(sizes.astype(storage_of(dtype)).astype(np.float32))) ** 2)
 
-    Equal values are rounded alike, so the errors average out only over the `distinct` ones.
-    """
+
+def _usage(squares: np.ndarray, draws: int) -> tuple[float, float, str]:
+    """From the squared errors in units of the noise: their RMS, the share of the tightest limit, and which that is."""
     axes = range(squares.ndim)
     means = [squares.mean(tuple(other for other in axes if other != axis)) for axis in axes]
     flat = squares.reshape(1, -1)
     rows = as_rows(squares).mean(1)
     mean, largest, worst_row, *slices = fetched([flat.mean(1), flat.max(1), rows.reshape(1, -1).max(1), *means])
     level = math.sqrt(mean[0])
-    overall = level / (RMS_LIMIT * few(distinct))
+    overall = level / (RMS_LIMIT * few(draws))
     if overall > 1:
         return level, overall, "overall"
     element = math.sqrt(largest[0]) / REACH
