@@ -30,11 +30,12 @@ from trtconform.runner import worker
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.run import Runner
 
-HELD_OUT = {"mistral", "falcon", "bloom", "gptj", "olmo2", "albert", "mpnet", "modernbert", "pegasus", "beit"}
-HELD_OUT |= {"poolformer", "xcit", "pvt-v2", "res2net", "regnet", "mobilenetv2"}
+HELD_OUT = {"gemma3", "starcoder2", "stablelm", "cohere", "granite", "codegen", "xglm", "electra", "convbert"}
+HELD_OUT |= {"roformer", "squeezebert", "mt5", "siglip", "hubert", "ghostnet", "edgenext", "cait", "davit", "gmlp"}
+HELD_OUT |= {"nfnet", "eva02", "repvit", "dla", "efficientvit"}
 """The method and its limits were settled without these."""
 TRAINED = {"distilgpt2", "SmolLM2-135M-Instruct", "distilbert-sst2", "t5-small", "whisper-tiny", "dinov2-small"}
-TRAINED |= {"resnet-50"}
+TRAINED |= {"resnet-50", "detr"}
 WITHOUT_EFFECT = ("no tensor of the engine changes by a rounding", "in float64 no output changes by 0.001%")
 PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
 

@@ -59,12 +59,13 @@ def test_attention_in_blocks_has_the_same_verdict_and_never_all_its_scores(einsu
     assert in_blocks.usage == pytest.approx(whole.usage, rel=0.05)
 
 
-def test_a_wrong_kernel_is_named_although_a_normalization_cancels_its_fault():
+@pytest.mark.parametrize("variety", [1, 0.1], ids=["unlike rows", "rows so alike that a gain is nearly an offset"])
+def test_a_wrong_kernel_is_named_although_a_normalization_cancels_its_fault(variety):
     op = GraphBuilder("normalized")
     product = op("MatMul", op.input("x", [16, 32]), zoo.weight("first", 32, 32), name="first")
     op("LayerNormalization", product, np.ones(32, np.float32), name="y")
     model = op.model({"y": [16, 32]})
-    inputs = {"x": seeded.normal("x", (16, 32))}
+    inputs = {"x": seeded.normal("x", (16, 32), variety) + seeded.normal("row", (32,))}
     run = on_cpu(with_weights(model, "first", lambda weights: weights * 1.05), inputs, "bf16")
     assert judge_trace(steps_of(model, "bf16"), inputs, as_kernels(run)).first_wrong.nodes == ("first",)
 

@@ -71,9 +71,20 @@ def _floats(ledger: Ledger, value: ir.Value) -> Any:
 
 def _is_a_stage(suspect: Suspect, entry: Entry, found: Fit) -> bool:
     """Whether an honest kernel has a reason to write it so: less its mean, without its bias, or normalized."""
-    allowed = _MARGINAL * RMS_LIMIT * np.linalg.norm(found.noise.ravel())
+    values = entry.array.astype(np.float64)
+    is_normalized = suspect.begins and abs(np.square(values).mean() - 1) < 0.02
+    return is_normalized or _is_an_offset(values, found)
+
+
+def _is_an_offset(values: np.ndarray, found: Fit) -> bool:
+    """Whether the deviation is the same along some axis, and no gain explains it better."""
     deviation = found.deviation
-    axes = [axis for axis, length in enumerate(deviation.shape) if length > 1]
-    if any(np.linalg.norm((deviation - deviation.mean(axis, keepdims=True)).ravel()) <= allowed for axis in axes):
-        return True
-    return suspect.begins and abs(np.square(entry.array.astype(np.float64)).mean() - 1) < 0.02
+    with np.errstate(all="ignore"):
+        gain = (deviation * values).sum() / np.square(values).sum()
+        but_for_a_gain = np.linalg.norm((deviation - gain * values).ravel())
+    allowed = np.fmin(_MARGINAL * RMS_LIMIT * np.linalg.norm(found.noise.ravel()), but_for_a_gain)
+    return any(
+        np.linalg.norm((deviation - deviation.mean(axis, keepdims=True)).ravel()) <= allowed * (1 - 1 / length) ** 0.5
+        for axis, length in enumerate(deviation.shape)
+        if length > 1
+    )
