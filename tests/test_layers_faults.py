@@ -1,5 +1,6 @@
 """Faults within a step's noise or cancelled by later nodes, and steps in torch, in blocks and on ranks."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import recorded
@@ -7,6 +8,7 @@ import zoo
 from test_layers import as_kernels, on_cpu, steps_of, with_weights
 
 from trtconform import GraphBuilder, seeded
+from trtconform.backends.base import KernelTrace, Trace
 from trtconform.graph.loading import load_graph
 from trtconform.layers import LayersVerdict, StepVerdict, of_ranks
 from trtconform.parallel.collectives import OP_TYPE
@@ -68,6 +70,40 @@ def test_a_wrong_kernel_is_named_although_a_normalization_cancels_its_fault(vari
     inputs = {"x": seeded.normal("x", (16, 32), variety) + seeded.normal("row", (32,))}
     run = on_cpu(with_weights(model, "first", lambda weights: weights * 1.05), inputs, "bf16")
     assert judge_trace(steps_of(model, "bf16"), inputs, as_kernels(run)).first_wrong.nodes == ("first",)
+
+
+def test_a_kernel_just_over_its_budget_stays_wrong_once_the_next_one_has_used_its_result():
+    op = GraphBuilder("marginal")
+    first = op("Mul", op.input("x", [64, 64]), op.input("z", [64, 64]), name="first")
+    second = op("MatMul", first, zoo.weight("second", 64, 64), name="second")
+    op("LayerNormalization", second, np.ones(64, np.float32), name="y")
+    model = op.model({"y": [64, 64]})
+    inputs = {name: seeded.normal(name, (64, 64)).astype(ml_dtypes.bfloat16).astype(np.float32) for name in "xz"}
+    exact = on_cpu(model, inputs, "fp32").named
+    gains = 1 + 0.0035 * np.sign(seeded.normal("gains", (64, 1)))
+    named = {name: (exact[name] * gains).astype(ml_dtypes.bfloat16) for name in ("first", "second")}
+    run = Trace({"y": exact["y"].astype(ml_dtypes.bfloat16)}, named=named)
+    step = judge_trace(steps_of(model, "bf16"), inputs, as_kernels(run)).first_wrong
+    assert step.nodes == ("first",)
+    assert step.usage < 1.5
+
+
+def test_a_wrong_tensor_that_is_most_like_an_earlier_one_names_all_nodes_of_its_kernel():
+    op = GraphBuilder("fused")
+    product = op("MatMul", op.input("x", [16, 32]), zoo.weight("first", 32, 32), name="first")
+    second = op("MatMul", op("Tanh", product, name="activation"), zoo.weight("second", 32, 32), name="second")
+    op("Add", product, second, name="y")
+    inputs = {"x": seeded.normal("x", (16, 32))}
+    wrong = 1.1 * inputs["x"] @ zoo.weight("first", 32, 32)
+    following = wrong @ zoo.weight("second", 32, 32)
+    outputs = {"y": wrong + following}
+    kernels = [
+        KernelTrace("fused", ["first", "activation"], {"_0": wrong}),
+        KernelTrace("next", ["second"], {"_1": following}),
+        KernelTrace("last", ["y"], outputs),
+    ]
+    step = judge_trace(steps_of(op.model({"y": [16, 32]}), "fp32"), inputs, Trace(outputs, kernels)).first_wrong
+    assert (step.kernels, step.nodes) == (("fused",), ("first", "activation"))
 
 
 @pytest.mark.parametrize("name", ["transformer", "group_norm", "int8_overflow"])

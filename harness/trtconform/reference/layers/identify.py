@@ -142,7 +142,8 @@ class KernelSearch:
             computing = [node for node in entry.nodes if node in self._graph.arithmetic_nodes]
             involved = {index for node in computing for index in runs[node] if index < writer} | {writer}
             names = tuple(kernels[index].name for index in sorted(involved) if index >= 0)
-            steps.append(dataclasses.replace(self._with_scales(entry), kernels=names))
+            step = self._with_rest_of_kernel(self._with_scales(entry), value)
+            steps.append(dataclasses.replace(step, kernels=names))
         return self.ledger.verdict([*steps, *self._misshapen])
 
     def _with_scales(self, entry: Entry) -> StepVerdict:
@@ -156,6 +157,19 @@ class KernelSearch:
                     step, nodes=earlier.nodes + step.nodes, operators=earlier.operators + step.operators
                 )
         return step
+
+    def _with_rest_of_kernel(self, step: StepVerdict, value: ir.Value) -> StepVerdict:
+        """A wrong tensor may as well be the result of a later node of its kernel, which then has the fault."""
+        if step.status != "wrong" or value not in self._suspects:
+            return step
+        writer = self._writers[value]
+        judged = {
+            node for key, entry in self.ledger.entries.items() if self._writers[key] == writer for node in entry.nodes
+        }
+        own = sorted(self._nodes_of(self._trace.kernels[writer]), key=self._graph.order.__getitem__)
+        rest = [node for node in own if node not in judged and self._graph.depends(node.outputs[0], value)]
+        labels, operators = tuple(map(walk.label, rest)), tuple(node.op_type for node in rest)
+        return dataclasses.replace(step, nodes=step.nodes + labels, operators=step.operators + operators)
 
     def _nodes_of(self, kernel: KernelTrace) -> list[ir.Node]:
         return list(dict.fromkeys(node for name in kernel.nodes for node in self._named.get(name, ())))

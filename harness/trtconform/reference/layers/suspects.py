@@ -55,13 +55,18 @@ def are_harmless(
     actual = effect(lambda own: own.deviation)
     honest = effect(lambda own: _HONEST * own.noise * np.sign(seeded.normal("", own.noise.shape)))
     cancelled = actual.effect <= honest.effect
-    if not cancelled and (actual.effect > _NEGLIGIBLE or any(suspect.support for suspect, _ in suspects.values())):
-        return False
-    plainly_off = [tensor for tensor, own in fits.items() if suspects[tensor][0].alike and own.usage > _MARGINAL]
+    borne_out = [tensor for tensor, (suspect, _) in suspects.items() if suspect.support]
     is_float = ledger.expect(value).unrounded is None
-    if not cancelled and is_float and actual.effect * undisturbed.size**0.5 >= _DECISIVE:
-        return not plainly_off or abs(actual.share - 1) > 0.5
-    return all(_is_a_stage(*suspects[tensor], fits[tensor]) for tensor in plainly_off)
+    is_shown = not cancelled and is_float and actual.effect * undisturbed.size**0.5 >= _DECISIVE
+    if is_shown and not borne_out and abs(actual.share - 1) > 0.5:  # the later tensor was not made from them
+        return True
+    if not cancelled and (actual.effect > _NEGLIGIBLE or borne_out):
+        return False
+    alike = [tensor for tensor, (suspect, _) in suspects.items() if suspect.alike]
+    plainly_off = [tensor for tensor in alike if fits[tensor].usage > _MARGINAL]
+    if any(tensor in borne_out and tensor not in plainly_off for tensor in alike):  # it was only diluted since
+        return False
+    return all(not is_shown and _is_a_stage(*suspects[tensor], fits[tensor]) for tensor in plainly_off)
 
 
 def _floats(ledger: Ledger, value: ir.Value) -> Any:
