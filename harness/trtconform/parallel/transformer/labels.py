@@ -139,9 +139,8 @@ def _gemm(node: ir.Node, shapes: Shapes) -> Labels:
 
 
 def _einsum(node: ir.Node, shapes: Shapes) -> Labels:
-    operands, arrow, result = node.attributes["equation"].as_string().replace(" ", "").partition("->")
-    terms = operands.split(",")
-    if not arrow or "." in operands or any(len(set(term)) < len(term) for term in terms):
+    terms, result = walk.einsum_terms(node)
+    if result is None or any("." in term or len(set(term)) < len(term) for term in terms):
         return Labels([], [])
     return Labels([tuple(term) for term in terms], [tuple(result)])
 

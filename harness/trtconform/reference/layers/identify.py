@@ -142,34 +142,30 @@ class KernelSearch:
             computing = [node for node in entry.nodes if node in self._graph.arithmetic_nodes]
             involved = {index for node in computing for index in runs[node] if index < writer} | {writer}
             names = tuple(kernels[index].name for index in sorted(involved) if index >= 0)
-            step = self._with_rest_of_kernel(self._with_scales(entry), value)
-            steps.append(dataclasses.replace(step, kernels=names))
+            step = dataclasses.replace(entry.step, kernels=names)
+            if step.status == "wrong":
+                nodes = [*self._unscaled_before(entry), *entry.nodes, *self._rest_of_kernel(value)]
+                step = self.ledger.naming(step, nodes)
+            steps.append(step)
         return self.ledger.verdict([*steps, *self._misshapen])
 
-    def _with_scales(self, entry: Entry) -> StepVerdict:
+    def _unscaled_before(self, entry: Entry) -> list[ir.Node]:
         """A step that starts from plain sums finishes their product, so its fault may be one of those nodes."""
-        step = entry.step
+        entries = self.ledger.entries
         sources = dict.fromkeys(source for node in entry.nodes for source in self._graph.sources[node])
-        for source in sources if step.status == "wrong" else ():
-            if source in self._unscaled and source in self.ledger:
-                earlier = self.ledger.entries[source].step
-                step = dataclasses.replace(
-                    step, nodes=earlier.nodes + step.nodes, operators=earlier.operators + step.operators
-                )
-        return step
+        unscaled = [source for source in sources if source in self._unscaled and source in entries]
+        return [node for source in unscaled for node in entries[source].nodes]
 
-    def _with_rest_of_kernel(self, step: StepVerdict, value: ir.Value) -> StepVerdict:
-        """A wrong tensor may as well be the result of a later node of its kernel, which then has the fault."""
-        if step.status != "wrong" or value not in self._suspects:
-            return step
+    def _rest_of_kernel(self, value: ir.Value) -> list[ir.Node]:
+        """A suspect may as well be the result of a later node of its kernel, which then has the fault."""
+        if value not in self._suspects:
+            return []
         writer = self._writers[value]
         judged = {
             node for key, entry in self.ledger.entries.items() if self._writers[key] == writer for node in entry.nodes
         }
         own = sorted(self._nodes_of(self._trace.kernels[writer]), key=self._graph.order.__getitem__)
-        rest = [node for node in own if node not in judged and self._graph.depends(node.outputs[0], value)]
-        labels, operators = tuple(map(walk.label, rest)), tuple(node.op_type for node in rest)
-        return dataclasses.replace(step, nodes=step.nodes + labels, operators=step.operators + operators)
+        return [node for node in own if node not in judged and self._graph.depends(node.outputs[0], value)]
 
     def _nodes_of(self, kernel: KernelTrace) -> list[ir.Node]:
         return list(dict.fromkeys(node for name in kernel.nodes for node in self._named.get(name, ())))

@@ -88,7 +88,8 @@ class Ledger:
         """Judge the step that ends in this tensor. Later steps start from `array`, whether it is right or not."""
         expected = self.expect(value)
         nodes = self.graph.nodes_before([value], self)
-        step = self._blank_step(value, nodes, kernels)
+        blank = StepVerdict(walk.name_of(value), (), (), "passed", 0.0, 0.0, 0.0, kernels=tuple(kernels))
+        step = self.naming(blank, nodes)
         if array.shape != expected.values.shape:
             if self.graph.selects:
                 return dataclasses.replace(step, sharp=False)
@@ -147,11 +148,11 @@ class Ledger:
         finite = all(np.isfinite(array).all() for array in outputs)
         return LayersVerdict(tuple(steps), len(wanted & covered) / len(wanted) if wanted else 1.0, finite=finite)
 
-    def _blank_step(self, value: ir.Value, nodes: Sequence[ir.Node], kernels: Sequence[str]) -> StepVerdict:
+    def naming(self, step: StepVerdict, nodes: Sequence[ir.Node]) -> StepVerdict:
+        """`step` with these as its nodes, less those that only compute constants."""
         shown = [node for node in nodes if node in self.graph.varying] or nodes
-        labels = tuple(map(walk.label, shown))
         operators = tuple(node.op_type for node in shown)
-        return StepVerdict(walk.name_of(value), labels, operators, "passed", 0.0, 0.0, 0.0, kernels=tuple(kernels))
+        return dataclasses.replace(step, nodes=tuple(map(walk.label, shown)), operators=operators)
 
     def _lookup(self, value: ir.Value | None) -> Estimate:
         if value is None or not value.name:

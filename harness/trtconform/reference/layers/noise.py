@@ -20,7 +20,7 @@ from trtconform.graph import walk
 from trtconform.reference.layers.arrays import DeviceArray, as_array, is_array, is_representable
 from trtconform.reference.layers.estimates import REACH, UNKNOWN, Estimate, Unrounded, is_continuous
 from trtconform.reference.layers.operators import CONTROL_FLOW, FP32_ROUNDING, Operator, storage_of, underflow_of
-from trtconform.reference.oracle.quantization import spread
+from trtconform.reference.oracle.quantization import grid
 from trtconform.reference.oracle.reductions import PRODUCTS, reduction_length
 
 _TF32_ROUNDING = 2.0**-11  # the operands may be truncated
@@ -301,16 +301,13 @@ def _tips(unrounded: Unrounded) -> Any:
 
 def _quantized(call: _Call) -> Estimate:
     """The division by the scale is rounded, so even an exact input may tip."""
-    x = call.values[0]
+    x, scale = call.values[:2]
+    zero = call.values[2] if len(call.values) > 2 else None
     attributes = call.operator.attributes
-    scale, *zero = (
-        spread(np.asarray(values, np.float64), x.shape, attributes.get("axis", 1), attributes.get("block_size", 0))
-        for values in call.values[1:]
-        if values is not None
-    )
+    scale, zero = grid(x.shape, scale, zero, attributes.get("axis", 1), attributes.get("block_size", 0))
     quotient = x / scale
     noise = np.hypot(call.noise(0) / scale, call.operator.input_rounding * quotient)
-    unrounded = Unrounded.of(quotient + sum(zero), np.fmin(np.abs(noise), UNKNOWN), call.result.dtype)
+    unrounded = Unrounded.of(quotient + zero, np.fmin(np.abs(noise), UNKNOWN), call.result.dtype)
     reach = REACH * unrounded.noise
     tips = (reach >= unrounded.margin()) * unrounded.step * np.maximum(np.ceil(reach / unrounded.step), 1)
     return Estimate(call.result, tips, unrounded if attributes.get("saturate", 1) else None)

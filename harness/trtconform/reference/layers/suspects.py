@@ -62,11 +62,18 @@ def are_harmless(
         return True
     if not cancelled and (actual.effect > _NEGLIGIBLE or borne_out):
         return False
-    alike = [tensor for tensor, (suspect, _) in suspects.items() if suspect.alike]
-    plainly_off = [tensor for tensor in alike if fits[tensor].usage > _MARGINAL]
-    if any(tensor in borne_out and tensor not in plainly_off for tensor in alike):  # it was only diluted since
-        return False
-    return all(not is_shown and _is_a_stage(*suspects[tensor], fits[tensor]) for tensor in plainly_off)
+    return all(
+        _is_explained(suspect, entry, fits[tensor], is_shown=is_shown)
+        for tensor, (suspect, entry) in suspects.items()
+        if suspect.alike
+    )
+
+
+def _is_explained(suspect: Suspect, entry: Entry, found: Fit, *, is_shown: bool) -> bool:
+    """Whether an honest kernel may write this look-alike. One that a step has followed from was only diluted since."""
+    if found.usage <= _MARGINAL:
+        return not suspect.support
+    return not is_shown and _is_a_stage(suspect, entry, found)
 
 
 def _floats(ledger: Ledger, value: ir.Value) -> Any:

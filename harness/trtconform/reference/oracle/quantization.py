@@ -1,7 +1,7 @@
 """QuantizeLinear and DequantizeLinear in float64, which ONNX does not allow them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -12,8 +12,20 @@ from trtconform import tensors
 from trtconform.graph.types import numpy_type
 
 
-def spread(values: Any, shape: Sequence[int], axis: int, block_size: int) -> Any:
-    """A scale or zero point for each element of a tensor of this shape. `values` may be NumPy's or torch's."""
+def grid(
+    shape: Sequence[int],
+    scale: Any,
+    zero: Any,
+    axis: int,
+    block_size: int,
+    widen: Callable[[Any], Any] = lambda values: np.asarray(values, np.float64),
+) -> tuple[Any, Any]:
+    """The scale and zero point of each element of a tensor of this shape. `widen` may give NumPy's type or torch's."""
+    shift = 0 if zero is None else _spread(widen(zero), shape, axis, block_size)
+    return _spread(widen(scale), shape, axis, block_size), shift
+
+
+def _spread(values: Any, shape: Sequence[int], axis: int, block_size: int) -> Any:
     if block_size:
         return values[(*[slice(None)] * (axis % len(shape)), np.arange(shape[axis]) // block_size)]
     if math.prod(values.shape) == 1:
@@ -34,8 +46,8 @@ def quantize(
 ) -> list[np.ndarray]:
     """ONNX's QuantizeLinear."""
     dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
-    steps = x / spread(scale.astype(np.float64), x.shape, axis, block_size)
-    shift = 0 if zero is None else spread(zero.astype(np.float64), x.shape, axis, block_size)
+    step, shift = grid(x.shape, scale, zero, axis, block_size)
+    steps = x / step
     if not tensors.is_float(dtype):
         limits = ml_dtypes.iinfo(dtype)
         return [np.clip(np.rint(steps) + shift, limits.min, limits.max).astype(np.int64).astype(dtype)]
@@ -47,5 +59,5 @@ def dequantize(
     x: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, *, axis: int = 1, block_size: int = 0, **_: Any
 ) -> list[np.ndarray]:
     """ONNX's DequantizeLinear."""
-    shift = 0 if zero is None else spread(zero.astype(np.float64), x.shape, axis, block_size)
-    return [(x.astype(np.float64) - shift) * spread(scale.astype(np.float64), x.shape, axis, block_size)]
+    step, shift = grid(x.shape, scale, zero, axis, block_size)
+    return [(x.astype(np.float64) - shift) * step]

@@ -47,19 +47,19 @@ def reduction_length(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
     if kind.startswith(("Reduce", "Global")) and kind not in _EXACT:
         return size // max(1, math.prod(result.shape))
     if kind == "Einsum":
-        return _summed_by_einsum(attributes["equation"], [array.shape for array in inputs])
+        return _summed_by_einsum(node, [array.shape for array in inputs])
     if kind in ("Attention", "LSTM", "GRU", "RNN"):
         return max(max(array.shape, default=1) for array in inputs if array is not None)
     return 1
 
 
-def _summed_by_einsum(equation: str, shapes: Sequence[Sequence[int]]) -> int:
+def _summed_by_einsum(node: ir.Node, shapes: Sequence[Sequence[int]]) -> int:
     """Without an arrow, the labels that come more than once are summed."""
-    operands, arrow, kept = equation.replace(" ", "").partition("->")
+    terms, kept = walk.einsum_terms(node)
     sizes: dict[str, int] = {}
-    for labels, shape in zip(operands.split(","), shapes, strict=True):
+    for labels, shape in zip(terms, shapes, strict=True):
         front, _, back = labels.partition("...")
         for label, size in (*zip(front, shape, strict=False), *zip(back[::-1], shape[::-1], strict=False)):
             sizes[label] = max(size, sizes.get(label, 1))
-    summed = [label for label in sizes if (label not in kept if arrow else operands.count(label) > 1)]
+    summed = [label for label in sizes if ("".join(terms).count(label) > 1 if kept is None else label not in kept)]
     return math.prod(sizes[label] for label in summed)

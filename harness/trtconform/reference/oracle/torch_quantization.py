@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trtconform import tensors
 from trtconform.graph.types import numpy_type
-from trtconform.reference.oracle.quantization import spread
+from trtconform.reference.oracle.quantization import grid
 
 
 def quantize(
@@ -25,8 +25,8 @@ def quantize(
     dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
     if dtype.itemsize > 1 or not saturate:
         raise NotImplementedError
-    steps = x / spread(tensors.wide(scale, x).to(x.dtype), x.shape, axis, block_size)
-    shift = 0 if zero is None else spread(tensors.wide(zero, x).to(x.dtype), x.shape, axis, block_size)
+    step, shift = _grid(x, scale, zero, axis, block_size)
+    steps = x / step
     if not tensors.is_float(dtype):
         limits = ml_dtypes.iinfo(dtype)
         whole = (steps.round() + shift).clamp(limits.min, limits.max)
@@ -53,5 +53,9 @@ def dequantize(
 ) -> Tensor:
     """ONNX's DequantizeLinear, of values that `Device.decode` has made floats."""
     x = x.to(scale.dtype)
-    shift = 0 if zero is None else spread(tensors.wide(zero, x).to(x.dtype), x.shape, axis, block_size)
-    return (x - shift) * spread(tensors.wide(scale, x).to(x.dtype), x.shape, axis, block_size)
+    step, shift = _grid(x, scale, zero, axis, block_size)
+    return (x - shift) * step
+
+
+def _grid(x: Tensor, scale: Tensor, zero: np.ndarray | None, axis: int, block_size: int) -> tuple[Tensor, Tensor]:
+    return grid(x.shape, scale, zero, axis, block_size, lambda values: tensors.wide(values, x).to(x.dtype))
