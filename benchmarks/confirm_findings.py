@@ -9,6 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnx
+
 from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform import Precision
 from trtconform.backends import choice
@@ -22,10 +24,13 @@ from trtconform.tools.triage.symptoms import reason
 SECONDS = 45
 
 
+def node_test(name):
+    return next((each for each in node_tests() if each.name == name), None)
+
+
 def in_the_harness(runner, subject, precision):
     if isinstance(subject, str):
-        (test,) = (each for each in node_tests() if each.name == subject)
-        return running.run(runner, test, precision, SECONDS)
+        return running.run(runner, node_test(subject), precision, SECONDS)
     return subject, runner.run(subject, precision, timeout=SECONDS)
 
 
@@ -65,6 +70,8 @@ if __name__ == "__main__":
     ]
     jobs += [(name, *pair) for name, pair in BY_NODE_TESTS.items()]
     jobs = [job for job in jobs if job[0] in sys.argv[1:] or not sys.argv[1:]]
-    node_tests()
+    if missing := [name for name, subject, *_ in jobs if isinstance(subject, str) and not node_test(subject)]:
+        print(f"NOT RUN: onnx {onnx.__version__} has no node test for {', '.join(missing)}. Upgrade it.")
+    jobs = [job for job in jobs if job[0] not in missing]
     with Runner.for_search(choice.resolve("auto"), 6) as runner, ThreadPoolExecutor(16) as threads:
         print(f"{sum(threads.map(lambda job: confirm(runner, folder, *job), jobs))} of {len(jobs)} confirmed")

@@ -1,5 +1,6 @@
 """Cutting a failure down, and the processes in which that is tried."""
 
+import json
 import math
 import subprocess
 import sys
@@ -11,10 +12,14 @@ import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtconform import Case, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
+from fixtures.patterns.findings import FINDINGS
+from trtconform import Case, CaseResult, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
 from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.result import Evidence
+from trtconform.status import Status
+from trtconform.tools.triage import bug_report
 from trtconform.tools.triage.blame import RootCause, Triage
 from trtconform.tools.triage.subgraphs import Subgraphs
 
@@ -105,6 +110,17 @@ def test_a_silently_wrong_attention_is_dug_out_of_a_hundred_nodes(project):
     assert len(model.graph.node) >= 100 and len(onnx.load(folder / "model.onnx").graph.node) <= 10
     code, said = reproduce(folder)
     assert code == 1 and "elements are off by more than" in said
+
+
+def test_the_script_of_a_quantized_graph_passes_once_the_fault_is_gone(tmp_path):
+    """fp8 tensor cores keep about 13 bits of their sums, also in an fp32 graph."""
+    case = next(each for each in FINDINGS if each.name == "fp8_convolution").case(faulty=True)
+    ((name, exact),) = evaluate(case.graph, case.samples[0].inputs).values.items()
+    result = CaseResult.ended(Status.WRONG_VALUES, "256 times too large")
+    result.evidence = Evidence({name: exact * 256}, {name: exact}, wrong=(name,), headroom=-1.0, deviation=1.0)
+    bug_report.write(tmp_path / "report", case, Precision.FP32, result, "cpu")
+    limit = json.loads((tmp_path / "report/settings.json").read_text())["limits"][name]
+    assert 2**-10 < limit / np.abs(exact).max() < 255
 
 
 def test_an_output_that_the_graph_also_reads_stays_an_output():

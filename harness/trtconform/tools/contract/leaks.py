@@ -20,6 +20,8 @@ _LEAK_FROM = 512
 """Bytes a change."""
 _PLACES = ("GPU memory held by torch", "GPU memory", "host memory")
 _ATTEMPTS = 3
+_UNSEEN = ". The leak may be on the GPU, whose memory another process changed"
+"""The driver keeps a record of each block of GPU memory on the host."""
 
 
 class Disturbed(Exception):
@@ -71,9 +73,9 @@ def find_leak(plugin: Instance, buffers: Sequence[GuardedBuffers]) -> str | None
         disturbed = bool(idle[:, 1].any())
         for place, least, mean in zip(_PLACES, busy.min(0), busy.mean(0), strict=True):
             if least >= _LEAK_FROM * changes and not (disturbed and place == _PLACES[1]):
-                return (
-                    f"{place} grew by {mean / changes:,.0f} bytes a change, steadily over {changes * _WINDOWS} changes"
-                )
+                leak = f"{place} grew by {mean / changes:,.0f} bytes a change"
+                doubt = _UNSEEN if disturbed and place == _PLACES[2] else ""
+                return f"{leak}, steadily over {changes * _WINDOWS} changes{doubt}"
         if not disturbed:
             return None
     raise Disturbed

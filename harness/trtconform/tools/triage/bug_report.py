@@ -78,8 +78,10 @@ def _passing(control: Control, backend: str) -> CaseResult:
 
 
 def _baseline(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
+    """Dithered, as in the budget: a sound engine does not compute a quantized graph exactly."""
     try:
-        return open_engine(retype(case.graph, precision, keep_fp32=case.keep_fp32).graph, precision).run(inputs)
+        typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
+        return open_engine(typed, precision, dithered=True).run(inputs)
     except TrtconformError:  # a node test of an operator that ONNX Runtime lacks
         return None
 
