@@ -54,6 +54,12 @@ def speech(bins, frames):
     return lambda: {"input_features": torch.randn(1, bins, frames) / 2, "decoder_input_ids": torch.arange(3, 11)[None]}
 
 
+def chirp():
+    time = torch.linspace(0, 1, 16_000)
+    tone = torch.sin(2 * np.pi * 220 * time * (1 + time)) * torch.sin(9 * time)
+    return {"input_values": (tone + 0.3 * torch.randn(16_000))[None]}
+
+
 def hf(kind, config, inputs=tokens, *, attention="eager", dynamo=False, dynamic=False, **changes):
     def make():
         settings = transformers.AutoConfig.for_model(kind, **config | changes)
@@ -102,6 +108,7 @@ _IMAGE = pixels(32, "pixel_values", 2)
 _SEGFORMER = {"depths": [1] * 4, "hidden_sizes": [32, 64, 96, 128], "num_attention_heads": [1, 2, 3, 4]}
 _POOLFORMER = {"num_classes": 40, "depths": (1, 1, 2, 1), "dims": (32, 32, 64, 64)}
 _T5 = {"vocab_size": 256, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1}
+_ANSWER = torch.tensor([[0, 37, 4492, 1736, 30, 2818]])
 _GMLP = {"mlp_ratio": 4, "block_layer": timm.models.mlp_mixer.SpatialGatingBlock, "mlp_layer": timm.layers.GatedMlp}
 _SWIN = {"embed_dim": 24, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4, "img_size": 32}
 
@@ -183,11 +190,16 @@ ARCHITECTURES = {
     "distilbert-sst2": trained(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "ForSequenceClassification"
     ),
-    "t5-small": trained("google-t5/t5-small", "", decoder_input_ids=torch.tensor([[0, 37, 4492, 1736, 30, 2818]])),
+    "t5-small": trained("google-t5/t5-small", "", decoder_input_ids=_ANSWER),
     "whisper-tiny": trained("openai/whisper-tiny", "", speech(80, 3000)),
     "dinov2-small": trained("facebook/dinov2-small", "", pixels(224, "pixel_values")),
     "resnet-50": trained("microsoft/resnet-50", "ForImageClassification", pixels(224, "pixel_values")),
     "detr": Architecture(lambda: BestBoxes("facebook/detr-resnet-50"), pixels(256), dynamo=True, trained=True),
+    "ms-marco-MiniLM": trained("cross-encoder/ms-marco-MiniLM-L6-v2", "ForSequenceClassification"),
+    "flan-t5-small": trained("google/flan-t5-small", "", decoder_input_ids=_ANSWER),
+    "wav2vec2-base": trained("facebook/wav2vec2-base-960h", "ForCTC", chirp),
+    "vit-base": trained("google/vit-base-patch16-224", "ForImageClassification", pixels(224, "pixel_values")),
+    "whisper-base": trained("openai/whisper-base", "", speech(80, 3000)),
 }
 
 

@@ -35,7 +35,7 @@ HELD_OUT |= {"roformer", "squeezebert", "mt5", "siglip", "hubert", "ghostnet", "
 HELD_OUT |= {"nfnet", "eva02", "repvit", "dla", "efficientvit"}
 """The method and its limits were settled without these."""
 TRAINED = {"distilgpt2", "SmolLM2-135M-Instruct", "distilbert-sst2", "t5-small", "whisper-tiny", "dinov2-small"}
-TRAINED |= {"resnet-50", "detr"}
+TRAINED |= {"resnet-50", "detr", "ms-marco-MiniLM", "flan-t5-small", "wav2vec2-base", "vit-base", "whisper-base"}
 WITHOUT_EFFECT = ("no tensor of the engine changes by a rounding", "in float64 no output changes by 0.001%")
 PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
 

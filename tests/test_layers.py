@@ -9,6 +9,7 @@ import onnx_ir as ir
 import pytest
 import recorded
 import runs
+import scipy.special
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -205,6 +206,29 @@ def test_a_tensor_is_found_in_any_order_and_beside_others(shape, random, before)
         key=lambda layout: layout.distance,
     )
     assert np.array_equal(best.take(array, wanted.shape), wanted)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_rounding_does_not_choose_the_order_of_rows_that_are_nearly_equal(seed):
+    wanted = np.tile(seeded.normal(f"row{seed}", (64,)).astype(np.float64), (49, 1))
+    array = wanted + seeded.normal(f"rounding{seed}", wanted.shape, 1e-3)
+    ((closest, _),) = layouts(array, wanted.shape, *samples_of([wanted]))
+    assert np.array_equal(closest.take(array, wanted.shape), array)
+
+
+@pytest.mark.parametrize(("change", "wrong"), [(0.0, False), (0.04, True)])
+def test_a_gelu_whose_tail_cancels_is_a_step_of_its_own(change, wrong):
+    """As in wav2vec2, whose activations are mostly far below 0. TensorRT rounds erf to bf16 before it adds 1."""
+    op = GraphBuilder("sparse", opset=20)
+    op("MatMul", op("Gelu", op.input("x", [64, 64]), name="gelu"), zoo.weight("down", 64, 64), name="y")
+    bf16 = Precision.BF16.dtype
+    x = (seeded.normal("x", (64, 64)) - 2.5).astype(bf16).astype(np.float32)
+    moved = x * (1 + change * np.sign(seeded.normal("fault", x.shape)))
+    gelu = (moved / 2 * (1 + scipy.special.erf(moved / 2**0.5).astype(bf16).astype(np.float32))).astype(bf16)
+    y = (gelu.astype(np.float32) @ zoo.weight("down", 64, 64).astype(bf16).astype(np.float32)).astype(bf16)
+    trace = Trace({"y": y}, [KernelTrace("first", ["gelu"], {"_0": gelu}), KernelTrace("second", ["y"], {"y": y})])
+    verdict = judge_trace(steps_of(op.model({"y": [64, 64]}), "bf16"), {"x": x}, trace)
+    assert [(step.nodes, step.status == "wrong") for step in verdict.steps] == [(("gelu",), wrong), (("y",), False)]
 
 
 def chain():

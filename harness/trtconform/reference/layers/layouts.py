@@ -18,6 +18,11 @@ _SAMPLES = 192
 _FIRST_SAMPLES = 24
 _MAY_BE_ALIKE = 0.55
 """Besides the plain order, only those are held to all samples whose first ones are within this distance."""
+_TINY = 1 / 16
+"""Of the size that a tenth of the values reach."""
+_FLUSHED = 1e-3
+"""Not 0, which is the distance of a copy."""
+_TIE = 0.01
 _MOST_AXES = 6
 _MOST_PARTS = 32
 
@@ -70,18 +75,30 @@ def layouts(array: np.ndarray, wanted: Shape, expected: np.ndarray) -> Iterator[
         parts, tried = np.nonzero(distances <= _MAY_BE_ALIKE)
         distances[:] = np.inf
         distances[parts, tried] = distance(flat[offsets[parts, None] + places[tried]].astype(np.float64), expected)
-        for start, own, best in zip(starts, distances, distances.argmin(1), strict=True):
+        for start, own, best in zip(starts, distances, _first_of_the_best(distances), strict=True):
             closest, plain = (Layout(axis, start, start + length, orders[at], float(own[at])) for at in (best, 0))
             yield closest, plain
 
 
 def distance(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Along the last axis, the mean relative difference. Large values count no more than small ones, and zeros not."""
+    """Along the last axis, the mean relative difference. Large values count no more than small ones, and zeros not.
+
+    A zero in place of a tiny value hardly counts either: the tail of a Gelu cancels, and that of a softmax underflows.
+    """
+    magnitudes = np.abs(expected)
     with np.errstate(all="ignore"):
-        sizes = np.abs(actual) + np.abs(expected)
+        sizes = np.abs(actual) + magnitudes
         differences = np.fmin(np.abs(actual - expected) / sizes, 1)
+    flushed = (actual == 0) & (magnitudes < _TINY * np.sort(magnitudes)[magnitudes.size * 9 // 10])
+    differences[flushed] = _FLUSHED
     differences[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0
-    return differences.sum(-1) / np.maximum((sizes != 0).sum(-1), 1)
+    return differences.sum(-1) / np.maximum(((sizes != 0) & ~flushed).sum(-1), 1)
+
+
+def _first_of_the_best(distances: np.ndarray) -> np.ndarray:
+    """Rows that are nearly equal fit in any order, and rounding would choose. The plainer order is the likelier."""
+    least = distances.min(1, keepdims=True)
+    return (distances <= least + np.minimum(least / 2, _TIE)).argmax(1)
 
 
 def _parts(shape: Shape, size: int) -> Iterator[tuple[int, int, range]]:

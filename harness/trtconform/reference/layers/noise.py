@@ -235,8 +235,8 @@ def _odd(call: _Call) -> Any:
 
 
 def _gated(call: _Call) -> Any:
-    """The input times a saturating function of it."""
-    return _stored(call, _passed_on(call) + np.square(max(call.rounding, _FAST_TANH) * call.values[0]), 2)
+    """The input times a saturating function of it, which may be half of one plus a rounded erf or tanh."""
+    return _stored(call, _passed_on(call) + np.square(max(call.rounding / 2, _FAST_TANH) * call.values[0]), 2)
 
 
 def _wave(call: _Call) -> Any:
