@@ -343,6 +343,23 @@ def test_gelu_may_be_computed_in_rounded_steps(precision):
     assert judge(case.model, inputs, {"output": stepwise.astype(precision.dtype)}, precision)
 
 
+def test_the_tanh_of_a_gelu_after_a_product_may_be_the_gpus():
+    op = GraphBuilder("tail", opset=20)
+    weight = seeded.normal("weight", (256, 256), 1 / 16)
+    op("Gelu", op("Sub", op("MatMul", op.input("x", [64, 256]), weight), 4.0), approximate="tanh", name="y")
+    x = seeded.normal("x", (64, 256), 0.5)
+    inner = x.astype(np.float64) @ weight - 4
+    tanh = np.tanh((2 / np.pi) ** 0.5 * (inner + 0.044715 * inner**3))
+    expected = Expected(op.model({"y": [64, 256]}), {"x": x}, "fp32")
+
+    def with_error(size):
+        return {"y": (inner / 2 * (1 + tanh * (1 + seeded.normal("error", tanh.shape, size)))).astype(np.float32)}
+
+    assert expected.judge(with_error(6e-7))
+    assert not expected.judge(with_error(6e-7), arithmetic=Arithmetic.ieee())
+    assert not expected.judge(with_error(1e-5))
+
+
 def test_a_small_sigmoid_is_no_fault_of_the_model():
     x = {"x": seeded.normal("x", (16, 64)) - 20}
     model = unary("Sigmoid", [16, 64])

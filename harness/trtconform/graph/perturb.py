@@ -34,6 +34,8 @@ class Site:
     grid: str | None = None
     """A half result is multiplied by this before it is rounded, and divided by it after: it rounds to other steps."""
     after_softmax: bool = False
+    tanh: float = 0.0
+    """The amplitude that a relative error of 1 in its fp32 tanh makes, if it has one."""
 
 
 @dataclass
@@ -84,8 +86,11 @@ class Perturber:
             change = error(x, None)
             if node.op_type == "Gelu":
                 change = op("Mul", change, op("Min", op("Abs", x), op.constant(_GELU_IS_ZERO)))
+                if dtype == FLOAT and node.attributes.get_string("approximate") == "tanh":
+                    self.sites[-1] = replace(self.sites[-1], tanh=0.5)
             elif node.op_type in APPROXIMATED:
                 change = op("Mul", change, op(node.op_type, x))
+                self.sites[-1] = replace(self.sites[-1], tanh=1.0)
             node.prepend(op)
             types[redirect(node.outputs[0], names, "Add", node.outputs[0], change)] = dtype
 

@@ -204,8 +204,8 @@ class Baseline:
         sizes = self._rounded_anew(run)
         spared = seeded.integers(f"truncation/{run}", (len(self._sites),), 2) * (run % 3 == 2)
         for site, is_spared in zip(self._sites, spared, strict=True):
-            if site.operator in APPROXIMATED:
-                sizes[site.amplitude] = _PEAK * TANH_ERROR
+            if site.tanh:
+                sizes[site.amplitude] = _PEAK * TANH_ERROR * site.tanh
             if site.gain:
                 shrinkage = TRUNCATION_PER_TERM * evaluation.products.get(site.label, 0)
                 sizes[site.gain] = 1.0 if is_spared else 1 - shrinkage
