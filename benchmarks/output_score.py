@@ -10,6 +10,7 @@ its fp32 budget the result in TF32 is, and that in fp16. A `!` marks a false ala
 import argparse
 import contextlib
 import functools
+import io
 import multiprocessing
 import os
 import tempfile
@@ -45,7 +46,7 @@ def export(name, options):
     if name not in ALL_GRAPHS and not (options.models / f"{name}.npz").exists():
         from benchmarks import architectures
 
-        with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             architectures.export(name, options.models)
 
 
