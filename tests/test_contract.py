@@ -104,7 +104,7 @@ def test_every_rule_has_a_breaker():
 @pytest.mark.parametrize(("name", "rule", "words"), BREAKERS, ids=[getattr(e, "values", e)[0] for e in BREAKERS])
 def test_the_broken_rule_is_named(kept_workers, name, rule, words):
     report = check(name)
-    if rule == Rule.LEAKS and "another process" in str(report) and words not in str(report):
+    if name == "NeverFreesDeviceMemory" and "another process" in str(report) and words not in str(report):
         pytest.skip("another process changed the GPU's memory")
     assert list(report.broken) == [rule]
     assert words in report.broken[rule] and f"breaks the rule '{rule}'" in str(report)

@@ -23,6 +23,7 @@ _TINY = 1 / 16
 _FLUSHED = 1e-3
 """Not 0, which is the distance of a copy."""
 _TIE = 0.01
+"""The most by which an order's distance may exceed the least, and count as equal to it."""
 _MOST_AXES = 6
 _MOST_PARTS = 32
 
