@@ -6,7 +6,6 @@ pytest imports this package in every project where it is installed, so the names
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trtconform import _released
 
 if TYPE_CHECKING:
     from trtconform.arithmetic import Arithmetic
@@ -144,6 +143,3 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trtconform' has no attribute {name!r}")
     return getattr(importlib.import_module(f"trtconform.{_HOMES[name]}"), name)
-
-
-_released.install()
