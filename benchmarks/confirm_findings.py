@@ -14,7 +14,7 @@ import onnx
 from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform import Precision
 from trtconform.backends import choice
-from trtconform.execution.launcher import find_launcher
+from trtconform.processes.launcher import find_launcher
 from trtconform.runner.run import Runner
 from trtconform.tools.operators import running
 from trtconform.tools.operators.node_tests import node_tests

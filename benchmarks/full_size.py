@@ -15,7 +15,7 @@ from fixtures.attention.data import tokens
 from trtconform import Precision
 from trtconform.backends import choice
 from trtconform.compare.assess import assess
-from trtconform.execution.world import World
+from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.runner import build

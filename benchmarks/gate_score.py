@@ -16,7 +16,7 @@ from benchmarks.noise import busy
 from benchmarks.workloads import chain
 from trtconform import Precision
 from trtconform.backends.cpu.backend import open_engine
-from trtconform.execution.world import World
+from trtconform.processes.world import World
 from trtconform.tools.gate import latency
 from trtconform.tools.gate.verdict import Thresholds
 from trtconform.tools.timing.latency import Effort, time_launch

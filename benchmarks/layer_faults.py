@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from trtconform import seeded
 from trtconform.graph import walk
-from trtconform.reference.layers.identify import KernelSearch
-from trtconform.reference.layers.operators import rounding_of
+from trtconform.reference.kernels.identify import KernelSearch
+from trtconform.reference.kernels.operators import rounding_of
 
 
 def last_sixteenth_doubled(values):

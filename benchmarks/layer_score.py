@@ -18,14 +18,14 @@ import numpy as np
 
 from benchmarks import layer_faults
 from trtconform import Case, Precision, Sample, judge, retype
-from trtconform.arithmetic import TENSOR_CORES
 from trtconform.backends import choice
 from trtconform.errors import TrtconformError
-from trtconform.execution.world import World
-from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.judging import judge_trace
+from trtconform.model.arithmetic import TENSOR_CORES
+from trtconform.model.result import CaseResult
+from trtconform.processes.world import World
+from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.judging import judge_trace
 from trtconform.reference.oracle import devices
-from trtconform.result import CaseResult
 from trtconform.runner import worker
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.run import Runner

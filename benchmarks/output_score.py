@@ -26,7 +26,7 @@ from trtconform._util import resources
 from trtconform.backends import choice, tf32
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
-from trtconform.execution.world import World
+from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.runner import build
 

@@ -13,9 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fixtures.plugins.flash.case import FLASH_ATTENTION, HEAD_SIZES, flash_fields
 from fixtures.plugins.scatter.case import SCATTER_ADD, operands
-from trtconform import Case, GraphBuilder, Precision, tensors
+from trtconform import Case, GraphBuilder, Precision
+from trtconform._util import tensors
 from trtconform.backends.choice import open_backend
-from trtconform.execution.world import World
+from trtconform.processes.world import World
 from trtconform.runner import build
 
 HEADS, EDGES = 32, 1_000_003

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.workloads import chain
 from trtconform import Precision
 from trtconform.backends.choice import open_backend
-from trtconform.execution.world import World
+from trtconform.processes.world import World
 from trtconform.runner import build
 from trtconform.tools.timing.latency import Effort, time_launch
 

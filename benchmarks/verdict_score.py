@@ -16,7 +16,7 @@ from fixtures.proof.subjects import CALIBRATION, HELD_OUT
 from fixtures.proof.trial import Trial
 from trtconform import Precision
 from trtconform.backends import choice, tf32
-from trtconform.execution.world import World
+from trtconform.processes.world import World
 from trtconform.reporting.environment import describe, headline
 from trtconform.runner import build
 

@@ -84,8 +84,8 @@ def load(name):
 
 def record(name):
     from trtconform.backends.tensorrt.compat import trt
-    from trtconform.execution.world import World
-    from trtconform.result import CaseResult
+    from trtconform.model.result import CaseResult
+    from trtconform.processes.world import World
     from trtconform.runner.builders import EngineBuilder
     from trtconform.runner.worker import opened
 

@@ -185,7 +185,7 @@ def test_quantized_and_fp16_models_pass_in_tensorrt(command, tmp_path):
 def test_a_plan_built_elsewhere_is_run_over_its_own_profile(command, tmp_path):
     from trtconform import ShapeRange
     from trtconform.backends.choice import open_builder
-    from trtconform.execution.world import World
+    from trtconform.processes.world import World
     from trtconform.runner.build import build_plan
 
     case = Case("mlp", zoo.mlp(), profiles=[{"x": ShapeRange((2, 32), (3, 32), (11, 32))}])

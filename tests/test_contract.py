@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from trtconform import Plugin, Rule, Status, check_plugin, seeded
 from trtconform.backends import machine
 from trtconform.errors import InputError, Nonconforming
-from trtconform.execution.executor import Executor
-from trtconform.tools.contract import layouts, life_cycle
+from trtconform.processes.executor import Executor
+from trtconform.tools.contract import formats, life_cycle
 
 pytestmark = pytest.mark.builder
 DEVICE = "cuda" if machine.gpus() else "cpu"
@@ -169,16 +169,16 @@ def test_a_hang_is_a_timeout_and_breaks_no_rule(kept_workers):
     assert raised.value.failure == Status.TIMED_OUT
 
 
-@given(st.sampled_from(list(layouts.LAYOUTS)), st.tuples(*5 * [st.integers(1, 5)]), st.integers(1, 40))
+@given(st.sampled_from(list(formats.LAYOUTS)), st.tuples(*5 * [st.integers(1, 5)]), st.integers(1, 40))
 def test_a_layout_puts_each_element_where_tensorrt_documents(name, sizes, channels):
-    spatial, vector, channels_last, _ = layouts.LAYOUTS[name]
+    spatial, vector, channels_last, _ = formats.LAYOUTS[name]
     shape = (sizes[0], channels, *sizes[1 : 1 + spatial])
     array = np.arange(1, np.prod(shape) + 1).reshape(shape)
-    packed, groups = layouts.pack(array, name), -(-channels // vector)
+    packed, groups = formats.pack(array, name), -(-channels // vector)
     n, c, *place = (size - 1 for size in shape)
     if channels_last:
         assert packed.reshape(shape[0], *shape[2:], groups * vector)[n, *place, c] == array.max()
     else:
         assert packed.reshape(shape[0], groups, *shape[2:], vector)[n, c // vector, *place, c % vector] == array.max()
-    count, places = layouts.places(shape, name)
+    count, places = formats.places(shape, name)
     assert count == packed.size and np.array_equal(packed[places], array.reshape(-1))

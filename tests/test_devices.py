@@ -10,7 +10,8 @@ import pytest
 import zoo
 from onnx import TensorProto
 
-from trtconform import Expected, GraphBuilder, Precision, Summation, retype, tensors
+from trtconform import Expected, GraphBuilder, Precision, Summation, retype
+from trtconform._util import tensors
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.budget import measure_budget
 from trtconform.errors import BuildError, InputError, SetupError

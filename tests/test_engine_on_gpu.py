@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trtconform import GraphBuilder, Precision, ShapeRange, judge, seeded, tensors
+from trtconform import GraphBuilder, Precision, ShapeRange, judge, seeded
+from trtconform._util import tensors
 from trtconform.errors import RunError
 from trtconform.parallel.collectives import Collective
 

@@ -14,8 +14,8 @@ import pytest
 
 from trtconform._util import progress, resources
 from trtconform.errors import BuildError, PeerStopped, SetupError
-from trtconform.execution import job, rounds
-from trtconform.execution.executor import Executor, WorkerLost
+from trtconform.processes import job, rounds
+from trtconform.processes.executor import Executor, WorkerLost
 from trtconform.status import Status
 
 pytestmark = pytest.mark.fresh

@@ -16,8 +16,8 @@ from scipy import stats
 from trtconform.backends import machine
 from trtconform.backends.base import Iteration
 from trtconform.cli.main import main
-from trtconform.execution.world import World
 from trtconform.parallel.collectives import Collective
+from trtconform.processes.world import World
 from trtconform.tools.gate import latency
 from trtconform.tools.timing.ab import time_in_turns
 from trtconform.tools.timing.bandwidth import bandwidth

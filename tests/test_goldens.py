@@ -8,10 +8,10 @@ import pytest
 from trtconform import Case, GraphBuilder, Mismatch, Precision, Sample, seeded
 from trtconform.compare.assess import assess
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
-from trtconform.execution.world import World
+from trtconform.model.result import CaseResult
+from trtconform.processes.world import World
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import orphans, update
-from trtconform.result import CaseResult
 from trtconform.runner.judge import Judge
 
 

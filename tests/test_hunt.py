@@ -17,15 +17,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtconform
-from trtconform import Precision, retype, tensors
+from trtconform import Precision, retype
+from trtconform._util import tensors
 from trtconform.backends import choice, machine
 from trtconform.cli.main import main
 from trtconform.graph.signature import Signature
-from trtconform.precision import DEFAULT_PRECISIONS
+from trtconform.model.precision import DEFAULT_PRECISIONS
+from trtconform.model.samples import Precomputed
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_on_cpu
-from trtconform.samples import Precomputed
 from trtconform.status import Status
 from trtconform.tools.fuzz import search
 from trtconform.tools.fuzz.patterns import PATTERNS

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from fixtures.plugins.flash import case as flash
 from fixtures.plugins.scatter import case as scatter
-from trtconform import Precision, check_plugin, tensors
+from trtconform import Precision, check_plugin
+from trtconform._util import tensors
 from trtconform.backends import machine
 from trtconform.backends.tensorrt.types import type_name
 from trtconform.compare.assess import assess

@@ -22,7 +22,7 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.widen import upcast
 from trtconform.reference import instability
 from trtconform.reference.oracle import devices
-from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
+from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
 from trtconform.reference.oracle.evaluate import Oracle, evaluate
 from trtconform.runner.worker import run_on_cpu
 from trtconform.sources import memory
@@ -174,7 +174,7 @@ def test_a_dry_run_gives_the_shapes_of_a_real_one_or_says_that_it_cannot():
     op = GraphBuilder("selecting")
     op("NonZero", op.input("x", [1000]), name="y")
     with pytest.raises(NeedsValues):
-        DryRun(load_graph(op.model({"y": None}, {"y": np.int64}))).shapes({"x": Hollow((1000,), np.dtype("f4"))})
+        DryRun(load_graph(op.model({"y": None}, {"y": np.int64}))).shapes({"x": MetaTensor((1000,), np.dtype("f4"))})
 
 
 def spec_of(model, folder, **fields):

@@ -18,21 +18,21 @@ from onnx import TensorProto, helper
 import trtconform
 from trtconform import Case, CaseResult, GraphBuilder, Precision, Sample, Status, Tolerance, retype, seeded
 from trtconform._util.cache import Cache
-from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.backends import choice
 from trtconform.backends.base import BuildOptions, KernelTrace, Trace
 from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.cli.main import main
 from trtconform.compare.verdict import OutputVerdict, Verdict
 from trtconform.errors import InputError
-from trtconform.execution.world import World
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import load_graph
 from trtconform.graph.signature import Signature
-from trtconform.layers import LayersVerdict, StepVerdict
-from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.judging import judge_named, judge_trace
-from trtconform.reference.layers.layouts import layouts, samples_of
+from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
+from trtconform.processes.world import World
+from trtconform.reference.kernels.arrangements import layouts, samples_of
+from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.judging import judge_named, judge_trace
 from trtconform.runner.worker import run_here
 from trtconform.tools.gate import verdict as gate
 from trtconform.tools.triage.reducing import reduce

@@ -10,11 +10,11 @@ from test_layers import as_kernels, on_cpu, steps_of, with_weights
 from trtconform import GraphBuilder, seeded
 from trtconform.backends.base import KernelTrace, Trace
 from trtconform.graph.loading import load_graph
-from trtconform.layers import LayersVerdict, StepVerdict, of_ranks
+from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict, of_ranks
 from trtconform.parallel.collectives import OP_TYPE
-from trtconform.reference.layers import blocks
-from trtconform.reference.layers.exchanges import between_exchanges, with_exchanges
-from trtconform.reference.layers.judging import judge_named, judge_trace
+from trtconform.reference.kernels import blocks
+from trtconform.reference.kernels.exchanges import between_exchanges, with_exchanges
+from trtconform.reference.kernels.judging import judge_named, judge_trace
 from trtconform.reference.oracle import devices
 
 HEADS = {name: seeded.normal(name, (2, 64, 16)) for name in "qkv"}

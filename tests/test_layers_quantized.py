@@ -10,8 +10,8 @@ import zoo
 from test_layers import on_cpu, steps_of
 
 from trtconform import Case, CaseResult, GraphBuilder, Precision, Sample, seeded
-from trtconform.execution.world import World
-from trtconform.reference.layers.judging import judge_named, judge_trace
+from trtconform.processes.world import World
+from trtconform.reference.kernels.judging import judge_named, judge_trace
 from trtconform.reference.oracle.quantization import quantize
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.worker import opened

@@ -9,7 +9,7 @@ from trtconform import Case, GraphBuilder, Precision, Sample, Status, seeded
 from trtconform.errors import InputError
 from trtconform.graph.fp32_regions import marked_nodes
 from trtconform.graph.loading import load_graph
-from trtconform.result import BUILD_ONLY
+from trtconform.model.result import BUILD_ONLY
 from trtconform.runner.precision import fp32_hint, in_precision
 from trtconform.runner.worker import run_here
 

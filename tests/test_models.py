@@ -18,15 +18,15 @@ from polygraphy.json import save_json
 from trtconform import Case, GraphBuilder, Precision, Tolerance, judge, retype, seeded
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import InputError, Mismatch
-from trtconform.execution.world import World
 from trtconform.graph.loading import load_graph
+from trtconform.model.result import CaseResult
+from trtconform.model.settings import BuilderSettings
 from trtconform.parallel.collectives import OPERATIONS, REDUCING, ROOTED, Collective
 from trtconform.parallel.unrolling import on_rank, unroll
+from trtconform.processes.world import World
 from trtconform.reference.oracle.convolution import conv
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.result import CaseResult
 from trtconform.runner.judge import Judge
-from trtconform.settings import BuilderSettings
 from trtconform.sources import arrays
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel

@@ -8,12 +8,13 @@ import onnx
 import pytest
 from onnx import helper
 
-from trtconform import Precision, retype, tensors
+from trtconform import Precision, retype
+from trtconform._util import tensors
 from trtconform.backends import choice
 from trtconform.backends.cpu.backend import open_engine
+from trtconform.model.samples import Precomputed
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here, search_judge
-from trtconform.samples import Precomputed
 from trtconform.status import Status
 from trtconform.tools.operators import forms, running
 from trtconform.tools.operators.judging import NodeTestJudge

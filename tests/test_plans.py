@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from trtconform import Case, GraphBuilder, Precision, Precomputed, Sample, Stage, Status, seeded, tensors
+from trtconform import Case, GraphBuilder, Precision, Precomputed, Sample, Stage, Status, seeded
+from trtconform._util import tensors
 from trtconform.backends import machine
 from trtconform.cli.main import main
 from trtconform.errors import InputError

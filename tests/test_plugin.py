@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from projects import PYTEST, Project, find_mpi
 
-from trtconform.execution.launched import Launch, detect, without_launcher
+from trtconform.processes.launched import Launch, detect, without_launcher
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 STRANGER = """

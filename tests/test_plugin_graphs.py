@@ -16,10 +16,10 @@ from trtconform import Case, GraphBuilder, Network, Plugin, Precision, Sample, j
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import BuildError, InputError
-from trtconform.execution.world import World
 from trtconform.graph import partition, walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.types import element_types
+from trtconform.processes.world import World
 from trtconform.runner.build import build_plan
 
 in_engine = pytest.mark.skipif(

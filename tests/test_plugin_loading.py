@@ -15,9 +15,9 @@ from projects import CHECKOUT
 from trtconform import Case, Field, GraphBuilder, Library, Plugin, Precision, check_plugin, load_plugin, seeded
 from trtconform.backends import machine
 from trtconform.errors import InputError
-from trtconform.execution.world import World
 from trtconform.plugins.fields import TYPES
 from trtconform.plugins.plugin import field_values
+from trtconform.processes.world import World
 from trtconform.runner.build import build_plan
 
 pytestmark = pytest.mark.builder

@@ -22,12 +22,12 @@ from trtconform.compare import similarity
 from trtconform.errors import InputError
 from trtconform.graph import qdq, walk
 from trtconform.graph.loading import load_graph
-from trtconform.loss import Loss, OutputLoss
-from trtconform.precision import QUANTIZED_PRECISIONS
+from trtconform.model.loss import Loss, OutputLoss
+from trtconform.model.precision import QUANTIZED_PRECISIONS
+from trtconform.model.result import BUILD_ONLY
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.result import BUILD_ONLY
 from trtconform.runner.precision import in_precision
 from trtconform.runner.worker import run_here
 from trtconform.sources.quantizing import quantized

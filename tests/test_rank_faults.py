@@ -254,7 +254,7 @@ def test_a_launcher_of_another_mpi(project, ranks):
 def test_a_known_failure_does_not_wait_for_the_timeout(project):
     body = "def test_fault(world):\n    assert world.rank == 0\n    MPI.COMM_WORLD.Barrier()\n"
     project.write("test_it.py", HEAD + body + TAIL)
-    project.write("conftest.py", "from trtconform.execution import rounds\nrounds.GRACE_SECONDS = 0.5\n")
+    project.write("conftest.py", "from trtconform.processes import rounds\nrounds.GRACE_SECONDS = 0.5\n")
     run = project.pytest("--rank-timeout", "0")
     message = run.test(FAULT)["message"]
     assert message.startswith("rank 1: assert 1 == 0") and "rank 0 had not stopped" in message

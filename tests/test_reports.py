@@ -14,7 +14,7 @@ from runs import check, entry, node_test, run, timing
 from trtconform import CaseResult
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.compare.heat import heat_map
-from trtconform.layers import LayersVerdict, StepVerdict
+from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
 from trtconform.reporting import junit, markdown, page
 from trtconform.tools.gate.verdict import Thresholds, judge
 

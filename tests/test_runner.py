@@ -16,12 +16,12 @@ from trtconform.backends import choice, machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.model.result import BUILD_ONLY
+from trtconform.model.samples import Precomputed
 from trtconform.reporting import digest
 from trtconform.reporting.results import make_entry
-from trtconform.result import BUILD_ONLY
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here
-from trtconform.samples import Precomputed
 from trtconform.tools.triage.blame import Triage
 
 X = seeded.normal("x", (4, 32))

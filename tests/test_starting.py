@@ -169,7 +169,7 @@ BUSY_COMMAND = """
 import ctypes, pathlib, signal, sys, time
 from trtconform._util.cache import Cache
 from trtconform.cli import main, termination
-from trtconform.execution.executor import Executor
+from trtconform.processes.executor import Executor
 
 def in_worker():
     with Cache().scratch():

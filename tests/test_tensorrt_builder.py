@@ -6,14 +6,15 @@ import pytest
 import torch
 import zoo
 
-from trtconform import Case, GraphBuilder, Precision, ShapeRange, tensors
+from trtconform import Case, GraphBuilder, Precision, ShapeRange
+from trtconform._util import tensors
 from trtconform._util.cache import Cache
 from trtconform.backends import machine
 from trtconform.errors import BuildError, InputError, NeedsGpu, SetupError
-from trtconform.execution.world import World
 from trtconform.graph.loading import load_graph
+from trtconform.model.settings import BuilderSettings
+from trtconform.processes.world import World
 from trtconform.runner.build import build_plan
-from trtconform.settings import BuilderSettings
 
 pytestmark = pytest.mark.builder
 

@@ -16,8 +16,8 @@ from fixtures.patterns.findings import FINDINGS
 from trtconform import Case, CaseResult, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
+from trtconform.model.result import Evidence
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.result import Evidence
 from trtconform.status import Status
 from trtconform.tools.triage import bug_report
 from trtconform.tools.triage.blame import RootCause, Triage

@@ -12,12 +12,12 @@ from trtconform import Case, GraphBuilder, Partial, Precision, Replicate, Sample
 from trtconform.backends import choice
 from trtconform.cli.main import main
 from trtconform.errors import InputError, ShardingError
-from trtconform.execution import job
-from trtconform.execution.executor import Executor
 from trtconform.graph.loading import load_graph
-from trtconform.layers import LayersVerdict, StepVerdict
+from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
 from trtconform.parallel.collectives import Collective
 from trtconform.parallel.placement import joined, parse_placement, part_of, profile_on_rank
+from trtconform.processes import job
+from trtconform.processes.executor import Executor
 from trtconform.reference.sharding.exchanges import with_collectives
 from trtconform.runner.run import Runner
 from trtconform.runner.sharding import sharding_fault

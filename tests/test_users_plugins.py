@@ -9,8 +9,8 @@ from onnx import helper
 
 from trtconform import Case, GraphBuilder, Plugin, Precision, Sample, Status, load_plugin, seeded
 from trtconform.backends import choice, machine
+from trtconform.model.result import BUILD_ONLY
 from trtconform.plugins.standard import efficient_nms
-from trtconform.result import BUILD_ONLY
 from trtconform.runner.worker import run_here
 
 PLUGIN_FILE = """

@@ -15,7 +15,8 @@ from fixtures.attention.case import attention_case
 from fixtures.proof.honest import honest_outputs
 from fixtures.proof.subjects import DELICATE, HELD_OUT, Layers, score
 from fixtures.proof.trial import Trial
-from trtconform import Arithmetic, Case, Expected, GraphBuilder, Precision, Tolerance, judge, retype, seeded, tensors
+from trtconform import Arithmetic, Case, Expected, GraphBuilder, Precision, Tolerance, judge, retype, seeded
+from trtconform._util import tensors
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
 from trtconform.errors import InputError

@@ -6,47 +6,46 @@ pytest imports this package in every project where it is installed, so the names
 import importlib
 from typing import TYPE_CHECKING, Any
 
-
 if TYPE_CHECKING:
-    from trtconform.arithmetic import Arithmetic
     from trtconform.backends.base import Engine
     from trtconform.backends.plugin_loading import load_plugin
     from trtconform.case import Case, Reference
     from trtconform.compare.tolerance import Tolerance
     from trtconform.compare.verdict import Verdict
     from trtconform.errors import Mismatch, TrtconformError
-    from trtconform.execution.world import World
     from trtconform.graph.builder import GraphBuilder
     from trtconform.graph.retype import retype
     from trtconform.graph.signature import ShapeRange
-    from trtconform.layers import LayersVerdict
-    from trtconform.loss import Loss
+    from trtconform.model.arithmetic import Arithmetic
+    from trtconform.model.kernel_verdict import LayersVerdict
+    from trtconform.model.loss import Loss
+    from trtconform.model.precision import Precision
+    from trtconform.model.result import CaseResult
+    from trtconform.model.samples import Precomputed, Sample, Step
+    from trtconform.model.settings import BuilderSettings, Stage
+    from trtconform.model.summation import Summation
     from trtconform.parallel.placement import Partial, Replicate, Shard
     from trtconform.parallel.shard import ContextParallel, TensorParallel
     from trtconform.plugins.fields import Field
     from trtconform.plugins.network import Network
     from trtconform.plugins.plugin import Library, Plugin
-    from trtconform.precision import Precision
+    from trtconform.processes.world import World
     from trtconform.pytest_plugin.benchmarks import Latency
     from trtconform.pytest_plugin.conformance import Conforms
     from trtconform.pytest_plugin.contracts import CheckPlugin
     from trtconform.reference.expectation import Expected, judge
-    from trtconform.result import CaseResult
     from trtconform.runner.builders import EngineBuilder, PlanBuilder
     from trtconform.runner.judge import Judge
     from trtconform.runner.run import run
-    from trtconform.samples import Precomputed, Sample, Step
-    from trtconform.settings import BuilderSettings, Stage
     from trtconform.status import Status
-    from trtconform.summation import Summation
     from trtconform.tools.contract.check import check_plugin
     from trtconform.tools.contract.rules import ContractReport, Rule
 
 _HOMES = {
-    "Arithmetic": "arithmetic",
-    "BuilderSettings": "settings",
+    "Arithmetic": "model.arithmetic",
+    "BuilderSettings": "model.settings",
     "Case": "case",
-    "CaseResult": "result",
+    "CaseResult": "model.result",
     "CheckPlugin": "pytest_plugin.contracts",
     "Conforms": "pytest_plugin.conformance",
     "ContextParallel": "parallel.shard",
@@ -58,31 +57,31 @@ _HOMES = {
     "GraphBuilder": "graph.builder",
     "Judge": "runner.judge",
     "Latency": "pytest_plugin.benchmarks",
-    "LayersVerdict": "layers",
+    "LayersVerdict": "model.kernel_verdict",
     "Library": "plugins.plugin",
-    "Loss": "loss",
+    "Loss": "model.loss",
     "Mismatch": "errors",
     "Network": "plugins.network",
     "Partial": "parallel.placement",
     "PlanBuilder": "runner.builders",
     "Plugin": "plugins.plugin",
-    "Precision": "precision",
-    "Precomputed": "samples",
+    "Precision": "model.precision",
+    "Precomputed": "model.samples",
     "Reference": "case",
     "Replicate": "parallel.placement",
     "Rule": "tools.contract.rules",
-    "Sample": "samples",
+    "Sample": "model.samples",
     "ShapeRange": "graph.signature",
     "Shard": "parallel.placement",
-    "Stage": "settings",
+    "Stage": "model.settings",
     "Status": "status",
-    "Step": "samples",
-    "Summation": "summation",
+    "Step": "model.samples",
+    "Summation": "model.summation",
     "TensorParallel": "parallel.shard",
     "Tolerance": "compare.tolerance",
     "TrtconformError": "errors",
     "Verdict": "compare.verdict",
-    "World": "execution.world",
+    "World": "processes.world",
     "check_plugin": "tools.contract.check",
     "judge": "reference.expectation",
     "load_plugin": "backends.plugin_loading",

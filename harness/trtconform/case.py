@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.tolerance import Tolerance
 from trtconform.compare.verdict import Verdict
 from trtconform.errors import InputError
@@ -30,6 +30,10 @@ from trtconform.graph.pytorch import is_module
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.saving import to_proto
 from trtconform.graph.signature import Profile, ShapeRange, Signature, ValueRange
+from trtconform.model.precision import Precision
+from trtconform.model.samples import GIVEN, Precomputed, Sample, Step
+from trtconform.model.settings import BuilderSettings
+from trtconform.model.summation import Summation
 from trtconform.parallel.collectives import collectives, rank_count
 from trtconform.parallel.placement import Placements, RankGraphs, Shard, resolve
 from trtconform.parallel.shard import Sharding
@@ -37,10 +41,6 @@ from trtconform.parallel.unrolling import by_rank, for_all_ranks, unroll
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Plugin
-from trtconform.precision import Precision
-from trtconform.samples import GIVEN, Precomputed, Sample, Step
-from trtconform.settings import BuilderSettings
-from trtconform.summation import Summation
 
 if TYPE_CHECKING:
     import torch

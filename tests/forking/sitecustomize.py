@@ -13,7 +13,7 @@ ADDRESS = "TEST_FORK_SERVER"
 MODULES = (
     "pytest",
     "trtconform",
-    "trtconform.execution.job_worker",
+    "trtconform.processes.job_worker",
     "trtconform.pytest_plugin.probe",
     "trtconform.pytest_plugin.worker",
 )

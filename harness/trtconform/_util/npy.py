@@ -7,7 +7,7 @@ from typing import IO
 import ml_dtypes
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform._util.files import open_error, replacing
 from trtconform.errors import InputError
 

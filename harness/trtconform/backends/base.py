@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform.arithmetic import Arithmetic
+from trtconform._util import tensors
 from trtconform.errors import RunError, Unavailable
-from trtconform.execution.world import World
 from trtconform.graph.signature import Profile, Signature, ValueRange
-from trtconform.precision import Precision
-from trtconform.settings import BuilderSettings
+from trtconform.model.arithmetic import Arithmetic
+from trtconform.model.precision import Precision
+from trtconform.model.settings import BuilderSettings
+from trtconform.processes.world import World
 
 GIVEN_PLAN = "given"
 """The origin of a plan that was built elsewhere."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from trtconform.backends import tf32
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.errors import TrtconformError
-from trtconform.execution.executor import Executor
+from trtconform.processes.executor import Executor
 
 _USUAL_SECONDS = 600.0
 

@@ -8,7 +8,7 @@ setting, and gets no context under another.
 import os
 
 from trtconform.errors import SetupError
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 
 OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 REQUEST = "TRTCONFORM_TF32"

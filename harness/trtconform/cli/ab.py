@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trtconform import seeded, tensors
-from trtconform._util import progress
+from trtconform import seeded
+from trtconform._util import progress, tensors
 from trtconform._util.files import open_error
 from trtconform._util.parsing import parse_share
 from trtconform.backends import choice, tf32
@@ -22,12 +22,12 @@ from trtconform.case import Case
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.signature import Signature
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Precomputed, Sample
 from trtconform.reporting import digest
 from trtconform.reporting.environment import differences, headline
 from trtconform.runner.precision import in_precision
 from trtconform.runner.worker import run_here
-from trtconform.samples import Precomputed, Sample
 from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model

@@ -7,7 +7,7 @@ from typing import Any
 from trtconform._util.parsing import for_argparse, list_of, parse_count, parse_ranks, parse_time
 from trtconform.backends import machine
 from trtconform.backends.choice import BACKENDS
-from trtconform.precision import DEFAULT_PRECISIONS, Precision
+from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
 
 _SEVERAL: dict[str, Any] = {"action": "append", "default": []}
 _HOST_CODE = "run the host code in a plan that you trust, such as a version-compatible one"

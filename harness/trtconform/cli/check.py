@@ -13,14 +13,14 @@ from trtconform._util.plurals import plural
 from trtconform.backends import choice
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import GoldenError, InputError, NeedsGpu, SetupError, ShardingError, TrtconformError
-from trtconform.execution.executor import Executor
-from trtconform.execution.naming import count_ranks
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.result import BUILD_ONLY, CaseResult, Error
+from trtconform.processes.executor import Executor
+from trtconform.processes.naming import count_ranks
 from trtconform.reporting import environment, views
 from trtconform.reporting.model_table import tabulate
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
-from trtconform.result import BUILD_ONLY, CaseResult, Error
 from trtconform.runner.precision import fp32_hint
 from trtconform.runner.run import Runner
 from trtconform.runner.sharing import require_gpus

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from trtconform._util.cache import Cache
 from trtconform.backends import choice, machine
 from trtconform.errors import TrtconformError
-from trtconform.execution import launcher
+from trtconform.processes import launcher
 from trtconform.reporting.environment import describe, headline
 
 _EXTRA = 'in the checkout, pip install ".[{}]"'

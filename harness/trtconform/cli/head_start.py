@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trtconform.backends import choice
 from trtconform.errors import TrtconformError
-from trtconform.execution.executor import Executor
+from trtconform.processes.executor import Executor
 from trtconform.runner.workers import open_executor
 
 

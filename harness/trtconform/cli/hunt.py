@@ -17,7 +17,7 @@ from trtconform._util.files import file_name, require_writable
 from trtconform._util.plurals import plural
 from trtconform.backends import choice
 from trtconform.errors import InputError, SetupError
-from trtconform.execution.launcher import find_launcher
+from trtconform.processes.launcher import find_launcher
 from trtconform.reporting.environment import describe, headline
 from trtconform.runner.run import Runner
 from trtconform.status import Status

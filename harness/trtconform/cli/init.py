@@ -10,7 +10,7 @@ from trtconform._util.files import CASE_FILE_SUFFIX, file_name, write_atomically
 from trtconform.cli.check import describe
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.runner.precision import in_precision

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from trtconform.cli.arguments import parser
 from trtconform.cli.termination import run_until_terminated
 from trtconform.errors import TrtconformError
-from trtconform.execution.launched import refuse_torchrun
+from trtconform.processes.launched import refuse_torchrun
 
 
 def _dispatch(arguments: Sequence[str]) -> int:

@@ -10,9 +10,9 @@ from typing import Any
 from trtconform._util.parsing import list_of, parse_bytes, parse_ranks
 from trtconform.backends.plan_files import ALLOW_HOST_CODE
 from trtconform.errors import InputError
+from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
+from trtconform.model.settings import BuilderSettings
 from trtconform.parallel.placement import parse_placement
-from trtconform.precision import DEFAULT_PRECISIONS, Precision
-from trtconform.settings import BuilderSettings
 from trtconform.sources import spec as case_file
 from trtconform.sources.opening import in_own_precision, with_hints_beside
 from trtconform.sources.spec import CaseSpec

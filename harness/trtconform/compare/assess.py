@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
-from trtconform import tensors
-from trtconform.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensor, Tensors
 from trtconform.compare import decisions, hints
 from trtconform.compare.comparison import Comparison, examine_sketch, examine_whole
 from trtconform.compare.expected import Expectation, ExpectedOutput
@@ -20,8 +20,8 @@ from trtconform.compare.tolerance import Tolerance, compare
 from trtconform.compare.verdict import OutputVerdict, Verdict
 from trtconform.compare.wording import unwritten_line
 from trtconform.errors import InputError
-from trtconform.precision import Precision
-from trtconform.tensors import Tensor, Tensors
+from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.model.precision import Precision
 
 Tolerances = Mapping[str, Tolerance]
 _TWO_RESULTS = 2.0  # each may use the whole budget, in opposite directions

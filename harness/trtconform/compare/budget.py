@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensor
 from trtconform.compare import magnitudes
 from trtconform.compare.scan import Noise, Scan, as_rows, pairs, scan
 from trtconform.compare.sketch import Sketch
-from trtconform.summation import Summation
-from trtconform.tensors import Tensor
+from trtconform.model.summation import Summation
 
 _SPARSE_BELOW = 16
 _MOST_LEVELS = 3

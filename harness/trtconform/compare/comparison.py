@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtconform._util.tensors import Tensor
 from trtconform.compare.budget import few
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.compare.limits import Limits
 from trtconform.compare.scan import Element, Noise, as_rows, scan
 from trtconform.compare.sketch import PROJECTIONS, Sketch, group_size, sampled_rows, sum_groups
 from trtconform.compare.wording import count_of, describe
-from trtconform.tensors import Tensor
 
 _BLOCK = 64
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import scipy
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.expected import ExpectedOutput, Pool, Records, Ties
 from trtconform.compare.scan import Noise, as_rows
 

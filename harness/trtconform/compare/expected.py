@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.budget import Budget, SmallValues
 from trtconform.compare.magnitudes import select
 from trtconform.compare.scan import as_rows
 from trtconform.compare.sketch import Sketch, group_size
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 
 WHOLE_UP_TO = 1 << 16
 """Floating-point outputs with more elements are stored as a sketch."""

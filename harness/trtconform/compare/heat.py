@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.compare.scan import as_rows
 from trtconform.compare.sketch import Sketch

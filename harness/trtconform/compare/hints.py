@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trtconform.compare.expected import ExpectedOutput
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 
 _TF32_ERRORS = (3e-5, 3e-3)
 _LEAST_FOR_A_LINE = 8

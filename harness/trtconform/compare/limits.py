@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtconform.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.compare.budget import Budget, Truncation, few
 from trtconform.compare.scan import Scan
-from trtconform.precision import QUANTIZED_PRECISIONS, Precision
+from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.model.precision import QUANTIZED_PRECISIONS, Precision
 
 CEILINGS = {Precision.FP32: 1e-3, Precision.TF32: 3e-2, Precision.FP16: 3e-2, Precision.BF16: 1e-1}
 """The RMS error, as a share of the oracle's RMS, above which nothing passes."""

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensor
 from trtconform.compare.scan import as_rows
-from trtconform.tensors import Tensor
 
 _LEAST_GAP = 16.0
 _CHANCE = 1e-9

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.scan import row_width
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trtconform import tensors
-from trtconform.tensors import Tensor
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensor
 
 _NARROWEST_ROW = 16
 

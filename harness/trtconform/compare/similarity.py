@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

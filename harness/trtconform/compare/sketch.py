@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtconform import seeded, tensors
-from trtconform.tensors import Tensor
+from trtconform import seeded
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensor
 
 PROJECTIONS = 3
 MOST_GROUPS = 57_344

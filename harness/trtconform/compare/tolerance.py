@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtconform import tensors
-from trtconform._util import resources
+from trtconform._util import resources, tensors
+from trtconform._util.tensors import Tensor
 from trtconform.compare.scan import Element
 from trtconform.compare.verdict import OutputVerdict
 from trtconform.compare.wording import count_of, describe, unwritten_line
 from trtconform.errors import InputError
-from trtconform.tensors import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)

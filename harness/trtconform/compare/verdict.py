@@ -11,7 +11,7 @@ from trtconform.status import Status
 
 if TYPE_CHECKING:
     from trtconform.compare.tolerance import Tolerance
-    from trtconform.layers import LayersVerdict
+    from trtconform.model.kernel_verdict import LayersVerdict
 
 _SMALL_EXCESS = 4.0
 """Times the error budget."""

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.input_axes import InputAxes

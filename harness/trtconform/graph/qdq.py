@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from trtconform.graph import editing, walk
 from trtconform.graph.types import FLOAT, element_types, onnx_type
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 
 OPSET = 21
 """The first with int4 and with blocks."""

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from trtconform.graph import walk
 from trtconform.graph.editing import Names, NewNodes
 from trtconform.graph.types import element_types
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 
 _DITHER = 2.0**-7
 _DEQUANTIZING = ("DequantizeLinear", "MatMulNBits", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv")

@@ -15,7 +15,7 @@ from trtconform.graph.saving import to_proto
 from trtconform.graph.types import FLOAT, TYPE_ATTRIBUTES, element_types, is_standard, onnx_type
 from trtconform.graph.weights import clamp as clamp
 from trtconform.graph.widen import spell_out_float_value, upcast
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 
 _DEFAULT_TO_FLOAT = {
     **dict.fromkeys(("RandomNormal", "RandomUniform"), "dtype"),

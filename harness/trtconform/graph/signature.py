@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.types import numpy_type

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import InputError, Mismatch
 from trtconform.graph import walk
 from trtconform.graph.signature import Profile, ShapeRange

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import InputError, TrtconformError
 from trtconform.plugins.plugin import Plugin
 

@@ -10,13 +10,13 @@ import pytest
 from pytest_benchmark.stats import Metadata
 
 from trtconform.errors import InputError
-from trtconform.execution.world import World
-from trtconform.result import CaseResult, Json
+from trtconform.model.result import CaseResult, Json
+from trtconform.processes.world import World
 
 if TYPE_CHECKING:
+    from trtconform._util.tensors import Tensor, Tensors
     from trtconform.backends.base import Engine
     from trtconform.parallel.collectives import Collective
-    from trtconform.tensors import Tensor, Tensors
 
 
 @dataclass(repr=False)

@@ -13,10 +13,10 @@ import pytest
 from trtconform._util.files import file_name
 from trtconform.case import Case
 from trtconform.errors import InputError, Nonconforming
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.result import BUILD_ONLY, CaseResult
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import Settings
-from trtconform.result import BUILD_ONLY, CaseResult
 from trtconform.runner.run import Runner
 from trtconform.runner.sharing import require_gpus
 from trtconform.status import Status

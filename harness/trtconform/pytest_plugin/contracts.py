@@ -7,10 +7,10 @@ from typing import Any
 
 import pytest
 
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult
+from trtconform.model.samples import Sample
 from trtconform.plugins.plugin import Plugin
-from trtconform.precision import Precision
-from trtconform.result import CaseResult
-from trtconform.samples import Sample
 from trtconform.tools.contract.check import check_plugin
 from trtconform.tools.contract.rules import ContractReport, Rule
 

@@ -13,10 +13,10 @@ import pytest
 
 from trtconform._util.files import write_atomically
 from trtconform.errors import TrtconformError
-from trtconform.execution.launched import detect, refuse_torchrun
-from trtconform.execution.naming import name_ranks
-from trtconform.execution.pool import RankPool
-from trtconform.execution.rounds import Round, Timeouts
+from trtconform.processes.launched import detect, refuse_torchrun
+from trtconform.processes.naming import name_ranks
+from trtconform.processes.pool import RankPool
+from trtconform.processes.rounds import Round, Timeouts
 from trtconform.pytest_plugin import benchmarks, matrix, merging
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.ranks import PLAIN_TEST_REMEDY, PytestRanks

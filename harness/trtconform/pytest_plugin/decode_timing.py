@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 
 from trtconform.case import Case
+from trtconform.model.samples import DECODE
 from trtconform.pytest_plugin.benchmarks import Latency
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.judge import Judge
 from trtconform.runner.steps import run_steps
-from trtconform.samples import DECODE
 from trtconform.sources.decoding import decoder_of, step_alone
 from trtconform.sources.resolving import resolved
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from trtconform.errors import TrtconformError
+from trtconform.model.result import BUILD_ONLY
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.reporter import backend_name
 from trtconform.pytest_plugin.state import FAILURE_ATTRIBUTE, RECORD_ATTRIBUTE, UNCOLLECTED
 from trtconform.reporting.environment import describe
 from trtconform.reporting.results import Json, result_of
-from trtconform.result import BUILD_ONLY
 from trtconform.status import Status
 from trtconform.tools import known_issues
 from trtconform.tools.known_issues import OTHER, Issue, Setting, spellings

@@ -10,15 +10,15 @@ import pytest
 
 from trtconform._util.files import file_name
 from trtconform.errors import Unavailable
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult
 from trtconform.pytest_plugin.options import Settings, settings_of
 from trtconform.pytest_plugin.reporter import backend_name, report_folder
 from trtconform.pytest_plugin.state import LOOKAHEAD, RECORD, WORLD
-from trtconform.result import CaseResult
 
 if TYPE_CHECKING:
     from trtconform.backends.base import Backend
-    from trtconform.execution.world import World
+    from trtconform.processes.world import World
     from trtconform.pytest_plugin.benchmarks import Latency
     from trtconform.pytest_plugin.conformance import Conforms, Lookahead
     from trtconform.pytest_plugin.contracts import CheckPlugin
@@ -98,7 +98,7 @@ def precision(request: pytest.FixtureRequest, _trtconform_precision: CaseResult)
 @pytest.fixture
 def world(request: pytest.FixtureRequest, trtconform_record: CaseResult) -> Iterator[World]:
     """This test's ranks: ``rank``, ``size``, and ``comm``, an mpi4py communicator of its own."""
-    from trtconform.execution.world import World
+    from trtconform.processes.world import World
 
     given = request.config.stash.get(WORLD, None)
     alone = World()

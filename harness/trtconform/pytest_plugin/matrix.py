@@ -6,8 +6,8 @@ import pytest
 
 from trtconform._util.parsing import MOST_RANKS
 from trtconform.errors import InputError
-from trtconform.execution.naming import count_ranks
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.processes.naming import count_ranks
 from trtconform.pytest_plugin.options import settings_of
 from trtconform.pytest_plugin.state import IS_RANK, LAUNCHED_POOL, NOT_CHECKED
 

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import pytest
 
-from trtconform.execution.channel import Message
-from trtconform.execution.naming import name_ranks
-from trtconform.execution.rounds import Round, without_noise
+from trtconform.model.result import merge as merge_records
+from trtconform.processes.channel import Message
+from trtconform.processes.naming import name_ranks
+from trtconform.processes.rounds import Round, without_noise
 from trtconform.pytest_plugin.matrix import uses_trtconform
 from trtconform.pytest_plugin.state import FAILURE_ATTRIBUTE, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE
-from trtconform.result import merge as merge_records
 
 When = Literal["setup", "call", "teardown"]
 Said = list[tuple[int, Message]]

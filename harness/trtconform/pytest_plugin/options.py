@@ -23,7 +23,7 @@ from trtconform._util.parsing import (
     parse_time,
 )
 from trtconform.errors import InputError
-from trtconform.precision import DEFAULT_PRECISIONS, Precision
+from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from trtconform._util.files import CASE_FILE_SUFFIX
 from trtconform.errors import PeerStopped, TrtconformError
-from trtconform.execution.launched import detect
+from trtconform.model.result import Error
+from trtconform.processes.launched import detect
 from trtconform.pytest_plugin import matrix, options, path_options
 from trtconform.pytest_plugin.reporter import Reporter, set_reports_aside
 from trtconform.pytest_plugin.state import (
@@ -20,7 +21,6 @@ from trtconform.pytest_plugin.state import (
     SUBORDINATE_PLUGIN,
     UNMATCHED,
 )
-from trtconform.result import Error
 
 pytest_plugins = ["trtconform.pytest_plugin.fixtures"]
 _PACKAGE = Path(__file__).parents[1]

@@ -11,10 +11,10 @@ import pytest
 
 from trtconform.backends import tf32
 from trtconform.errors import RankError
-from trtconform.execution.channel import Message
-from trtconform.execution.naming import name_ranks
-from trtconform.execution.pool import RankPool
-from trtconform.execution.rounds import Round, Timeouts, await_round, await_start
+from trtconform.processes.channel import Message
+from trtconform.processes.naming import name_ranks
+from trtconform.processes.pool import RankPool
+from trtconform.processes.rounds import Round, Timeouts, await_round, await_start
 from trtconform.pytest_plugin import merging
 from trtconform.pytest_plugin.reporter import backend_name
 from trtconform.pytest_plugin.state import WORKER_MODULE

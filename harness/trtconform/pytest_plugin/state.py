@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from trtconform.result import CaseResult
+from trtconform.model.result import CaseResult
 
 if TYPE_CHECKING:
-    from trtconform.execution.pool import RankPool
-    from trtconform.execution.world import World
+    from trtconform.processes.pool import RankPool
+    from trtconform.processes.world import World
     from trtconform.pytest_plugin.conformance import Lookahead
 
 WORKER_MODULE = "trtconform.pytest_plugin.worker"

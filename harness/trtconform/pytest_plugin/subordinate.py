@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 from _pytest._io import TerminalWriter
 
-from trtconform.execution.channel import Message
-from trtconform.execution.client import RankClient
+from trtconform.processes.channel import Message
+from trtconform.processes.client import RankClient
 from trtconform.pytest_plugin import benchmarks
 from trtconform.pytest_plugin.state import IS_RANK, SUBORDINATE_PLUGIN
 

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 import pytest
 
 from trtconform.errors import SetupError
-from trtconform.execution import agent
-from trtconform.execution.launched import Launch, remove_launcher_variables
-from trtconform.execution.pool import RankPool, agent_environment
-from trtconform.execution.rounds import Timeouts, await_round
+from trtconform.processes import agent
+from trtconform.processes.launched import Launch, remove_launcher_variables
+from trtconform.processes.pool import RankPool, agent_environment
+from trtconform.processes.rounds import Timeouts, await_round
 from trtconform.pytest_plugin.options import mentioned
 from trtconform.pytest_plugin.state import LAUNCHED_POOL, PROBE_MODULE, WORKER_MODULE
 

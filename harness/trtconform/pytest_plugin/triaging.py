@@ -5,11 +5,11 @@ from pathlib import Path
 
 from trtconform.case import Case
 from trtconform.compare.assess import Tolerances
-from trtconform.execution.world import World
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Sample
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins.network import Network
-from trtconform.precision import Precision
-from trtconform.samples import Sample
+from trtconform.processes.world import World
 from trtconform.tools.triage.blame import Triage
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import pytest
 
 from trtconform.errors import PeerStopped
-from trtconform.execution.channel import Message
-from trtconform.execution.client import RankClient
-from trtconform.execution.launched import remove_launcher_variables
+from trtconform.processes.channel import Message
+from trtconform.processes.client import RankClient
+from trtconform.processes.launched import remove_launcher_variables
 from trtconform.pytest_plugin import benchmarks, matrix
 from trtconform.pytest_plugin.state import BACKEND, RECORD_ATTRIBUTE, WORLD
 from trtconform.pytest_plugin.subordinate import Subordinate

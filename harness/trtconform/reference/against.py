@@ -6,19 +6,19 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform.arithmetic import TENSOR_CORES
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.graph import walk
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
-from trtconform.layers import LayersVerdict, StepVerdict
-from trtconform.precision import Precision
-from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.judging import judge_named
-from trtconform.reference.layers.ledger import Ledger
+from trtconform.model.arithmetic import TENSOR_CORES
+from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
+from trtconform.model.precision import Precision
+from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.judging import judge_named
+from trtconform.reference.kernels.observed import ObservedTensors
 from trtconform.reference.oracle.evaluate import evaluate
 
 _NO_TRACE = 0.02
@@ -97,19 +97,19 @@ class SourceSteps:
         One that is off by less than a rounding on the whole is left to the next step too.
         """
         wrong = {self._source.values[step.tensor] for step in verdict.steps if step.status != "passed"}
-        ledger = Ledger(self._source, inputs)
+        observed = ObservedTensors(self._source, inputs)
         differing = set()
         namesakes = set()
         for value, array in arrays.items():
-            if array.shape != ledger.expect(value).values.shape:
+            if array.shape != observed.expect(value).values.shape:
                 if not value.is_graph_output():
                     namesakes.add(value)
-            elif array.size and not (fit := ledger.fit(value, array)).passed:
+            elif array.size and not (fit := observed.fit(value, array)).passed:
                 differing.add(value)
                 if fit.error < self._roundoff:  # such as a converter's floor for tiny weights
                     namesakes.add(value)
             elif array.size:
-                step = self._source.nodes_before([value], ledger)
+                step = self._source.nodes_before([value], observed)
                 before = [result for node in step for result in node.outputs if result in differing]
                 if fit.usage < _NO_TRACE:
                     namesakes.update(before)
@@ -119,5 +119,5 @@ class SourceSteps:
                     namesakes.update(
                         result for result in before if result is last or self._source.depends(result, last)
                     )
-                ledger.enter(value, array)
+                observed.enter(value, array)
         return {value for value in namesakes if not value.is_graph_output()}

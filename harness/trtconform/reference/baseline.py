@@ -9,25 +9,25 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import seeded, tensors
-from trtconform._util import resources
+from trtconform import seeded
+from trtconform._util import resources, tensors
 from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.compare.budget import Budget, measure_budget
 from trtconform.compare.limits import ONE_ROUNDING, TANH_ERROR, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
-from trtconform.execution.world import World
 from trtconform.graph import quantized, saving, walk
 from trtconform.graph.perturb import APPROXIMATED, OPERANDS, Perturber, Site
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, numpy_type
 from trtconform.graph.widen import emulate
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.summation import Summation
+from trtconform.processes.world import World
 from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.devices import HOST, Device
 from trtconform.reference.oracle.evaluate import Evaluation
 from trtconform.reference.oracle.interpreter import Program, Run
 from trtconform.reference.oracle.overrides import wrong_in_runtime
-from trtconform.summation import Summation
 
 Arrays = dict[str, np.ndarray]
 Compute = Callable[[Arrays], Arrays]

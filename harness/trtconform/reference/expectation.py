@@ -8,8 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from trtconform import tensors
-from trtconform.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.compare.assess import Tolerances, assess
 from trtconform.compare.expected import Expectation, ExpectedOutput
@@ -23,19 +22,20 @@ from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.quantized import after_quantizers, is_quantized
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
+from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.model.precision import Precision
+from trtconform.model.summation import Summation
 from trtconform.plugins.plugin import Plugin
-from trtconform.precision import Precision
 from trtconform.reference import instability
 from trtconform.reference.against import held_to
 from trtconform.reference.baseline import Baseline, Runs
-from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.judging import judge_named
+from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.judging import judge_named
+from trtconform.reference.near_ties.allowing import with_outcomes
+from trtconform.reference.near_ties.bounds import Margins
+from trtconform.reference.near_ties.outcomes import Decisions, NearTies
 from trtconform.reference.oracle.evaluate import Evaluation, Oracle
 from trtconform.reference.quantized_outputs import wrong_as_one_step
-from trtconform.reference.tipping.allowing import with_outcomes
-from trtconform.reference.tipping.bounds import Margins
-from trtconform.reference.tipping.outcomes import Decisions, Tipping
-from trtconform.summation import Summation
 
 _KEPT_VALUES = 1 << 25
 """Of the oracle's results, so many are kept for the next precision, and one more for every eight weights."""
@@ -231,7 +231,7 @@ def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explai
     deciding = []
     if graphs.decisions:
         margins = Margins(case.graph, results.exact, results.runs, precision, results.summation, graphs.ceiling)
-        outcomes = Tipping(graphs.decisions, results.exact, margins, precision).outcomes()
+        outcomes = NearTies(graphs.decisions, results.exact, margins, precision).outcomes()
         for name, output in outputs.items():
             outputs[name] = with_outcomes(name, output, outcomes, results.runs, precision)
         deciding = [

@@ -8,14 +8,14 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.budget import Budget
 from trtconform.compare.limits import CEILINGS
 from trtconform.graph import walk
 from trtconform.graph.retype import retype
 from trtconform.graph.types import element_types, numpy_type
-from trtconform.precision import Precision
-from trtconform.reference.departures import Comparison, compare_tensors
+from trtconform.model.precision import Precision
+from trtconform.reference.divergence import Comparison, compare_tensors
 
 _DRIFT = 0.3
 """A smaller error, as a share of the RMS, is taken for roundings that have added up."""

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform._util import progress
+from trtconform._util import progress, tensors
 from trtconform.case import Case
 from trtconform.compare import similarity
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.qdq import PRODUCTS
-from trtconform.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
+from trtconform.model.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
+from trtconform.model.samples import Sample
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.samples import Sample
 
 _MOST_LAYERS = 5
 _ON_RANK = "@rank"
@@ -119,7 +118,7 @@ def _layer_losses(model: ir.Model, parent: ir.Model, sample: Sample) -> tuple[La
     exact = evaluate(parent, sample.inputs, also=[walk.name_of(twin.outputs[0]) for twin in twins.values()]).values
     losses = []
 
-    def steer(node: ir.Node, inputs: Sequence[Any], compute: Callable[[Sequence[Any]], Sequence[Any]]) -> Sequence[Any]:
+    def hook(node: ir.Node, inputs: Sequence[Any], compute: Callable[[Sequence[Any]], Sequence[Any]]) -> Sequence[Any]:
         results = compute(inputs)
         twin = twins.get(walk.name_of(node.outputs[0]))
         if twin is None or (expected := exact[walk.name_of(twin.outputs[0])]).shape != results[0].shape:
@@ -130,5 +129,5 @@ def _layer_losses(model: ir.Model, parent: ir.Model, sample: Sample) -> tuple[La
         )
         return [expected]
 
-    evaluate(model, sample.inputs, steer=steer)
+    evaluate(model, sample.inputs, hook=hook)
     return tuple(sorted(losses, key=lambda layer: -layer.error)[:_MOST_LAYERS])

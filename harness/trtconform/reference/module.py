@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trtconform import tensors
-from trtconform.arithmetic import Arithmetic
+from trtconform._util import tensors
 from trtconform.compare.assess import assess
 from trtconform.compare.budget import measure_budget
 from trtconform.compare.expected import Expectation, ExpectedOutput
@@ -21,7 +20,8 @@ from trtconform.graph import walk
 from trtconform.graph.pytorch import calling
 from trtconform.graph.pytorch.export import Export
 from trtconform.graph.signature import Signature
-from trtconform.precision import Precision
+from trtconform.model.arithmetic import Arithmetic
+from trtconform.model.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
 
 _AGREES = 1e-5

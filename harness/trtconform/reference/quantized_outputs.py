@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform.arithmetic import Arithmetic
+from trtconform._util import tensors
 from trtconform.graph.quantized import quantizers
 from trtconform.graph.retype import retype
-from trtconform.layers import LayersVerdict
-from trtconform.precision import Precision
-from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.judging import judge_named
+from trtconform.model.arithmetic import Arithmetic
+from trtconform.model.kernel_verdict import LayersVerdict
+from trtconform.model.precision import Precision
+from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.judging import judge_named
 
 _MOST_QUANTIZERS = 6
 """After more, so many values may have tipped that this shows no more than the budget does."""

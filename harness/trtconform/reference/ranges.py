@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.graph.widen import TENSOR_CORE_OPERATORS
 
@@ -21,7 +21,7 @@ _SMALLEST_SCALE = 50 * float(np.finfo(np.float16).smallest_subnormal)
 
 
 class RangeWatcher:
-    """Pass it to the oracle as `steer`. It collects the labels of nodes."""
+    """Pass it to the oracle as `hook`. It collects the labels of nodes."""
 
     def __init__(self) -> None:
         self.overflowing: set[str] = set()

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from trtconform._util.plurals import plural
-from trtconform.reporting import evidence, loss, operators
+from trtconform.model.result import BUILD_ONLY, BY_REFERENCE, SHARDING_NOT_CHECKED
+from trtconform.reporting import evidence, loss_views, operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
-from trtconform.result import BUILD_ONLY, BY_REFERENCE, SHARDING_NOT_CHECKED
 from trtconform.status import Status
 
 Table = list[list[str]]
@@ -157,7 +157,7 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     tests = results["tests"]
     for title, lines in (
-        ("cost of quantizing", list(loss.lines(tests))),
+        ("cost of quantizing", list(loss_views.lines(tests))),
         (NOTE, notes(tests)),
         ("plugins", plugin_lines(tests)),
         (NOT_CHECKED, list(_not_checked(results))),

@@ -5,7 +5,7 @@ import platform
 from typing import Any
 
 from trtconform.backends import machine
-from trtconform.result import ELSEWHERE
+from trtconform.model.result import ELSEWHERE
 
 _PACKAGES = ("trtconform", "numpy", "onnx", "onnxruntime", "polygraphy", "mpi4py", "torch", "nccl4py", "pytest")
 

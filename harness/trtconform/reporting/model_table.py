@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trtconform.reporting import decoding, digest, evidence, layers, loss
+from trtconform.reporting import decoding_table, digest, evidence, kernel_views, loss_views
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 from trtconform.reporting.summary import aligned
@@ -30,21 +30,21 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
                 _word(test, "passed"),
                 "" if error is None else digest.relative_error(error),
                 "" if headroom is None else f"{headroom:.0%}",
-                layers.cell(test),
+                kernel_views.cell(test),
                 test["sharding"] or "",
-                loss.cell(test),
+                loss_views.cell(test),
                 _word(build, "built, not run") if build else "",
             ]
         )
     yield from ("", *aligned(digest.used_columns(rows)), "")
-    yield from decoding.table(tests)
+    yield from decoding_table.table(tests)
     problems: dict[str, list[str]] = {}
     for test in tests:
         if test["outcome"] != "passed":
             problems.setdefault(cause(test), []).append(test["precision"])
     for text, precisions in problems.items():
         yield f"{', '.join(dict.fromkeys(precisions))}: {text}\n"
-    yield from (f"{subject}: {cost}\n" for subject, cost in loss.by_workload(tests))
+    yield from (f"{subject}: {cost}\n" for subject, cost in loss_views.by_workload(tests))
     yield from (f"oracle: {oracle}" for oracle in dict.fromkeys(test["oracle"] for test in tests) if oracle)
     yield from (f"plugins: {line}" for line in digest.plugin_lines(tests))
     yield from (f"note: {note}" for note in digest.notes(tests))

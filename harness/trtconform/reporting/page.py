@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from string import Template
 
-from trtconform.reporting import digest, evidence, layers, operators
+from trtconform.reporting import digest, evidence, kernel_views, operators
 from trtconform.reporting.environment import flattened, run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 
@@ -50,7 +50,7 @@ def _test(test: Json, change: Json | None) -> Json:
     checks = sorted(test["checks"], key=lambda check: (check["passed"], check["headroom"] or 0))
     entry["checks"] = [_check(check, test) for check in checks[:_MOST_CHECKS]]
     entry["more_checks"] = max(0, len(checks) - _MOST_CHECKS)
-    entry["layers"] = layers.for_page(test)
+    entry["layers"] = kernel_views.for_page(test)
     entry["decoding"] = test.get("decoding") or []
     entry["judged"] = bool(evidence.judged(test))
     entry["builds"] = [

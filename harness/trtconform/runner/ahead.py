@@ -5,13 +5,13 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from trtconform.case import Case
-from trtconform.execution import job
+from trtconform.model.samples import Sample, Step
 from trtconform.plugins import catalog
+from trtconform.processes import job
 from trtconform.reference.expectation import expect
 from trtconform.reference.oracle import devices
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.judge import JUDGING, Judge
-from trtconform.samples import Sample, Step
 
 
 @contextlib.contextmanager

@@ -17,17 +17,17 @@ from trtconform._util.files import file_name
 from trtconform.backends.base import Backend, Builder, BuildOptions, Engine, Plan
 from trtconform.case import Case
 from trtconform.errors import InputError
-from trtconform.execution.world import World
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import retype
 from trtconform.graph.saving import save
 from trtconform.graph.signature import Profile, ShapeRange, Signature
+from trtconform.model.precision import Precision
+from trtconform.model.result import Build
 from trtconform.parallel.collectives import collectives, exchanges_of, require_paired, require_rank_count
 from trtconform.parallel.placement import Placements, profile_on_rank
-from trtconform.precision import Precision
-from trtconform.reference.layers.exchanges import with_exchanges
-from trtconform.result import Build
+from trtconform.processes.world import World
+from trtconform.reference.kernels.exchanges import with_exchanges
 from trtconform.runner.placed import PlacedEngine
 from trtconform.runner.precision import in_precision
 

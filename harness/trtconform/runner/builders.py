@@ -11,14 +11,14 @@ from trtconform.backends import tf32
 from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
 from trtconform.errors import BuildError, NotJudged
-from trtconform.execution.world import World
 from trtconform.graph.loading import ModelSource
 from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Profile
+from trtconform.model.precision import Precision
+from trtconform.model.result import BUILD_ONLY, Build, CaseResult
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import BETWEEN_ENGINES
-from trtconform.precision import Precision
-from trtconform.result import BUILD_ONLY, Build, CaseResult
+from trtconform.processes.world import World
 from trtconform.runner.build import Built, build_plan, load_engine
 from trtconform.runner.precision import in_precision
 from trtconform.sources.resolving import resolved

@@ -11,7 +11,8 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from trtconform import tensors
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensors
 from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
@@ -19,20 +20,19 @@ from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation
 from trtconform.compare.similarity import kl_divergence, relative_error, same_top1
 from trtconform.compare.verdict import OutputVerdict
-from trtconform.decoded import Decoded, DecodedStep
 from trtconform.errors import Mismatch, NotJudged
-from trtconform.execution import job
 from trtconform.graph.retype import retype
-from trtconform.layers import LayersVerdict
+from trtconform.model.decoded import Decoded, DecodedStep
+from trtconform.model.kernel_verdict import LayersVerdict
+from trtconform.model.samples import DECODE, Precomputed, Sample, Step
 from trtconform.parallel.unrolling import by_rank
+from trtconform.processes import job
 from trtconform.reference.expectation import expect
 from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.placed import PlacedEngine
 from trtconform.runner.received import as_received
 from trtconform.runner.transcript import Transcript
-from trtconform.samples import DECODE, Precomputed, Sample, Step
 from trtconform.sources.decoding import covers, decoder_of, single_steps
-from trtconform.tensors import Tensors
 
 LONG_PREFILL = "reference's long prefill"
 """What the checks of decoding are against."""

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.compare.heat import largest_error
 from trtconform.compare.verdict import Verdict
-from trtconform.result import Evidence
+from trtconform.model.result import Evidence
 
 
 def evidence_of(verdict: Verdict, outputs: tensors.Tensors, expected: Mapping[str, ExpectedOutput]) -> Evidence:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from trtconform.case import Case
 from trtconform.errors import Mismatch
-from trtconform.precision import Precision
-from trtconform.result import CaseResult
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult
 from trtconform.status import Status
 
 MODULE = "module"

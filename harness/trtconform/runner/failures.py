@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from trtconform.case import Case
 from trtconform.errors import Mismatch, NotJudged
-from trtconform.execution import job
+from trtconform.model.samples import Precomputed, Sample, Step
+from trtconform.processes import job
 from trtconform.runner import sharding
 from trtconform.runner.judge import Judge
 from trtconform.runner.received import precision_hint
-from trtconform.samples import Precomputed, Sample, Step
 
 
 class Failures:

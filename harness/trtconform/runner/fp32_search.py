@@ -15,8 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from trtconform import tensors
-from trtconform._util import progress
+from trtconform._util import progress, tensors
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
 from trtconform.case import Case
@@ -30,13 +29,13 @@ from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.quantized import after_quantizers, is_quantized
 from trtconform.graph.retype import retype
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Sample
 from trtconform.plugins import catalog
-from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.ranges import RangeWatcher, around_outliers
 from trtconform.runner.judge import Judge
 from trtconform.runner.worker import run_here
-from trtconform.samples import Sample
 
 _SECONDS = 300.0
 _OF_THE_CEILING = 0.5
@@ -93,7 +92,7 @@ def _search(case: Case, precision: Precision) -> Case:
     for sample in whole.samples:
         watcher = RangeWatcher()
         is_fp16 = precision.compute == Precision.FP16
-        exact[sample.name] = evaluate(whole.graph, sample.inputs, steer=watcher if is_fp16 else None).values
+        exact[sample.name] = evaluate(whole.graph, sample.inputs, hook=watcher if is_fp16 else None).values
         overflowing |= watcher.overflowing
         coarse |= watcher.coarse
     reasons = {"for overflow": overflowing, "for a type that TensorRT refuses": _refused(case, precision)}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from trtconform import tensors
-from trtconform._util import npy, progress
+from trtconform._util import npy, progress, tensors
 from trtconform._util.files import file_name
+from trtconform._util.tensors import Tensors
 from trtconform.case import Case
 from trtconform.compare.assess import Tolerances, assess
 from trtconform.compare.expected import Expectation, ExpectedOutput
@@ -17,20 +17,19 @@ from trtconform.compare.heat import heat_map
 from trtconform.compare.rows import equal_axes
 from trtconform.compare.verdict import OutputVerdict, Verdict
 from trtconform.errors import BuildError, GoldenMissing, GoldenStale, InputError, Mismatch, NotJudged, RunError
-from trtconform.execution.naming import name_ranks
-from trtconform.execution.world import World
-from trtconform.layers import LayersVerdict, worse
-from trtconform.precision import Precision
+from trtconform.model.kernel_verdict import LayersVerdict, worse
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult, Json
+from trtconform.model.samples import Sample
+from trtconform.processes.naming import name_ranks
+from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.reference.loss import measure_loss
-from trtconform.result import CaseResult, Json
 from trtconform.runner.evidence import evidence_of
 from trtconform.runner.precision import in_precision
-from trtconform.samples import Sample
 from trtconform.status import Status
-from trtconform.tensors import Tensors
 
 JUDGING = "judging"
 """The stage of a job in which a crash is the reference's, and not the engine's."""

@@ -9,29 +9,28 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform._util import progress, resources
+from trtconform._util import progress, resources, tensors
 from trtconform.backends.base import Trace
 from trtconform.case import Case
 from trtconform.errors import BuildError, InputError, RunError
-from trtconform.execution import job
 from trtconform.graph import saving, walk
 from trtconform.graph.quantized import quantizers
 from trtconform.graph.retype import retype
-from trtconform.layers import LayersVerdict, of_ranks
+from trtconform.model.kernel_verdict import LayersVerdict, of_ranks
+from trtconform.model.samples import Sample, Step
 from trtconform.parallel.collectives import OP_TYPE, collectives
+from trtconform.processes import job
 from trtconform.reference.against import SourceSteps
-from trtconform.reference.layers.blocks import MOST_SCORES, TooManyScores
-from trtconform.reference.layers.exchanges import between_exchanges, with_exchanges
-from trtconform.reference.layers.graph import StepGraph
-from trtconform.reference.layers.judging import judge_trace
+from trtconform.reference.kernels.blocks import MOST_SCORES, TooManyScores
+from trtconform.reference.kernels.exchanges import between_exchanges, with_exchanges
+from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.judging import judge_trace
 from trtconform.reference.oracle import devices
-from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
+from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
 from trtconform.reference.sharding.exchanges import with_collectives
 from trtconform.runner.build import Built
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.placed import PlacedEngine
-from trtconform.samples import Sample, Step
 
 _SHARE_OF_MEMORY = 32
 """The inner tensors of one run may take the host's memory divided by this. They are judged in float64."""
@@ -77,7 +76,7 @@ def _too_many_scores(model: ir.Model, sample: Sample) -> str | None:
     run = DryRun(model)
     ports = run.signature.inputs
     with contextlib.suppress(NeedsValues, BuildError, InputError):
-        run.shapes({name: Hollow(tuple(sample.inputs[name].shape), port.dtype) for name, port in ports.items()})
+        run.shapes({name: MetaTensor(tuple(sample.inputs[name].shape), port.dtype) for name, port in ports.items()})
     if run.largest_node <= 2 * MOST_SCORES[True]:
         return None
     return f"on the sample {sample.name}, an attention has more than {MOST_SCORES[True]:,} scores"

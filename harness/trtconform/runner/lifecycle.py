@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform._util import progress
+from trtconform._util import progress, tensors
 from trtconform._util.cache import Cache
 from trtconform._util.files import write_atomically
 from trtconform.backends import choice, tf32
@@ -19,16 +18,16 @@ from trtconform.backends.base import Backend, BuildOptions, Engine, Plan
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
 from trtconform.errors import BuildError, Mismatch, RunError, Unavailable
-from trtconform.execution import job
-from trtconform.execution.executor import Executor, WorkerLost
-from trtconform.execution.world import World
 from trtconform.graph.builder import GraphBuilder
 from trtconform.graph.signature import Signature
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.samples import DECODE, Step
+from trtconform.model.settings import BuilderSettings, Stage
+from trtconform.processes import job
+from trtconform.processes.executor import Executor, WorkerLost
+from trtconform.processes.world import World
 from trtconform.runner.build import build_plan
 from trtconform.runner.builders import EngineBuilder
-from trtconform.samples import DECODE, Step
-from trtconform.settings import BuilderSettings, Stage
 from trtconform.sources.decoding import covers
 
 Outputs = Iterator[tuple[int, tensors.Tensors]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.base import Bindings, Engine, Stopwatch
 from trtconform.parallel.placement import Placements, Replicate, joined, part_of
 

@@ -2,8 +2,8 @@
 
 from trtconform.case import Case
 from trtconform.graph.fp32_regions import AUTO
-from trtconform.precision import Precision
-from trtconform.result import CaseResult
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult
 from trtconform.sources.quantizing import quantized
 from trtconform.status import Status
 

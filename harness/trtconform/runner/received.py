@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.errors import TrtconformError
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Precomputed, Sample
 from trtconform.reference.expectation import expect
-from trtconform.samples import Precomputed, Sample
 
 _FROM_HIGH_TO_LOW = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16)
 

@@ -15,9 +15,9 @@ from trtconform.backends.plan_probe import was_built_with_tf32
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
 from trtconform.errors import InputError
-from trtconform.execution.executor import Executor, WorkerLost
-from trtconform.precision import Precision
-from trtconform.result import BUILD_ONLY, CaseResult, Error, merge
+from trtconform.model.precision import Precision
+from trtconform.model.result import BUILD_ONLY, CaseResult, Error, merge
+from trtconform.processes.executor import Executor, WorkerLost
 from trtconform.runner import worker
 from trtconform.runner.exported import with_cause
 from trtconform.runner.judge import JUDGING, Judge

@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 from trtconform._util import progress
 from trtconform.case import Case
 from trtconform.errors import Mismatch
-from trtconform.execution import job
 from trtconform.graph.loading import load_graph
 from trtconform.graph.signature import Signature
+from trtconform.model.result import SHARDING_NOT_CHECKED, SHARDING_WRONG
+from trtconform.model.samples import Sample
 from trtconform.parallel.placement import RankGraphs
-from trtconform.result import SHARDING_NOT_CHECKED, SHARDING_WRONG
+from trtconform.processes import job
 from trtconform.runner.judge import JUDGING, Judge
-from trtconform.samples import Sample
 
 _faults: WeakKeyDictionary[Case, dict[tuple[int, str], str | None]] = WeakKeyDictionary()
 

@@ -2,7 +2,7 @@
 
 from trtconform.backends import machine
 from trtconform.errors import SetupError
-from trtconform.result import CaseResult
+from trtconform.model.result import CaseResult
 
 
 def require_gpus(ranks: int, backend: str) -> None:

@@ -6,14 +6,17 @@ from pathlib import Path
 
 from trtconform._util import progress
 from trtconform._util.files import require_writable
+from trtconform._util.tensors import Tensors
 from trtconform.backends.base import Engine
 from trtconform.case import Case
 from trtconform.errors import InputError, Mismatch, NotJudged
-from trtconform.execution import job
-from trtconform.layers import LayersVerdict
+from trtconform.model.kernel_verdict import LayersVerdict
+from trtconform.model.result import ELSEWHERE
+from trtconform.model.samples import Precomputed, Step
+from trtconform.model.settings import Stage
 from trtconform.parallel.unrolling import by_rank
+from trtconform.processes import job
 from trtconform.reference.quantized_outputs import wrong_as_one_step
-from trtconform.result import ELSEWHERE
 from trtconform.runner import sharding
 from trtconform.runner.ahead import expecting_ahead
 from trtconform.runner.builders import EngineBuilder
@@ -25,10 +28,7 @@ from trtconform.runner.layers import Watcher, building_twin
 from trtconform.runner.lifecycle import check_lifecycle
 from trtconform.runner.precision import in_precision
 from trtconform.runner.received import as_received
-from trtconform.samples import Precomputed, Step
-from trtconform.settings import Stage
 from trtconform.sources.resolving import resolved
-from trtconform.tensors import Tensors
 
 
 def _run_once(engine: Engine, step: Step) -> Tensors:

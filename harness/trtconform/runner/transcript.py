@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.graph.decoder import Decoder
 

@@ -12,10 +12,10 @@ from trtconform.backends.base import Backend, Builder
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
 from trtconform.errors import PeerStopped, PluginError, RunError, TrtconformError
-from trtconform.execution import job
-from trtconform.execution.world import World
-from trtconform.precision import Precision
-from trtconform.result import BUILD_ONLY, CaseResult, Error
+from trtconform.model.precision import Precision
+from trtconform.model.result import BUILD_ONLY, CaseResult, Error
+from trtconform.processes import job
+from trtconform.processes.world import World
 from trtconform.runner.builders import EngineBuilder, PlanBuilder
 from trtconform.runner.judge import Judge
 from trtconform.runner.steps import run_steps

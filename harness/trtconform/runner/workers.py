@@ -3,7 +3,7 @@
 import functools
 
 from trtconform.backends import tf32
-from trtconform.execution.executor import Executor
+from trtconform.processes.executor import Executor
 
 
 def open_executor(

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from trtconform import seeded, tensors
-from trtconform._util import progress, resources
+from trtconform import seeded
+from trtconform._util import progress, resources, tensors
 from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
@@ -19,8 +19,8 @@ from trtconform.graph.footprint import inner_shapes, least_bytes
 from trtconform.graph.signature import Profile, Shape, ShapeRange
 from trtconform.graph.uses import use_of
 from trtconform.graph.widen import upcast
-from trtconform.precision import Precision
-from trtconform.samples import DECODE, Sample, Step
+from trtconform.model.precision import Precision
+from trtconform.model.samples import DECODE, Sample, Step
 
 MOST_STEPS = 4096
 _PROMPTS = {"prompt": (12,), "padded-prompts": (9, 6, 2)}

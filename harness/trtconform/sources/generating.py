@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import seeded, tensors
+from trtconform import seeded
+from trtconform._util import tensors
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
 from trtconform.graph import saving, walk

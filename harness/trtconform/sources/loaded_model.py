@@ -18,9 +18,9 @@ from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.widen import upcast
+from trtconform.model.precision import Precision
+from trtconform.model.samples import GIVEN, Precomputed, Sample, Step
 from trtconform.parallel.placement import parse_placement
-from trtconform.precision import Precision
-from trtconform.samples import GIVEN, Precomputed, Sample, Step
 from trtconform.sources import arrays, memory
 from trtconform.sources.axes import Axes
 from trtconform.sources.decoding import decoding_steps

@@ -13,7 +13,7 @@ from trtconform.graph import saving
 from trtconform.graph.footprint import least_bytes
 from trtconform.graph.signature import Shape
 from trtconform.reference.oracle import devices
-from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
+from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
 
 _SMALL_BELOW = 256 << 20
 _BYTES_PER_VALUE = 8
@@ -46,7 +46,7 @@ def _estimate(model: ir.Model, shapes: Mapping[str, Shape], builds: bool) -> int
     if total >= 2**44:
         return total
     run = DryRun(model)
-    inputs = {name: Hollow(tuple(shapes[name]), port.dtype) for name, port in run.signature.inputs.items()}
+    inputs = {name: MetaTensor(tuple(shapes[name]), port.dtype) for name, port in run.signature.inputs.items()}
     with contextlib.suppress(NeedsValues, BuildError, InputError):  # what it has seen so far is still needed
         total += _BYTES_PER_OUTPUT * sum(map(math.prod, run.shapes(inputs).values()))
     oracle = _BYTES_PER_VALUE * run.most_alive

@@ -16,7 +16,7 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.spec import CaseSpec

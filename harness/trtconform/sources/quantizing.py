@@ -20,8 +20,8 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.quantized import is_quantized, quantized_precisions
 from trtconform.graph.signature import Signature
 from trtconform.graph.widen import upcast
+from trtconform.model.precision import Precision
 from trtconform.plugins import catalog
-from trtconform.precision import Precision
 
 _GIVE_QUANTIZED = "Give a model that is quantized already."
 _LARGE = 1 << 14

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtconform.backends.base import Engine
 from trtconform.errors import InputError
 from trtconform.graph import walk
-from trtconform.samples import Step
+from trtconform.model.samples import Step
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _RUNS = 4

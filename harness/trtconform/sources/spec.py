@@ -17,9 +17,9 @@ from trtconform._util.parsing import MOST_RANKS, parse_bytes
 from trtconform.case import STRATEGIES
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError
+from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
+from trtconform.model.settings import BuilderSettings
 from trtconform.parallel.placement import parse_placement
-from trtconform.precision import DEFAULT_PRECISIONS, Precision
-from trtconform.settings import BuilderSettings
 from trtconform.sources.tokens import OF_DECODERS, TokenBudget
 
 FORMAT = 1

@@ -5,14 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trtconform import tensors
-from trtconform._util import progress
+from trtconform._util import progress, tensors
 from trtconform.case import Case
 from trtconform.errors import InputError, TrtconformError
 from trtconform.graph.pytorch import is_module
 from trtconform.graph.signature import Profile, ShapeRange
+from trtconform.model.samples import GIVEN, Sample
 from trtconform.plugins.sources import resolve
-from trtconform.samples import GIVEN, Sample
 from trtconform.sources.spec import CaseSpec, Ranges
 
 

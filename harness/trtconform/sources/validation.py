@@ -12,18 +12,17 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform._util import progress, resources
+from trtconform._util import progress, resources, tensors
 from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Signature
-from trtconform.precision import Precision
-from trtconform.reference.oracle.dry_run import DryRun, Hollow, NeedsValues
+from trtconform.model.precision import Precision
+from trtconform.model.samples import GIVEN, Step
+from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.kernels import NodeRefused
-from trtconform.samples import GIVEN, Step
 from trtconform.sources import memory
 from trtconform.sources.generating import ASK
 from trtconform.sources.loaded_model import LoadedModel
@@ -91,7 +90,7 @@ class _Large:
         except NeedsValues:
             self._oracle = self._oracle or Oracle(self._model)
             return self._oracle.evaluate(inputs).values
-        return {name: Hollow(shapes[name], port.dtype) for name, port in run.signature.outputs.items()}
+        return {name: MetaTensor(shapes[name], port.dtype) for name, port in run.signature.outputs.items()}
 
 
 def _with(loaded: LoadedModel, **changes: object) -> LoadedModel:
@@ -137,7 +136,7 @@ def _try(trial: Engine | _Large, step: Step, filled: set[str]) -> str | None:
     filled.update(name for name, output in outputs.items() if output.size)
     for name, output in outputs.items():
         if (
-            not isinstance(output, Hollow)
+            not isinstance(output, MetaTensor)
             and tensors.is_float(output.dtype)
             and output.size
             and (np.all if given else np.any)(np.isnan(output))

@@ -12,8 +12,8 @@ from pydantic import AfterValidator
 
 from trtconform._util import toml
 from trtconform._util.parsing import MOST_RANKS
-from trtconform.precision import ALL_PRECISIONS, Precision
-from trtconform.result import BUILD_ONLY
+from trtconform.model.precision import ALL_PRECISIONS, Precision
+from trtconform.model.result import BUILD_ONLY
 from trtconform.status import Status
 
 FORMAT = 1

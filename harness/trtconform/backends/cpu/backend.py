@@ -10,14 +10,11 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from trtconform import tensors
-from trtconform._util import resources
-from trtconform.arithmetic import Arithmetic
+from trtconform._util import resources, tensors
 from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch, Trace
 from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
 from trtconform.errors import InputError, RunError, SetupError
-from trtconform.execution.world import World
 from trtconform.graph import packing, quantized, walk
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource, load_graph
@@ -25,9 +22,11 @@ from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import element_types
 from trtconform.graph.widen import emulate
+from trtconform.model.arithmetic import Arithmetic
+from trtconform.model.precision import Precision
+from trtconform.model.result import BY_REFERENCE
 from trtconform.plugins import catalog
-from trtconform.precision import Precision
-from trtconform.result import BY_REFERENCE
+from trtconform.processes.world import World
 
 _RETURNED_TYPES = {"FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64", "BOOL"}
 

@@ -3,7 +3,7 @@
 import numpy as np
 from mpi4py import MPI
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import RunError
 from trtconform.parallel.collectives import REDUCING, Collective
 

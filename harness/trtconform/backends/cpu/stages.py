@@ -7,9 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import BuildError, InputError, RunError
-from trtconform.execution.world import World
 from trtconform.graph import packing, walk
 from trtconform.graph.partition import partition
 from trtconform.graph.runtime import open_session
@@ -18,6 +17,7 @@ from trtconform.graph.widen import ROUNDING_ATTRIBUTE
 from trtconform.parallel.collectives import OP_TYPE, Collective
 from trtconform.plugins import catalog, reference
 from trtconform.plugins.plugin import field_values
+from trtconform.processes.world import World
 
 _MOST_THREAD_POOLS = 3
 

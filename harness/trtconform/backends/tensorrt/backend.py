@@ -4,15 +4,15 @@ from pathlib import Path
 from weakref import WeakSet
 
 from trtconform._util.cache import Cache
-from trtconform.arithmetic import TENSOR_CORES
 from trtconform.backends import machine, tf32
 from trtconform.backends.base import GIVEN_PLAN, Engine, Plan
 from trtconform.backends.tensorrt import nccl, prebuilt
 from trtconform.backends.tensorrt.builder import TensorRTBuilder
 from trtconform.errors import RunError, SetupError
-from trtconform.execution.world import World
 from trtconform.graph.signature import Signature
-from trtconform.precision import Precision
+from trtconform.model.arithmetic import TENSOR_CORES
+from trtconform.model.precision import Precision
+from trtconform.processes.world import World
 
 
 class TensorRTBackend(TensorRTBuilder):

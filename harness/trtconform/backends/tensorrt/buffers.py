@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import RunError

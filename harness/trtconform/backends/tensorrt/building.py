@@ -20,14 +20,14 @@ from trtconform.backends.tensorrt.memory import explain
 from trtconform.backends.tensorrt.parsing import parse
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.errors import BuildError, InputError, NeedsGpu
-from trtconform.execution.executor import Executor, WorkerLost
 from trtconform.graph.packing import Portable
 from trtconform.graph.signature import Profile, ValueRange
+from trtconform.model.precision import Precision
+from trtconform.model.settings import BuilderSettings
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
-from trtconform.precision import Precision
-from trtconform.settings import BuilderSettings
+from trtconform.processes.executor import Executor, WorkerLost
 from trtconform.status import Status
 
 _INTERNAL = re.compile(r"Internal Error|Myelin|Cuda Runtime|Could not find any implementation", re.IGNORECASE)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends import machine
 from trtconform.backends.tensorrt import compat, prebuilt
 from trtconform.backends.tensorrt.buffers import Buffer, allocate

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.nccl import Communicator, nccl_type
 from trtconform.backends.tensorrt.types import type_name
-from trtconform.execution.world import World
 from trtconform.parallel.collectives import REDUCING, ROOTED, Collective
+from trtconform.processes.world import World
 
 _METHODS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
 

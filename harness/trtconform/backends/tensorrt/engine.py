@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.base import Bindings, Engine, Lifecycle, Plan, Stopwatch, Trace
 from trtconform.backends.tensorrt import profiling
 from trtconform.backends.tensorrt.buffers import Buffer
@@ -21,8 +21,8 @@ from trtconform.backends.tensorrt.partitioned_plan import EnginePartition, Parti
 from trtconform.backends.tensorrt.stopwatch import GpuStopwatch
 from trtconform.backends.tensorrt.watching import watch
 from trtconform.errors import PluginError, RunError
-from trtconform.execution.world import World
 from trtconform.graph.signature import Signature
+from trtconform.processes.world import World
 
 
 class TensorRTEngine(Engine):

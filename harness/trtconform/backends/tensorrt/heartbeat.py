@@ -3,7 +3,7 @@
 import time
 
 from trtconform.backends.tensorrt.compat import trt
-from trtconform.execution import job
+from trtconform.processes import job
 
 _LEAST_SECONDS_BETWEEN = 1.0
 

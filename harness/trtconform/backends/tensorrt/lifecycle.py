@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.tensorrt import compat, streams
 from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.context import require

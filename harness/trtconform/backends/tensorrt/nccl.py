@@ -9,8 +9,8 @@ from typing import Any
 from trtconform.backends import machine
 from trtconform.backends.tensorrt import compat
 from trtconform.errors import InputError, PeerStopped, RunError, SetupError
-from trtconform.execution.waiting import wait_until
-from trtconform.execution.world import World
+from trtconform.processes.waiting import wait_until
+from trtconform.processes.world import World
 
 DEFAULTS = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
 _NCCL_TYPES = {

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import InputError
 
 Named = dict[str, torch.Tensor]

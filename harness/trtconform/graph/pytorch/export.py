@@ -15,8 +15,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from trtconform import tensors
-from trtconform._util import progress
+from trtconform._util import progress, tensors
 from trtconform._util.cache import Cache
 from trtconform.errors import InputError, SetupError
 from trtconform.graph import walk

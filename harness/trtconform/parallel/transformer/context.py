@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from trtconform.graph import walk
 from trtconform.parallel.placement import RankGraphs
+from trtconform.parallel.transformer.blocks import Layers, tally
 from trtconform.parallel.transformer.labels import POINTWISE
-from trtconform.parallel.transformer.layers import Layers, tally
 from trtconform.parallel.transformer.propagation import CannotSplit, NodeSplit, Split, from_operand, from_result
 from trtconform.parallel.transformer.rewriting import Plan, Rewriter
 from trtconform.parallel.transformer.shapes import Shapes, operand

@@ -11,8 +11,8 @@ from trtconform.graph import walk
 from trtconform.graph.runtime import in_opset
 from trtconform.parallel.collectives import collectives
 from trtconform.parallel.placement import RankGraphs
+from trtconform.parallel.transformer.blocks import Layers
 from trtconform.parallel.transformer.context import shard_by_context
-from trtconform.parallel.transformer.layers import Layers
 from trtconform.parallel.transformer.shapes import Shapes
 from trtconform.parallel.transformer.tensor import shard_by_tensor
 

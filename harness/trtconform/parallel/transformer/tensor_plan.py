@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform.graph import walk
+from trtconform.parallel.transformer.blocks import Layers
 from trtconform.parallel.transformer.labels import CONTRACTED, RESHAPING, axis_of, sliced_axes
-from trtconform.parallel.transformer.layers import Layers
 from trtconform.parallel.transformer.propagation import (
     CannotSplit,
     NodeSplit,

@@ -12,8 +12,8 @@ from trtconform.compare.budget import Budget, SmallValues, Truncation
 from trtconform.compare.expected import Alternatives, Expectation, ExpectedOutput, Pool, Records, Ties
 from trtconform.compare.scan import Noise
 from trtconform.compare.sketch import Sketch
-from trtconform.precision import Precision
-from trtconform.summation import Summation
+from trtconform.model.precision import Precision
+from trtconform.model.summation import Summation
 
 FORMAT = 1
 Json = dict[str, Any]

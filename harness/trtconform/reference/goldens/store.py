@@ -15,10 +15,10 @@ from trtconform.backends import machine
 from trtconform.case import Case
 from trtconform.compare.expected import Expectation
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Sample
 from trtconform.reference.goldens import manifest
 from trtconform.reference.goldens.manifest import Json
-from trtconform.samples import Sample
 
 _RESTORE = "Restore it from version control, or write it again with --update-golden."
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform._util.cache import Cache
 from trtconform._util.files import file_name
 from trtconform.compare.assess import assess
@@ -16,7 +16,7 @@ from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import Limits
 from trtconform.compare.wording import count_of
 from trtconform.errors import GoldenDamaged, GoldenMissing, GoldenStale
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile, referenced_files
 

@@ -2,9 +2,9 @@
 
 import math
 
-from trtconform import tensors
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensor
 from trtconform.reference.oracle.blocks import blocks, part_of
-from trtconform.tensors import Tensor
 
 
 def attention(

@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform._util import resources
+from trtconform._util import resources, tensors
+from trtconform._util.tensors import Tensor
 from trtconform.graph import walk
 from trtconform.graph.signature import Shape
-from trtconform.tensors import Tensor
 
 Index = tuple[slice, ...]
 """A block: a slice of every axis but the last."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends import machine
 from trtconform.errors import InputError, SetupError
 from trtconform.graph import saving

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.graph.signature import Shape, Signature
 from trtconform.graph.types import numpy_type, onnx_type
@@ -40,7 +40,7 @@ class NeedsValues(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Hollow:
+class MetaTensor:
     """A tensor without its values."""
 
     shape: Shape
@@ -66,10 +66,10 @@ def _is_small(shape: Shape, dtype: np.dtype) -> bool:
 
 class _Nowhere(Device):
     def put(self, array: Any) -> Any:
-        return array if _is_small(array.shape, array.dtype) else Hollow(array.shape, array.dtype)
+        return array if _is_small(array.shape, array.dtype) else MetaTensor(array.shape, array.dtype)
 
     def weight(self, tensor: ir.TensorProtocol) -> Any:
-        hollow = Hollow(tuple(tensor.shape.numpy()), tensor.dtype.numpy())
+        hollow = MetaTensor(tuple(tensor.shape.numpy()), tensor.dtype.numpy())
         return tensor.numpy() if _is_small(hollow.shape, hollow.dtype) else hollow
 
 
@@ -86,11 +86,11 @@ class DryRun(Run):
         """The most values that exist at once in the oracle, a node's weights included."""
         self.largest_node = 0
         """The most values that one node reads and writes, were attention's scores to exist."""
-        self._alive: WeakSet[Hollow] = WeakSet()
-        self._deferred: WeakKeyDictionary[blocks.Deferred, Hollow] = WeakKeyDictionary()
+        self._alive: WeakSet[MetaTensor] = WeakSet()
+        self._deferred: WeakKeyDictionary[blocks.Deferred, MetaTensor] = WeakKeyDictionary()
 
     def shapes(self, inputs: Mapping[str, Any]) -> dict[str, Shape]:
-        """Those of the outputs. An input may be `Hollow`."""
+        """Those of the outputs. An input may be `MetaTensor`."""
         found = {name: tuple(array.shape) for name, array in inputs.items()}
         for name, result in self.stream(inputs):
             if name in self.signature.outputs:
@@ -106,14 +106,14 @@ class DryRun(Run):
         if any(isinstance(value, list) for value in operands) or "Sequence" in kernel.node.op_type:
             raise NeedsValues
         results = self._results_of(kernel, operands)
-        touched = [value for value in (*operands, *results) if isinstance(value, Hollow)]
+        touched = [value for value in (*operands, *results) if isinstance(value, MetaTensor)]
         self.largest_node = max(self.largest_node, sum(value.size for value in touched))
         deferred = blocks.in_blocks(kernel.node, inputs, kernel.run, self.device.block) if touched else None
-        if deferred and isinstance(results[0], Hollow) and blocks.is_worth_deferring(deferred):
+        if deferred and isinstance(results[0], MetaTensor) and blocks.is_worth_deferring(deferred):
             self._deferred[deferred] = results[0]
             return [deferred]
         self._alive.update(
-            value for value in (*(inputs if deferred else operands), *results) if isinstance(value, Hollow)
+            value for value in (*(inputs if deferred else operands), *results) if isinstance(value, MetaTensor)
         )
         if touched:
             self.most_alive = max(self.most_alive, sum(value.size for value in self._alive))
@@ -128,7 +128,7 @@ class DryRun(Run):
     def _results_of(self, kernel: Kernel, operands: Sequence[Any]) -> Sequence[Any]:
         operator = kernel.node.op_type
         present = [value for value in operands if value is not None]
-        hollow = [value for value in present if isinstance(value, Hollow)]
+        hollow = [value for value in present if isinstance(value, MetaTensor)]
         if (
             not hollow
             and operator not in _SIZED_BY_VALUES
@@ -137,7 +137,7 @@ class DryRun(Run):
             return kernel.run(operands)
         inferred = None if kernel.plugin else _infer(kernel.form, tuple(map(_key, operands)))
         results = (
-            [Hollow(*result) for result in inferred]
+            [MetaTensor(*result) for result in inferred]
             if inferred and _is_sound(kernel.node, operands, inferred)
             else None
         )
@@ -148,9 +148,9 @@ class DryRun(Run):
             raise NeedsValues
         if any(not tensors.is_float(value.dtype) or value.size > _MOST_ZEROS for value in hollow):
             raise NeedsValues
-        zeros = [np.zeros(value.shape, value.dtype) if isinstance(value, Hollow) else value for value in operands]
+        zeros = [np.zeros(value.shape, value.dtype) if isinstance(value, MetaTensor) else value for value in operands]
         computed = kernel.run(zeros)
-        return [Hollow(result.shape, result.dtype) for result in computed] if hollow else computed
+        return [MetaTensor(result.shape, result.dtype) for result in computed] if hollow else computed
 
 
 def _is_sound(node: ir.Node, operands: Sequence[Any], inferred: Sequence[tuple[Shape, np.dtype]]) -> bool:

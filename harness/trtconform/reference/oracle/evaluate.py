@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.index_arithmetic import index_arithmetic
@@ -16,6 +16,7 @@ from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, HALF_TYPES, numpy_type
 from trtconform.graph.widen import widen
+from trtconform.model.summation import Summation
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins import catalog, reference
 from trtconform.plugins.network import Network
@@ -25,9 +26,8 @@ from trtconform.reference.oracle.devices import HOST, Device
 from trtconform.reference.oracle.interpreter import Program, Run
 from trtconform.reference.oracle.kernels import Kernel
 from trtconform.reference.oracle.reductions import PRODUCTS, reduction_length
-from trtconform.summation import Summation
 
-Steer = Callable[[ir.Node, Sequence[Any], Callable[[Sequence[Any]], Sequence[Any]]], Sequence[Any]]
+NodeHook = Callable[[ir.Node, Sequence[Any], Callable[[Sequence[Any]], Sequence[Any]]], Sequence[Any]]
 """Gives a node's results. It takes the node, its inputs, and the function that computes it."""
 
 
@@ -60,10 +60,10 @@ class Evaluation:
 
 
 def evaluate(
-    source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str] = (), steer: Steer | None = None
+    source: ModelSource, inputs: tensors.Tensors, *, also: Sequence[str] = (), hook: NodeHook | None = None
 ) -> Evaluation:
     """`Oracle.evaluate`, for a graph that is evaluated once."""
-    return Oracle(source).evaluate(inputs, also=also, steer=steer)
+    return Oracle(source).evaluate(inputs, also=also, hook=hook)
 
 
 class Oracle:
@@ -85,38 +85,38 @@ class Oracle:
         inputs: tensors.Tensors,
         *,
         also: Sequence[str] = (),
-        steer: Steer | None = None,
+        hook: NodeHook | None = None,
         device: Device | None = None,
     ) -> Evaluation:
         """The graph's outputs, and the inner tensors named in `also`.
 
-        `steer` is asked for every node's results, on the host. By default `devices.choose` picks the device.
+        `hook` is asked for every node's results, on the host. By default `devices.choose` picks the device.
         """
         feeds = self.signature.conform(inputs)
         names = list(dict.fromkeys([*self.signature.outputs, *also]))
 
         def work(device: Device) -> Evaluation:
-            run = self.start(device, steer)
+            run = self.start(device, hook)
             return run.evaluation(run.outputs(feeds, names))
 
         with np.errstate(all="ignore"):
-            return devices.compute(HOST if steer else device or devices.choose(self._program.model, feeds), work)
+            return devices.compute(HOST if hook else device or devices.choose(self._program.model, feeds), work)
 
-    def start(self, device: Device, steer: Steer | None = None) -> "OracleRun":
+    def start(self, device: Device, hook: NodeHook | None = None) -> "OracleRun":
         """A run whose tensors the caller takes as they come."""
-        return OracleRun(self._program, device, self._own_types, steer)
+        return OracleRun(self._program, device, self._own_types, hook)
 
 
 class OracleRun(Run):
     """A run that also counts the terms of its sums, and notes how each node was computed."""
 
     def __init__(
-        self, program: Program, device: Device, own_types: Mapping[ir.Value, np.dtype], steer: Steer | None
+        self, program: Program, device: Device, own_types: Mapping[ir.Value, np.dtype], hook: NodeHook | None
     ) -> None:
         super().__init__(program, device)
         self._own_types = own_types
-        self._steer = steer
-        self.takes_rows = steer is None
+        self._hook = hook
+        self.takes_rows = hook is None
         self._summation = Summation()
         self._kernels: set[Kernel] = set()
         self._products: dict[str, int] = {}
@@ -143,7 +143,7 @@ class OracleRun(Run):
 
     def compute(self, kernel: Kernel, inputs: Sequence[Any]) -> Sequence[Any]:
         node = kernel.node
-        results = list(self._steer(node, inputs, kernel.run) if self._steer else super().compute(kernel, inputs))
+        results = list(self._hook(node, inputs, kernel.run) if self._hook else super().compute(kernel, inputs))
         self._kernels.add(kernel)
         if kernel.plugin:
             operands = [value if value is None else tensors.to_host(blocks.whole(value)) for value in inputs]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.graph import saving, walk, weights
 from trtconform.reference.oracle import blocks
 from trtconform.reference.oracle.devices import Device

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import BuildError
 from trtconform.graph import walk
 from trtconform.graph.types import FLOAT, numpy_type

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.graph.types import numpy_type
 
 

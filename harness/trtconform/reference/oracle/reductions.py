@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.graph.widen import TENSOR_CORE_OPERATORS
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.graph import weights
 from trtconform.reference.oracle.devices import Device
 from trtconform.reference.oracle.torch_ops import FLOAT_TYPES, upload

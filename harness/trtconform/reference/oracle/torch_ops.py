@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.reference.oracle.attention import attention
 from trtconform.reference.oracle.convolution import padding
 from trtconform.reference.oracle.overrides import EPSILON

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.graph.types import numpy_type
 from trtconform.reference.oracle.quantization import grid
 

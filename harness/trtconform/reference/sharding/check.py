@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.errors import BuildError, InputError, RunError, ShardingError
 from trtconform.graph import walk
 from trtconform.graph.retype import own_precision, retype
+from trtconform.model.precision import Precision
 from trtconform.parallel.collectives import OP_TYPE, Collective
 from trtconform.parallel.placement import RankGraphs
 from trtconform.parallel.unrolling import for_all_ranks, on_rank, rank_of, unroll
-from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.sharding.locating import locate
 
@@ -50,7 +50,7 @@ class ShardingCheck:
             return run(read)
 
         try:
-            found = evaluate(self._unrolled, inputs, steer=note_shapes).values
+            found = evaluate(self._unrolled, inputs, hook=note_shapes).values
         except (BuildError, InputError, RunError):
             self._require_like_shapes(shapes)
             if self._single is None or not started:

@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform.execution.world import World
+from trtconform._util import tensors
 from trtconform.graph import walk
-from trtconform.layers import LayersVerdict, StepVerdict
+from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
 from trtconform.parallel.collectives import OP_TYPE, Collective
+from trtconform.processes.world import World
 
 
 def with_collectives(verdict: LayersVerdict, model: ir.Model, seen: tensors.Tensors, world: World) -> LayersVerdict:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from trtconform import tensors
-from trtconform.execution.naming import name_ranks
+from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.parallel.collectives import OP_TYPE, Collective
 from trtconform.parallel.unrolling import rank_of
-from trtconform.reference.sharding.moments import Index, Match, Moments, measure
+from trtconform.processes.naming import name_ranks
+from trtconform.reference.sharding.fingerprints import Fingerprint, Index, Match, measure
 
 _GATHERING = ("all_gather", "gather", "all_to_all")
 
@@ -46,7 +46,7 @@ def locate(
 
 
 class _Rank:
-    def __init__(self, model: ir.Model, number: int, measured: dict[str, Moments]) -> None:
+    def __init__(self, model: ir.Model, number: int, measured: dict[str, Fingerprint]) -> None:
         self.graph = model.graph
         self.number = number
         self.matches: dict[ir.Value, Match] = {}
@@ -58,7 +58,7 @@ class _Rank:
                 self.varying.update(node.outputs)
         self.sent = [walk.reads(node)[0] for node in self.graph if node.op_type == OP_TYPE]
 
-    def moments(self, name: str) -> Moments | None:
+    def moments(self, name: str) -> Fingerprint | None:
         shared = not self.number or any(value.name == name for value in self.graph.inputs)
         return self._measured.get(f"{name}@rank{self.number}", self._measured.get(name) if shared else None)
 

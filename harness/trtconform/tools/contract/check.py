@@ -10,10 +10,10 @@ from trtconform.backends import machine
 from trtconform.backends.plugin_loading import portable_sources
 from trtconform.compare.tolerance import Tolerance
 from trtconform.errors import InputError, SetupError
-from trtconform.execution.executor import Executor, Transcript, WorkerLost
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Sample
 from trtconform.plugins.plugin import Plugin
-from trtconform.precision import Precision
-from trtconform.samples import Sample
+from trtconform.processes.executor import Executor, Transcript, WorkerLost
 from trtconform.status import Status
 from trtconform.tools.contract import life_cycle
 from trtconform.tools.contract.job import (

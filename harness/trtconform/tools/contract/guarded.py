@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform._util.plurals import plural
 from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.plugins.instance import Call, Instance, PluginTensorDesc
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.graph.signature import Shape
-from trtconform.tools.contract import layouts
+from trtconform.tools.contract import formats
 from trtconform.tools.contract.job import Sizes, Trial
 
 POISON = (0xFF, 0x3F)
@@ -74,11 +74,11 @@ class Setup:
 
         def change(descs: Sequence[PluginTensorDesc], name: str) -> list[PluginTensorDesc]:
             return [
-                replace(desc, format=name) if layouts.can_have(name, desc.type, desc.fixed) else desc for desc in descs
+                replace(desc, format=name) if formats.can_have(name, desc.type, desc.fixed) else desc for desc in descs
             ]
 
         found = [self]
-        for name in layouts.LAYOUTS:
+        for name in formats.LAYOUTS:
             inputs = change(self.inputs, name)
             outputs = change(self.outputs, name)
             for other in (
@@ -101,7 +101,7 @@ class GuardedBuffers:
         packed = self._take(trial)
         self.inputs = [Guarded(f"input {at}", data.nbytes, fill, device, data) for at, data in enumerate(packed)]
         declared = setup.shapes[trial.sizes]
-        counts = [layouts.places(shape, desc.format)[0] for shape, desc in zip(declared, setup.outputs, strict=True)]
+        counts = [formats.places(shape, desc.format)[0] for shape, desc in zip(declared, setup.outputs, strict=True)]
         self.outputs = [
             self.inputs[alias]
             if alias >= 0
@@ -124,9 +124,9 @@ class GuardedBuffers:
         self.trial = trial
         self.shapes: list[Shape] = [output.shape for output in trial.expectation.outputs.values()]
         self._places = [
-            layouts.places(shape, desc.format) for shape, desc in zip(self.shapes, self.setup.outputs, strict=True)
+            formats.places(shape, desc.format) for shape, desc in zip(self.shapes, self.setup.outputs, strict=True)
         ]
-        return [layouts.pack(array, desc.format) for array, desc in zip(trial.inputs, self.setup.inputs, strict=True)]
+        return [formats.pack(array, desc.format) for array, desc in zip(trial.inputs, self.setup.inputs, strict=True)]
 
     def refill(self, trial: Trial) -> "GuardedBuffers":
         """Start anew at the same addresses, with a trial of the same shapes."""

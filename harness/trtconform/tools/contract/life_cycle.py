@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from trtconform.errors import InputError, SetupError, Unavailable
-from trtconform.execution.job import emit
+from trtconform.processes.job import emit
 from trtconform.tools.contract.job import Begun, Job, Raised, Serialized, Stop, Suspected
 from trtconform.tools.contract.rules import Rule
 

@@ -5,15 +5,15 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.plugins.instance import Instance
 from trtconform.backends.tensorrt.plugins.services import UpperBound
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import PluginError
-from trtconform.execution.job import emit, retire, stage
 from trtconform.graph.signature import Shape
 from trtconform.plugins.fields import Field
+from trtconform.processes.job import emit, retire, stage
 from trtconform.tools.contract import leaks, running
 from trtconform.tools.contract.guarded import POISON, Setup
 from trtconform.tools.contract.job import Begun, Broken, Headroom, Kept, Stop, Suspected, Unchecked

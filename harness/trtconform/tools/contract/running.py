@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.tensorrt.plugins.instance import Instance
 from trtconform.backends.tensorrt.types import DTYPES, type_name
 from trtconform.compare.verdict import Verdict

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation
 from trtconform.errors import InputError
 from trtconform.graph.retype import TYPE_IDS
 from trtconform.graph.types import onnx_type
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Sample
 from trtconform.plugins import reference
 from trtconform.plugins.fields import Field
 from trtconform.plugins.plugin import Plugin
-from trtconform.precision import Precision
 from trtconform.reference.expectation import expect
-from trtconform.samples import Sample
 from trtconform.tools.contract.job import Trial
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.backends.tensorrt.plugins.creator import Creator
 from trtconform.backends.tensorrt.plugins.instance import Instance, PluginTensorDesc

@@ -8,8 +8,8 @@ from typing import Any
 from trtconform import seeded
 from trtconform.case import Case
 from trtconform.errors import InputError
+from trtconform.model.precision import Precision
 from trtconform.parallel.collectives import Collective
-from trtconform.precision import Precision
 from trtconform.tools.fuzz.patterns import PATTERNS, QUANTIZED_PATTERNS
 from trtconform.tools.fuzz.patterns.base import Context
 from trtconform.tools.fuzz.sampled_graph import InvalidGraph, SampledGraph, Value, product

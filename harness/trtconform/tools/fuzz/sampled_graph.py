@@ -16,8 +16,8 @@ from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph.builder import GraphBuilder, declaration, spanning
 from trtconform.graph.types import numpy_type, onnx_type
+from trtconform.model.samples import Sample
 from trtconform.parallel.collectives import Collective
-from trtconform.samples import Sample
 
 Dim = int | tuple[int, ...]
 """A size or, for a dynamic axis, the size in each sample."""

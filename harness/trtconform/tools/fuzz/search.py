@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from trtconform.case import Case
 from trtconform.graph import walk
 from trtconform.graph.signature import Signature
-from trtconform.precision import Precision
-from trtconform.result import CaseResult
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult
 from trtconform.runner.run import Runner
 from trtconform.status import Status
 from trtconform.tools.fuzz.recipes import Recipe, generate, realize

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from trtconform._util.shrinking import shrink
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 from trtconform.tools.fuzz.recipes import Choices, Recipe, Step, realize
 from trtconform.tools.fuzz.sampled_graph import InvalidGraph
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from trtconform.reporting import evidence, layers, loss, operators
+from trtconform.reporting import evidence, kernel_views, loss_views, operators
 from trtconform.reporting.results import Json
 
 _LEAST_LOST_HEADROOM = 0.1
@@ -31,14 +31,14 @@ def lost_coverage(before: Json, after: Json) -> Iterator[str]:
 
 def lost_layers(before: Json, after: Json) -> Iterator[str]:
     """Whether the engine is still judged kernel by kernel, if it was."""
-    if layers.judged(before) and not layers.judged(after):
+    if kernel_views.judged(before) and not kernel_views.judged(after):
         yield "is no longer judged kernel by kernel"
 
 
 def grown_loss(before: Json, after: Json) -> Iterator[str]:
     """Whether quantizing costs more than it did. No engine has a part in that, so any two backends compare."""
-    old = loss.of(before)
-    new = loss.of(after)
+    old = loss_views.of(before)
+    new = loss_views.of(after)
     if old and not new:
         yield "no longer shows what quantizing cost. Give its float model with --against, or accept that."
     if not (old and new):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trtconform._util.plurals import plural
+from trtconform.model.result import BUILD_ONLY, BY_REFERENCE
 from trtconform.reporting import digest, evidence, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
-from trtconform.result import BUILD_ONLY, BY_REFERENCE
 from trtconform.status import Status
 from trtconform.tools.gate import accuracy, baselines, latency
 from trtconform.tools.timing import kernels

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.graph import editing, walk
 from trtconform.graph.loading import load_graph
@@ -13,8 +13,8 @@ from trtconform.graph.retype import clamp
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import HALF_TYPES
 from trtconform.graph.widen import widen
-from trtconform.precision import Precision
-from trtconform.samples import Sample
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Sample
 from trtconform.tools.operators.node_tests import NodeTest
 
 

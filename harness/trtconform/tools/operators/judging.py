@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtconform import tensors
+from trtconform._util import tensors
+from trtconform._util.tensors import Tensors
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
 from trtconform.compare.assess import assess
@@ -19,15 +20,14 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.partition import is_random
 from trtconform.graph.retype import own_precision, retype
 from trtconform.graph.signature import Signature
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.model.samples import Sample
+from trtconform.model.summation import Summation
 from trtconform.reference.expectation import expect
 from trtconform.reference.oracle.evaluate import Evaluation, evaluate
 from trtconform.runner.evidence import evidence_of
 from trtconform.runner.judge import Judge
-from trtconform.samples import Sample
 from trtconform.status import Status
-from trtconform.summation import Summation
-from trtconform.tensors import Tensors
 from trtconform.tools.operators import forms
 from trtconform.tools.operators.node_tests import NodeTest
 from trtconform.tools.triage.symptoms import is_far_off

@@ -5,13 +5,13 @@ import functools
 from trtconform.backends.base import BuildOptions
 from trtconform.case import Case
 from trtconform.errors import BuildError, InputError, NeedsGpu
-from trtconform.execution.executor import WorkerLost
 from trtconform.graph.loading import load_graph
-from trtconform.precision import Precision
-from trtconform.result import CaseResult, Error
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult, Error
+from trtconform.model.settings import BuilderSettings
+from trtconform.processes.executor import WorkerLost
 from trtconform.runner import worker
 from trtconform.runner.run import Runner
-from trtconform.settings import BuilderSettings
 from trtconform.status import Status
 from trtconform.tools.operators import forms
 from trtconform.tools.operators.judging import NodeTestJudge, WrongType

@@ -12,9 +12,9 @@ from trtconform.backends.base import Engine, Plan
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
 from trtconform.errors import RunError
-from trtconform.execution.executor import Executor, WorkerLost
-from trtconform.execution.world import World
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
+from trtconform.processes.executor import Executor, WorkerLost
+from trtconform.processes.world import World
 from trtconform.reporting.environment import describe
 from trtconform.runner.build import build_plan
 from trtconform.tools.timing.latency import warm

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtconform.backends.base import Bindings, Iteration, Stopwatch
-from trtconform.execution.world import World
+from trtconform.processes.world import World
 from trtconform.tools.timing.statistics import LEAST_ROUNDS, median_interval
 
 _MOST_ROUNDS = 1000

@@ -13,10 +13,10 @@ from trtconform.backends import choice
 from trtconform.case import Case
 from trtconform.errors import TrtconformError
 from trtconform.graph import walk
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
-from trtconform.precision import Precision
-from trtconform.result import CaseResult
 from trtconform.runner.precision import in_precision
 from trtconform.runner.run import Runner
 from trtconform.runner.sharding import sharding_fault

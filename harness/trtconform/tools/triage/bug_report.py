@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtconform import tensors
-from trtconform._util import npy
+from trtconform._util import npy, tensors
 from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.case import Case
@@ -22,12 +21,12 @@ from trtconform.errors import InputError, TrtconformError
 from trtconform.graph import saving
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature, profile_for
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult, Evidence
 from trtconform.plugins import catalog
-from trtconform.precision import Precision
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
-from trtconform.result import CaseResult, Evidence
 
 SCRIPT = Path(__file__).with_name("reproduce.py")
 

@@ -3,7 +3,7 @@
 import functools
 
 from trtconform.case import Case
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 from trtconform.runner.fp32_search import fewest_nodes, keeping
 from trtconform.runner.worker import run_on_cpu
 

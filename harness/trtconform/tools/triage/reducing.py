@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trtconform._util.shrinking import Map, shrink
 from trtconform.case import Case
 from trtconform.errors import TrtconformError
-from trtconform.result import CaseResult
+from trtconform.model.result import CaseResult
 from trtconform.tools.triage.subgraphs import Subgraphs
 from trtconform.tools.triage.symptoms import symptom
 

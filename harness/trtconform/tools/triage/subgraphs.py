@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import tensors
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.graph import editing, fp32_regions, walk
 from trtconform.graph.builder import spanning
@@ -16,10 +16,10 @@ from trtconform.graph.extract import extract, inputs_of
 from trtconform.graph.partition import repeatable
 from trtconform.graph.signature import Profile, ShapeRange, profile_for
 from trtconform.graph.types import element_types, numpy_type, onnx_type
+from trtconform.model.samples import Sample, Step
 from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.interpreter import on_host
-from trtconform.samples import Sample, Step
 
 _KEPT_VALUES = 1 << 25
 

@@ -3,8 +3,8 @@
 import re
 
 from trtconform.compare.limits import CEILINGS
-from trtconform.precision import Precision
-from trtconform.result import CaseResult, Evidence
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult, Evidence
 from trtconform.status import Status
 
 CLEAR_FROM = 4

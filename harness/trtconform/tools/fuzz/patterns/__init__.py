@@ -3,7 +3,7 @@
 No float pattern has a step in its result, as Floor or ArgMax would: a mere rounding could then tip it.
 """
 
-from trtconform.tools.fuzz.patterns import attention, control, images, layouts, norms, products, quantized
+from trtconform.tools.fuzz.patterns import attention, control, images, movement, norms, products, quantized
 from trtconform.tools.fuzz.patterns.base import Pattern
 
 PATTERNS: dict[str, Pattern] = {
@@ -20,9 +20,9 @@ PATTERNS: dict[str, Pattern] = {
         images.convolution,
         images.pooling,
         images.resize,
-        layouts.layout,
-        layouts.indexing,
-        layouts.empty,
+        movement.layout,
+        movement.indexing,
+        movement.empty,
         control.control,
         control.collective,
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from trtconform import seeded
 from trtconform.graph import qdq
-from trtconform.precision import Precision
+from trtconform.model.precision import Precision
 from trtconform.tools.fuzz.patterns.base import Context
 from trtconform.tools.fuzz.sampled_graph import InvalidGraph, SampledGraph, Value, fixed
 

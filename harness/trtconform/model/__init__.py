@@ -1,0 +1,1 @@
+"""The plain types that the stages hand to each other."""

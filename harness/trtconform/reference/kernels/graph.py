@@ -1,0 +1,85 @@
+"""What all samples share: a typed graph in float64, and how its tensors depend on each other."""
+
+from collections.abc import Container, Iterable
+
+import onnx_ir as ir
+
+from trtconform._util import tensors
+from trtconform.graph import walk
+from trtconform.graph.signature import Signature
+from trtconform.graph.types import FLOAT, HALF_TYPES, element_types, numpy_type
+from trtconform.graph.widen import widen
+from trtconform.model.arithmetic import Arithmetic
+from trtconform.model.precision import Precision
+from trtconform.reference.kernels.noise import MOVES, SHAPE_ONLY
+from trtconform.reference.kernels.operators import Operator
+
+_SHAPE_FROM_VALUES = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress"})
+
+
+class StepGraph:
+    """A graph that is already in its precision, ready to be judged step by step."""
+
+    def __init__(self, typed: ir.Model, precision: Precision, arithmetic: Arithmetic) -> None:
+        self.tf32 = precision == Precision.TF32
+        self.arithmetic = arithmetic
+        self.signature = Signature.of(typed)
+        self.model = typed.clone()
+        self.types = element_types(self.model)
+        widen(self.model, (*HALF_TYPES, FLOAT), ir.DataType.DOUBLE)
+        graph = self.model.graph
+        self.values = walk.defined(graph)
+        self.order = {node: index for index, node in enumerate(graph)}
+        self.operators = {node: Operator(self.model, node, self.types) for node in graph}
+        self.reads = {node: walk.reads(node) for node in graph}
+        self.sources = {node: [] if node.op_type in SHAPE_ONLY else self.reads[node] for node in graph}
+        """The tensors whose values a node needs, and not just their shapes."""
+        self._bits = {value: 1 << index for index, value in enumerate(self.values.values())}
+        self._ancestors = dict.fromkeys(self.values.values(), 0)
+        for node in graph:
+            ancestors = 0
+            for source in self.sources[node]:
+                ancestors |= self._ancestors[source] | self._bits[source]
+            self._ancestors.update(dict.fromkeys(node.outputs, ancestors))
+        inputs = sum(self._bits[value] for value in walk.real_inputs(graph))
+        self.varying = {node for node in graph if self._ancestors[node.outputs[0]] & inputs}
+        """The nodes that depend on the values of the inputs."""
+        self.selects = any(node.op_type in _SHAPE_FROM_VALUES for node in walk.all_nodes(graph))
+        """Whether a value that tips can change a shape."""
+        self.float_nodes = {node for node in graph if self._gives_floats(node)}
+        self.arithmetic_nodes = {node for node in self.nodes_before(graph.outputs, ()) if self._computes(node)}
+        """Those that compute floats from the inputs, and lead to an output."""
+
+    def depends(self, value: ir.Value, on: ir.Value) -> bool:
+        """Whether `on` is among the tensors that `value` is computed from."""
+        return bool(self._ancestors[value] & self._bits[on])
+
+    def following(self, values: Iterable[ir.Value], among: Iterable[ir.Value]) -> list[ir.Value]:
+        """Those `among` some tensors that are one of `values`, or are computed from one."""
+        own = set(values)
+        bits = sum(self._bits[value] for value in own)
+        ancestors = self._ancestors
+        return [value for value in among if ancestors[value] & bits or value in own]
+
+    def position(self, value: ir.Value) -> int:
+        """That of the node which makes a tensor; -1 for an input or a weight."""
+        node = value.producer()
+        return -1 if node is None else self.order[node]
+
+    def nodes_before(self, values: Iterable[ir.Value], known: Container[ir.Value]) -> list[ir.Node]:
+        """In order, the nodes that make `values` from the tensors that are `known`."""
+        nodes: set[ir.Node] = set()
+        pending = list(values)
+        while pending:
+            node = pending.pop().producer()
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                pending += [source for source in self.sources[node] if source not in known]
+        return sorted(nodes, key=self.order.__getitem__)
+
+    def _computes(self, node: ir.Node) -> bool:
+        is_float = node in self.float_nodes or node.op_type == "QuantizeLinear"
+        return is_float and node.op_type not in MOVES and node in self.varying
+
+    def _gives_floats(self, node: ir.Node) -> bool:
+        return any(tensors.is_float(numpy_type(dtype)) for dtype in self.operators[node].dtypes if dtype)
