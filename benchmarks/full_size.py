@@ -18,7 +18,7 @@ from trtconform.compare.assess import assess
 from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
-from trtconform.runner import build
+from trtconform.execute import building
 
 FAULTS = {
     "swapped shards": lambda y: y.copy_(y.roll(len(y) // 2, 0)),
@@ -50,7 +50,7 @@ def cost(work):
 def main():
     backend, case, world = choice.open_backend("tensorrt"), attention_case("full"), World()
     for precision in (Precision.FP16, Precision.BF16):
-        engine, _ = build.load_engine(backend, build.build_plan(backend, case, precision, world), precision, world)
+        engine, _ = building.load_engine(backend, building.build_plan(backend, case, precision, world), precision, world)
         for length in (257, 4096, 16_384, 56_320):
             inputs = {"input": tokens(length, 1, 4096, seed="another")}
             outputs, whole = engine.run(inputs, on_device=True), expect(case, inputs, precision)

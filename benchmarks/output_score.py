@@ -28,7 +28,7 @@ from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
 from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
-from trtconform.runner import build
+from trtconform.execute import building
 
 CALIBRATION = "bert-wide bert gpt2 llama t5 dinov2 segformer resnet mobilenetv3 convnext swin gemma2 squeezenet"
 HELD_OUT = "distilbert gpt-neox bart clip-vision mixer densenet"
@@ -82,7 +82,7 @@ def run(case, precision, options):
     if options.torch:
         return run_in_torch(case, precision)
     backend = open_backend("cpu" if options.cpu else "tensorrt")
-    engine, _ = build.load_engine(backend, build.build_plan(backend, case, precision, World()), precision, World())
+    engine, _ = building.load_engine(backend, building.build_plan(backend, case, precision, World()), precision, World())
     with engine:
         return engine.run(inputs)
 

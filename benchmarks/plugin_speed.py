@@ -17,7 +17,7 @@ from trtconform import Case, GraphBuilder, Precision
 from trtconform._util import tensors
 from trtconform.backends.choice import open_backend
 from trtconform.processes.world import World
-from trtconform.runner import build
+from trtconform.execute import building
 
 HEADS, EDGES = 32, 1_000_003
 BACKEND = open_backend("tensorrt")
@@ -30,8 +30,8 @@ def launch_of(plugin, inputs, outputs, precision, types=None, **fields):
         for name, each in inputs.items()
     ]
     op.nodes.append(plugin.node(names, list(outputs), **fields))
-    built = build.build_plan(BACKEND, Case(plugin.name, op.model(outputs, types), plugins=[plugin]), precision, World())
-    return build.load_engine(BACKEND, built, precision, World())[0].prepare(inputs)
+    built = building.build_plan(BACKEND, Case(plugin.name, op.model(outputs, types), plugins=[plugin]), precision, World())
+    return building.load_engine(BACKEND, built, precision, World())[0].prepare(inputs)
 
 
 def timed(work):

@@ -12,7 +12,7 @@ from trtconform.reference.against import SourceSteps
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.runner.worker import run_here
-from trtconform.tools.triage.blame import RootCause, Triage
+from trtconform.tools.triage.triage import RootCause, Triage
 
 SAMPLES = [Sample("one", {"x": seeded.normal("x", (16, 32))})]
 

@@ -186,7 +186,7 @@ def test_a_plan_built_elsewhere_is_run_over_its_own_profile(command, tmp_path):
     from trtconform import ShapeRange
     from trtconform.backends.choice import open_builder
     from trtconform.processes.world import World
-    from trtconform.runner.build import build_plan
+    from trtconform.execute.building import build_plan
 
     case = Case("mlp", zoo.mlp(), profiles=[{"x": ShapeRange((2, 32), (3, 32), (11, 32))}])
     (tmp_path / "a.plan").write_bytes(build_plan(open_builder(), case, Precision.FP16, World()).plan.data)

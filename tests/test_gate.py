@@ -301,7 +301,7 @@ def test_ab_takes_plans(command, tmp_path):
     from benchmarks.workloads import chain
     from trtconform import Precision
     from trtconform.backends.choice import open_builder
-    from trtconform.runner.build import build_plan
+    from trtconform.execute.building import build_plan
 
     for layers in (1, 40):
         plan = build_plan(open_builder(), chain(layers, 64, 128), Precision.FP16, World()).plan

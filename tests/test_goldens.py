@@ -12,7 +12,7 @@ from trtconform.model.result import CaseResult
 from trtconform.processes.world import World
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import orphans, update
-from trtconform.runner.judge import Judge
+from trtconform.runner.golden import Judge
 
 
 def make_case(weight=3.0, seed="x", rows=4):

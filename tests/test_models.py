@@ -26,7 +26,7 @@ from trtconform.parallel.unrolling import on_rank, unroll
 from trtconform.processes.world import World
 from trtconform.reference.oracle.convolution import conv
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.runner.judge import Judge
+from trtconform.runner.golden import Judge
 from trtconform.sources import arrays
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel

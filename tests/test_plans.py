@@ -68,7 +68,7 @@ def test_a_stage_that_cannot_run_is_named_and_is_no_pass():
 
 
 def test_a_second_build_with_other_answers_fails(monkeypatch):
-    from trtconform.runner import lifecycle
+    from trtconform.execute import lifecycle
 
     build = lifecycle._Anew.compile
     monkeypatch.setattr(

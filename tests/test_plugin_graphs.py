@@ -20,7 +20,7 @@ from trtconform.graph import partition, walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.types import element_types
 from trtconform.processes.world import World
-from trtconform.runner.build import build_plan
+from trtconform.execute.building import build_plan
 
 in_engine = pytest.mark.skipif(
     (machine.tensorrt_version() or "1.6").startswith("1.6"), reason="needs a TensorRT that builds plugins"

@@ -18,7 +18,7 @@ from trtconform.errors import InputError
 from trtconform.plugins.fields import TYPES
 from trtconform.plugins.plugin import field_values
 from trtconform.processes.world import World
-from trtconform.runner.build import build_plan
+from trtconform.execute.building import build_plan
 
 pytestmark = pytest.mark.builder
 

@@ -30,7 +30,7 @@ from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.precision import in_precision
 from trtconform.runner.worker import run_here
-from trtconform.sources.quantizing import quantized
+from trtconform.prepare.quantizing import quantized
 from trtconform.tools.fuzz.recipes import generate, realize
 
 X = {"x": seeded.normal("quantization/x", (32, 64))}

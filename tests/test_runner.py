@@ -22,7 +22,7 @@ from trtconform.reporting import digest
 from trtconform.reporting.results import make_entry
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here
-from trtconform.tools.triage.blame import Triage
+from trtconform.tools.triage.triage import Triage
 
 X = seeded.normal("x", (4, 32))
 

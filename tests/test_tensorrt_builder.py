@@ -14,7 +14,7 @@ from trtconform.errors import BuildError, InputError, NeedsGpu, SetupError
 from trtconform.graph.loading import load_graph
 from trtconform.model.settings import BuilderSettings
 from trtconform.processes.world import World
-from trtconform.runner.build import build_plan
+from trtconform.execute.building import build_plan
 
 pytestmark = pytest.mark.builder
 

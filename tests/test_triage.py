@@ -20,7 +20,7 @@ from trtconform.model.result import Evidence
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.status import Status
 from trtconform.tools.triage import bug_report
-from trtconform.tools.triage.blame import RootCause, Triage
+from trtconform.tools.triage.triage import RootCause, Triage
 from trtconform.tools.triage.subgraphs import Subgraphs
 
 

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from trtconform.graph.retype import retype
     from trtconform.graph.signature import ShapeRange
     from trtconform.model.arithmetic import Arithmetic
+    from trtconform.model.checklist import Check, Item, Subject
     from trtconform.model.kernel_verdict import LayersVerdict
     from trtconform.model.loss import Loss
     from trtconform.model.precision import Precision
-    from trtconform.model.result import CaseResult
+    from trtconform.model.result import CaseResult, Cause
     from trtconform.model.samples import Precomputed, Sample, Step
     from trtconform.model.settings import BuilderSettings, Stage
     from trtconform.model.summation import Summation
@@ -33,10 +34,11 @@ if TYPE_CHECKING:
     from trtconform.pytest_plugin.benchmarks import Latency
     from trtconform.pytest_plugin.conformance import Conforms
     from trtconform.pytest_plugin.contracts import CheckPlugin
-    from trtconform.reference.expectation import Expected, judge
     from trtconform.runner.builders import EngineBuilder, PlanBuilder
-    from trtconform.runner.judge import Judge
+    from trtconform.runner.expected import Expected, judge
+    from trtconform.runner.golden import Judge
     from trtconform.runner.run import run
+    from trtconform.runner.run_case import RunCase
     from trtconform.status import Status
     from trtconform.tools.contract.check import check_plugin
     from trtconform.tools.contract.rules import ContractReport, Rule
@@ -46,16 +48,19 @@ _HOMES = {
     "BuilderSettings": "model.settings",
     "Case": "case",
     "CaseResult": "model.result",
+    "Cause": "model.result",
+    "Check": "model.checklist",
     "CheckPlugin": "pytest_plugin.contracts",
     "Conforms": "pytest_plugin.conformance",
     "ContextParallel": "parallel.shard",
     "ContractReport": "tools.contract.rules",
     "Engine": "backends.base",
     "EngineBuilder": "runner.builders",
-    "Expected": "reference.expectation",
+    "Expected": "runner.expected",
     "Field": "plugins.fields",
     "GraphBuilder": "graph.builder",
-    "Judge": "runner.judge",
+    "Item": "model.checklist",
+    "Judge": "runner.golden",
     "Latency": "pytest_plugin.benchmarks",
     "LayersVerdict": "model.kernel_verdict",
     "Library": "plugins.plugin",
@@ -70,12 +75,14 @@ _HOMES = {
     "Reference": "case",
     "Replicate": "parallel.placement",
     "Rule": "tools.contract.rules",
+    "RunCase": "runner.run_case",
     "Sample": "model.samples",
     "ShapeRange": "graph.signature",
     "Shard": "parallel.placement",
     "Stage": "model.settings",
     "Status": "status",
     "Step": "model.samples",
+    "Subject": "model.checklist",
     "Summation": "model.summation",
     "TensorParallel": "parallel.shard",
     "Tolerance": "compare.tolerance",
@@ -83,7 +90,7 @@ _HOMES = {
     "Verdict": "compare.verdict",
     "World": "processes.world",
     "check_plugin": "tools.contract.check",
-    "judge": "reference.expectation",
+    "judge": "runner.expected",
     "load_plugin": "backends.plugin_loading",
     "retype": "graph.retype",
     "run": "runner.run",
@@ -94,6 +101,8 @@ __all__ = [
     "BuilderSettings",
     "Case",
     "CaseResult",
+    "Cause",
+    "Check",
     "CheckPlugin",
     "Conforms",
     "ContextParallel",
@@ -103,6 +112,7 @@ __all__ = [
     "Expected",
     "Field",
     "GraphBuilder",
+    "Item",
     "Judge",
     "Latency",
     "LayersVerdict",
@@ -118,12 +128,14 @@ __all__ = [
     "Reference",
     "Replicate",
     "Rule",
+    "RunCase",
     "Sample",
     "ShapeRange",
     "Shard",
     "Stage",
     "Status",
     "Step",
+    "Subject",
     "Summation",
     "TensorParallel",
     "Tolerance",

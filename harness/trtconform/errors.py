@@ -17,6 +17,9 @@ class TrtconformError(Exception):
     failure: Status | None = None
     """For an error that is a verdict on an engine: of which kind."""
 
+    cause: str | None = None
+    """Whose fault that is, where it is known."""
+
     def __init__(self, *text: object, failure: Status | None = None) -> None:
         super().__init__(*text)
         self.failure = failure or self.failure

@@ -9,7 +9,9 @@ pytestmark = pytest.mark.ranks(2, 4, on_request=8)
 
 def test_attention(attention, build_engine, golden, world):
     sharded, single = build_engine(attention), build_engine(attention, sharded=False)
-    for sample in attention.samples_on(world.size):
+    even = [sample for sample in attention.samples if len(sample.inputs["input"]) % world.size == 0]
+    assert even, f"no sample splits over {world.size} ranks"
+    for sample in even:
         outputs, whole = (engine.run(sample.inputs, on_device=True) for engine in (sharded, single))
         golden.check(attention, sample, outputs)
         golden.check_against(attention, sample, outputs, whole, named="single-device output")

@@ -2,22 +2,22 @@
 
 import pytest
 
-from trtconform.runner.steps import run_steps
+from trtconform import Step
 
 
 @pytest.mark.precisions("fp8", "int8", "int4")
-def test_product(quantized_product, build_engine, golden):
-    run_steps(quantized_product, build_engine, golden)
+def test_product(quantized_product, run_case):
+    run_case(quantized_product)
 
 
 @pytest.mark.precisions("fp8", "int8")
-def test_attention(quantized_attention, build_engine, golden):
-    run_steps(quantized_attention, build_engine, golden)
+def test_attention(quantized_attention, run_case):
+    run_case(quantized_attention)
 
 
 @pytest.mark.precisions("fp8", "int8")
-def test_convolution(quantized_convolution, build_engine, golden):
-    run_steps(quantized_convolution, build_engine, golden)
+def test_convolution(quantized_convolution, run_case):
+    run_case(quantized_convolution)
 
 
 @pytest.mark.precisions("fp8", "int8", "int4")
@@ -31,17 +31,19 @@ def test_mlp(quantized_mlp, build_engine, golden):
 
 
 @pytest.mark.precisions("fp8", "int8", "int4")
-def test_product_latency(quantized_product, build_engine, golden, latency):
+def test_product_latency(quantized_product, run_case, latency):
     """With ``--size full`` the product is 4,096 by 4,096 by 4,096."""
-    largest = quantized_product.samples[-1]
-    outputs = latency(build_engine(quantized_product), largest.inputs, items=len(largest.inputs["x"]))
-    golden.check(quantized_product, largest, outputs)
+    time_largest(quantized_product, run_case, latency, items=len(quantized_product.samples[-1].inputs["x"]))
 
 
 @pytest.mark.precisions("fp8", "int8")
-def test_attention_latency(quantized_attention, build_engine, golden, latency):
-    largest = quantized_attention.samples[-1]
-    golden.check(quantized_attention, largest, latency(build_engine(quantized_attention), largest.inputs))
+def test_attention_latency(quantized_attention, run_case, latency):
+    time_largest(quantized_attention, run_case, latency)
+
+
+def time_largest(case, run_case, latency, items=None):
+    steps = [Step(case.samples[-1])]
+    run_case(case, steps=steps, run_step=lambda engine, step: latency(engine, step.sample.inputs, items=items))
 
 
 @pytest.mark.precisions("fp8")

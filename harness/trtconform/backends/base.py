@@ -14,6 +14,8 @@ from trtconform.errors import RunError, Unavailable
 from trtconform.graph.signature import Profile, Signature, ValueRange
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.precision import Precision
+from trtconform.model.recording import KernelTrace as KernelTrace
+from trtconform.model.recording import Trace as Trace
 from trtconform.model.settings import BuilderSettings
 from trtconform.processes.world import World
 
@@ -53,28 +55,6 @@ class Plan:
     """By name, how each plugin of the graph runs."""
     kernels: dict[int, bytes] | None = None
     """For a plan that is loaded many times: where its engines leave what they compiled, for the next load."""
-
-
-@dataclass(frozen=True)
-class KernelTrace:
-    """What one kernel of an engine did in one run."""
-
-    name: str
-    nodes: Sequence[str]
-    """The names of the ONNX nodes that it has a part in, as far as the engine says."""
-    tensors: Mapping[str, np.ndarray]
-    """Those that it wrote, by the engine's own names."""
-
-
-@dataclass(frozen=True)
-class Trace:
-    """One run of a watched engine."""
-
-    outputs: Mapping[str, np.ndarray]
-    kernels: Sequence[KernelTrace] = ()
-    """In the order in which they ran."""
-    named: Mapping[str, np.ndarray] | None = None
-    """In place of `kernels`, where the engine knows its tensors by their names in the graph."""
 
 
 class Builder(Protocol):

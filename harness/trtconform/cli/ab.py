@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from trtconform import seeded
 from trtconform._util import progress, tensors
 from trtconform._util.files import open_error
 from trtconform._util.parsing import parse_share
+from trtconform._util.percent import percent
 from trtconform.backends import choice, tf32
 from trtconform.backends.plan_files import is_plan
 from trtconform.backends.plan_probe import case_was_built_with_tf32
@@ -24,9 +26,11 @@ from trtconform.errors import InputError, SetupError
 from trtconform.graph.signature import Signature
 from trtconform.model.precision import Precision
 from trtconform.model.samples import Precomputed, Sample
+from trtconform.model.settings import BuilderSettings
+from trtconform.prepare.profiles import profiles_of
 from trtconform.reporting import digest
 from trtconform.reporting.environment import differences, headline
-from trtconform.runner.precision import in_precision
+from trtconform.runner.fp32_search import in_precision
 from trtconform.runner.worker import run_here
 from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
@@ -47,6 +51,8 @@ def ab(given: argparse.Namespace) -> int:
     if given.b is None and not any(pythons):
         raise InputError("there is nothing to compare with. Name a second model or plan, or pass --python-b.")
     names = [given.a, given.b or given.a]
+    if all(map(is_plan, names)) and (given.keep_fp32 or given.shape or given.workspace or given.precision):
+        raise InputError("a plan is timed as it was built. Drop --precision, --keep-fp32, --shape and --workspace.")
     with progress.shown(), contextlib.ExitStack() as stack:
         entries = _entries(names, given, backend)
         progress.report("building")
@@ -132,11 +138,14 @@ def _model(
     if model.sharded:
         raise InputError(f"{spec.model} is sharded, and ab runs on one rank. Time it with a case file and the gate.")
     precision = spec.precisions[0] if given.precision or len(spec.precisions) == 1 else model.own_precision
-    case = model.case(precision)
+    case = model.case()
     inputs = dict(model.typical(1).sample.inputs)
-    if shared is not None and _takes(dataclasses.replace(model.signature, profiles=case.shape_profiles()), shared):
+    if shared is not None and _takes(dataclasses.replace(model.signature, profiles=profiles_of(case)), shared):
         inputs = shared
-    timed = case.replace(samples=[Sample("timed", inputs)], steps=(), profiles=case.shape_profiles(), sharding=None)
+    not_decoded: dict[str, Any] = {"decode": 0, "cache": {}}
+    timed = case.replace(
+        samples=[Sample("timed", inputs)], steps=(), profiles=profiles_of(case), sharding=None, **not_decoded
+    )
     return timed, inputs, precision
 
 
@@ -177,10 +186,12 @@ def _judge(entry: Entry, outputs: dict[str, np.ndarray]) -> tuple[bool, str]:
     if not isinstance(entry.source, Case):
         return True, "a plan's outputs are not judged"
     built = in_precision(entry.source, entry.precision)
-    result = run_here(built.replace(outputs=[Precomputed(outputs)]), entry.precision, "cpu")
+    of_an_engine: dict[str, Any] = {"layers": False, "lifecycle": False, "save_model": None, "shard": None}
+    given = built.replace(outputs=[Precomputed(outputs)], builder=BuilderSettings(), **of_an_engine)
+    result = run_here(given, entry.precision, "cpu")
     if not result.passed:
         return False, f"{'WRONG' if result.failed else 'NOT JUDGED'}: {result.message}"
     return (
         True,
-        f"its outputs pass, with an error of {max(check.error or 0 for check in result.checks):.2g} of their RMS",
+        f"its outputs pass, and are {percent(max(check.error or 0 for check in result.checks))} off",
     )

@@ -14,6 +14,23 @@ _HOST_CODE = "run the host code in a plan that you trust, such as a version-comp
 _seconds = for_argparse(parse_time)
 
 
+class _Once(argparse.Action):
+    """For an option that names one thing. A second would otherwise take the place of the first in silence."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{flag} is given twice, and takes one value. Drop one.")
+        setattr(namespace, self.dest, value)
+
+
+class _Listed(argparse.Action):
+    """For a list with commas, which may be given in several parts."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, value if earlier is None else f"{earlier},{value}")
+
+
 def parser() -> argparse.ArgumentParser:
     """That of all commands."""
     top = argparse.ArgumentParser(prog="trtconform", description="Are my TensorRT engines still right and fast?")
@@ -55,26 +72,24 @@ def _building(own: argparse.ArgumentParser) -> None:
     add("--shape", metavar="NAME=MIN,OPT,MAX", **_SEVERAL, help="of an axis (batch=1,2,8) or an input (x=1x3,2x3,8x3)")
     add("--keep-fp32", metavar="NODE", **_SEVERAL, help="auto, or nodes by name, operator or module; takes wildcards")
     add("--plugin", metavar="SOURCE", **_SEVERAL, help="MODULE[:NAME], FILE.py[:NAME] or LIB.so[:INIT[:NAMESPACE]]")
-    add("--workspace", metavar="SIZE", help="TensorRT's workspace limit, such as 512M")
+    add("--workspace", metavar="SIZE", action=_Once, help="TensorRT's workspace limit, such as 512M")
 
 
 def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    own.add_argument("model", metavar="MODEL.onnx", help="or a case file, or FILE.py:FUNCTION; {rank} is each rank")
-    own.add_argument("--precision", metavar="LIST", help="fp32,fp16,bf16 (the default), tf32, fp8, int8 or int4")
-    own.add_argument("--ranks", metavar="N", help="shard it by --shard or --hints, unless it is sharded already")
-    own.add_argument("--shard", choices=("tensor", "context"), type=str.lower, help="how to shard a transformer")
-    own.add_argument("--hints", metavar="FILE", help="Polygraphy's (default MODEL.hints.json or hints.json beside it)")
-    own.add_argument("--against", metavar="SOURCE.onnx", help="the model that it was made from, and must agree with")
-    own.add_argument(
-        "--placement", metavar="NAME=HOW", **_SEVERAL, help="on the ranks: shard(AXIS), partial, replicate"
-    )
-    own.add_argument(
-        "--max-loss", metavar="X", type=float, help="the relative error that quantizing may cost (with --against: 0.25)"
-    )
-    own.add_argument(
-        "--decode", metavar="N", type=for_argparse(parse_count), help="a prefill, then N steps on the cache"
-    )
-    own.add_argument("--cache", metavar="PAST=PRESENT", **_SEVERAL, help="an input, and the output that it gets next")
+    add = own.add_argument
+    once: dict[str, Any] = {"action": _Once}
+    add("model", metavar="MODEL.onnx", help="or a case file, or FILE.py:FUNCTION; {rank} is each rank")
+    add("--precision", metavar="LIST", action=_Listed, help="fp32,fp16,bf16 (the default), tf32, fp8, int8 or int4")
+    add("--ranks", metavar="N", action=_Listed, help="shard it by --shard or --hints, unless it is sharded already")
+    add("--shard", choices=("tensor", "context"), type=str.lower, **once, help="how to shard a transformer")
+    add("--hints", metavar="FILE", **once, help="Polygraphy's (default MODEL.hints.json or hints.json beside it)")
+    add("--against", metavar="SOURCE.onnx", **once, help="the model that it was made from, and must agree with")
+    add("--dropped-output", metavar="NAME", **_SEVERAL, help="an output of that source which it lacks on purpose")
+    add("--placement", metavar="NAME=HOW", **_SEVERAL, help="on the ranks: shard(AXIS), partial, replicate")
+    add("--max-loss", metavar="X", type=float, **once, help="the error that quantizing may cost (with --against: 0.25)")
+    add("--decode", metavar="N", type=for_argparse(parse_count), **once, help="a prefill, then N tokens on the cache")
+    add("--cache", metavar="PAST=PRESENT", **_SEVERAL, help="an input, and the output that it gets next")
+    add("--skip", metavar="SAMPLE", type=str.lower, **_SEVERAL, help="a generated sample to leave out, such as largest")
     _building(own)
     return own
 
@@ -93,9 +108,11 @@ def _running(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 def _check(own: argparse.ArgumentParser) -> None:
     add = _running(_one_model(own)).add_argument
+    add("-v", "--verbose", action="store_true", help="also print the checklist, and each limit of a failed output")
+    add("--only", metavar="ID", help="run just this precision and rank count of those asked for, as in fp16-2ranks")
     add("--outputs", metavar="[NAME=]FILE", **_SEVERAL, help="judge these, made elsewhere from --inputs")
-    add("--engine", metavar="PLAN", help="run this plan, built elsewhere")
-    add("--save-model", metavar="DIR", help="write the ONNX graphs that are checked, one for each rank")
+    add("--engine", metavar="PLAN", action=_Once, help="run this plan, built elsewhere")
+    add("--save-model", metavar="DIR", action=_Once, help="write the ONNX graphs that are checked, one for each rank")
     add("--allow-host-code", action="store_true", help=_HOST_CODE)
     add("--lifecycle", action="store_true", help="also rebuild it, reload it, and run it on threads and in CUDA graphs")
     add("--no-gpu-sharing", action="store_true", help="refuse to put several ranks on one GPU")
@@ -150,4 +167,5 @@ def _accept(own: argparse.ArgumentParser) -> None:
     add("results", metavar="RESULTS.json", nargs="*", help="default reports/results.json; several are repeats")
     add("--baselines", metavar="DIR", default="reports/baselines", help="default reports/baselines/")
     add("--add", action="store_true", help="keep the pinned runs' times as repeats")
+    add("--replace", action="store_true", help="drop the pinned tests that the run lacks, skipped or did not time")
     add("--force", action="store_true", help="accept a run that has failures")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import shlex
 from pathlib import Path
@@ -21,13 +22,12 @@ from trtconform.reporting import environment, views
 from trtconform.reporting.model_table import tabulate
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
-from trtconform.runner.precision import fp32_hint
 from trtconform.runner.run import Runner
 from trtconform.runner.sharing import require_gpus
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.opening import open_model
 from trtconform.status import Status
-from trtconform.tools.triage.blame import Triage
+from trtconform.tools.triage.triage import Triage
 
 _BAD_INPUT = (InputError, SetupError, ShardingError, GoldenError)
 
@@ -39,6 +39,11 @@ class _Test(NamedTuple):
     backend: str
     precision: Precision
     ranks: int
+
+    @property
+    def parameters(self) -> str:
+        """As in ``fp16-2ranks``."""
+        return f"{self.precision}-{count_ranks(self.ranks).replace(' ', '')}"
 
 
 def check(options: argparse.Namespace, started: Executor | None = None) -> int:
@@ -56,24 +61,22 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
         }
         model = open_model(spec, backend, precision_given=precision_given)
 
+        if options.allow_host_code and not model.spec.engine:
+            raise InputError("--allow-host-code is for a plan that was built elsewhere. Give one with --engine.")
         if options.no_gpu_sharing and not model.outputs:
             require_gpus(max(model.ranks), backend)
-        tests = _tests(model, backend, builds=not options.no_build)
+        tests = _only(_tests(model, backend, builds=not options.no_build), options.only)
         results.tests = [_entry(model, test, None, options) for test in tests]
         views.publish(results, folder)
         codes = set()
-        refused = set()
         for index, test in enumerate(tests):
-            in_fp32 = test._replace(precision=Precision.FP32)
-            result, code = _run(runners[test.backend], model, test, options, refused_in_fp32=in_fp32 in refused)
-            if result.status == Status.UNSUPPORTED:
-                refused.add(test)
+            result, code = _run(runners[test.backend], model, test, options)
             results.tests[index] = _entry(model, test, result, options)
             codes.add(code)
     results.finished = True
     results.exit_code = int(any(codes))
     views.publish(results, folder)
-    print("\n".join(tabulate(results.as_json(), describe(model))))
+    print("\n".join(tabulate(results.as_json(), describe(model), verbose=options.verbose)))
     print(f"reports: {folder / 'report.html'}, and results.json, summary.md and junit.xml beside it")
     return min(codes - {0}, default=0)
 
@@ -95,23 +98,28 @@ def _tests(model: LoadedModel, backend: str, *, builds: bool) -> list[_Test]:
     ]
 
 
-def _run(
-    runner: Runner, model: LoadedModel, test: _Test, options: argparse.Namespace, *, refused_in_fp32: bool
-) -> tuple[CaseResult, int]:
+def _only(tests: list[_Test], parameters: str | None) -> list[_Test]:
+    if parameters is None:
+        return tests
+    if chosen := [test for test in tests if test.parameters == parameters.lower()]:
+        return chosen
+    known = ", ".join(dict.fromkeys(test.parameters for test in tests))
+    raise InputError(f"--only {parameters!r} is none of the runs that are asked for. Use one of {known}.")
+
+
+def _run(runner: Runner, model: LoadedModel, test: _Test, options: argparse.Namespace) -> tuple[CaseResult, int]:
     """The result, and its exit code."""
-    case = model.case(test.precision, own_goldens=True)
+    case = model.case(test.ranks, own_goldens=True)
     try:
         result = runner.run(case, test.precision, ranks=test.ranks, timeout=options.timeout or math.inf)
     except TrtconformError as error:
-        result = CaseResult(0, test.ranks, case.name, test.precision, test.backend, error=Error.of(error))
-        return result, 2 if isinstance(error, _BAD_INPUT) else 1
-    if result.error and not refused_in_fp32 and (hint := fp32_hint(case, test.precision, result)):
-        result.error = Error(result.error.kind, result.error.failure, f"{result.message}\n{hint}")
+        facts: Json = {"workload": case.name, "precision": test.precision, "backend": test.backend}
+        return CaseResult(ranks=test.ranks, error=Error.of(error), **facts), 2 if isinstance(error, _BAD_INPUT) else 1
     if result.error and result.failed and options.triage and result.status != Status.EXCESSIVE_LOSS:
         backend = "tensorrt" if test.backend == "tensorrt" else "cpu"
         triage = Triage(case, test.precision, backend, Path(options.report_dir) / "triage", test.ranks)
         text = f"{result.message}\ntriage: {triage.explain()}"
-        result.error = Error(result.error.kind, result.error.failure, text)
+        result = result.replace(error=dataclasses.replace(result.error, text=text))
     if result.status == Status.NOT_JUDGED and not _skipped(result):
         return result, 3
     return result, int(result.failed)
@@ -122,15 +130,12 @@ def _skipped(result: CaseResult) -> bool:
 
 
 def _entry(model: LoadedModel, test: _Test, result: CaseResult | None, options: argparse.Namespace) -> Json:
-    ranks = count_ranks(test.ranks).replace(" ", "")
-    test_id = f"{file_name(model.spec.title)}{CASE_FILE_SUFFIX}::{test.name}[{test.precision}-{ranks}]"
-    words = ["trtconform", *options.arguments, f"--precision={test.precision}"]
-    if test.ranks > 1:
-        words.append(f"--ranks={test.ranks}")
+    test_id = f"{file_name(model.spec.title)}{CASE_FILE_SUFFIX}::{test.name}[{test.parameters}]"
+    words = ["trtconform", *options.arguments, *([] if options.only else [f"--only={test.parameters}"])]
     if result is None:
         blank = CaseResult(ranks=test.ranks, precision=test.precision)
         return make_entry(test_id, NOT_RUN, "the run ended first", 0.0, blank.as_json(), shlex.join(words))
     outcome = "passed"
-    if result.error:
+    if result.status not in (Status.PASSED, Status.BUILT):
         outcome = "skipped" if _skipped(result) else "failed"
     return make_entry(test_id, outcome, result.message or None, result.seconds, result.as_json(), shlex.join(words))

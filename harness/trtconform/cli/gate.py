@@ -35,8 +35,11 @@ def gate(options: argparse.Namespace) -> int:
 def accept(options: argparse.Namespace) -> int:
     """Pin a run as the baseline for its kind of machine."""
     runs = [_read(name) for name in options.results or ["reports/results.json"]]
-    path, count = baselines.accept(runs, Path(options.baselines), add=options.add, force=options.force)
+    choices = {"add": options.add, "force": options.force, "replace": options.replace}
+    path, count, kept = baselines.accept(runs, Path(options.baselines), **choices)
     print(f"wrote {path}: {digest.tally(runs[-1])}, with the times of {plural(count, 'run')}. Commit it.")
+    if kept:
+        print(f"kept as pinned: {plural(kept, 'test')} that this run lacks, skipped or did not time (see --replace).")
     return 0
 
 

@@ -11,9 +11,11 @@ from trtconform.cli.check import describe
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError
 from trtconform.model.precision import Precision
+from trtconform.prepare.sharding import unrolled
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
-from trtconform.runner.precision import in_precision
+from trtconform.runner.fp32_search import in_precision
+from trtconform.sources.rivals import refuse_rivals
 from trtconform.sources.validation import validate_model
 from trtconform.sources.writing import as_toml
 
@@ -24,17 +26,19 @@ def init(options: argparse.Namespace) -> int:
     path = spec.path(spec.model).absolute().with_name(f"{file_name(spec.title)}{CASE_FILE_SUFFIX}")
     if path.exists() and not options.force:
         raise InputError(f"{_short(path)} exists. Run `pytest --update-golden` to renew its goldens, or pass --force.")
+    refuse_rivals(path, spec)
     unstable: dict[Precision, str] = {}
     with progress.shown():
         model = validate_model(spec)
         for precision in spec.precisions:
-            case = in_precision(model.case(precision), precision).unrolled()
+            case = unrolled(in_precision(model.case(), precision))
             for sample in case.samples:
                 progress.report(f"{case.name} in {precision}: writing the golden of the sample {sample.name}")
                 update(golden := GoldenFile(path.parent / "golden", case, sample, precision))
                 if problem := golden.load().unstable:
                     unstable.setdefault(precision, problem)
     spec = dataclasses.replace(model.spec, ranks=model.ranks if model.sharded else spec.ranks)
+    spec = dataclasses.replace(spec, skip=(*spec.skip, *model.too_large))
     write_atomically(path, as_toml(spec.relocated(path.parent)).encode(errors="surrogateescape"))
     print(f"{describe(model)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
     for precision, problem in unstable.items():

@@ -1,10 +1,12 @@
 """Exit codes: 0 passed, 1 failed, 2 bad input or usage, 3 inconclusive, 128 + N ended by signal N."""
 
+import argparse
 import importlib
 import io
 import sys
 from collections.abc import Sequence
 
+from trtconform._util.user_code import refusing_exit
 from trtconform.cli.arguments import parser
 from trtconform.cli.termination import run_until_terminated
 from trtconform.errors import TrtconformError
@@ -18,6 +20,11 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return run(arguments[1:])
     options = parser().parse_args(arguments)
     options.arguments = arguments
+    with refusing_exit():
+        return _carry_out(options)
+
+
+def _carry_out(options: argparse.Namespace) -> int:
     if options.command == "check":
         from trtconform.cli.head_start import head_start
 

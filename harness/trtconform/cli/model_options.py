@@ -4,10 +4,12 @@ import argparse
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from trtconform._util.parsing import list_of, parse_bytes, parse_ranks
+from trtconform._util.toml import suggestion
 from trtconform.backends.plan_files import ALLOW_HOST_CODE
 from trtconform.errors import InputError
 from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
@@ -22,6 +24,11 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
     """Of a model, or of a case file with the options on top."""
     if getattr(options, "allow_host_code", False):
         os.environ[ALLOW_HOST_CODE] = "1"  # the workers inherit it
+    skip = tuple(getattr(options, "skip", ()))
+    if unknown := [name for name in skip if name not in case_file.SWEEP]:
+        raise InputError(
+            f"--skip: no generated sample is called {unknown[0]!r}. {suggestion(unknown[0], case_file.SWEEP)}"
+        )
     typed = CaseSpec(
         folder=Path.cwd(),
         model=options.model,
@@ -31,9 +38,11 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         keep_fp32=tuple(options.keep_fp32),
         shard=getattr(options, "shard", None),
         decode=getattr(options, "decode", None) or 0,
-        cache=dict(map(_cache_pair, getattr(options, "cache", ()))),
+        cache=_by_name("--cache", map(_cache_pair, getattr(options, "cache", ()))),
+        skip=skip,
+        dropped_outputs=tuple(getattr(options, "dropped_output", ())),
         hints=options.hints,
-        placements=dict(map(_placement, getattr(options, "placement", ()))),
+        placements=_by_name("--placement", map(_placement, getattr(options, "placement", ()))),
         save_model=getattr(options, "save_model", None),
         against=getattr(options, "against", None),
         max_loss=getattr(options, "max_loss", None),
@@ -43,8 +52,8 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         engine=getattr(options, "engine", None),
         layers=getattr(options, "layers", None),
         lifecycle=getattr(options, "lifecycle", False),
-        profiles=(dict(map(_shape, options.shape)),) if options.shape else (),
-        builder=BuilderSettings(workspace=parse_bytes(options.workspace) if options.workspace else None),
+        profiles=(_by_name("--shape", map(_shape, options.shape)),) if options.shape else (),
+        builder=BuilderSettings(workspace=None if options.workspace is None else parse_bytes(options.workspace)),
     )
     spec = _on_top(typed, options) if options.model.lower().endswith(".toml") else typed
     if spec is typed and spec.against and not options.precision:
@@ -58,23 +67,33 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
     typed = typed.relocated(base.folder)
     names = ("ranks", "shard", "hints", "against", "samples", "outputs", "engine", "profiles", "save_model")
     replaced = {name: getattr(typed, name) for name in (*names, "decode", "cache")}
+    precisions = typed.precisions if options.precision else base.precisions
+    workspace = base.builder.workspace if typed.builder.workspace is None else typed.builder.workspace
+    other_goldens = typed.samples or typed.profiles or typed.keep_fp32 or typed.against or typed.decode
     return dataclasses.replace(
         base,
         **{name: value for name, value in replaced.items() if value},
-        precisions=typed.precisions if options.precision else base.precisions,
+        precisions=precisions,
         layers=base.layers if typed.layers is None else typed.layers,
         lifecycle=base.lifecycle or typed.lifecycle,
         max_loss=base.max_loss if typed.max_loss is None else typed.max_loss,
         keep_fp32=(*base.keep_fp32, *typed.keep_fp32),
+        skip=(*base.skip, *typed.skip),
+        dropped_outputs=(*base.dropped_outputs, *typed.dropped_outputs),
         placements={**base.placements, **typed.placements},
         plugins=(*base.plugins, *typed.plugins),
-        builder=dataclasses.replace(base.builder, workspace=typed.builder.workspace or base.builder.workspace),
+        builder=dataclasses.replace(base.builder, workspace=workspace),
         tokens=None if typed.profiles else base.tokens,
-        goldens=base.goldens
-        and not (
-            typed.samples or typed.profiles or typed.keep_fp32 or typed.against or typed.decode or options.precision
-        ),
+        goldens=base.goldens and not other_goldens and set(precisions) <= set(base.precisions),
     )
+
+
+def _by_name(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{flag} is given twice for {name!r}. Drop one.")
+    return found
 
 
 def _cache_pair(text: str) -> tuple[str, str]:

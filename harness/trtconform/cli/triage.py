@@ -9,7 +9,7 @@ from trtconform.cli import check
 from trtconform.cli.model_options import spec_from
 from trtconform.reporting.environment import describe, headline
 from trtconform.sources.validation import validate_model
-from trtconform.tools.triage.blame import Triage
+from trtconform.tools.triage.triage import Triage
 
 
 def triage(options: argparse.Namespace) -> int:
@@ -22,7 +22,9 @@ def triage(options: argparse.Namespace) -> int:
         model = validate_model(spec)
         print(f"{check.describe(model)}\n{headline(describe(backend))}", flush=True)
         for precision in spec.precisions:
-            finding = Triage(model.case(precision), precision, backend, folder, max(model.ranks), options.seconds).run()
+            finding = Triage(
+                model.case(max(model.ranks)), precision, backend, folder, max(model.ranks), options.seconds
+            ).run()
             print(f"{precision}: {finding or 'nothing fails'}", flush=True)
             found |= finding is not None
     return int(found)

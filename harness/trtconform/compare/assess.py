@@ -8,10 +8,11 @@ import ml_dtypes
 import numpy as np
 
 from trtconform._util import tensors
+from trtconform._util.percent import percent
 from trtconform._util.tensors import Tensor, Tensors
 from trtconform.compare import decisions, hints
 from trtconform.compare.comparison import Comparison, examine_sketch, examine_whole
-from trtconform.compare.expected import Expectation, ExpectedOutput
+from trtconform.compare.expected import ADVICE, Expectation, ExpectedOutput
 from trtconform.compare.limits import Limits
 from trtconform.compare.magnitudes import select
 from trtconform.compare.scan import as_rows, pairs
@@ -26,6 +27,11 @@ from trtconform.model.precision import Precision
 Tolerances = Mapping[str, Tolerance]
 _TWO_RESULTS = 2.0  # each may use the whole budget, in opposite directions
 _SMALL = "values that are far smaller than their neighbours"
+_TOO_TIGHT = "the tolerance is tighter than this precision's rounding: use a wider precision, or reconsider it"
+_OF_THE_WHOLE = ("overall RMS", "projected RMS")
+_IN_WORDS = {"gain": "scale", "worst element": "worst value", "worst projected row": "worst row"}
+_IN_WORDS["worst projected block"] = "worst block of rows"
+"""The limits of the error budget, as a message names them."""
 
 
 def assess(
@@ -63,8 +69,11 @@ def assess(
             expected = _with_values(expected, against[name])
         if name in tolerances and tensors.is_float(expected.dtype):
             verdict = _by_tolerance(name, actual, expected, tolerances[name])
+            if verdict.wrong and expected.budget and not rule.by_budget(name, actual, expected).wrong:
+                verdict = dataclasses.replace(verdict, by_rounding=True, advice=_TOO_TIGHT)
         elif expectation.unstable:
-            verdict = OutputVerdict(name, (f"cannot be judged: {expectation.unstable}",), unstable=True)
+            problem, _, advice = expectation.unstable.partition(ADVICE)
+            verdict = OutputVerdict(name, (problem,), unstable=True, by_rounding=True, advice=advice)
         elif expected.budget is None:
             verdict = compare(name, tensors.to_host(actual), tensors.to_host(expected.values), Tolerance())
         else:
@@ -85,7 +94,7 @@ def _unless_selection_is_open(verdict: OutputVerdict, expectation: Expectation) 
         f"cannot be judged: in {expectation.precision}, near ties at {expected.open_selection} may change what later "
         "nodes select, or their shapes. Keep what it reads in fp32, or end the graph there. Against the oracle it"
     )
-    return dataclasses.replace(verdict, problems=(reason, *verdict.problems), unstable=True)
+    return dataclasses.replace(verdict, problems=(reason, *verdict.problems), unstable=True, by_rounding=True)
 
 
 def _wrong_form(actual: Tensor, expected: ExpectedOutput) -> str | None:
@@ -147,7 +156,11 @@ class _Rule:
                 patterns = [f"pattern: {pattern}" for pattern in self._patterns(found, which, rows, view)]
                 problems = (*self._excess(found, which, view), *unwritten_line(actual), *patterns)
                 chaotic = view.budget is not None and view.budget.chaotic
-                return OutputVerdict(name, problems, usage, error=error, chaotic=chaotic)
+                verdict = OutputVerdict(name, problems, usage, error=error, chaotic=chaotic)
+                if _is_only_above_the_ceiling(found):
+                    advice = "only --layers can judge it" if chaotic else ""
+                    return dataclasses.replace(verdict, by_rounding=True, advice=advice)
+                return verdict
         return OutputVerdict(name, usage=usage, error=error)
 
     def _examine(self, rows: Tensor, expected: ExpectedOutput) -> Comparison:
@@ -157,25 +170,24 @@ class _Rule:
         return examine(rows, expected, limits)
 
     def _excess(self, found: Comparison, which: str, expected: ExpectedOutput) -> list[str]:
+        """How far off the output is, and where. Which of the budget's limits it breaks is in its `usage`."""
         assert expected.budget is not None
         lines = [found.misplaced] if found.misplaced else []
-        over = sorted(((share, check) for check, share in found.usage.items() if share > 1), reverse=True)
+        over = {limit: share for limit, share in found.usage.items() if share > 1 and limit != "ceiling"}
+        off = f"is {percent(found.relative_rms)} off" + (f" in the {which}" if which == _SMALL else "")
+        if not over and found.usage["ceiling"] > 1:
+            ceiling = percent(found.relative_rms / found.usage["ceiling"])
+            why = "values that change their quantization level" if expected.budget.chaotic else "rounding"
+            return [*lines, f"{off}, and no {self.precision} result passes above {ceiling}. That comes from {why}."]
         if not over:
             return lines
-        if [check for _, check in over] == ["ceiling"]:
-            advice = f"rounding alone explains this: the graph is too sensitive for {self.precision}"
-            if expected.budget.chaotic:
-                advice = "values that tip into the next quantization step explain this; only --layers can judge it"
-            found = dataclasses.replace(found, details=[advice])
-        where = f" in the {which}" if which == _SMALL else ""
-        checks = ", ".join(f"{check} {share:.3g}×" for share, check in over)
-        return [
-            *lines,
-            f"is {over[0][0]:.3g}× its {self.precision} error budget{where}: {checks}",
-            *found.details,
-            f"RMS error {found.relative_rms:.2g} of the values' RMS; "
-            f"the baseline's is {expected.budget.relative_rms:.2g}",
-        ]
+        if overall := max(over.get(limit, 0.0) for limit in _OF_THE_WHOLE):
+            headline = f"{off}, where rounding explains {percent(found.relative_rms / overall)}."
+        else:
+            limit = max(over, key=over.__getitem__)
+            times = f"{over[limit]:,.1f} times as far off as rounding explains"
+            headline = f"{off}, and its {_IN_WORDS.get(limit, limit)} is {times}."
+        return [*lines, headline, *found.details]
 
     def _patterns(self, found: Comparison, which: str, rows: Tensor, expected: ExpectedOutput) -> list[str]:
         """A scale or an offset is named only if undoing it leaves nothing wrong."""
@@ -199,6 +211,10 @@ class _Rule:
         view = dataclasses.replace(expected, budget=dataclasses.replace(expected.budget, noise=noise))
         corrected = (tensors.wide(rows) - offset) / gain if gain else rows
         return dataclasses.replace(self, slack=1.5 * self.slack)._examine(corrected, view).passed
+
+
+def _is_only_above_the_ceiling(found: Comparison) -> bool:
+    return not found.misplaced and [limit for limit, share in found.usage.items() if share > 1] == ["ceiling"]
 
 
 def _views(

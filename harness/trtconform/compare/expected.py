@@ -14,6 +14,9 @@ from trtconform.compare.scan import as_rows
 from trtconform.compare.sketch import Sketch, group_size
 from trtconform.model.precision import Precision
 
+ADVICE = "\nnext: "
+"""In `Expectation.unstable`, what follows this is the advice."""
+
 WHOLE_UP_TO = 1 << 16
 """Floating-point outputs with more elements are stored as a sketch."""
 
@@ -30,7 +33,7 @@ class Ties:
 
 @dataclass(frozen=True)
 class Alternatives:
-    """The values that an output has when decisions tip. Each element may have any of its own."""
+    """The values that an output has when near ties fall the other way. Each element may have any of its own."""
 
     values: np.ndarray
     """Whole outputs, along the first axis."""
@@ -56,7 +59,7 @@ class Records:
     """For an output with a slot for each selected index: what each candidate would put there."""
 
     values: np.ndarray
-    """By the way in which other decisions tip, by group, by candidate and by field."""
+    """By the way in which other near ties fall, by group, by candidate and by field."""
     axis: int
     """Of the slots, in the output."""
     pool: Pool

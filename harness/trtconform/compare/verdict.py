@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from trtconform._util.percent import percent
 from trtconform.errors import Mismatch
 from trtconform.status import Status
 
@@ -33,12 +34,15 @@ class OutputVerdict:
     """The one that took the place of the error budget."""
     unstable: bool = False
     """Whether it fails because the graph itself is numerically unstable in this precision."""
+    by_rounding: bool = False
+    """Whether it fails for a correct engine too: the graph is unstable, or too inexact for the ceiling or tolerance."""
+    advice: str = ""
     vacuous: str | None = None
     """``empty`` or ``all NaN``, if the expected values are. Agreeing with them shows nothing."""
     all_zero: bool = False
     """Whether the expected values are."""
     chaotic: bool = False
-    """Whether so many quantization steps tip before it that its ceiling says nothing against right kernels."""
+    """Whether so many values before it change their level that its ceiling says nothing against right kernels."""
     excused: bool = False
     """Whether it passes a little beyond its budget, because every kernel is right."""
 
@@ -62,19 +66,25 @@ class OutputVerdict:
         left = 1 - max(self.usage.values(), default=0.0)
         return -math.inf if self.wrong and left >= 0 else left
 
+    def describe(self) -> str:
+        """What is wrong with it, without the advice."""
+        if self.unstable and self.usage == {} and not self.misshapen:
+            return f"{self.problems[0]} So output {self.name!r} cannot be judged."
+        return f"output {self.name!r} " + "\n  ".join(self.problems)
+
     def __str__(self) -> str:
         if self.wrong:
-            return f"output {self.name!r} " + "\n  ".join(self.problems)
+            return f"{self.describe()}\n  next:  {self.advice}" if self.advice else self.describe()
         if self.vacuous:
             return f"output {self.name!r} is {self.vacuous} even in float64, so it shows nothing. Use other inputs."
         if self.excused:
             return (
-                f"output {self.name!r} is {1 - self.headroom:.3g}× its error budget, with an error of {self.error:.2g} "
-                "of the values' RMS. Every step is right, so this is rounding that the model adds up"
+                f"output {self.name!r} is {percent(self.error or 0)} off, which is {1 - self.headroom:.3g}× its error "
+                "budget. Every kernel is right, so this is rounding that the model adds up"
             )
         text = f"output {self.name!r} passed with {self.headroom:.0%} headroom"
         if self.error:
-            text += f", and an error of {self.error:.2g} of the values' RMS"
+            text += f", and is {percent(self.error)} off"
         if self.all_zero:
             text += "; its expected values are all zero"
         return text
@@ -86,7 +96,7 @@ class Verdict:
 
     Attributes:
         outputs: A verdict for each output.
-        layers: That on each step of the engine, if its inner tensors were judged.
+        layers: That on each kernel of the engine, if its inner tensors were judged.
 
     Example:
         >>> verdict = trtconform.judge("model.onnx", inputs, outputs, "fp16")
@@ -96,14 +106,21 @@ class Verdict:
     outputs: tuple[OutputVerdict, ...]
     layers: LayersVerdict | None = None
 
-    def with_layers(self, layers: LayersVerdict) -> Verdict:
-        """A wrong step fails it. Where every step is right, an output passes that is only a little off."""
+    def with_layers(self, layers: LayersVerdict, *, own_graph: bool = True) -> Verdict:
+        """A wrong kernel fails it. Where every kernel is right, an output passes that is only a little off.
+
+        That holds only for expected values that are the engine's `own_graph`'s. Against any others, an output must
+        keep its error budget, and right kernels lift no more than the ceiling of a chaotic one.
+        """
 
         def reconsidered(output: OutputVerdict) -> OutputVerdict:
-            is_small = -math.inf < output.headroom < 0 and 1 - output.headroom <= _SMALL_EXCESS
-            under_ceiling = output.chaotic or output.usage.get("ceiling", math.inf) <= 1
-            if layers.vouches and is_small and under_ceiling and not output.tolerance:
-                return replace(output, problems=(), excused=True)
+            if not (layers.vouches and -math.inf < output.headroom < 0) or output.tolerance:
+                return output
+            ceiling = output.usage.get("ceiling", math.inf)
+            excess = max((share for limit, share in output.usage.items() if limit != "ceiling"), default=math.inf)
+            is_small = excess <= (_SMALL_EXCESS if own_graph else 1)
+            if is_small and ceiling <= (_SMALL_EXCESS if output.chaotic else 1):
+                return replace(output, problems=(), excused=True, by_rounding=False, advice="")
             return output
 
         return Verdict(tuple(map(reconsidered, self.outputs)), layers)
@@ -115,7 +132,7 @@ class Verdict:
 
     @property
     def wrong(self) -> bool:
-        """Whether an output or a step is wrong. An output that is empty or all NaN, as expected, is not."""
+        """Whether an output or a kernel is wrong. An output that is empty or all NaN, as expected, is not."""
         if self.layers and self.layers.failed:
             return True
         return not self.outputs or any(output.wrong for output in self.outputs)
@@ -138,12 +155,8 @@ class Verdict:
     def __str__(self) -> str:
         failures_first = sorted(self.outputs, key=lambda output: (not output.wrong, output.passed))
         lines = [str(output) for output in failures_first] or ["there was no output to check"]
-        if self.layers and self.layers.of_source:
-            lines.insert(0, f"the model differs from its source: {self.layers}")
-        elif self.layers and self.layers.first_wrong:
-            lines.insert(0, f"the engine is wrong, and {self.layers}")
-        elif self.layers and self.layers.vouches and self.wrong:
-            lines.append(f"the engine is right, and the model is not fit for this precision: {self.layers}")
+        if self.layers and self.layers.failed:
+            lines.insert(0, str(self.layers))
         elif self.layers and self.layers.steps:
             lines.append(str(self.layers))
         return "\n".join(lines)

@@ -8,7 +8,7 @@ from trtconform._util import tensors
 from trtconform.compare.scan import Element
 
 
-def count_of(count: int, total: int, things: str = "elements") -> str:
+def count_of(count: int, total: int, things: str = "values") -> str:
     """A count with its total and its percentage."""
     return f"{count:,} of {total:,} {things} ({100 * count / total:.3g}%)"
 

@@ -1,6 +1,6 @@
 """Giving a source model the inputs and outputs of a model that was made from it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -9,25 +9,23 @@ from trtconform.graph import editing, walk
 from trtconform.graph.widen import upcast
 
 
-def align(source: ir.Model, model: ir.Model) -> tuple[ir.Model, list[str]]:
-    """`source` in fp32, with the names of `model`'s inputs and outputs; and a note for each guess and each omission.
+def align(source: ir.Model, model: ir.Model, dropped: Collection[str] = ()) -> tuple[ir.Model, list[str], list[str]]:
+    """`source` in fp32, with the names of `model`'s inputs and outputs; notes; and the outputs that `model` has lost.
 
-    Tensors are paired by name, and those that are left over by their order.
+    Tensors are paired by name, and those that are left over by their order. The `dropped` outputs are left out.
     """
     aligned = upcast(source)
     graph = aligned.graph
     editing.drop_weight_inputs(graph)
+    _require_dropped(dropped, source, model)
+    kept = [value for value in graph.outputs if value.name not in dropped]
     inputs = _pairs("input", list(graph.inputs), walk.real_inputs(model.graph))
-    outputs = _pairs("output", list(graph.outputs), list(model.graph.outputs))
+    outputs = _pairs("output", kept, list(model.graph.outputs))
     if unfed := [value.name for value in graph.inputs if value not in inputs.values()]:
         raise InputError(f"the source has the input {unfed[0]!r}, and the model has none for it. Give its own source.")
-    notes = [
-        f"the source's output {value.name!r} is not among the model's"
-        for value in graph.outputs
-        if value not in outputs.values()
-    ]
+    lost = [walk.name_of(value) for value in kept if value not in outputs.values()]
+    notes = list(_fixed_axes(inputs, model))
     graph.outputs[:] = list(outputs.values())
-
     names = editing.Names(graph)
     tensors = walk.defined(graph)
     for name, value in (inputs | outputs).items():
@@ -37,7 +35,25 @@ def align(source: ir.Model, model: ir.Model) -> tuple[ir.Model, list[str]]:
         if name in tensors:
             tensors[name].name = names.fresh(name)
         value.name = name
-    return aligned, notes
+    return aligned, notes, lost
+
+
+def _require_dropped(dropped: Collection[str], source: ir.Model, model: ir.Model) -> None:
+    theirs = [value.name for value in source.graph.outputs]
+    for name in dropped:
+        if name not in theirs:
+            raise InputError(f"{name!r} is named as a dropped output, and the source's are {theirs}. Correct it.")
+        if any(value.name == name for value in model.graph.outputs):
+            raise InputError(f"{name!r} is named as a dropped output, and the model has it. Remove that name.")
+
+
+def _fixed_axes(inputs: Mapping[str, ir.Value], model: ir.Model) -> Iterator[str]:
+    """A model that declares one size, where its source takes any, is tried at that size alone."""
+    for value in walk.real_inputs(model.graph):
+        theirs = inputs[walk.name_of(value)].shape
+        for axis, (size, their_size) in enumerate(zip(value.shape or (), theirs or (), strict=False)):
+            if isinstance(size, int) and size >= 0 and not isinstance(their_size, int):
+                yield f"axis {axis} of {value.name!r} is dynamic in the source, and is fixed at {size} in the model"
 
 
 def _pairs(role: str, of_source: Sequence[ir.Value], of_model: Sequence[ir.Value]) -> dict[str, ir.Value]:

@@ -44,6 +44,6 @@ class Decoded:
 
     def __str__(self) -> str:
         return (
-            f"{self.sample}: a prompt of {self.steps[1].past} tokens and {len(self.steps) - 1} steps, batch "
+            f"{self.sample}: a prompt of {self.steps[1].past} tokens and {len(self.steps) - 1} more, batch "
             f"{self.batch}; top-1 agreement {self.top1:.1%}, KL divergence {self.kl:.2g}"
         )

@@ -1,14 +1,16 @@
-"""The answer to "is each step of this engine right?"."""
+"""The answer to "is each kernel of this engine right?"."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trtconform._util.plurals import noun
+from trtconform._util.percent import percent
+from trtconform._util.plurals import plural
 
 StepStatus = Literal["passed", "wrong", "overflow"]
 
@@ -48,24 +50,26 @@ class StepVerdict:
             names[half:-half] = [f"{len(names) - 2 * half:,} more"]
         return ", ".join(names)
 
+    def describe_error(self) -> str:
+        """How far off its tensor is."""
+        if self.status == "wrong" and 0 < self.limit < self.error < math.inf:
+            return f"{percent(self.error)} off, where rounding explains {percent(self.limit)}"
+        return f"tensor {self.tensor!r} {self.problem or f'uses {self.usage:.0%} of its budget'}"
+
     def __str__(self) -> str:
-        lines = [f"tensor {self.tensor!r} {self.problem or f'uses {self.usage:.0%} of its budget'}"]
-        if self.kernels:
-            lines.append(f"{noun(len(self.kernels), 'kernel')}: {', '.join(self.kernels[:_NODES_IN_A_MESSAGE])}")
-        lines.append(f"{noun(len(self.nodes), 'node')}: {self.describe_nodes()}")
-        return "\n  ".join(lines)
+        return f"{self.describe_error()}.\n  where: {self.describe_nodes()}"
 
 
 @dataclass(frozen=True)
 class LayersVerdict:
-    """Whether an engine is right step by step. Each step is judged from the engine's own inputs to it.
+    """Whether an engine is right kernel by kernel. Each is judged from the engine's own inputs to it.
 
     Attributes:
-        steps: In the order in which they ran.
+        steps: A verdict for each kernel, or for a few whose tensors in between are not seen, in the order of the run.
         share: The share of the graph's arithmetic nodes that lie in a sharp step.
         note: What a reader has to know besides, such as why there are no steps.
         sample: The name of the inputs, in a case.
-        same_outputs: False if the steps are those of a watched twin whose outputs differ from the engine's.
+        same_outputs: False if the steps are those of a debug engine whose outputs differ from the engine's.
         finite: False if an output has NaN or infinity.
         of_source: Whether the steps hold the model to the one that it was made from, and not an engine to the model.
 
@@ -114,19 +118,27 @@ class LayersVerdict:
 
     def __str__(self) -> str:
         if not self.steps:
-            return f"not judged step by step: {self.note}"
-        count = len(self.steps)
-        covered = f"they cover {int(self.share * 100)}% of the graph"
-        if first := self.first_wrong:
-            wrong = sum(step.status == "wrong" for step in self.steps)
-            text = f"the first wrong step is {self.steps.index(first) + 1} of {count}: {first}"
-            if wrong > 1:
-                text += f"\n  later steps that are wrong too: {wrong - 1}"
-        elif first := self.first_overflow:
-            text = f"no step is at fault, but step {self.steps.index(first) + 1} of {count} overflows: {first}"
+            return f"not judged {'tensor by tensor' if self.of_source else 'kernel by kernel'}: {self.note}"
+        if first := self.first_wrong or self.first_overflow:
+            text = "\n".join(self._failure(first))
         else:
-            text = f"{count} {noun(count, 'step')} passed with {self.headroom:.0%} headroom; {covered}"
-        return f"{text}\n  note: {self.note}" if self.note else text
+            right = f"{plural(len(self.steps), 'kernel')} passed with {self.headroom:.0%} headroom"
+            text = f"{right}; they cover {int(self.share * 100)}% of the graph"
+        return f"{text}\n  note:  {self.note}" if self.note else text
+
+    def _failure(self, first: StepVerdict) -> Iterator[str]:
+        if first.status == "overflow":
+            what = "the model overflows"
+        else:
+            what = "the model differs from its source" if self.of_source else "the engine computes a kernel wrongly"
+        yield f"{what}: {first}"
+        part = "tensor" if self.of_source else "kernel"
+        place = f"{part} {self.steps.index(first) + 1} of {len(self.steps)}, which gives {first.tensor!r}"
+        if first.kernels:
+            place += f" ({', '.join(first.kernels[:_NODES_IN_A_MESSAGE])})"
+        if later := sum(step.status == "wrong" for step in self.steps if step is not first):
+            place += f", and {plural(later, f'later {part}')}"
+        yield f"  in:    {place}"
 
 
 def worse(first: LayersVerdict | None, second: LayersVerdict) -> LayersVerdict:
@@ -144,7 +156,7 @@ def of_ranks(verdicts: Sequence[LayersVerdict]) -> LayersVerdict:
     """Of the verdicts of all ranks on one sample, the one to report. It vouches only if all do."""
     failed = [rank for rank, verdict in enumerate(verdicts) if verdict.failed]
     if failed and len(verdicts) > 1:
-        return dataclasses.replace(verdicts[failed[0]], note=f"these are the steps of rank {failed[0]}")
+        return dataclasses.replace(verdicts[failed[0]], note=f"these are the kernels of rank {failed[0]}")
     not_judged = (verdict for verdict in verdicts if not verdict.steps)
     chosen = next(not_judged, None) or functools.reduce(worse, verdicts)
     return dataclasses.replace(chosen, finite=all(verdict.finite for verdict in verdicts))

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trtconform._util.percent import percent
+
 DEFAULT_MAX_LOSS = 0.25
 """For a model that came quantized, and is held against its float model."""
 
@@ -21,10 +23,27 @@ class OutputLoss:
     """For logits, the share of the rows with the same largest one. For integers, the share that are equal."""
     kl: float | None = None
     """For logits: the mean KL divergence of a row's softmax from the float model's, in nats."""
+    hidden: float | None = None
+    """The relative error of the values that large ones hide, such as a mask's fill or a large column, if it is more."""
+
+    @property
+    def worst(self) -> float:
+        """The figure that the limit holds for. For integers it is the share that differ."""
+        if self.error is None:
+            return 0.0 if self.top1 is None else 1 - self.top1
+        return max(self.error, self.hidden or 0.0)
+
+    def describe_loss(self) -> str:
+        """`worst` in words."""
+        if self.error is None:
+            return f"{percent(self.worst)} of the values of output {self.output!r} differ from the float model's"
+        apart = " apart from its largest values" if self.worst > self.error else ""
+        return f"output {self.output!r} is {percent(self.worst)} off the float model's{apart}"
 
     def __str__(self) -> str:
         figures = (
             ("relative error {:.3g}", self.error),
+            ("{:.3g} apart from its largest values", self.hidden),
             ("cosine {:.4f}", self.cosine),
             ("top-1 agreement {:.1%}", self.top1),
             ("KL divergence {:.3g}", self.kl),
@@ -68,8 +87,13 @@ class Loss:
 
     @property
     def error(self) -> float:
-        """The largest relative error of an output."""
-        return max((output.error or 0.0 for output in self.outputs), default=0.0)
+        """The largest relative error of an output or, for one of integers, the share of its values that differ."""
+        return max((output.worst for output in self.outputs), default=0.0)
+
+    @property
+    def worst(self) -> OutputLoss:
+        """The output that loses most."""
+        return max(self.outputs, key=lambda output: output.worst)
 
     @property
     def excessive(self) -> bool:
@@ -89,10 +113,11 @@ class Loss:
         """The reverse of `as_json`."""
 
         def figures(plain: Mapping[str, Any], *keys: str) -> list[Any]:
-            return [None if plain[key] is None else float(plain[key]) for key in keys]
+            return [None if plain.get(key) is None else float(plain[key]) for key in keys]
 
         outputs = (
-            OutputLoss(own["output"], *figures(own, "error", "cosine", "top1", "kl")) for own in entry["outputs"]
+            OutputLoss(own["output"], *figures(own, "error", "cosine", "top1", "kl", "hidden"))
+            for own in entry["outputs"]
         )
         layers = (
             LayerLoss(own["node"], own["operator"], own["module"], float(own["error"])) for own in entry["layers"]

@@ -1,17 +1,22 @@
 """What one run of a case, or one test, did. It goes into results.json."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
+from trtconform import errors
+from trtconform._util.percent import percent
 from trtconform._util.plurals import plural
-from trtconform.errors import Nonconforming, PeerStopped, TrtconformError
-from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.errors import Nonconforming, PeerStopped, RunError, TrtconformError
+from trtconform.model.checklist import OF_VALUES, Check, Item, combined, open_items
 from trtconform.model.decoded import Decoded
-from trtconform.model.kernel_verdict import LayersVerdict
+from trtconform.model.kernel_verdict import LayersVerdict, worse
 from trtconform.model.loss import Loss
 from trtconform.status import Status
 
@@ -26,19 +31,30 @@ ELSEWHERE = "outputs made elsewhere"
 SHARDING_NOT_CHECKED = "not checked"
 """Of a model that came sharded, with no single-device model to hold it against."""
 SHARDING_WRONG = "WRONG"
-MEASURE = 2
-"""The version of the error budget. Headrooms of different versions cannot be compared; release 0.1 stated none."""
+
+_NOT_STORED = ("position", "all_zero", "by_rounding", "advice", "notes", "details")
+"""Fields of a check."""
 
 
-class _Entry:
-    """Reads like its entry in results.json too."""
+class Cause(StrEnum):
+    """Whose fault a failure is.
 
-    def __getitem__(self, key: str) -> Any:
-        return vars(self)[key]
+    Example:
+        >>> trtconform.run("model.onnx", "fp16").cause == Cause.PRECISION
+    """
+
+    EXPORT = "the export"
+    CONVERSION = "the making of the model from its source"
+    GRAPH = "the model's graph"
+    SHARDING = "the sharding"
+    PRECISION = "the model in this precision"
+    QUANTIZATION = "the quantization"
+    PLUGIN = "a plugin"
+    TENSORRT = "TensorRT"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Build(_Entry):
+class Build:
     """How one rank came by its engine."""
 
     rank: int
@@ -61,34 +77,8 @@ class Build(_Entry):
     load_seconds: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Check(_Entry):
-    """The verdict on one output, for one sample on one rank."""
-
-    rank: int
-    sample: str | None
-    output: str
-    against: str
-    passed: bool
-    headroom: float
-    """The share of the tightest limit that is left."""
-    usage: Mapping[str, float]
-    """By limit, the share of it that is used."""
-    error: float | None = None
-    """The RMS of the errors over the RMS of the expected values."""
-    tolerance: Mapping[str, float] | None = None
-    """``rtol`` and ``atol``, where they took the place of the error budget."""
-    judged: bool = True
-    """False for an output that is empty or all NaN as expected, which shows nothing."""
-    failure: Status | None = None
-    message: str | None = None
-    heat: Json | None = None
-    """Where the errors of a failed output are."""
-    measure: int = MEASURE
-
-
 @dataclass(frozen=True)
-class Error(_Entry):
+class Error:
     """Why a case did not pass."""
 
     kind: str
@@ -96,16 +86,30 @@ class Error(_Entry):
     failure: Status | None
     """None if it is no verdict on an engine, as for bad input."""
     text: str
+    cause: Cause | None = None
 
     @classmethod
-    def of(cls, error: Exception, otherwise: Status | None = None) -> "Error":
-        failure = error.failure if isinstance(error, TrtconformError) else None
-        return cls(type(error).__name__, failure or otherwise, str(error))
+    def of(cls, error: Exception, otherwise: Status | None = None) -> Error:
+        """`otherwise` is the failure of an exception that states none."""
+        if not isinstance(error, TrtconformError):
+            return cls(type(error).__name__, otherwise, str(error))
+        return cls(
+            type(error).__name__, error.failure or otherwise, str(error), Cause(error.cause) if error.cause else None
+        )
+
+    def as_exception(self) -> TrtconformError:
+        """The reverse of `of`. What a library raised while an engine ran becomes a `RunError`."""
+        error = getattr(errors, self.kind, RunError)(self.text, failure=self.failure)
+        error.cause = self.cause
+        return error
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
 
 
 @dataclass(frozen=True, repr=False)
 class Evidence:
-    """The tensors of a step that failed, for a bug report."""
+    """The tensors of a run that failed, for a diagnosis or a bug report."""
 
     outputs: Mapping[str, Any]
     expected: Mapping[str, Any]
@@ -116,12 +120,11 @@ class Evidence:
     """The largest error of a failed output, as a share of the RMS of its values."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class CaseResult:
-    """How a case fared: its builds, and a check for each step, rank and output.
+    """How a case fared: its checklist, and the checks that answer it.
 
-    `trtconform.run` returns one, and the ``trtconform_record`` fixture is that of the running test. It is true if the
-    case passed, and ``str()`` says why or why not.
+    It is true if the case passed, and ``str()`` says why or why not.
 
     Example:
         >>> result = trtconform.run("model.onnx", "fp16")
@@ -130,7 +133,8 @@ class CaseResult:
         0.00052
     """
 
-    rank: int = 0
+    rank: int | None = None
+    """None once the results of all ranks are merged."""
     ranks: int = 1
     workload: str | None = None
     """The case's name."""
@@ -138,55 +142,62 @@ class CaseResult:
     backend: str | None = None
     """What ran the engine, or `BUILD_ONLY` or `ELSEWHERE`."""
     shared_gpu: bool = False
-    builds: list[Build] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    builds: tuple[Build, ...] = ()
+    checklist: tuple[Item, ...] = ()
+    """What a pass must show."""
+    checks: tuple[Check, ...] = ()
     layers: LayersVerdict | None = None
     """The verdict kernel by kernel, on the first sample that failed so, or else on the closest call."""
-    decoding: list[Decoded] = field(default_factory=list)
-    """For each prompt that was decoded, the figures of its steps."""
+    decoding: tuple[Decoded, ...] = ()
+    """For each prompt that was decoded, the figures of its tokens."""
     sharding: str | None = None
     """What was sharded, or what became of a sharding that came with the model."""
     loss: Loss | None = None
     """What quantizing cost, for a quantized case that has a float model."""
     timing: Json | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
     oracle: str | None = None
     """What computed the expected values."""
     error: Error | None = None
     conformance: Json | None = None
     """For ``conforms``: the ``result`` and, for a node test, its ``operator`` and ``constants``."""
-    golden_changes: list[str] = field(default_factory=list)
+    golden_changes: tuple[str, ...] = ()
     golden_folder: str | None = None
-    samples: dict[str, list[str]] = field(default_factory=dict)
-    """By case, the samples that it has. With `golden_folder`, this is how orphans are found."""
+    samples: tuple[tuple[str, str], ...] = ()
+    """Each case with each of its samples. With `golden_folder`, this is how orphans are found."""
     seconds: float = 0.0
     failed_step: int = 0
     """If it failed in a step, the position of that."""
     evidence: Evidence | None = None
     """Kept only where a failure is going to be cut down."""
-    arithmetic: Arithmetic = TENSOR_CORES
-    """That of the backend. Outputs made elsewhere may be TensorRT's, and get its allowances."""
 
     @classmethod
-    def ended(cls, status: Status, text: str) -> "CaseResult":
+    def ended(cls, status: Status, text: str) -> CaseResult:
         """The result of a case that got no further than this."""
         return cls(error=Error(Nonconforming.__name__, status, text))
 
     @property
+    def open_items(self) -> list[Item]:
+        """The items of the checklist that no passing check has answered."""
+        return open_items(self.checklist, self.checks, self.rank)
+
+    @property
     def status(self) -> Status:
-        """Passed only if something was judged, and all of that is right."""
+        """Passed only if every item of the checklist was judged, and passed."""
         if self.error:
             return self.error.failure or Status.NOT_JUDGED
         for check in self.checks:
-            if not check.passed:
+            if check.failed:
                 return check.failure or Status.WRONG_VALUES
-        if any(check.judged for check in self.checks):
-            return Status.PASSED
-        return Status.BUILT if self.backend == BUILD_ONLY and self.builds else Status.NOT_JUDGED
+        if not self.checklist or self.open_items or not all(check.passed for check in self.checks):
+            return Status.NOT_JUDGED
+        if self.backend == BUILD_ONLY:
+            return Status.BUILT
+        return Status.PASSED if self._judged_values else Status.NOT_JUDGED
 
     @property
     def passed(self) -> bool:
-        """Whether the engine ran, and every output was judged and is right."""
+        """Whether the engine ran, and all that was asked for was judged and is right."""
         return self.status == Status.PASSED
 
     @property
@@ -200,22 +211,30 @@ class CaseResult:
         return self.error.text if self.error else ""
 
     @property
+    def cause(self) -> Cause | None:
+        """Whose fault its failure is, where that is known."""
+        return self.error.cause if self.error else None
+
+    @property
     def headroom(self) -> float | None:
-        """That of the check with the least; None if nothing was judged."""
-        return min((check.headroom for check in self.checks if check.judged), default=None)
+        """That of the output with the least; None if none was judged."""
+        return min((check.headroom for check in self._judged_values), default=None)
+
+    @property
+    def _judged_values(self) -> list[Check]:
+        return [check for check in self.checks if check.judged and check.subject in OF_VALUES]
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        ranks = plural(self.ranks, "rank")
-        lines = [f"{self.workload} in {self.precision} on {ranks} ({self.backend}): {self.status}"]
+        lines = [f"{self.workload} in {self.precision} on {plural(self.ranks, 'rank')} ({self.backend}): {self.status}"]
         if self.error:
             lines.append(self.error.text)
         elif self.passed:
-            judged = [check for check in self.checks if check.judged]
-            error = max(check.error or 0.0 for check in judged)
-            lines.append(f"checks: {len(judged)}; largest error: {error:.2g} of the values' RMS")
+            error = max(check.error or 0.0 for check in self._judged_values)
+            subjects = ", ".join(dict.fromkeys(item.subject for item in self.checklist))
+            lines.append(f"checked: {subjects}; largest error: {percent(error)} of the values' RMS")
             if self.layers and self.layers.steps:
                 lines.append(str(self.layers))
             lines += map(str, self.decoding)
@@ -227,36 +246,41 @@ class CaseResult:
             lines.append("note: the cpu backend says nothing of TensorRT's numbers")
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
-    def note(self, text: str) -> None:
-        """Add a line to the reports, once."""
-        if text not in self.notes:
-            self.notes.append(text)
+    def replace(self, **changes: Any) -> CaseResult:
+        """A result with other values of some fields."""
+        return dataclasses.replace(self, **changes)
 
-    def add_check(
-        self,
-        sample: str | None,
-        output: str,
-        against: str,
-        passed: bool,
-        headroom: float,
-        usage: Mapping[str, float],
-        heat: Json | None = None,
-        **more: Any,
-    ) -> None:
-        """Add a `Check` of this rank. `more` are its further fields."""
-        facts: Json = {"sample": sample, "output": output, "against": against, "passed": passed, "headroom": headroom}
-        self.checks.append(Check(rank=self.rank, **facts, usage=usage, heat=heat, **more))
+    def with_notes(self, *notes: str) -> CaseResult:
+        """With these lines for the reports too, each once."""
+        return self.replace(notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def with_checks(self, items: Iterable[Item], checks: Sequence[Check]) -> CaseResult:
+        """With these items and checks too. The checks' notes and details become those of the result."""
+        result = self.with_notes(*(note for check in checks for note in check.notes))
+        for check in checks:
+            result = result._with_details(check.details)
+        own = (dataclasses.replace(check, rank=self.rank or 0, notes=(), details=None) for check in checks)
+        return result.replace(checklist=combined((*self.checklist, *items)), checks=(*self.checks, *own))
+
+    def _with_details(self, details: object) -> CaseResult:
+        match details:
+            case LayersVerdict():
+                return self.replace(layers=worse(self.layers, details))
+            case Decoded():
+                return self.replace(decoding=(*self.decoding, details))
+            case Loss():
+                losses = filter(None, (self.loss, details))
+                return self.replace(loss=max(losses, key=lambda loss: (loss.excessive, loss.error)))
+            case Evidence():
+                return self.replace(evidence=self.evidence or details)
+        return self
 
     def as_json(self) -> Json:
         """Of plain types only, as pytest-xdist needs."""
-        content = dataclasses.asdict(dataclasses.replace(self, evidence=None))
+        content = dataclasses.asdict(self.replace(evidence=None))
         content["loss"] = self.loss and self.loss.as_json()
-        for check in content["checks"]:
-            check["headroom"] = _number(check["headroom"])
-            check["error"] = _number(check["error"])
-            check["usage"] = {limit: _number(share) for limit, share in check["usage"].items()}
-            if not check["heat"]:
-                del check["heat"]
+        content["checklist"] = [_without_defaults(item) for item in content["checklist"]]
+        content["checks"] = [_stored_check(check) for check in content["checks"]]
         for step in content["layers"]["steps"] if self.layers else ():
             step.update({key: _number(step[key]) for key in ("usage", "error", "limit")})
         return json.loads(json.dumps(content))
@@ -266,12 +290,25 @@ def merge(results: Sequence[Json]) -> Json:
     """One result from those of all ranks, the lowest first. Each is a `CaseResult`'s fields, or its JSON."""
     failed = [result for result in results if result["error"]]
     causes = [result for result in failed if result["error"]["kind"] != PeerStopped.__name__]
-    merged = dict((causes or failed or results)[0])
-    merged["rank"] = results[0]["rank"]
+    merged = dict((causes or failed or results)[0], rank=None)
     for key in ("builds", "checks", "golden_changes"):
-        merged[key] = [entry for result in results for entry in result[key]]
-    merged["notes"] = list(dict.fromkeys(note for result in results for note in result["notes"]))
+        merged[key] = tuple(entry for result in results for entry in result[key])
+    merged["notes"] = tuple(dict.fromkeys(note for result in results for note in result["notes"]))
     return merged
+
+
+def _without_defaults(item: Json) -> Json:
+    return {key: value for key, value in item.items() if value or key in ("name", "against")}
+
+
+def _stored_check(check: Json) -> Json:
+    stored = {key: value for key, value in check.items() if key not in _NOT_STORED}
+    stored["headroom"] = _number(check["headroom"])
+    stored["error"] = _number(check["error"])
+    stored["usage"] = {limit: _number(share) for limit, share in check["usage"].items()}
+    if not check["heat"]:
+        del stored["heat"]
+    return stored
 
 
 def _number(value: float | None) -> float | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trtconform._util.user_code import refusing_exit
 from trtconform.errors import InputError, TrtconformError
 from trtconform.plugins.plugin import Library
 
@@ -32,9 +33,10 @@ def resolve(text: str, folder: Path | None = None) -> Any:
 
 def _import(where: str, folder: Path) -> ModuleType:
     try:
-        if where.lower().endswith(".py"):
-            return _import_file((folder / Path(where).expanduser()).resolve())
-        return importlib.import_module(where)
+        with refusing_exit():
+            if where.lower().endswith(".py"):
+                return _import_file((folder / Path(where).expanduser()).resolve())
+            return importlib.import_module(where)
     except TrtconformError:
         raise
     except Exception as error:  # the user's code

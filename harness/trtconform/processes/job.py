@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from trtconform.processes.client import RankClient
 
 
+JUDGING = "judging"
+"""The stage of a job in which a crash is the reference's, and not the engine's."""
+
+
 @dataclass
 class RunningJob:
     """The job that this worker is in."""

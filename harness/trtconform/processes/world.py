@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -91,6 +91,16 @@ class World:
     def once(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give every rank its result or its error."""
         return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
+
+    def deliver(self, wanted: Sequence[int], sources: Mapping[int, int], held: Mapping[int, memoryview]) -> memoryview:
+        """Give rank r the item ``wanted[r]``, which rank ``sources[item]`` has in `held`. All ranks call this."""
+        received = {}
+        for item, source in sources.items():
+            receivers = [rank for rank, own in enumerate(wanted) if own == item]
+            received[item] = self.send_bytes(held.get(item), source, receivers)
+        mine = received[wanted[self.rank]]
+        assert mine is not None
+        return mine
 
     def send_bytes(self, data: memoryview | None, source: int, receivers: Collection[int]) -> memoryview | None:
         """Copy `data`, of any size, from `source` to `receivers`. All ranks call this; others get None."""

@@ -10,7 +10,8 @@ import pytest
 from pytest_benchmark.stats import Metadata
 
 from trtconform.errors import InputError
-from trtconform.model.result import CaseResult, Json
+from trtconform.model.record import Record
+from trtconform.model.result import Json
 from trtconform.processes.world import World
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Latency:
 
     benchmark: Any
     world: World
-    record: CaseResult
+    record: Record
     flush_l2: bool = False
 
     def __call__(
@@ -59,19 +60,21 @@ class Latency:
             launch.run()
             return launch.outputs(on_device)
         effort = Effort(min_rounds=benchmark._min_rounds, seconds=benchmark._max_time, flush_l2=self.flush_l2)
-        self.record.timing = timing = {"clock": engine.clock, **time_launch(launch, self.world, effort)}
+        result = self.record.result
+        timing = {"clock": engine.clock, **time_launch(launch, self.world, effort)}
         # On the cpu backend the ranks wait for each other by polling, which takes a time of its own in each run.
-        timing["shared"] = self.record.shared_gpu or (self.record.backend == "cpu" and self.world.size > 1)
+        timing["shared"] = result.shared_gpu or (result.backend == "cpu" and self.world.size > 1)
         timing["items_per_second"] = items and items * timing["per_second"]
         timing["bandwidth"] = None
         if collective:
             specs = engine.signature.inputs
             sent = sum(math.prod(inputs[name].shape) * spec.dtype.itemsize for name, spec in specs.items())
             timing["bandwidth"] = bandwidth(collective, sent, timing["median"])
+        self.record.update(timing=timing)
         facts = {name: value for name, value in timing.items() if name not in ("seconds", "control", "median")}
-        benchmark.extra_info.update(facts, backend=self.record.backend, shared_gpu=self.record.shared_gpu)
-        group = f"{self.record.workload}, {self.record.backend} backend, {engine.clock}"
-        if self.record.shared_gpu:
+        benchmark.extra_info.update(facts, backend=result.backend, shared_gpu=result.shared_gpu)
+        group = f"{result.workload}, {result.backend} backend, {engine.clock}"
+        if result.shared_gpu:
             group += ", ranks share a GPU: times mean nothing"
         benchmark.group = benchmark.group or group
         stats = benchmark._make_stats(1)

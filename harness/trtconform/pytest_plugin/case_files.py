@@ -1,6 +1,5 @@
 """A case file as a module of tests."""
 
-import functools
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -9,8 +8,14 @@ import pytest
 
 from trtconform.errors import TrtconformError
 from trtconform.pytest_plugin import case_tests
+from trtconform.pytest_plugin.options import settings_of
+from trtconform.pytest_plugin.reporter import backend_name
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel
+from trtconform.sources.opening import open_model
+from trtconform.sources.rivals import refuse_rivals
+
+_COLLECTED = pytest.StashKey[list[Path]]()
 
 
 class CaseFile(pytest.Module):
@@ -18,18 +23,24 @@ class CaseFile(pytest.Module):
 
     spec: case_file.CaseSpec
 
+    def _sharing_the_folder(self) -> list[Path]:
+        """Under --golden-dir, the case files that were collected before this one."""
+        earlier = self.config.stash.setdefault(_COLLECTED, [])
+        earlier.append(self.path)
+        return earlier[:-1] if settings_of(self.config).golden_dir else []
+
     def _getobj(self) -> ModuleType:
         try:
             self.spec = spec = case_file.read(self.path)
-            # Only a model that came sharded says how many ranks it needs. Others are opened when a test runs.
-            model = functools.cache(lambda: LoadedModel(spec))
-            ranks = spec.ranks or model().ranks
+            ranks = spec.ranks or LoadedModel(spec).ranks  # a model that came sharded says how many it needs
+            if settings_of(self.config).update_golden:
+                refuse_rivals(self.path, spec, self._sharing_the_folder())
         except TrtconformError as error:
             raise self.CollectError(str(error)) from None
 
         @pytest.fixture(scope="module", name="model")
         def model_fixture(_trtconform_plugins: None) -> LoadedModel:
-            return model()
+            return open_model(spec, backend_name(self.config), precision_given=True)
 
         @pytest.fixture
         def trtconform_golden_dir() -> Path:

@@ -13,15 +13,17 @@ import pytest
 from trtconform._util.files import file_name
 from trtconform.case import Case
 from trtconform.errors import InputError, Nonconforming
+from trtconform.model.checklist import Check, Subject
 from trtconform.model.precision import Precision
-from trtconform.model.result import BUILD_ONLY, CaseResult
+from trtconform.model.record import Record
+from trtconform.model.result import BUILD_ONLY, CaseResult, Json
+from trtconform.prepare.conversion import resolved
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import Settings
 from trtconform.runner.run import Runner
 from trtconform.runner.sharing import require_gpus
 from trtconform.status import Status
 from trtconform.tools.operators import running
-from trtconform.tools.operators.judging import ONNX
 from trtconform.tools.operators.node_tests import NodeTest
 from trtconform.tools.triage import bug_report, symptoms
 from trtconform.tools.triage.reducing import reduce
@@ -59,7 +61,7 @@ class Lookahead:
     def rank_counts(self, subject: Testable) -> tuple[int, ...]:
         """Those to try it on. A case with a sharding takes any that --ranks names."""
         asked = self._settings.ranks
-        if isinstance(subject, Case) and subject.sharding:
+        if isinstance(subject, Case) and (subject.sharding or subject.shard):
             return asked or _SHARDED_ON
         own = subject.ranks if isinstance(subject, Case) else 1
         return (own,) if not asked or own in asked else ()
@@ -112,7 +114,7 @@ class Conforms:
 
     lookahead: Lookahead
     precision: Precision
-    record: CaseResult
+    record: Record
     reports: Path | None
     """Where bug reports go, if they are wanted."""
 
@@ -123,40 +125,38 @@ class Conforms:
         if not self.lookahead.rank_counts(subject):
             pytest.skip("its rank count is left out by --ranks")
         record = self.record
-        record.backend = self.lookahead.runner.backend
+        record.update(backend=self.lookahead.runner.backend)
         case, result = self.lookahead.result(subject, self.precision)
-        record.conformance = {"result": result.status}
+        conformance: Json = {"result": result.status}
         if isinstance(subject, NodeTest):
             constants = list(case.graph.graph.initializers) if case else []
-            record.conformance |= {"operator": subject.operator, "constants": constants}
+            conformance |= {"operator": subject.operator, "constants": constants}
         else:
-            record.workload = workload or subject.name
-            record.ranks = result.ranks
+            record.update(workload=workload or subject.name, ranks=result.ranks)
+        record.update(conformance=conformance)
         if result.status in (Status.UNSUPPORTED, Status.NOT_JUDGED):
             reason = result.message if isinstance(subject, NodeTest) else symptoms.reason(result.message)
             pytest.skip(f"{result.status}: {reason}")
-        self._add_checks(result, one_by_one=not isinstance(subject, NodeTest))
+        self._add_checks(result, one_by_one=not isinstance(subject, NodeTest) or not result.passed)
         if result.failed:
             report = self._report(case, result, self.reports) if case and self.reports else ""
-            where = ""
-            if case and result.evidence and len(case.samples) > 1:
-                where = f" on {case.steps_on(result.ranks)[result.failed_step].sample.name}"
-            text = f"{subject.name} in {self.precision}, {result.status}{where}: {result.message}{report}"
+            text = f"{subject.name} in {self.precision}, {result.status}: {result.message}{report}"
             raise Nonconforming(text, failure=result.status)
 
     def _add_checks(self, result: CaseResult, *, one_by_one: bool) -> None:
-        """A pass has a check for all outputs. A node test has no other, since there are thousands of them."""
-        against = ONNX if any(check.against == ONNX for check in result.checks) else "oracle"
-        if result.passed:
-            error = max(check.error or 0.0 for check in result.checks)
-            self.record.add_check(None, "all", against, True, result.headroom or 0.0, {}, error=error)
-        self.record.checks += [
-            dataclasses.replace(check, against=against) for check in result.checks if one_by_one or not check.passed
-        ]
+        """A node test that passes has one check for all its outputs, since there are thousands of them."""
+        if one_by_one:
+            self.record.add(result.replace(builds=(), notes=(), oracle=None))
+            return
+        of_outputs = [check for check in result.checks if check.subject == Subject.OUTPUT]
+        error = max(check.error or 0.0 for check in of_outputs)
+        facts: Json = {"output": "all", "against": of_outputs[0].against, "error": error}
+        self.record.add_check(Check(**facts, passed=True, headroom=result.headroom or 0.0))
 
     def _report(self, case: Case, result: CaseResult, reports: Path) -> str:
         if result.ranks > case.ranks:
             return "\nIt fails only when it is sharded, so there is no graph to report."
+        case = resolved(case)
         if len(case.graph.graph) > 1 and result.ranks == 1:
             attempt = functools.partial(self.lookahead.attempt, precision=self.precision)
             reduced = reduce(attempt, case, result, time.monotonic() + _TRIAGE_SECONDS)

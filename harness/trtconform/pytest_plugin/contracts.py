@@ -7,8 +7,9 @@ from typing import Any
 
 import pytest
 
+from trtconform.model.checklist import Check, Subject
 from trtconform.model.precision import Precision
-from trtconform.model.result import CaseResult
+from trtconform.model.record import Record
 from trtconform.model.samples import Sample
 from trtconform.plugins.plugin import Plugin
 from trtconform.tools.contract.check import check_plugin
@@ -28,7 +29,7 @@ class CheckPlugin:
 
     precision: Precision
     backend: str
-    record: CaseResult
+    record: Record
 
     def __call__(
         self,
@@ -41,11 +42,12 @@ class CheckPlugin:
             pytest.skip("the contract check needs a GPU")
         report = check_plugin(plugin, samples, fields, **{"precision": self.precision, **options})
         record = self.record
-        record.workload = record.workload or f"{plugin.name} contract"
-        record.backend = self.backend
+        record.name(f"{plugin.name} contract")
+        record.update(backend=self.backend)
         for rule in (*report.kept, *report.broken):
             headroom = -math.inf if rule in report.broken else report.headroom if rule == Rule.VALUES else 1.0
-            record.add_check(None, rule, "contract", rule not in report.broken, headroom, {})
+            facts: dict[str, Any] = {"subject": Subject.CONTRACT, "output": str(rule), "against": "contract"}
+            record.add_check(Check(**facts, passed=rule not in report.broken, headroom=headroom))
         for rule, why in report.not_checked.items():
             record.note(f"{plugin.name}: the rule '{rule}' was not checked: {why}")
         report.require()

@@ -102,7 +102,7 @@ def _hold_against(
     said = (record.get("error") or {}).get("text", "")
     explaining = []
     for failure in known_issues.failures(record, ending, said or traceback):
-        issue = next((issue for issue in (*issues, *possible) if issue.explains(failure.kind, failure.text)), None)
+        issue = next((issue for issue in (*issues, *possible) if issue.explains(failure)), None)
         if issue is None:
             break
         explaining.append(str(issue) if issue in issues else f"{issue}; never measured with this TensorRT and GPU")

@@ -11,7 +11,7 @@ import pytest
 from trtconform._util.files import file_name
 from trtconform.errors import Unavailable
 from trtconform.model.precision import Precision
-from trtconform.model.result import CaseResult
+from trtconform.model.record import Record
 from trtconform.pytest_plugin.options import Settings, settings_of
 from trtconform.pytest_plugin.reporter import backend_name, report_folder
 from trtconform.pytest_plugin.state import LOOKAHEAD, RECORD, WORLD
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from trtconform.pytest_plugin.conformance import Conforms, Lookahead
     from trtconform.pytest_plugin.contracts import CheckPlugin
     from trtconform.runner.builders import EngineBuilder, PlanBuilder
-    from trtconform.runner.judge import Judge
+    from trtconform.runner.golden import Judge
+    from trtconform.runner.run_case import RunCase
 
 
 _JUDGE: pytest.StashKey[Judge] = pytest.StashKey()
@@ -77,26 +78,27 @@ def trtconform_golden_dir(pytestconfig: pytest.Config) -> Path:
 
 
 @pytest.fixture
-def trtconform_record(request: pytest.FixtureRequest) -> CaseResult:
+def trtconform_record(request: pytest.FixtureRequest) -> Record:
     """What this test adds to results.json."""
     given = request.config.stash.get(WORLD, None)
-    return request.node.stash.setdefault(RECORD, CaseResult(given.rank, given.size) if given else CaseResult())
+    return request.node.stash.setdefault(RECORD, Record(given.rank, given.size) if given else Record())
 
 
 @pytest.fixture
-def _trtconform_precision(trtconform_record: CaseResult) -> CaseResult:
+def _trtconform_precision(trtconform_record: Record) -> Record:
     return trtconform_record
 
 
 @pytest.fixture
-def precision(request: pytest.FixtureRequest, _trtconform_precision: CaseResult) -> Precision:
+def precision(request: pytest.FixtureRequest, _trtconform_precision: Record) -> Precision:
     """Each precision of --precision in turn. It equals its name, and has a NumPy ``dtype``."""
-    _trtconform_precision.precision = chosen = Precision.parse(request.param)
+    chosen = Precision.parse(request.param)
+    _trtconform_precision.update(precision=chosen)
     return chosen
 
 
 @pytest.fixture
-def world(request: pytest.FixtureRequest, trtconform_record: CaseResult) -> Iterator[World]:
+def world(request: pytest.FixtureRequest, trtconform_record: Record) -> Iterator[World]:
     """This test's ranks: ``rank``, ``size``, and ``comm``, an mpi4py communicator of its own."""
     from trtconform.processes.world import World
 
@@ -123,7 +125,7 @@ def _trtconform_plugins(trtconform_settings: Settings) -> None:
 
 
 @pytest.fixture
-def load_plugin(trtconform_record: CaseResult) -> Callable[[Any], None]:
+def load_plugin(trtconform_record: Record) -> Callable[[Any], None]:
     """Registers a Plugin, a creator or a Library, once in a process. The test gets a process of its own."""
     from trtconform.backends import plugin_loading
 
@@ -132,7 +134,7 @@ def load_plugin(trtconform_record: CaseResult) -> Callable[[Any], None]:
 
 @pytest.fixture
 def check_plugin(
-    request: pytest.FixtureRequest, precision: str, trtconform_record: CaseResult, _trtconform_plugins: None
+    request: pytest.FixtureRequest, precision: str, trtconform_record: Record, _trtconform_plugins: None
 ) -> CheckPlugin:
     """Fails unless a plugin keeps TensorRT's contract: ``check_plugin(plugin, samples, fields)``."""
     from trtconform.pytest_plugin.contracts import CheckPlugin
@@ -146,7 +148,7 @@ def build_engine(
     trtconform_backend: Backend,
     precision: str,
     world: World,
-    trtconform_record: CaseResult,
+    trtconform_record: Record,
     _trtconform_plugins: None,
 ) -> Iterator[EngineBuilder]:
     """Builds an engine from a Case, an ONNX model or its path, in this test's precision and on its ranks."""
@@ -158,7 +160,7 @@ def build_engine(
         trtconform_backend, chosen, world, trtconform_record, **_build_options(request, chosen, world)
     )
     if settings_of(request.config).no_gpu_sharing:
-        refuse_shared_gpu(trtconform_record)
+        refuse_shared_gpu(trtconform_record.result)
     yield build
     build.close()
 
@@ -168,7 +170,7 @@ def build_plan(
     request: pytest.FixtureRequest,
     precision: str,
     world: World,
-    trtconform_record: CaseResult,
+    trtconform_record: Record,
     _trtconform_plugins: None,
 ) -> PlanBuilder:
     """Like build_engine, but has TensorRT build the plan without running it. TensorRT-RTX does that with no GPU."""
@@ -205,7 +207,7 @@ def _trtconform_lookahead(request: pytest.FixtureRequest, trtconform_settings: S
 
 @pytest.fixture
 def conforms(
-    request: pytest.FixtureRequest, precision: str, trtconform_record: CaseResult, _trtconform_lookahead: Lookahead
+    request: pytest.FixtureRequest, precision: str, trtconform_record: Record, _trtconform_lookahead: Lookahead
 ) -> Conforms:
     """Has TensorRT build and run a case in a worker process, where a crash or a hang costs only this test."""
     from trtconform.pytest_plugin.conformance import Conforms
@@ -219,30 +221,44 @@ def golden(
     request: pytest.FixtureRequest,
     precision: str,
     world: World,
-    trtconform_record: CaseResult,
+    trtconform_record: Record,
     trtconform_settings: Settings,
     trtconform_golden_dir: Path,
     _trtconform_plugins: None,
 ) -> Judge:
     """Holds outputs against their goldens: ``golden.check(case, sample, outputs)``."""
-    from trtconform.runner.judge import Judge
+    from trtconform.runner.golden import Judge
 
     settings = trtconform_settings
     folder = settings.golden_dir or trtconform_golden_dir
-    trtconform_record.golden_folder = str(folder)
+    trtconform_record.update(golden_folder=str(folder))
     module, _, test = request.node.nodeid.partition("::")
     own = Path(*map(file_name, Path(module).with_suffix("").parts), file_name(test.replace("[", "-").replace("]", "")))
     save_to = settings.save_outputs and settings.save_outputs / own
     chosen = Precision.parse(precision)
     request.addfinalizer(lambda: request.node.stash.__delitem__(_JUDGE))  # it holds the expected values
     request.node.stash[_JUDGE] = judge = Judge(
-        folder, chosen, world, trtconform_record, settings.update_golden, save_to, _triage(request, chosen, world)
+        folder,
+        chosen,
+        world,
+        trtconform_record,
+        updating=settings.update_golden,
+        save_to=save_to,
+        triage=_triage(request, chosen, world),
     )
     return judge
 
 
 @pytest.fixture
-def latency(benchmark: Any, world: World, trtconform_record: CaseResult, trtconform_settings: Settings) -> Latency:
+def run_case(build_engine: EngineBuilder, golden: Judge) -> RunCase:
+    """Builds, runs and judges all that a case asks for, against its goldens: ``run_case(case)``."""
+    from trtconform.runner.run_case import RunCase
+
+    return RunCase(build_engine, golden)
+
+
+@pytest.fixture
+def latency(benchmark: Any, world: World, trtconform_record: Record, trtconform_settings: Settings) -> Latency:
     """Times an engine for pytest-benchmark and returns its outputs: ``latency(engine, inputs)``."""
     from trtconform.pytest_plugin.benchmarks import Latency
 

@@ -9,7 +9,6 @@ from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from trtconform._util.files import CASE_FILE_SUFFIX
 from trtconform.errors import PeerStopped, TrtconformError
-from trtconform.model.result import Error
 from trtconform.processes.launched import detect
 from trtconform.pytest_plugin import matrix, options, path_options
 from trtconform.pytest_plugin.reporter import Reporter, set_reports_aside
@@ -132,9 +131,9 @@ def pytest_runtest_makereport(
     report = yield
     error = call.excinfo and call.excinfo.value
     if isinstance(error, TrtconformError) and not isinstance(error, PeerStopped) and RECORD in item.stash:
-        item.stash[RECORD].error = item.stash[RECORD].error or Error.of(error)
+        item.stash[RECORD].fail(error)
     if RECORD in item.stash:
-        setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].as_json())
+        setattr(report, RECORD_ATTRIBUTE, item.stash[RECORD].result.as_json())
     return report
 
 

@@ -16,6 +16,9 @@ from trtconform.pytest_plugin.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBU
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry, read
 
+INCONCLUSIVE = 3
+"""The exit code of a run that has neither passed nor failed."""
+
 _PREVIOUS = pytest.StashKey[PreviousReports | None]()
 _RUNS_NO_TEST = ("collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 """Options of pytest."""
@@ -152,11 +155,21 @@ class Reporter:
         ]
         for test in self.results.tests:
             test["rerun"] = rerun(self.config, test)
+        if self.results.exit_code == pytest.ExitCode.OK and self._checked_nothing():
+            self.results.exit_code = INCONCLUSIVE
         if self.results.exit_code is not None and settings_of(self.config).gate:
             self._gate(self.results)
         junit = getattr(self.config.option, "xmlpath", None)
         leave = Path(os.path.expandvars(junit)).expanduser() if junit else None
         return views.publish(self.results, report_folder(self.config), leave=leave)
+
+    def _checked_nothing(self) -> bool:
+        """Whether tests of trtconform's were to run, and all were skipped or showed nothing."""
+        from trtconform.reporting import evidence
+
+        assert self.results is not None
+        runs_tests = not (self.config.option.setuponly or self.config.option.setupplan)
+        return runs_tests and not evidence.checked(self.results.tests, ("passed", "xpassed", "xfailed"))
 
     def _baseline(self) -> Path:
         return settings_of(self.config).baseline or report_folder(self.config) / "baselines"
@@ -167,7 +180,8 @@ class Reporter:
         share = settings_of(self.config).gate_threshold
         thresholds = Thresholds(latency=share, memory=share) if share else Thresholds()
         results.gate = against(self._pinned or self._baseline(), [results.as_json()], thresholds)
-        results.exit_code = results.exit_code or EXIT_CODES[results.gate["verdict"]]
+        if results.exit_code in (pytest.ExitCode.OK, INCONCLUSIVE):
+            results.exit_code = EXIT_CODES[results.gate["verdict"]] or results.exit_code
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
@@ -198,7 +212,7 @@ class Reporter:
             with contextlib.suppress(ValueError):
                 path = path.relative_to(self.config.invocation_params.dir)
             self.closing_line = f"results: {path}, and report.html, summary.md and junit.xml beside it"
-            if results.gate:
+            if results.gate or results.exit_code == INCONCLUSIVE:
                 session.exitstatus = session.exitstatus or results.exit_code
         except TrtconformError as error:
             self.closing_line = f"ERROR: {error}"
@@ -213,8 +227,8 @@ class Reporter:
 
         used: dict[str, dict[str, set[str]]] = {}
         for record in self.records.values():
-            for case, samples in record.get("samples", {}).items():
-                used.setdefault(record["golden_folder"], {}).setdefault(case, set()).update(samples)
+            for case, sample in record.get("samples", ()):
+                used.setdefault(record["golden_folder"], {}).setdefault(case, set()).add(sample)
         return [line for folder, cases in used.items() for line in orphans(Path(folder), cases)]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -235,6 +249,8 @@ class Reporter:
         terminalreporter.line(self.closing_line)
         if self.results.gate and (verdict := self.results.gate["verdict"]) != "passed":
             _end_in_red(terminalreporter, f"gate {verdict}")
+        elif self.results.exit_code == INCONCLUSIVE and self.results.finished:
+            _end_in_red(terminalreporter, "checked nothing")
 
 
 def _end_in_red(terminal: Any, words: str) -> None:

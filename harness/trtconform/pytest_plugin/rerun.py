@@ -24,6 +24,8 @@ _KEPT = (
     "plugin",
     "known_issues",
     "case_timeout",
+    "rank_timeout",
+    "no_gpu_sharing",
 )
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from trtconform.model.result import CaseResult
+from trtconform.model.record import Record
 
 if TYPE_CHECKING:
     from trtconform.processes.pool import RankPool
@@ -32,7 +32,7 @@ UNCOLLECTED = pytest.StashKey[set[str]]()
 NOT_CHECKED = pytest.StashKey[list[str]]()
 UNMATCHED = pytest.StashKey[list[str]]()
 """On the config: the known issues that name no test."""
-RECORD = pytest.StashKey[CaseResult]()
+RECORD = pytest.StashKey[Record]()
 """On an item."""
 
 RECORD_ATTRIBUTE = "trtconform"

@@ -9,8 +9,9 @@ from trtconform.model.precision import Precision
 from trtconform.model.samples import Sample
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins.network import Network
+from trtconform.prepare.conversion import resolved
 from trtconform.processes.world import World
-from trtconform.tools.triage.blame import Triage
+from trtconform.tools.triage.triage import Triage
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TriageHook:
         return "\ntriage: " + self.world.once(lambda: self._explain(case, sample, tolerances))
 
     def _explain(self, case: Case, sample: Sample | None, tolerances: Tolerances | None) -> str:
+        case = resolved(case)
         if isinstance(case.source, Network) or collectives(case.graph):
             return "only an ONNX graph without collectives can be cut down"
         if sample and sample not in case.samples:

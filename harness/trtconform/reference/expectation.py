@@ -3,143 +3,35 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from trtconform._util import tensors
 from trtconform.case import Case
-from trtconform.compare.assess import Tolerances, assess
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import QUANTIZED_CEILING
-from trtconform.compare.verdict import Verdict
 from trtconform.errors import InputError
 from trtconform.graph import saving, walk
 from trtconform.graph.decisions import freeze
 from trtconform.graph.extract import mark_outputs
-from trtconform.graph.loading import ModelSource, load_graph
-from trtconform.graph.quantized import after_quantizers, is_quantized
+from trtconform.graph.quantized import after_quantizers
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
-from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.model.precision import Precision
 from trtconform.model.summation import Summation
-from trtconform.plugins.plugin import Plugin
 from trtconform.reference import instability
 from trtconform.reference.against import held_to
 from trtconform.reference.baseline import Baseline, Runs
-from trtconform.reference.kernels.graph import StepGraph
-from trtconform.reference.kernels.judging import judge_named
 from trtconform.reference.near_ties.allowing import with_outcomes
 from trtconform.reference.near_ties.bounds import Margins
 from trtconform.reference.near_ties.outcomes import Decisions, NearTies
 from trtconform.reference.oracle.evaluate import Evaluation, Oracle
-from trtconform.reference.quantized_outputs import wrong_as_one_step
+from trtconform.reference.source_model import original_of
 
 _KEPT_VALUES = 1 << 25
 """Of the oracle's results, so many are kept for the next precision, and one more for every eight weights."""
 _oracles: WeakKeyDictionary[Case, tuple[Oracle, dict[str, Evaluation]]] = WeakKeyDictionary()
-
-
-class Expected:
-    """The expected outputs of a model for one set of inputs, with their error budgets.
-
-    Making it runs the oracle and the baseline. It then judges any number of outputs at little cost, and can be pickled.
-
-    Args:
-        model_path: An ONNX model, or its path.
-        inputs: NumPy arrays or torch tensors, by name.
-        precision: That of the engines: ``"fp32"``, ``"tf32"``, ``"fp16"`` or ``"bf16"``.
-        keep_fp32: Names of nodes, or shell wildcards, that the engines compute in fp32.
-        plugins: Those that the model's nodes use, each with its reference function.
-
-    Raises:
-        TrtconformError: The model or the inputs cannot be used.
-
-    Example:
-        >>> expected = trtconform.Expected("model.onnx", inputs, "fp16")
-        >>> for engine in engines:
-        ...     assert expected.judge(engine.run(inputs))
-    """
-
-    def __init__(
-        self,
-        model_path: ModelSource,
-        inputs: tensors.Tensors,
-        precision: Precision | str = "fp16",
-        *,
-        keep_fp32: Sequence[str] = (),
-        plugins: Sequence[Plugin] = (),
-    ) -> None:
-        case = Case("model", model_path, keep_fp32=keep_fp32, plugins=plugins)
-        if Precision.parse(precision).quantized and not is_quantized(case.graph):
-            raise InputError(
-                f"the model has no Q/DQ nodes. For {precision}, give the one that the engine was built from."
-            )
-        inputs = {name: tensors.to_host(value) for name, value in inputs.items()}
-        self._expectation = expect(case, inputs, Precision.parse(precision))
-
-    @property
-    def values(self) -> dict[str, np.ndarray]:
-        """The oracle's outputs, by name. Those of a floating-point type are in float64."""
-        return {name: output.values for name, output in self._expectation.outputs.items()}
-
-    def judge(
-        self, outputs: tensors.Tensors, *, tolerances: Tolerances | None = None, arithmetic: Arithmetic = TENSOR_CORES
-    ) -> Verdict:
-        """The verdict on one set of outputs. The arguments are those of `trtconform.judge`."""
-        return assess(outputs, self._expectation, tolerances=tolerances, arithmetic=arithmetic)
-
-
-def judge(
-    model_path: ModelSource,
-    inputs: tensors.Tensors,
-    outputs: tensors.Tensors,
-    precision: Precision | str = "fp16",
-    *,
-    keep_fp32: Sequence[str] = (),
-    tolerances: Tolerances | None = None,
-    plugins: Sequence[Plugin] = (),
-    arithmetic: Arithmetic = TENSOR_CORES,
-    layers: tensors.Tensors | None = None,
-) -> Verdict:
-    """Judge outputs that were made anywhere: are they what a sound engine for this model gives for these inputs?
-
-    To judge several sets of outputs for the same inputs, make one `Expected`.
-
-    Args:
-        model_path: An ONNX model, or its path.
-        inputs: NumPy arrays or torch tensors, by name.
-        outputs: The same, in the precision's type. bf16 may come widened to float32.
-        precision: That of the engine: ``"fp32"``, ``"tf32"``, ``"fp16"`` or ``"bf16"``.
-        keep_fp32: Names of nodes, or shell wildcards, that the engine computes in fp32.
-        tolerances: By output, a `Tolerance` to take the place of its error budget.
-        plugins: Those that the model's nodes use, each with its reference function.
-        arithmetic: The engine's allowances; by default TensorRT's. ``Arithmetic.ieee()`` is stricter.
-        layers: The engine's inner tensors, by their names in the graph. Each is judged from those before it.
-
-    Returns:
-        The verdict. It is true if the outputs passed, and ``str()`` gives the reasons.
-
-    Raises:
-        TrtconformError: The model or the inputs cannot be used.
-
-    Example:
-        >>> verdict = trtconform.judge("model.onnx", {"x": x}, {"y": y}, "fp16")
-        >>> assert verdict.passed, str(verdict)
-    """
-    model = load_graph(model_path)
-    expected = Expected(model, inputs, precision, keep_fp32=keep_fp32, plugins=plugins)
-    verdict = expected.judge(outputs, tolerances=tolerances, arithmetic=arithmetic)
-    if layers is None:
-        if verdict.passed and not tolerances:
-            step = wrong_as_one_step(model, keep_fp32, Precision.parse(precision), inputs, outputs, arithmetic)
-            return verdict.with_layers(step) if step else verdict
-        return verdict
-    graph = StepGraph(retype(model, precision, keep_fp32=keep_fp32).graph, Precision.parse(precision), arithmetic)
-    returned = {name: outputs[name] for name in graph.signature.outputs if name in outputs}
-    return verdict.with_layers(judge_named(graph, inputs, {**layers, **returned}))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,9 +102,10 @@ def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain
     """Without `explain`, a graph that is unstable in the precision is not searched for the cause."""
     case.register_plugins()
     own = _expect(case, inputs, precision, explain=explain)
-    if case.original is None:
+    original = original_of(case)
+    if original is None:
         return own
-    return held_to(_expect(case.original, inputs, precision, explain=False), own)
+    return held_to(_expect(original, inputs, precision, explain=False), own)
 
 
 def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool) -> Expectation:
@@ -242,11 +135,11 @@ def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explai
     symptoms += filter(None, (instability.symptom(budget, precision) for budget in budgets))
     if not symptoms:
         return Expectation(precision, outputs, results.source)
-    cause = ""
+    cause = instability.advice(precision)
     if results.by_graph and explain:
         model = mark_outputs(case.graph, map(walk.name_of, deciding))
         cause = instability.first_cause(model, tuple(case.keep_fp32), inputs, precision)
-    return Expectation(precision, outputs, results.source, f"{symptoms[0]}. {cause}".strip())
+    return Expectation(precision, outputs, results.source, f"{symptoms[0]}.{cause}")
 
 
 def _expected_output(graphs: _Graphs, results: _Results, name: str, axes: tuple[str, ...]) -> ExpectedOutput:

@@ -9,7 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform._util import tensors
+from trtconform._util.percent import percent
 from trtconform.compare.budget import Budget
+from trtconform.compare.expected import ADVICE
 from trtconform.compare.limits import CEILINGS
 from trtconform.graph import walk
 from trtconform.graph.retype import retype
@@ -21,36 +23,56 @@ _DRIFT = 0.3
 """A smaller error, as a share of the RMS, is taken for roundings that have added up."""
 
 
-class _Departure(NamedTuple):
+class _Divergence(NamedTuple):
     text: str
     error: float
     overflows: bool = False
 
 
 def symptom(budget: Budget, precision: Precision) -> str | None:
-    """What is wrong with the baseline itself, if its budget would be too wide to mean anything."""
+    """What is wrong with the rounded run itself, if its budget would be too wide to mean anything."""
     precision = precision.compute
     if budget.overflows:
-        return f"the graph itself overflows in {precision}"
+        return f"the model overflows in {precision}"
     error = max(budget.relative_rms, budget.noise.relative)
-    if error > (ceiling := CEILINGS[precision]) and not budget.ceiling:  # quantization steps tip in any precision
+    if error > (ceiling := CEILINGS[precision]) and not budget.ceiling:  # levels change in any precision
         return (
-            f"the graph itself collapses in {precision}: an honest result is off by {error:.2g} of the values' RMS, "
-            f"and the ceiling is {ceiling:g}"
+            f"the model loses too much accuracy in {precision}: rounding alone puts it {percent(error)} off, and the "
+            f"limit is {percent(ceiling)}"
         )
     return None
 
 
+def advice(precision: Precision) -> str:
+    """The last line of the text on a model that does not work in a precision."""
+    return f"{ADVICE}{remedy(precision)}"
+
+
+def remedy(precision: Precision) -> str:
+    """What to do about a model that does not work in a precision."""
+    if precision == Precision.FP32:
+        return "no precision is wider: end the graph where it is still stable, or give the output a tolerance"
+    if precision == Precision.TF32:
+        return "use fp32"
+    if precision.quantized:
+        return "name the sensitive nodes with --keep-fp32"
+    return "add --keep-fp32 auto, or use a wider precision"
+
+
 def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision) -> str:
-    """The first input, constant or node at which the baseline leaves the oracle."""
+    """The first input, constant or node at which the rounded run leaves the oracle, and what to do about it.
+
+    It is the text that follows a `symptom`.
+    """
+    last_line = advice(precision)
     precision = precision.compute
-    remedy = _remedy(precision, "it")
+    largest_value = f"{precision} ends at {_figure(float(ml_dtypes.finfo(precision.dtype).max))}"
     for name, values in inputs.items():
         if (
             tensors.is_float(values.dtype)
             and (np.isinf(tensors.convert(values, precision.dtype)) & np.isfinite(values)).any()
         ):
-            return f"Input {name!r} has values that do not fit in {precision}. Scale it, or use a wider precision."
+            return f" Input {name!r} is too large: {largest_value}.{ADVICE}scale it, or use a wider precision"
     typed = retype(model, precision, keep_fp32=keep_fp32)
     present = walk.defined(typed.graph.graph)
     floats = {value for value, dtype in element_types(model).items() if tensors.is_float(numpy_type(dtype))}
@@ -61,9 +83,9 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     compared = compare_tensors(model, typed.graph, inputs, precision, set(names))
     largest_of = {name: comparison.everywhere.largest for name, comparison in compared.items()}
     filled = _mask_fills(model, typed.clamped, largest_of, precision)
-    wrong = {name: how for name in compared if (how := _departure(compared[name], precision, name in filled))}
+    wrong = {name: how for name in compared if (how := _divergence(compared[name], precision, name in filled))}
 
-    # A departure that later heals is not the cause.
+    # A divergence that later heals is not the cause.
     blamed = wrong.keys() & map(walk.name_of, model.graph.outputs)
     path = []
     for node in reversed(nodes):
@@ -73,8 +95,8 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     if not path:
         returned = (filled[name] for name in map(walk.name_of, model.graph.outputs) if name in filled)
         if constant := next(returned, None):
-            return f"Constant {constant!r} is too large for {precision}, and reaches an output. {remedy}"
-        return _remedy(precision, "its sensitive nodes")
+            return f" Constant {constant!r} is too large for {precision}, and reaches an output.{last_line}"
+        return last_line
 
     def faulty(node: ir.Node) -> list[str]:
         return [name for name in map(walk.name_of, node.outputs) if name in wrong]
@@ -88,20 +110,19 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     touched = [*map(walk.name_of, (*walk.reads(first), *first.outputs))]
     for name in touched:
         if name in filled:
-            return f"Constant {filled[name]!r} is too large for {precision}; it is used by {where}. {remedy}"
+            return f" Constant {filled[name]!r} is too large for {precision}; it is used by {where}.{last_line}"
         if name in typed.flushed and _is_lost(model, name, typed.flushed[name]):
-            return f"Constant {name!r} has values too small for {precision}; it is used by {where}. {remedy}"
+            return f" Constant {name!r} has values too small for {precision}; it is used by {where}.{last_line}"
     largest = max((largest_of.get(name, 0) for name in map(walk.name_of, walk.reads(first))), default=0)
-    source = f" It reads values of up to {largest:.3g}." if first in overflowing and largest else ""
-    return f"The first to go wrong is {where}, whose result {wrong[faulty(first)[0]].text}.{source} {remedy}"
+    text = f" It starts at {where}, whose result {wrong[faulty(first)[0]].text}"
+    if first in overflowing:
+        text += f" from values of up to {_figure(largest)}" if largest else ""
+        text += f", and {largest_value}"
+    return f"{text}.{last_line}"
 
 
-def _remedy(precision: Precision, what: str) -> str:
-    if precision == Precision.FP32:
-        return "No precision is wider: end the graph where it is still stable, or give the output a tolerance."
-    if precision == Precision.TF32:
-        return "Use fp32."
-    return f"Keep {what} in fp32, or use a wider precision. --keep-fp32 auto finds the nodes."
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.3g}"
 
 
 def _mask_fills(
@@ -124,13 +145,11 @@ def _is_lost(model: ir.Model, name: str, flushed: int) -> bool:
     return weight is None or weight.const_value is None or 100 * flushed >= weight.const_value.size
 
 
-def _departure(comparison: Comparison, precision: Precision, filled: bool) -> _Departure | None:
+def _divergence(comparison: Comparison, precision: Precision, filled: bool) -> _Divergence | None:
     if not comparison.same_shape:
-        return _Departure("has another shape", math.inf)
+        return _Divergence("has another shape", math.inf)
     difference = comparison.within_range if filled else comparison.everywhere
     if difference.overflows:
-        return _Departure(
-            f"is not finite where the oracle's reaches {difference.largest:.3g}", math.inf, overflows=True
-        )
+        return _Divergence(f"should reach {_figure(difference.largest)}", math.inf, overflows=True)
     error = difference.error
-    return _Departure(f"is off by {error:.2g} of its RMS", error) if error > CEILINGS[precision] else None
+    return _Divergence(f"is {percent(error)} off", error) if error > CEILINGS[precision] else None

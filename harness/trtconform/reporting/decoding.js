@@ -1,5 +1,5 @@
 "use strict";
-// One prompt's decoding: the error of each step's logits, and under it the time that the step took.
+// One prompt's decoding: the error of each token's logits, and under it the time that the token took.
 function decodingChart({ sample, batch, steps, first_wrong_step: wrong, first_wrong_output: output }) {
   const [width, height, left, top, bottom] = [960, 130, 64, 16, 22];
   const slot = (width - left) / steps.length;
@@ -19,11 +19,11 @@ function decodingChart({ sample, batch, steps, first_wrong_step: wrong, first_wr
       decades, dots,
       make("text", { x: left, y: 10 }, title),
       make("text", { x: left, y: height - 4 }, "prefill"),
-      make("text", { x: width, y: height - 4, "text-anchor": "end" }, `step ${steps.length - 1}, on a past of ${steps.at(-1).past}`));
+      make("text", { x: width, y: height - 4, "text-anchor": "end" }, `token ${steps.length - 1}, on a past of ${steps.at(-1).past}`));
   }
 
   const mean = (key) => steps.slice(1).reduce((sum, step) => sum + (step[key] ?? Infinity), 0) / (steps.length - 1);
-  const verdict = wrong == null ? "" : ` First wrong in ${wrong ? `step ${wrong}` : "the prefill"}${output ? `, in ${output}` : ""}.`;
+  const verdict = wrong == null ? "" : ` First wrong ${wrong ? `at token ${wrong}` : "in the prefill"}${output ? `, in ${output}` : ""}.`;
   const caption = `Decoding ${sample}, batch ${batch}: top-1 agreement ${percent(mean("top1"))}, KL divergence ${relativeError(mean("kl"))}.${verdict}`;
   return make("figure", { class: "layers decoding" },
     make("figcaption", {}, caption),

@@ -1,16 +1,16 @@
-"""What the reports say of a decoder's steps."""
+"""What the reports say of a decoder's tokens."""
 
 import statistics
 from collections.abc import Iterator
 
 from trtconform.reporting import digest
 from trtconform.reporting.results import Json
-from trtconform.reporting.summary import aligned
+from trtconform.reporting.tables import aligned
 
 
 def table(tests: list[Json]) -> Iterator[str]:
     """A row for each test and prompt. Times are of one run of each step, and are left out where they mean nothing."""
-    rows = [["decoding", "ranks", "prompt", "batch", "steps", "top-1", "KL", "first token", "per token", "tokens/s"]]
+    rows = [["decoding", "ranks", "prompt", "batch", "tokens", "top-1", "KL", "first token", "per token", "tokens/s"]]
     for test in tests:
         for decoded in test.get("decoding") or ():
             prefill, *steps = decoded["steps"]

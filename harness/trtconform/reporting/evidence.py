@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 
+from trtconform.model.checklist import OF_VALUES
 from trtconform.reporting.results import Json
 
 
 def judged(test: Json) -> list[Json]:
-    """Its checks, without those of outputs that were empty or all NaN."""
-    return [check for check in test["checks"] if check.get("judged", True)]
+    """Its checks of outputs, without those that were empty or all NaN."""
+    return [check for check in of_values(test) if check.get("judged", True)]
+
+
+def of_values(test: Json) -> list[Json]:
+    """Its checks of outputs."""
+    return [check for check in test["checks"] if check["subject"] in OF_VALUES]
 
 
 def uses_trtconform(test: Json) -> bool:
@@ -18,12 +24,13 @@ def uses_trtconform(test: Json) -> bool:
 def checked(tests: Sequence[Json], outcomes: Sequence[str] = ("passed", "xpassed")) -> bool:
     """Whether a test of trtconform's has one of the `outcomes`, and not only for outputs that show nothing."""
     return any(
-        test["outcome"] in outcomes and uses_trtconform(test) and (judged(test) or not test["checks"]) for test in tests
+        test["outcome"] in outcomes and uses_trtconform(test) and (judged(test) or not of_values(test))
+        for test in tests
     )
 
 
 def has_headroom(test: Json) -> bool:
-    """On one rank the cpu backend is the very baseline that the budget is made from, so its headroom says nothing."""
+    """On one rank the cpu backend is the very run that the budget is made from, so its headroom says nothing."""
     return test["backend"] != "cpu" or test["ranks"] > 1
 
 

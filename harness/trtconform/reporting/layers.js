@@ -1,5 +1,5 @@
 "use strict";
-// Error against depth. Each step has a dot at its error and a dash at its limit; a click or an arrow key picks one.
+// Error against depth. Each kernel has a dot at its error and a dash at its limit; a click or an arrow key picks one.
 function layersChart({ title, sample, steps }) {
   const [width, height, left, top, bottom] = [960, 240, 46, 8, 22];
   const figures = steps.flatMap((step) => [step.error, step.limit]).filter((value) => value > 0);
@@ -14,8 +14,8 @@ function layersChart({ title, sample, steps }) {
     make("text", { x: left - 6, y: y(10 ** power) + 4, "text-anchor": "end" }, `1e${power}`),
   ]);
   const ends = [
-    make("text", { x: left, y: height - 4 }, "step 1"),
-    make("text", { x: width, y: height - 4, "text-anchor": "end" }, `step ${steps.length}`),
+    make("text", { x: left, y: height - 4 }, "kernel 1"),
+    make("text", { x: width, y: height - 4, "text-anchor": "end" }, `kernel ${steps.length}`),
   ];
   const marks = steps.flatMap((step, at) => {
     const failing = step.status !== "passed";
@@ -34,9 +34,9 @@ function layersChart({ title, sample, steps }) {
     const step = steps[picked];
     cursor.setAttribute("x", x(picked) - Math.max(slot, 3) / 2);
     const verdict = step.problem || `uses ${percent(step.usage)} of its budget, with an error of ${relativeError(step.error)}`;
-    const caveat = step.sharp ? [] : ["The step is too long, or its budget too wide, to count as judged."];
+    const caveat = step.sharp ? [] : ["It has too many nodes, or too wide a budget, to count as judged."];
     const listed = (name, names) => (names.length ? [`${name}:`, ...names.map((text) => `  ${text}`)] : []);
-    facts.textContent = [`step ${picked + 1}: tensor ${step.tensor} ${verdict}`, ...caveat, ...listed("kernels", step.kernels), ...listed("nodes", step.nodes)].join("\n");
+    facts.textContent = [`kernel ${picked + 1}: tensor ${step.tensor} ${verdict}`, ...caveat, ...listed("kernels", step.kernels), ...listed("nodes", step.nodes)].join("\n");
   }
   function onclick(event) {
     const box = chart.getBoundingClientRect();
@@ -49,7 +49,7 @@ function layersChart({ title, sample, steps }) {
       pick(picked + move);
     }
   }
-  const label = "the error of each step, and its limit";
+  const label = "the error of each kernel, and its limit";
   const chart = make("svg", { viewBox: `0 0 ${width} ${height}`, tabindex: 0, role: "img", "aria-label": label, onclick, onkeydown }, cursor, decades, ends, marks);
   const failing = steps.findIndex((step) => step.status !== "passed");
   const most = Math.max(...steps.map((step) => step.usage ?? 0));

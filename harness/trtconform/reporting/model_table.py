@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 
-from trtconform.reporting import decoding_table, digest, evidence, kernel_views, loss_views
+from trtconform.model.checklist import Subject
+from trtconform.reporting import checklist_table, decoding_table, digest, evidence, kernel_views, loss_views
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
-from trtconform.reporting.summary import aligned
+from trtconform.reporting.tables import aligned
 from trtconform.status import Status
 
 
-def tabulate(results: Json, title: str) -> Iterator[str]:
+def tabulate(results: Json, title: str, *, verbose: bool = False) -> Iterator[str]:
     """The lines that ``trtconform check`` prints: a row for each precision and rank count, and then the failures."""
     tests = results["tests"]
     yield from (title, run_headline(results))
     builds = {(test["precision"], test["ranks"]): test for test in tests if "::test_builds" in test["id"]}
     rows = [
-        ["precision", "ranks", "outputs", "RMS error", "headroom", "steps", "sharding", "loss", "TensorRT's builder"]
+        ["precision", "ranks", "outputs", "RMS error", "headroom", "kernels", "sharding", "loss", "TensorRT's builder"]
     ]
     for test in tests:
         if "::test_builds" in test["id"]:
@@ -45,14 +46,20 @@ def tabulate(results: Json, title: str) -> Iterator[str]:
     for text, precisions in problems.items():
         yield f"{', '.join(dict.fromkeys(precisions))}: {text}\n"
     yield from (f"{subject}: {cost}\n" for subject, cost in loss_views.by_workload(tests))
+    if verbose:
+        yield from checklist_table.lines(tests)
     yield from (f"oracle: {oracle}" for oracle in dict.fromkeys(test["oracle"] for test in tests) if oracle)
     yield from (f"plugins: {line}" for line in digest.plugin_lines(tests))
     yield from (f"note: {note}" for note in digest.notes(tests))
 
 
+def _has_right_outputs(test: Json) -> bool:
+    return all(check["passed"] for check in test["checks"] if check["subject"] != Subject.LOSS)
+
+
 def _word(test: Json, passed: str) -> str:
-    if (test["error"] or {}).get("failure") == Status.EXCESSIVE_LOSS:  # that has a column of its own
-        return passed
+    if (test["error"] or {}).get("failure") == Status.EXCESSIVE_LOSS and _has_right_outputs(test):
+        return passed  # the loss has a column of its own
     if test["outcome"] in FAILURES:
         return "not judged" if (test["error"] or {}).get("failure") == Status.NOT_JUDGED else "FAILED"
     return passed if test["outcome"] == "passed" else test["outcome"]

@@ -123,6 +123,7 @@ function details(test) {
     test.decoding.map(decodingChart),
     test.layers && layersChart(test.layers),
     maps.map((check) => heatMap(check, test.ranks)),
+    test.checklist.length > 0 && table(["checklist", "on", "limit", "answer"], test.checklist, (row) => row, 8),
     test.checks.length > 0 && table(header, test.checks, checkCells, 8),
     test.more_checks > 0 && make("p", { class: "faint" }, `results.json has ${test.more_checks} more, with more headroom.`),
     test.timing && make("p", {}, timingFacts(test.timing)),

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from string import Template
 
-from trtconform.reporting import digest, evidence, kernel_views, operators
+from trtconform.reporting import checklist_table, digest, evidence, kernel_views, operators
 from trtconform.reporting.environment import flattened, run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 
@@ -47,7 +47,8 @@ def _test(test: Json, change: Json | None) -> Json:
             "result": test["conformance"]["result"],
             "constants": test["conformance"].get("constants", []),
         }
-    checks = sorted(test["checks"], key=lambda check: (check["passed"], check["headroom"] or 0))
+    entry["checklist"] = [] if operator else checklist_table.rows(test)
+    checks = sorted(evidence.of_values(test), key=lambda check: (check["passed"], check["headroom"] or 0))
     entry["checks"] = [_check(check, test) for check in checks[:_MOST_CHECKS]]
     entry["more_checks"] = max(0, len(checks) - _MOST_CHECKS)
     entry["layers"] = kernel_views.for_page(test)

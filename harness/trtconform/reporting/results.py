@@ -1,4 +1,4 @@
-"""results.json, of which every report is a view. docs/results.md gives its fields."""
+"""results.json, of which every report is a view. docs/reference/results.md gives its fields."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 from trtconform._util.files import read_text
 from trtconform.errors import InputError
+from trtconform.reporting.migration import with_checklist
 
 FORMAT = 1
 FILE_NAME = "results.json"
@@ -54,6 +55,7 @@ def make_entry(
         "backend": None,
         "shared_gpu": False,
         "builds": [],
+        "checklist": [],
         "checks": [],
         "layers": None,
         "decoding": [],
@@ -66,6 +68,7 @@ def make_entry(
         "conformance": None,
     }
     facts = {name: (record or {}).get(name, default) for name, default in empty.items()}
+    facts = {name: list(value) if isinstance(value, tuple) else value for name, value in facts.items()}
     return {
         "id": test_id,
         "outcome": outcome,
@@ -115,4 +118,5 @@ def read(path: Path) -> Json:
         raise InputError(f"{path} is pytest-benchmark's. Give the results.json that the same run wrote in reports/.")
     if problem := schema.problem(content):
         raise InputError(f"{path} is not a whole results.json: {problem}. Give one as a run wrote it.")
+    content["tests"] = list(map(with_checklist, content["tests"]))
     return asdict(Results({}, "")) | content

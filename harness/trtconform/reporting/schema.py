@@ -34,7 +34,24 @@ class _Tolerance(_Strict):
     atol: float
 
 
+class _Item(_Strict):
+    subject: str
+    name: str
+    against: str
+    samples: list[str] = []
+    limit: str = ""
+    tokens: int = 0
+    profiles: list[dict[str, Annotated[list[list[int]], Field(min_length=2, max_length=2)]]] = []
+
+    @model_validator(mode="after")
+    def _has_a_limit_of_loss(self) -> "_Item":
+        if self.subject == "loss":
+            float(self.limit)
+        return self
+
+
 class _Check(_Strict):
+    subject: str = "output"
     output: str
     against: str
     sample: str | None
@@ -73,6 +90,7 @@ class _OutputLoss(_Strict):
     cosine: _Figure | None
     top1: _Figure | None
     kl: _Figure | None
+    hidden: _Figure | None = None
 
 
 class _LayerLoss(_Strict):
@@ -124,6 +142,7 @@ class _Test(_TimedTest):
     backend: str | None
     shared_gpu: bool
     builds: list[_Build]
+    checklist: list[_Item] = []
     checks: list[_Check]
     layers: _Layers | None = None
     decoding: list[_Decoded] = []

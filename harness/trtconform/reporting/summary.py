@@ -5,21 +5,15 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 from trtconform._util.plurals import plural
-from trtconform.reporting import digest, operators
+from trtconform.reporting import checklist_table, digest, operators
 from trtconform.reporting.environment import headline
 from trtconform.reporting.results import FAILURES, Json, Results
+from trtconform.reporting.tables import aligned
 
 _MOST_ROWS = 9
 _MOST_REMARKS = {digest.NOTE: 3, digest.NOT_CHECKED: 6}
 _LONGEST_REASON = 140
-_UNLIMITED = 1 << 16
-_STYLES = {"ok": "green", "passed": "green", "FAILED": "bold red"}
-"""By a cell's first word."""
 
 
 def summarize(
@@ -43,6 +37,9 @@ def summarize(
         yield from ("", *aligned(times, color=color), "")
     remarks = digest.remarks(content) if verbose else _short_remarks(content)
     yield from (f"{title}: {line}" for title, line in remarks)
+    for test in results.tests if verbose else ():
+        if test["outcome"] in FAILURES:
+            yield from (f"{digest.short_id(test)}: {line}" for line in checklist_table.limits(test))
     if results.gate:
         yield from gate_summary(results.gate)
 
@@ -76,25 +73,3 @@ def gate_summary(gate: Json) -> Iterator[str]:
     """The gate's findings, and its verdict."""
     yield from (f"{level}: {line}" for level, line in digest.gate_lines(gate))
     yield f"gate: {gate['verdict']}, with the times of {plural(len(gate['timings']), 'benchmark')} compared"
-
-
-def aligned(rows: Sequence[Sequence[str]], *, color: bool | None = None) -> list[str]:
-    """The lines of a table whose first row is its header.
-
-    On a terminal it has colours and fits the width; piped, it is plain text and no row is wrapped. `color` overrides
-    what standard output is.
-    """
-    if not rows:
-        return []
-    console = Console(force_terminal=color)
-    if not console.is_terminal:
-        console.width = _UNLIMITED
-    table = Table(*(Column(Text(title), overflow="fold") for title in rows[0]), box=None, pad_edge=False)
-    for row in rows[1:]:
-        cells = [Text(cell) for cell in row]
-        for cell in cells:
-            cell.stylize(_STYLES.get(cell.plain.partition(",")[0], ""))
-        table.add_row(*cells)
-    with console.capture() as captured:
-        console.print(table)
-    return [line.rstrip() for line in captured.get().splitlines()]

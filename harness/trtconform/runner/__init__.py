@@ -1,1 +1,1 @@
-"""Build, run and judge: the only loop."""
+"""The ways into the pipeline: supervised processes, the objects behind the fixtures, and `judge`."""

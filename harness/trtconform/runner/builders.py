@@ -1,29 +1,40 @@
-"""The objects that build plans and engines for a run, and record how. They are the fixtures of the same names too."""
+"""The objects behind the ``build_engine`` and ``build_plan`` fixtures."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Generic, NoReturn, TypedDict, TypeVar, Unpack
+from typing import Generic, TypedDict, TypeVar, Unpack
 
-from trtconform._util.files import file_name, replacing
-from trtconform.backends import tf32
 from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
-from trtconform.errors import BuildError, NotJudged
+from trtconform.errors import BuildError
+from trtconform.execute import engines
+from trtconform.execute.building import Built, build_plan
 from trtconform.graph.loading import ModelSource
-from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Profile
+from trtconform.model.checklist import Check, Subject
 from trtconform.model.precision import Precision
-from trtconform.model.result import BUILD_ONLY, Build, CaseResult
+from trtconform.model.record import Record
+from trtconform.model.recording import Started
+from trtconform.model.result import BUILD_ONLY
 from trtconform.plugins.network import Network
-from trtconform.plugins.plugin import BETWEEN_ENGINES
+from trtconform.prepare.build import PreparedBuild, prepare_build
+from trtconform.prepare.checklist import engine_item
+from trtconform.prepare.conversion import resolved
+from trtconform.prepare.profiles import profiles_of
 from trtconform.processes.world import World
-from trtconform.runner.build import Built, build_plan, load_engine
-from trtconform.runner.precision import in_precision
-from trtconform.sources.resolving import resolved
+from trtconform.runner.fp32_search import in_precision
+from trtconform.runner.worker import SHARED_GPU
 
 B = TypeVar("B", bound=Builder)
+T = TypeVar("T")
+
+
+def plan_for(builder: Builder, case: Case, precision: Precision, world: World | None = None) -> Built:
+    """A case's plan, outside a test and its reports. All ranks of `world` call this."""
+    world = world or World()
+    return build_plan(builder, prepare_build(in_precision(case, precision), precision, world), world)
 
 
 class Choices(TypedDict, total=False):
@@ -43,50 +54,46 @@ class _Building(Generic[B]):
     builder: B
     precision: Precision
     world: World
-    record: CaseResult
+    record: Record
     _: KW_ONLY
     workspace: int | None = None
     save_plans: Path | None = None
     triage: Callable[[Case], str] | None = None
     """Explains a refused graph. All ranks call it."""
 
-    def _build(self, source: Case | Network | ModelSource, choices: Choices) -> Built:
+    def _build(
+        self,
+        source: Case | Network | ModelSource,
+        choices: Choices,
+        build: Callable[[B, PreparedBuild, World, Path | None], tuple[T, Started]],
+    ) -> T:
         if unknown := choices.keys() - Choices.__annotations__.keys():
             raise TypeError(f"unexpected argument {min(unknown)!r}; use {', '.join(Choices.__annotations__)}")
         case = resolved(Case.of(source))
         if changes := {name: value for name, value in choices.items() if name in ("profiles", "keep_fp32")}:
             case = case.replace(**changes)
         case = in_precision(case, self.precision)
-        for note in case.notes:
-            self.record.note(note)
-        self.record.workload = self.record.workload or case.name
-        self.record.precision = self.precision
+        self.record.name(case.name)
+        self.record.note(*case.notes)
         world = choices.get("world", self.world)
-        sharded = choices.get("sharded", True)
         workspace = choices.get("workspace", self.workspace)
+        prepared = prepare_build(case, self.precision, world, sharded=choices.get("sharded", True), workspace=workspace)
         try:
-            built = build_plan(self.builder, case, self.precision, world, sharded=sharded, workspace=workspace)
+            made, started = build(self.builder, prepared, world, self.save_plans)
         except BuildError as error:
             if not (self.triage and case.samples and world is self.world):
                 raise
             raise BuildError(f"{error}{self.triage(case)}", failure=error.failure) from None
-        if built.record.copy:
-            self.record.note(
-                f"{case.name} has no sharding, so its {world.size} ranks each had a copy of the whole graph"
-            )
-        if self.save_plans and "tensorrt" in self.builder.identity():
-            self._save(built, self.save_plans, world)
-        return built
+        self._keep(case, started)
+        return made
 
-    def _save(self, built: Built, folder: Path, world: World) -> None:
-        rank = f"-rank{world.rank}of{world.size}" if built.signature.ranks > 1 else ""
-        kind = "pieces.zip" if BETWEEN_ENGINES in built.record.plugins.values() else "plan"
-        with replacing(folder / f"{file_name(built.record.plan)}{rank}.{kind}") as file:
-            file.write(built.plan.data)
-        self.record.note(f"TensorRT runs the saved {self.precision} plans only {tf32.needed_elsewhere()}")
-
-    def _keep(self, build: Build) -> None:
-        self.record.builds.append(dataclasses.replace(build, rank=self.world.rank))
+    def _keep(self, case: Case, started: Started) -> None:
+        record = self.record
+        record.note(*started.notes)
+        if started.build:
+            record.update(builds=(*record.result.builds, dataclasses.replace(started.build, rank=self.world.rank)))
+        item = dataclasses.replace(engine_item(profiles_of(case)), ranks=self.world.size)
+        record.add_checks([item], [Check.on(Subject.ENGINE, problem=None)])
 
 
 class PlanBuilder(_Building[Builder]):
@@ -100,10 +107,8 @@ class PlanBuilder(_Building[Builder]):
     """
 
     def __call__(self, source: Case | Network | ModelSource, **choices: Unpack[Choices]) -> memoryview:
-        self.record.backend = self.record.backend or BUILD_ONLY
-        built = self._build(source, choices)
-        self._keep(built.record)
-        return built.plan.data
+        self.record.update(precision=self.precision, backend=self.record.result.backend or BUILD_ONLY)
+        return self._build(source, choices, engines.only_build).plan.data
 
 
 @dataclass(repr=False)
@@ -121,54 +126,21 @@ class EngineBuilder(_Building[Backend]):
     _engines: list[Engine] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.record.shared_gpu = self.builder.enter(self.world)
-        if self.record.shared_gpu:
-            self.record.note("some ranks share one GPU: their results are valid, their times mean nothing")
+        self.record.arithmetic = self.builder.arithmetic
+        if self.builder.enter(self.world):
+            self.record.update(shared_gpu=True)
+            self.record.note(SHARED_GPU)
 
     def __call__(self, source: Case | Network | ModelSource, **choices: Unpack[Choices]) -> Engine:
+        self.record.update(precision=self.precision, backend=self.builder.name)
         if isinstance(source, Case) and source.engine:
             source.register_plugins()
-            return self.load(Path(source.engine), source.name)
-        self.record.backend = self.builder.name
-        self.record.arithmetic = self.builder.arithmetic
-        case = Case.of(source)
-        if not isinstance(source, Network) and (format_name := blackwell_format(case.graph)):
-            self._only_build(case, choices, format_name)
-        built = self._build(case, choices)
-        engine, build = load_engine(self.builder, built, self.precision, choices.get("world", self.world))
+            self.record.name(source.name)
+            engine, _ = engines.open_engine(self.builder, Path(source.engine), self.precision, self.world)
+        else:
+            engine = self._build(source, choices, engines.build_engine)
         self._engines.append(engine)
-        self._keep(build)
         return engine
-
-    def _only_build(self, case: Case, choices: Choices, format_name: str) -> NoReturn:
-        outcome = "not run"
-        if self.builder.name == "tensorrt":
-            self._keep(self._build(case, choices).record)
-            outcome = "built, and not run"
-        raise NotJudged(
-            f"{case.name} is {outcome}: {format_name} needs a Blackwell GPU, and trtconform only builds it."
-        )
-
-    def watched_plan(self, case: Case, *, apart: bool = False) -> Built:
-        """The plan of `watched`. One that is built `apart` does not hold up this process's builder."""
-        return build_plan(
-            self.builder, case, self.precision, self.world, workspace=self.workspace, watched=True, apart=apart
-        )
-
-    def watched(self, case: Case, built: Built | None = None) -> Engine:
-        """A twin of a case's engine that hands over its inner tensors. It is not among the recorded builds."""
-        built = built or self.watched_plan(case)
-        self._engines.append(load_engine(self.builder, built, self.precision, self.world)[0])
-        return self._engines[-1]
-
-    def load(self, path: Path, name: str) -> Engine:
-        """An engine for a plan that was built elsewhere. `name` is its row in the reports."""
-        self.record.backend = self.builder.name
-        self.record.arithmetic = self.builder.arithmetic
-        self.record.workload = self.record.workload or name
-        plan, signature = self.builder.open_plan(path)
-        self._engines.append(self.builder.load(plan, signature, self.precision, self.world))
-        return self._engines[-1]
 
     def close(self) -> None:
         """Free the engines."""

@@ -1,8 +1,8 @@
 """``keep_fp32 = "auto"``: finding a small set of nodes that have to stay in fp32.
 
 Those that overflow or meet outliers are read off the oracle's values, and those in a type that TensorRT refuses off
-its parser. Only if the graph is still inaccurate is there a search, in which the runner tries sets of nodes on the cpu
-backend.
+its parser. Only if the graph is still inaccurate is there a search, in which the pipeline tries sets of nodes on the
+cpu backend.
 """
 
 import functools
@@ -11,18 +11,17 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
 
+from trtconform import pipeline
 from trtconform._util import progress, tensors
+from trtconform._util.memo import per_object
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
+from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.case import Case
 from trtconform.compare.limits import CEILINGS
 from trtconform.compare.similarity import relative_error
-from trtconform.compare.verdict import Verdict
-from trtconform.errors import Mismatch
+from trtconform.execute.executing import execute
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.fp32_regions import AUTO
 from trtconform.graph.modelopt import blackwell_format
@@ -30,31 +29,36 @@ from trtconform.graph.quantized import after_quantizers, is_quantized
 from trtconform.graph.retype import retype
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.model.precision import Precision
-from trtconform.model.samples import Sample
+from trtconform.model.recording import Ended, Run
 from trtconform.plugins import catalog
+from trtconform.prepare.conversion import converted
+from trtconform.prepare.converted import ON_ONE_DEVICE, WITHOUT_SOURCE, trial_of
+from trtconform.prepare.preparing import prepare
+from trtconform.prepare.sharding import unrolled
+from trtconform.processes.world import World
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.ranges import RangeWatcher, around_outliers
-from trtconform.runner.judge import Judge
-from trtconform.runner.worker import run_here
 
 _SECONDS = 300.0
 _OF_THE_CEILING = 0.5
-"""The share that the cpu backend may use. A sound engine may have twice its error."""
+"""The share that the cpu backend may use. A correct engine may have twice its error."""
 _UNRELATED = 2.0
-"""Values tip from one quantization step to the next in any precision. They do not explain an error beyond this."""
-
-_known: WeakKeyDictionary[Case, dict[Precision, Case]] = WeakKeyDictionary()
+"""Values change their quantization level in any precision. That does not explain an error beyond this."""
 
 
-def with_nodes_found(case: Case, precision: Precision) -> Case:
-    """For a case with ``auto`` in `keep_fp32`: the same with the nodes in its place, and a note that lists them."""
-    known = _known.setdefault(case, {})
-    if precision not in known:
-        named = case.replace(keep_fp32=[pattern for pattern in case.keep_fp32 if pattern != AUTO])
-        known[precision] = (
-            named if precision.dtype.itemsize > 2 or blackwell_format(case.graph) else _search(named, precision)
-        )
-    return known[precision]
+def in_precision(case: Case, precision: Precision) -> Case:
+    """The case as it is built in a precision: converted, and with the nodes that ``auto`` stands for.
+
+    The same arguments give the same object, and a case that this has returned is returned as it is.
+    """
+    case = converted(case, precision)
+    return _with_nodes_found(case, precision) if AUTO in case.keep_fp32 else case
+
+
+@per_object
+def _with_nodes_found(case: Case, precision: Precision) -> Case:
+    named = case.replace(keep_fp32=[pattern for pattern in case.keep_fp32 if pattern != AUTO])
+    return named if precision.dtype.itemsize > 2 or blackwell_format(case.graph) else _search(named, precision)
 
 
 def keeping(case: Case, labels: Collection[str]) -> Case:
@@ -85,7 +89,7 @@ def fewest_nodes(case: Case, suffice: Callable[[Case], bool], deadline: float) -
 def _search(case: Case, precision: Precision) -> Case:
     progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
     case.register_plugins()
-    whole = case.unrolled().trial(against=None, decode=0, layers=False, lifecycle=False, sharding=None)
+    whole = trial_of(unrolled(case), **WITHOUT_SOURCE, **ON_ONE_DEVICE, decode=0, cache={}, layers=False)
     exact = {}
     overflowing: set[str] = set()
     coarse: set[str] = set()
@@ -99,9 +103,7 @@ def _search(case: Case, precision: Precision) -> Case:
     if not is_quantized(whole.graph):  # beside the loss by quantizing, this would gain nothing
         reasons["for outliers"] = around_outliers(whole.graph.graph, coarse) - overflowing
 
-    def suffice(trial: Case) -> bool:
-        judge = functools.partial(_Accuracy, exact=exact)
-        return not run_here(trial, precision, "cpu", judge).failed
+    suffice = functools.partial(_is_accurate, precision=precision, exact=exact)
 
     first = keeping(whole, set().union(*reasons.values()))
     if whole.samples and not suffice(first):
@@ -113,23 +115,25 @@ def _search(case: Case, precision: Precision) -> Case:
     return found.replace(notes=[*case.notes, _note(case, patterns, precision, reasons)])
 
 
-@dataclass(repr=False, kw_only=True)
-class _Accuracy(Judge):
-    """Asks only whether the graph is accurate enough to be judged. That takes one run, where a budget takes many."""
-
-    exact: Mapping[str, tensors.Tensors]
-
-    def check(self, case: Case, sample: Sample, outputs: tensors.Tensors, **more: Any) -> Verdict:
-        if case.tolerances:
-            return super().check(case, sample, outputs, **more)
-        noisy = after_quantizers(case.graph)
-        for name, expected in self.exact[sample.name].items():
-            if not tensors.is_float(tensors.dtype_of(expected)) or outputs[name].shape != expected.shape:
-                continue  # a decision may tip in any precision
-            error = relative_error(tensors.to_host(outputs[name]), tensors.to_host(expected))
-            if error > (_UNRELATED if name in noisy else _OF_THE_CEILING * CEILINGS[self.precision.compute]):
-                raise Mismatch(f"output {name!r} is off by {error:.2g} of the values' RMS")
-        return Verdict(())
+def _is_accurate(case: Case, precision: Precision, exact: Mapping[str, tensors.Tensors]) -> bool:
+    """Whether the graph is accurate enough to be judged. That takes one run, where an error budget takes many."""
+    prepared = prepare(case, precision, World())
+    if case.tolerances:
+        return not pipeline.run(prepared, CpuBackend(), World(), pipeline.Options(searching=True)).failed
+    noisy = after_quantizers(case.graph)
+    for entry in execute(prepared, CpuBackend(), World()):
+        if isinstance(entry, Ended) and entry.error:
+            return False
+        if not isinstance(entry, Run):
+            continue
+        for name, expected in exact[prepared.steps[entry.position].sample.name].items():
+            actual = entry.outputs[name]
+            if not tensors.is_float(tensors.dtype_of(expected)) or actual.shape != expected.shape:
+                continue  # a near tie may fall either way in any precision
+            limit = _UNRELATED if name in noisy else _OF_THE_CEILING * CEILINGS[precision.compute]
+            if relative_error(actual, tensors.to_host(expected)) > limit:
+                return False
+    return True
 
 
 def _float_nodes(case: Case) -> dict[str, str]:

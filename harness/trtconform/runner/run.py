@@ -1,11 +1,10 @@
 """Running cases in supervised processes, where a crash or a hang of TensorRT is a result."""
 
-import functools
+import dataclasses
 import math
 import os
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -14,16 +13,20 @@ from trtconform.backends import choice, machine
 from trtconform.backends.plan_probe import was_built_with_tf32
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
+from trtconform.diagnose.diagnosing import of_a_lost_worker
 from trtconform.errors import InputError
+from trtconform.judging.judging import JudgeRun, judge_run
 from trtconform.model.precision import Precision
 from trtconform.model.result import BUILD_ONLY, CaseResult, Error, merge
+from trtconform.pipeline import Options
+from trtconform.prepare.conversion import resolved
+from trtconform.prepare.refusals import refuse_unusable
+from trtconform.prepare.sharding import steps_on
 from trtconform.processes.executor import Executor, WorkerLost
+from trtconform.processes.job import JUDGING
 from trtconform.runner import worker
-from trtconform.runner.exported import with_cause
-from trtconform.runner.judge import JUDGING, Judge
 from trtconform.runner.workers import open_executor
 from trtconform.sources.opening import open_case
-from trtconform.sources.resolving import resolved
 from trtconform.status import Status
 
 MOST_WORKERS = 16
@@ -35,7 +38,7 @@ def run(
     case: Case | str | os.PathLike[str],
     precision: Precision | str = "fp16",
     *,
-    ranks: int = 1,
+    ranks: int | None = None,
     backend: str = "auto",
     timeout: float = USUAL_TIMEOUT,
 ) -> CaseResult:
@@ -44,7 +47,8 @@ def run(
     Args:
         case: A `Case`, or the path of an ONNX model or a case file. For a model, the inputs are generated.
         precision: ``"fp32"``, ``"tf32"``, ``"fp16"`` or ``"bf16"``.
-        ranks: How many MPI ranks to start. A graph that came sharded runs on as many as it is made for.
+        ranks: How many MPI ranks to start. By default as many as a graph that came sharded is made for, the most
+            that a case file names, 2 for any other case that is to be sharded, and else 1.
         backend: ``"tensorrt"``, ``"cpu"``, or ``"auto"``, which is TensorRT where there is a GPU.
         timeout: The seconds after which the build, or one step, counts as hung.
 
@@ -60,14 +64,15 @@ def run(
     """
     precision = Precision.parse(precision)
     backend = choice.resolve(backend)
-    if type(ranks) is not int or ranks < 1:
+    if ranks is not None and (type(ranks) is not int or ranks < 1):
         raise InputError(f"ranks is {ranks!r}. Give a whole number from 1 up.")
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise InputError(f"timeout is {timeout!r}. Give a number of seconds above 0, or math.inf.")
     if isinstance(case, str | os.PathLike):
-        case = open_case(case, precision, ranks)
+        case, ranks = open_case(case, precision, ranks)
     elif not isinstance(case, Case):
         raise InputError(f"case is a {type(case).__name__}. Give a Case, or the path of a model or a case file.")
+    ranks = ranks or (2 if case.shard or case.sharding else 1)
     with Runner(backend) as runner:
         return runner.run(case, precision, ranks=ranks, timeout=timeout)
 
@@ -120,33 +125,33 @@ class Runner:
         *,
         ranks: int = 1,
         timeout: float = math.inf,
-        judge: Callable[..., Judge] = Judge,
+        judge_run: JudgeRun = judge_run,
     ) -> CaseResult:
-        """As the function `run`. `judge` is for a case that has rules of its own."""
+        """As the function `run`. `judge_run` is for a case that has rules of its own."""
         start = time.monotonic()
         case = resolved(case)
         if case.ranks > 1 and ranks not in (1, case.ranks):
             raise InputError(f"case {case.name!r} is sharded for {case.ranks} ranks, not {ranks}. Use {case.ranks}.")
         ranks = max(ranks, case.ranks)
         if self.backend != BUILD_ONLY:
-            case.steps_on(ranks)  # refuses a case that has none
+            refuse_unusable(case)  # before any process is started
+            steps_on(case, ranks)
         case.register_plugins()
         plugins = PortablePlugins.of(case.graphs, creators=self.backend != "cpu")
-        if self._searching:
-            judge = worker.search_judge(max(timeout, _LEAST_JUDGING_SECONDS), judge)
+        judging_timeout = max(timeout, _LEAST_JUDGING_SECONDS) if self._searching else None
+        options = Options(searching=self._searching, judging_timeout=judging_timeout, judge_run=judge_run)
         sent = case.replace(plugins=()) if case.plugins else case
-        arguments = (sent, precision, self.backend, plugins, judge, not self._searching)
+        arguments = (sent, precision, self.backend, plugins, options)
         try:
             executor = self.executor(self._setting_for(case, precision, plugins, timeout), ranks)
             results = executor.call(worker.run_job, *arguments, timeout=timeout)
         except WorkerLost as lost:
-            error = Error.of(lost)
+            error = dataclasses.replace(Error.of(lost), cause=of_a_lost_worker(self.backend).cause)
             if lost.stage == JUDGING:
                 error = Error(error.kind, Status.NOT_JUDGED, f"the oracle failed: {lost}")
-            seconds = time.monotonic() - start
-            results = [CaseResult(0, ranks, case.name, precision, self.backend, error=error, seconds=seconds)]
-        result = CaseResult(**merge([vars(result) for result in results]))
-        return with_cause(case, result, functools.partial(run, backend="cpu", timeout=timeout))
+            result = CaseResult(ranks=ranks, workload=case.name, precision=precision, backend=self.backend, error=error)
+            return result.replace(seconds=time.monotonic() - start)
+        return CaseResult(**merge([vars(result) for result in results]))
 
     def _setting_for(self, case: Case, precision: Precision, plugins: PortablePlugins, timeout: float) -> Precision:
         """The precision whose processes a case runs in. A plan from elsewhere needs TF32 as its build had it."""

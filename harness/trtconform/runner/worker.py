@@ -1,12 +1,12 @@
-"""One rank's part in a run: the loop, with the errors that are verdicts put into the result."""
+"""One rank's part in a run, in a worker or in this process."""
 
-import contextlib
 import functools
 import time
-from collections.abc import Callable
 from typing import cast
 
+from trtconform import pipeline
 from trtconform._util.cache import Cache
+from trtconform._util.user_code import refusing_exit
 from trtconform.backends import choice
 from trtconform.backends.base import Backend, Builder
 from trtconform.backends.plugin_loading import PortablePlugins
@@ -14,16 +14,16 @@ from trtconform.case import Case
 from trtconform.errors import PeerStopped, PluginError, RunError, TrtconformError
 from trtconform.model.precision import Precision
 from trtconform.model.result import BUILD_ONLY, CaseResult, Error
+from trtconform.pipeline import Options
+from trtconform.prepare.preparing import prepare, prepare_to_build
 from trtconform.processes import job
 from trtconform.processes.world import World
-from trtconform.runner.builders import EngineBuilder, PlanBuilder
-from trtconform.runner.judge import Judge
-from trtconform.runner.steps import run_steps
+from trtconform.runner.fp32_search import in_precision
 from trtconform.status import Status
 
-MakeJudge = Callable[[None, Precision, World, CaseResult], Judge]
-"""`Judge`, a class derived from it, or either with some keywords bound."""
+SHARED_GPU = "some ranks share one GPU: their results are valid, their times mean nothing"
 
+_USUAL = Options()
 _last_case: list[Case] = []
 
 
@@ -34,21 +34,19 @@ def opened(backend: str, *, cache_plans: bool = True) -> Builder:
     return choice.open_builder(cache) if backend == BUILD_ONLY else choice.open_backend(backend, cache, lazy=True)
 
 
-def run_job(
-    case: Case, precision: Precision, backend: str, plugins: PortablePlugins, make_judge: MakeJudge, cache_plans: bool
-) -> CaseResult:
+def run_job(case: Case, precision: Precision, backend: str, plugins: PortablePlugins, options: Options) -> CaseResult:
     """In a worker. A case that comes again, in another precision, keeps its graph and its oracle's values."""
     if not _last_case or _last_case[0].identity != case.identity:
         _last_case[:] = [case]
     plugins.load()
-    return run_here(_last_case[0], precision, backend, make_judge, job.world(), cache_plans=cache_plans)
+    return run_here(_last_case[0], precision, backend, options, job.world(), cache_plans=not options.searching)
 
 
 def run_here(
     case: Case,
     precision: Precision,
     backend: str,
-    make_judge: MakeJudge = Judge,
+    options: Options = _USUAL,
     world: World | None = None,
     *,
     cache_plans: bool = True,
@@ -56,36 +54,46 @@ def run_here(
     """Run a case in this process. Bad input is raised; what is wrong with the engine is in the result."""
     start = time.monotonic()
     world = world or World()
-    result = CaseResult(world.rank, world.size, case.name, precision)
     builder = opened(backend, cache_plans=cache_plans)
     try:
-        if backend == BUILD_ONLY:
-            PlanBuilder(builder, precision, world, result)(case)
-        else:
-            with contextlib.closing(EngineBuilder(cast(Backend, builder), precision, world, result)) as build_engine:
-                run_steps(case, build_engine, make_judge(None, precision, world, result))
-    except PeerStopped as error:
-        result.error = Error.of(error, Status.RUN_ERROR)
-        job.retire()
-    except (PluginError, RunError, RuntimeError) as error:
-        refused = isinstance(error, PluginError) and not result.builds
-        result.error = Error.of(error, Status.UNSUPPORTED if refused else Status.RUN_ERROR)
-        job.give_up("failed")
-        if world.size > 1 or not isinstance(error, RunError) or not cast(Backend, builder).is_sound():
-            job.retire()
-    except TrtconformError as error:
-        if error.failure is None:
+        with refusing_exit():
+            result = _through_the_pipeline(case, precision, backend, builder, world, options)
+    except (TrtconformError, RuntimeError) as error:  # another rank has failed, or the GPU did so under the oracle
+        is_broken = isinstance(error, PeerStopped | PluginError | RuntimeError)
+        if not is_broken and cast(TrtconformError, error).failure is None:
             raise
-        result.error = Error.of(error)
-    result.seconds = time.monotonic() - start
-    return result
-
-
-def search_judge(timeout: float | None = None, kind: Callable[..., Judge] = Judge) -> MakeJudge:
-    """What judges in a search for faults."""
-    return functools.partial(kind, searching=True, timeout=timeout)
+        result = CaseResult(rank=world.rank, ranks=world.size, workload=case.name, precision=precision, backend=backend)
+        result = result.replace(error=Error.of(error, Status.RUN_ERROR))
+    _retire_if_broken(result, builder, world)
+    return result.replace(seconds=time.monotonic() - start)
 
 
 def run_on_cpu(case: Case, precision: Precision) -> CaseResult:
-    """How the cpu backend fares, in this process. It rounds as the graph says and does nothing else."""
-    return run_here(case, precision, "cpu", search_judge())
+    """How the cpu backend fares in a search, in this process. It rounds as the graph says and does nothing else."""
+    return run_here(case, precision, "cpu", Options(searching=True))
+
+
+def _through_the_pipeline(
+    case: Case, precision: Precision, backend: str, builder: Builder, world: World, options: Options
+) -> CaseResult:
+    case = in_precision(case, precision)
+    if backend == BUILD_ONLY:
+        return pipeline.run(prepare_to_build(case, precision, world), builder, world, options)
+    runs_on = cast(Backend, builder)
+    shared_gpu = runs_on.enter(world)
+    prepared = prepare(case, precision, world, kernels_by_default=runs_on.watches_by_default)
+    result = pipeline.run(prepared, runs_on, world, options)
+    return result.replace(shared_gpu=True).with_notes(SHARED_GPU) if shared_gpu else result
+
+
+def _retire_if_broken(result: CaseResult, builder: Builder, world: World) -> None:
+    """After some failures a process can run no more engines, and ranks that wait for it have to be told."""
+    error = result.error
+    if error is None:
+        return
+    if error.kind == PeerStopped.__name__:
+        job.retire()
+    elif error.kind in (PluginError.__name__, RunError.__name__) or error.failure == Status.RUN_ERROR:
+        job.give_up("failed")
+        if world.size > 1 or error.kind != RunError.__name__ or not cast(Backend, builder).is_sound():
+            job.retire()

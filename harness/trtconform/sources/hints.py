@@ -23,7 +23,8 @@ class Hints:
         self._path = path
         self._content = parse_json(path)
         try:
-            self._content["dist_collectives"]["nb_rank"]
+            self.ranks = max(2, int(self._content["dist_collectives"]["nb_rank"]))
+            """How many to run on, unless the user says."""
             self._axes = {each["name"]: int(each["seq_len_idx"]) for each in self._content["inputs"]}
             self.outputs = {each["name"]: int(each["seq_len_idx"]) for each in self._content["outputs"]}
             named = [*self._axes, *self.outputs]

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from trtconform._util import resources
-from trtconform._util.toml import suggestion
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
 from trtconform.errors import InputError
@@ -17,13 +16,12 @@ from trtconform.graph import fp32_regions, walk
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
-from trtconform.graph.widen import upcast
-from trtconform.model.precision import Precision
 from trtconform.model.samples import GIVEN, Precomputed, Sample, Step
 from trtconform.parallel.placement import parse_placement
+from trtconform.prepare.prompts import decoding_steps
+from trtconform.prepare.sharding import interface, steps_on
 from trtconform.sources import arrays, memory
 from trtconform.sources.axes import Axes
-from trtconform.sources.decoding import decoding_steps
 from trtconform.sources.generating import Generator
 from trtconform.sources.hints import Hints
 from trtconform.sources.spec import CaseSpec
@@ -40,25 +38,21 @@ class LoadedModel:
             load_plugin(source, spec.folder)
         self.files = files or _files(spec)
         """A case of just the graphs, and of how they relate."""
-        model = self.files.interface
+        model = interface(self.files)
         self.signature = Signature.of(model)
         self.sharded = self.files.ranks > 1
         fp32_regions.marked_nodes(self.files.graph.graph, spec.keep_fp32)
-        for name in spec.tolerances.keys() - self.signature.outputs.keys():
-            raise InputError(
-                f"[tolerances.{name}]: there is no such output. {suggestion(name, self.signature.outputs)}"
-            )
-        self.ranks = (self.files.ranks,) if self.sharded else _ranks(spec)
-        self.hints = Hints(spec.path(spec.hints), model) if spec.hints and not self.sharded else None
-        if max(self.ranks) > 1 and not (self.hints or self.sharded or spec.shard):
-            raise InputError(
-                f"{spec.model} has no collectives, so it has to be sharded for {max(self.ranks)} ranks. Give --shard "
-                "tensor or context for a transformer, or a hints file of Polygraphy's with --hints."
-            )
+        self.hints = Hints(spec.path(spec.hints), model) if spec.hints else None
+        self.ranks = self._ranks()
         self.own_precision = own_precision(self.files.graph)
         self._generator = Generator(model, spec.inputs)
         self.ranges = self._ranges()
-        self._too_large: dict[str, int] = {}
+        if spec.inputs and not self.ranges:
+            raise InputError(
+                "[inputs] says how to generate inputs, and none are generated. Give a profile, or drop it."
+            )
+        self.too_large: dict[str, int] = {}
+        """By name, the bytes that a generated sample would need which is left out for that."""
         self.steps = [*map(Step, self.files.samples), *self._given(), *self._sweep()]
         self._profiles_in_all: Sequence[Profile] = self._profiles()
         if spec.decode:
@@ -71,14 +65,27 @@ class LoadedModel:
 
     @functools.cached_property
     def axes(self) -> Axes:
-        return Axes(self.files.interface)
+        return Axes(interface(self.files))
 
-    def _notes(self, *, widened: bool) -> list[str]:
+    def _ranks(self) -> tuple[int, ...]:
+        spec = self.spec
+        if self.sharded and (self.hints or spec.shard):
+            raise InputError(f"{spec.model} is sharded already. Drop shard and hints, or give the model of one device.")
+        if self.sharded:
+            return (self.files.ranks,)
+        if not (self.hints or spec.shard):
+            if max(spec.ranks, default=1) > 1:
+                raise InputError(
+                    f"{spec.model} has no collectives, so it has to be sharded for {max(spec.ranks)} ranks. Give "
+                    "--shard tensor or context for a transformer, or a hints file of Polygraphy's with --hints."
+                )
+            return (1,)
+        if spec.ranks == (1,):
+            raise InputError(f"sharding by {spec.shard or 'hints'} needs several ranks. Give 2 or more.")
+        return spec.ranks or (self.hints.ranks if self.hints else 2,)
+
+    def _notes(self) -> list[str]:
         notes = self.spec.tokens.limits()[2] if self.spec.tokens else []
-        if widened:
-            notes.append(
-                f"{self.spec.title} is in {self.own_precision}; for other precisions it is widened and retyped"
-            )
         if is_quantized(self.files.graph) and not self.spec.against:
             notes.append(f"{self.spec.title} came quantized; with its float model as --against, you see the cost")
         if not (self.ranges or self.spec.outputs or self.spec.decode) and (fixed := self._fixed_axes()):
@@ -87,14 +94,14 @@ class LoadedModel:
                 f"{self.spec.title}: the engine is not dynamic where its samples do not vary ({sizes}). "
                 "Give a range with --shape or [[profiles]]."
             )
-        for name, size in self._too_large.items():
+        for name, size in self.too_large.items():
             notes.append(f"{self.spec.title}: the sample {name!r} is left out: it would need {size / 2**30:,.1f} GiB")
         return notes + [f"{self.spec.title}: the sample {name!r} is left out" for name in self.spec.skip]
 
     def _fixed_axes(self) -> dict[str, int]:
         """The dynamic axes that have one size in all samples. Faults of dynamic shapes cannot show along them."""
         fixed = {}
-        for value in walk.real_inputs(self.files.interface.graph):
+        for value in walk.real_inputs(interface(self.files).graph):
             name = walk.name_of(value)
             for axis, title in enumerate(walk.axis_names(value)):
                 sizes = {step.sample.inputs[name].shape[axis] for step in self.steps}
@@ -112,7 +119,7 @@ class LoadedModel:
         return [next(self.axes.guesses(self.axes.ranges(each))) for each in spec.profiles or [{}]]
 
     def _memory(self, shapes: Mapping[str, Shape]) -> int:
-        return self.files.ranks * memory.needed(self.files.interface, shapes, builds=not self.spec.outputs)
+        return self.files.ranks * memory.needed(interface(self.files), shapes, builds=not self.spec.outputs)
 
     def _require_memory(self, shapes: Mapping[str, Shape]) -> None:
         subject = f"judging {self.spec.title} at the shapes {', '.join(str(list(each)) for each in shapes.values())}"
@@ -150,10 +157,10 @@ class LoadedModel:
                     f"profile{profile + 1}-{name}" if len(self.ranges) > 1 else name if ranges or axes else "generated"
                 )
                 if not all_fit and self._memory(shapes) > resources.memory():
-                    self._too_large[title] = self._memory(shapes)
+                    self.too_large[name] = self._memory(shapes)
                     continue
                 make = functools.partial(self._generate, shapes, axes, name)
-                # Release 0.1 gave a decoder other samples, so its goldens may not have these.
+                # The oldest goldens of a decoder are of other samples.
                 sample = Sample(title, make, needs_golden=self.spec.goldens and not self.axes.growth)
                 steps[name] = Step(sample, profile, max(rows, default=0), name)
             yield from steps.values()
@@ -188,12 +195,12 @@ class LoadedModel:
                 )
         return [Precomputed(found.values, found.relative_error) for found in sets]
 
-    def case(self, precision: Precision, *, own_goldens: bool = False) -> Case:
-        """The case to run in a precision. With `own_goldens` it names those beside its file, if it has any."""
+    def case(self, ranks: int = 1, *, own_goldens: bool = False) -> Case:
+        """The case to run on so many ranks. With `own_goldens` it names those beside its file, if it has any."""
         spec = self.spec
-        widened = self.own_precision not in (Precision.FP32, precision.compute)
-        if (widened, own_goldens) not in self._cases:
-            case = self.files.replace(
+        lifecycle = spec.lifecycle and (ranks == 1 or 1 not in self.ranks)
+        if (lifecycle, own_goldens) not in self._cases:
+            self._cases[lifecycle, own_goldens] = self.files.replace(
                 steps=self.steps,
                 samples=(),
                 profiles=self._profiles_in_all,
@@ -206,23 +213,16 @@ class LoadedModel:
                 outputs=self.outputs,
                 shard=spec.shard,
                 save_model=spec.save_model and spec.path(spec.save_model),
-                notes=self._notes(widened=widened),
+                notes=self._notes(),
                 layers=spec.layers,
-                lifecycle=spec.lifecycle,
+                lifecycle=lifecycle,
                 max_loss=spec.max_loss,
             )
-            if widened:
-                case = case.replace(source=[upcast(graph) for graph in case.graphs])
-            self._cases[widened, own_goldens] = case
-        return self._cases[widened, own_goldens]
-
-    def steps_on(self, ranks: int) -> list[Step]:
-        """Those that can be split evenly over so many ranks."""
-        return self.case(self.own_precision).steps_on(ranks)
+        return self._cases[lifecycle, own_goldens]
 
     def typical(self, ranks: int) -> Step:
         """The one to time: at the optimal shape, or else the first."""
-        steps = self.steps_on(ranks)
+        steps = steps_on(self.case(ranks), ranks)
         return next((each for each in steps if each.kind == "optimal"), steps[0])
 
 
@@ -230,12 +230,10 @@ def _files(spec: CaseSpec) -> Case:
     def path(rank: int) -> Path:
         return spec.path(spec.model.replace("{rank}", str(rank)))
 
-    if names_function(spec.model):
-        return from_function(spec)
-    first = Case(
-        spec.title,
-        path(0),
+    first = from_function(spec) if names_function(spec.model) else Case(spec.title, path(0))
+    first = first.replace(
         against=spec.against and spec.path(spec.against),
+        dropped_outputs=spec.dropped_outputs,
         placements={name: parse_placement(text) for name, text in spec.placements.items()},
         decode=spec.decode,
         cache=spec.cache,
@@ -249,10 +247,3 @@ def _files(spec: CaseSpec) -> Case:
     if count == 1:  # without collectives, only the files or the user can say
         count = max(spec.ranks, default=0) or next(rank for rank in itertools.count(1) if not path(rank).exists())
     return first if count == 1 else first.replace(source=[path(rank) for rank in range(count)])
-
-
-def _ranks(spec: CaseSpec) -> tuple[int, ...]:
-    """The rank counts for a model of one device."""
-    if spec.shard and spec.ranks == (1,):
-        raise InputError(f"sharding by {spec.shard} needs several ranks. Give 2 or more.")
-    return spec.ranks or ((2,) if spec.shard else (1,))

@@ -17,6 +17,10 @@ from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
 from trtconform.model.precision import Precision
+from trtconform.prepare.refusals import NOTHING_TO_MEASURE
+from trtconform.prepare.saved_models import require_no_overwrite
+from trtconform.prepare.sharding import steps_on
+from trtconform.reference.source_model import float_model_of
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.spec import CaseSpec
@@ -24,15 +28,21 @@ from trtconform.sources.torch_module import names_function
 from trtconform.sources.validation import validate_model
 
 
-def open_case(path: str | os.PathLike[str], precision: Precision, ranks: int) -> Case:
-    """The case of a case file, or of an ONNX model with generated inputs."""
+def open_case(path: str | os.PathLike[str], precision: Precision, ranks: int | None) -> tuple[Case, int]:
+    """The case of a case file, or of an ONNX model with generated inputs; and the rank count to run it on."""
     if os.fspath(path).lower().endswith(".toml"):
         spec = case_file.read(Path(path))
     else:
         spec = CaseSpec(folder=Path.cwd(), model=os.fspath(path), goldens=False)
-    spec = dataclasses.replace(spec, precisions=(precision,), ranks=(ranks,) if ranks > 1 else ())
-    model = open_model(with_hints_beside(spec), choice.resolve("auto") if spec.engine else "cpu", precision_given=True)
-    return model.case(precision, own_goldens=True)
+    if precision not in spec.precisions:
+        spec = dataclasses.replace(spec, precisions=(*spec.precisions, precision), goldens=False)
+    if spec.engine or spec.outputs:
+        spec = dataclasses.replace(spec, precisions=(precision,))
+    if ranks and ranks > 1 and ranks not in spec.ranks:
+        spec = dataclasses.replace(spec, ranks=(ranks,))
+    model = open_model(spec, choice.resolve("auto") if spec.engine else "cpu", precision_given=True)
+    ranks = ranks or max(model.ranks)
+    return model.case(ranks, own_goldens=True), ranks
 
 
 def with_hints_beside(spec: CaseSpec) -> CaseSpec:
@@ -40,8 +50,16 @@ def with_hints_beside(spec: CaseSpec) -> CaseSpec:
     model = spec.path(spec.model)
     for name in (f"{model.stem}.hints.json", "hints.json"):
         if max(spec.ranks, default=1) > 1 and not (spec.hints or spec.shard) and (model.parent / name).is_file():
+            if _is_sharded(spec):
+                break
             return dataclasses.replace(spec, hints=str(model.parent / name))
     return spec
+
+
+def _is_sharded(spec: CaseSpec) -> bool:
+    if names_function(spec.model):
+        return False
+    return "{rank}" in spec.model or Case.of(spec.path(spec.model)).came_sharded
 
 
 def in_own_precision(spec: CaseSpec) -> CaseSpec:
@@ -59,16 +77,14 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
             f"{spec.model} is a plan, and needs the model that it was built from to be judged. "
             f"Run `trtconform check MODEL.onnx --engine {spec.model}`."
         )
+    spec = with_hints_beside(spec)
     shown = None
     if spec.engine:
         spec, shown = _fit_to_engine(spec, backend)
     model = validate_model(spec)
     quantizes = any(precision.quantized for precision in spec.precisions) and not is_quantized(model.files.graph)
-    if spec.max_loss is not None and not (quantizes or model.case(model.own_precision).unquantized):
-        raise InputError(
-            "--max-loss limits what quantizing costs, and there is nothing to measure. Give a quantized model with its "
-            "float model as --against, or a float model with --precision fp8, int8 or int4."
-        )
+    if spec.max_loss is not None and not (quantizes or float_model_of(model.files)):
+        raise InputError(NOTHING_TO_MEASURE)
     if model.outputs:
         shown = _precision_of({name: array.dtype for name, array in model.outputs[0].values.items()})
     if spec.engine or spec.outputs:
@@ -79,7 +95,9 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
     elif blackwell_format(model.files.graph) and not precision_given:
         model = LoadedModel(dataclasses.replace(model.spec, precisions=(model.own_precision,)), model.files)
     for ranks in model.ranks:
-        model.steps_on(ranks)
+        steps_on(model.case(ranks), ranks)
+    for precision in model.spec.precisions:
+        require_no_overwrite(model.case(), precision)
     return model
 
 

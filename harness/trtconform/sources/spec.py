@@ -1,4 +1,4 @@
-"""A case file, as plain data. docs/case-files.md gives its keys."""
+"""A case file, as plain data. docs/reference/case-files.md gives its keys."""
 
 import dataclasses
 import math
@@ -60,6 +60,7 @@ class CaseSpec:
     shard: str | None = None
     hints: str | None = None
     against: str | None = None
+    dropped_outputs: tuple[str, ...] = ()
     max_loss: float | None = None
     plugins: tuple[str, ...] = ()
     samples: tuple[str, ...] = ()
@@ -78,6 +79,12 @@ class CaseSpec:
     placements: Mapping[str, str] = field(default_factory=dict)
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     builder: BuilderSettings = field(default_factory=BuilderSettings)
+
+    def __post_init__(self) -> None:
+        for key in ("model", "hints", "against", "engine", "save_model", "samples", "outputs", "plugins"):
+            value = getattr(self, key)
+            if "" in (value if isinstance(value, tuple) else [value]):
+                raise InputError(f"{key} is empty. Give a path, or leave it out.")
 
     def path(self, text: str) -> Path:
         """The file that `text` names, with slashes or as Windows writes it."""

@@ -5,29 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trtconform._util import progress, tensors
+from trtconform._util import tensors
+from trtconform._util.user_code import refusing_exit
 from trtconform.case import Case
 from trtconform.errors import InputError, TrtconformError
 from trtconform.graph.pytorch import is_module
 from trtconform.graph.signature import Profile, ShapeRange
 from trtconform.model.samples import GIVEN, Sample
 from trtconform.plugins.sources import resolve
+from trtconform.prepare.conversion import exported
 from trtconform.sources.spec import CaseSpec, Ranges
-
-
-def with_export_judged(case: Case) -> Case:
-    """For a module, the case of its graph, which other processes can run without torch. Else the case as it is."""
-    if not is_module(case.source):
-        return case
-    from trtconform.reference.module import judge_export
-
-    verdicts = {}
-    for sample in case.samples:
-        progress.report(f"{case.name}: holding the export to the module on the sample {sample.name}")
-        verdicts[sample.name] = judge_export(case.export, sample.inputs)
-    judged = case.replace(source=case.export.path, export_verdicts=verdicts)
-    vars(judged)["export"] = case.export  # which keeps the file
-    return judged
 
 
 def names_function(model: str) -> bool:
@@ -43,7 +30,8 @@ def from_function(spec: CaseSpec) -> Case:
             f"{spec.model} is no function. Write FILE.py:FUNCTION, for one that returns module and inputs."
         )
     try:
-        returned = function()
+        with refusing_exit():
+            returned = function()
     except TrtconformError:
         raise
     except Exception as error:  # the user's code
@@ -58,8 +46,7 @@ def from_function(spec: CaseSpec) -> Case:
         for name, example in zip(names, examples, strict=True)
     ]
     profiles = [] if spec.decode else [_of_inputs(ranges) for ranges in spec.profiles]
-    against = spec.against and spec.path(spec.against)
-    return Case(spec.title, module, samples, profiles=profiles, against=against, decode=spec.decode, cache=spec.cache)
+    return exported(Case(spec.title, module, samples, profiles=profiles, decode=spec.decode))
 
 
 def _named(module: Any, example: Any, source: str) -> tensors.Tensors:

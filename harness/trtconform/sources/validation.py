@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -20,9 +20,12 @@ from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Signature
 from trtconform.model.precision import Precision
 from trtconform.model.samples import GIVEN, Step
-from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
-from trtconform.reference.oracle.evaluate import Oracle
-from trtconform.reference.oracle.kernels import NodeRefused
+from trtconform.prepare.conversion import widened
+from trtconform.prepare.refusals import refuse_unusable
+from trtconform.prepare.sharding import unrolled
+from trtconform.reference.oracle.dry_run import MetaTensor
+from trtconform.reference.shape_trial import ShapeTrial, describe_shapes, refusal_in
+from trtconform.reference.source_model import source_of
 from trtconform.sources import memory
 from trtconform.sources.generating import ASK
 from trtconform.sources.loaded_model import LoadedModel
@@ -38,59 +41,79 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
     """The result's spec has a range for every axis, and skips the optional samples that the model cannot run."""
     progress.report(f"reading {spec.model}")
     loaded = LoadedModel(spec)
+    refuse_unusable(loaded.case())
     if blackwell_format(loaded.files.graph):  # it is only built
         return loaded
-    original = loaded.case(Precision.FP32).original or loaded.case(Precision.FP32).unquantized
-    model = loaded.case(Precision.FP32).unrolled().graph
+    if spec.profiles or spec.tokens:
+        _refuse_too_large(loaded)
+    model = unrolled(widened(loaded.files, Precision.FP32)).graph
     for step in loaded.steps[:1]:
         _ = step.sample.inputs  # refuses an input that cannot be made up, before the slow steps
     progress.report(f"trying the samples of {spec.title}")
-    problems: list[str] = []
     largest = max((step.sample.inputs for step in loaded.steps), key=lambda inputs: sum(map(np.size, inputs.values())))
     small = bool(random_nodes(model)) or memory.is_small(model, {name: array.shape for name, array in largest.items()})
-    trial = _in_runtime if small else _Large
     with _memory_limit() if small else contextlib.nullcontext():
-        try:
-            engine = trial(model)
-            source = original and trial(original.graph)
-        except BuildError as error:
-            raise InputError(f"{spec.model} cannot be judged: {error}") from None
+        trials = _Trials(loaded, model, _in_runtime if small else ShapeTrial)
+        problems = []
         for candidate in _candidates(loaded):
-            filled: set[str] = set()
-            failures = [(step.kind, problem) for step in candidate.steps if (problem := _try(engine, step, filled))]
-            for step in candidate.steps:
-                if source and not failures and (problem := _try(source, step, set())):
-                    failures.append((step.kind, f"{spec.against}: {problem}"))
-            problems += (fatal := [problem for kind, problem in failures if kind not in _OPTIONAL])
-            if not fatal and (empty := Signature.of(model).outputs.keys() - filled):
-                problems.append(f"output {min(empty)!r} is empty for every sample, so nothing could be judged. {ASK}")
-            elif not fatal:
-                skipped = tuple(dict.fromkeys(kind for kind, _ in failures))
-                if isinstance(engine, Engine):
-                    require_no_effect(model, engine, [step for step in candidate.steps if step.kind not in skipped])
+            problem, skipped = trials.of(candidate)
+            if problem is None:
                 return _with(candidate, skip=(*candidate.spec.skip, *skipped)) if skipped else candidate
+            problems.append(problem)
     raise InputError(problems[0])
+
+
+def _refuse_too_large(loaded: LoadedModel) -> None:
+    """The user has asked for these shapes, so they are not left out."""
+    if loaded.too_large:
+        name, size = max(loaded.too_large.items(), key=lambda entry: entry[1])
+        skips = " ".join(f"--skip {name}" for name in loaded.too_large)
+        raise InputError(
+            f"judging the sample {name!r} of {loaded.spec.title} needs {size / 2**30:,.1f} GiB of memory, and there "
+            f"are {resources.memory() / 2**30:,.1f}. Use smaller shapes, or leave samples out with {skips} (in a case "
+            "file, with skip)."
+        )
+
+
+class _Trials:
+    """Runs samples in the model, and in its source if it has one."""
+
+    def __init__(self, loaded: LoadedModel, model: ir.Model, trial: Callable[[ir.Model], Engine | ShapeTrial]) -> None:
+        source = source_of(loaded.files)
+        self._model = model
+        self._spec = loaded.spec
+        self._owes_shapes = not loaded.sharded
+        try:
+            self._ours = trial(model)
+            self._theirs = source and trial(source.case.graph)
+        except BuildError as error:
+            raise InputError(f"{loaded.spec.model} cannot be judged: {error}") from None
+
+    def of(self, candidate: LoadedModel) -> tuple[str | None, list[str]]:
+        """Why these shapes cannot be judged, if they cannot; and the optional samples that have to be left out.
+
+        A sample that the source runs and the model does not is kept: the model fails on it.
+        """
+        filled: set[str] = set()
+        skipped = []
+        for step in candidate.steps:
+            problem = _try(self._ours, step, filled)
+            if self._theirs and (problem is None or self._owes_shapes):
+                theirs = _try(self._theirs, step, filled if problem else set())
+                problem = theirs and (problem or f"{self._spec.against}: {theirs}")
+            if problem and step.kind not in _OPTIONAL:
+                return problem, []
+            if problem:
+                skipped.append(step.kind)
+        if empty := Signature.of(self._model).outputs.keys() - filled:
+            return f"output {min(empty)!r} is empty for every sample, so nothing could be judged. {ASK}", []
+        if isinstance(self._ours, Engine):
+            require_no_effect(self._model, self._ours, [step for step in candidate.steps if step.kind not in skipped])
+        return None, list(dict.fromkeys(skipped))
 
 
 def _in_runtime(model: ir.Model) -> Engine:
     return open_engine(model, Precision.FP32)
-
-
-class _Large:
-    """Tries inputs in a dry run or, where shapes depend on values, in the oracle."""
-
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
-        self._oracle: Oracle | None = None
-
-    def run(self, inputs: tensors.Tensors) -> tensors.Tensors:
-        run = DryRun(self._model)
-        try:
-            shapes = run.shapes(run.signature.conform(inputs))
-        except NeedsValues:
-            self._oracle = self._oracle or Oracle(self._model)
-            return self._oracle.evaluate(inputs).values
-        return {name: MetaTensor(shapes[name], port.dtype) for name, port in run.signature.outputs.items()}
 
 
 def _with(loaded: LoadedModel, **changes: object) -> LoadedModel:
@@ -110,13 +133,11 @@ def _candidates(loaded: LoadedModel) -> Iterator[LoadedModel]:
             yield _with(loaded, profiles=tuple({name: list(span) for name, span in each.items()} for each in profiles))
 
 
-def _try(trial: Engine | _Large, step: Step, filled: set[str]) -> str | None:
+def _try(trial: Engine | ShapeTrial, step: Step, filled: set[str]) -> str | None:
     """What is wrong with a step, if anything. The outputs that it gives values are added to `filled`."""
     inputs = step.sample.inputs
     given = step.kind == GIVEN
-    what = f"the {'inputs' if given else 'generated inputs'} {step.sample.name!r}, of shapes " + ", ".join(
-        f"{name} {list(array.shape)}" for name, array in inputs.items()
-    )
+    what = f"the {'inputs' if given else 'generated inputs'} {step.sample.name!r}, of shapes {describe_shapes(inputs)}"
     try:
         outputs = trial.run(inputs)
     except InputError as error:
@@ -124,15 +145,8 @@ def _try(trial: Engine | _Large, step: Step, filled: set[str]) -> str | None:
     except (RunError, BuildError, MemoryError) as error:
         if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
             raise InputError(f"{what}, need more memory than there is. Use smaller shapes.") from None
-        cause = str(error).rpartition("Status Message: ")[2].partition("\n")[0]
-        node = re.search(r"while running (\w+) node\. Name:'(.*?)'", str(error))
-        where = f"node {node[2]!r} ({node[1]}): " if node else ""
-        if isinstance(error, NodeRefused):
-            where = f"{error.node}: "
-            cause = error.reason.rpartition("Status Message: ")[2].partition("\n")[0]
         remedy = "Correct them." if given else f"Set sizes with --shape or [[profiles]]. {ASK}"
-        cause = re.sub(r"^/\S+:\d+ .*?\) (?=\w)(.*was false\. )?", "", cause)
-        return f"the model cannot run {what}: {where}{cause:.300}. {remedy}"
+        return f"the model cannot run {what}: {refusal_in(error)}. {remedy}"
     filled.update(name for name, output in outputs.items() if output.size)
     for name, output in outputs.items():
         if (

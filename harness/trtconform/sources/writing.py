@@ -11,7 +11,7 @@ from trtconform.sources.spec import FORMAT, CaseSpec
 _HEADER = "# A trtconform case: pytest runs this file. After changing it, run `pytest --update-golden`.\n"
 _REMARKS = {
     "keep_fp32": '"auto", or node names, operator types and module paths, with wildcards',
-    "skip": "the model itself cannot run these",
+    "skip": "the model cannot run these, or they need too much memory",
 }
 
 

@@ -1,4 +1,4 @@
-"""Files of expected failures. docs/known-issues.md gives their keys."""
+"""Files of expected failures. docs/reference/known-issues.md gives their keys."""
 
 import functools
 import re
@@ -12,6 +12,7 @@ from pydantic import AfterValidator
 
 from trtconform._util import toml
 from trtconform._util.parsing import MOST_RANKS
+from trtconform.model.checklist import Subject, describe
 from trtconform.model.precision import ALL_PRECISIONS, Precision
 from trtconform.model.result import BUILD_ONLY
 from trtconform.status import Status
@@ -24,6 +25,8 @@ KINDS = (*(str(status) for status in Status if status.failed), OTHER)
 NO_GPU = "none"
 _FLAVORS = ("TensorRT", "TensorRT-RTX")
 _WHILE_BUILDING = {Status.UNSUPPORTED, Status.BUILD_ERROR, Status.CRASHED, Status.TIMED_OUT, OTHER}
+_NAMED_SUBJECTS = (Subject.EXPORT, Subject.SOURCE, Subject.FLOAT_MODEL, Subject.SHARDING, Subject.LIFECYCLE)
+"""Their failures are wrong values too, and an issue about an engine's outputs does not cover them."""
 _SCOPES = re.compile(rf"{'|'.join(ALL_PRECISIONS)}|\d+ranks?")
 
 
@@ -76,6 +79,7 @@ class Issue(Scope):
     reason: str
     link: str = ""
     message: str = ""
+    subjects: tuple[str, ...] = ()
     precisions: tuple[Precision, ...] = ()
     ranks: tuple[int, ...] = ()
     measured: tuple[Scope, ...] = ()
@@ -110,9 +114,13 @@ class Issue(Scope):
             if pattern in test or ("*" in pattern and any(map(_compiled(pattern).fullmatch, test)))
         ]
 
-    def explains(self, kind: str, text: str) -> bool:
-        """Whether a failure of this kind and with this text is the expected one."""
-        return kind in self.failure and self.message in text
+    def explains(self, failure: "Failure") -> bool:
+        """Whether a failure is the expected one. One that is not the engine's own needs its subject, or its text."""
+        if self.subjects:
+            is_its_item = failure.subject in (*self.subjects, None)
+        else:
+            is_its_item = bool(self.message) or failure.subject not in _NAMED_SUBJECTS
+        return is_its_item and failure.kind in self.failure and self.message in failure.text
 
 
 @dataclass(frozen=True)
@@ -121,26 +129,34 @@ class Failure:
 
     kind: str
     text: str
+    subject: str | None = None
+    """That of its item. None for the test's own ending."""
     place: str = ""
-    """The output and the sample, for a check."""
+    """The item and the sample, for a check."""
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.place}" if self.place else self.kind
 
 
 def failures(record: dict[str, Any], ending: str, text: str) -> list[Failure]:
-    """Each check that failed in a test, and its `ending` with its `text`, unless that only sums those up."""
-    wrong = [check for check in record.get("checks", ()) if not check["passed"] and check.get("message")]
+    """Each check that did not pass in a test, and its `ending` with its `text`, unless that only sums those up.
+
+    A wrong kernel and the wrong outputs of the same run are one failure.
+    """
+    checks = [check for check in record.get("checks", ()) if not check["passed"] and check.get("message")]
+    kernels = {check["sample"]: check["message"] for check in checks if check["subject"] == Subject.KERNELS}
+    with_wrong_outputs = {check["sample"] for check in checks if check["subject"] == Subject.OUTPUT}
     found = []
-    for check in wrong if ending != Status.PASSED else ():
-        # An issue's message may also quote the words before an output's own, which name the case and the sample.
-        headings = [
-            f"{record['workload']} {check['sample']} in {record['precision']}, against the {check['against']}: "
-        ]
-        if check["sample"] == wrong[0]["sample"] and wrong[0]["message"] in text:
-            headings.append(text.partition(wrong[0]["message"])[0])
-        own = "\n".join(heading + check["message"] for heading in headings)
-        found.append(Failure(check["failure"], own, f"output {check['output']!r} of the sample {check['sample']}"))
+    for check in checks if ending != Status.PASSED else ():
+        subject, sample = check["subject"], check["sample"]
+        if subject == Subject.KERNELS and sample in with_wrong_outputs:
+            continue
+        lines = [f"{record['workload']} {sample} in {record['precision']}: {check['message']}"]
+        if subject == Subject.OUTPUT and sample in kernels:
+            lines.append(kernels[sample])
+        place = describe(subject, check["output"], "") + (f" of the sample {sample}" if sample else "")
+        kind = check["failure"] if check["failure"] in KINDS else OTHER
+        found.append(Failure(kind, text if subject == Subject.ENGINE else "\n".join(lines), subject, place))
     if all(failure.kind != ending for failure in found):
         found.append(Failure(ending, text))
     return found
@@ -187,6 +203,7 @@ def _versions(text: str) -> str:
 
 _RULES = {
     "failure": toml.one_of(KINDS),
+    "subjects": toml.one_of([str(subject) for subject in Subject]),
     "reason": AfterValidator(lambda text: " ".join(text.split())),
     "tensorrt": toml.one_of([*_FLAVORS, ""]),
     "versions": AfterValidator(_versions),

@@ -19,6 +19,7 @@ from trtconform.model.precision import Precision
 from trtconform.model.samples import Sample
 from trtconform.reference.goldens import manifest
 from trtconform.reference.goldens.manifest import Json
+from trtconform.reference.source_model import original_of
 
 _RESTORE = "Restore it from version control, or write it again with --update-golden."
 
@@ -39,7 +40,8 @@ class GoldenFile:
     def _made_from(self) -> Json:
         case = self.case
         made_from = {"graph": case.digest, "keep_fp32": sorted(case.keep_fp32), "inputs": self.sample.digest}
-        return made_from | {"against": case.original.digest} if case.original else made_from
+        original = original_of(case)
+        return made_from | {"against": original.digest} if original else made_from
 
     def load(self, *, even_if_stale: bool = False) -> Expectation:
         """What the golden expects. Raises a `GoldenError` if it is missing, damaged or stale."""

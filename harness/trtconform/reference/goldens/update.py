@@ -65,7 +65,7 @@ def _difference(old: Expectation, new: Expectation) -> str | None:
 
 
 def _gains_rules(was: ExpectedOutput, now: ExpectedOutput) -> bool:
-    """A golden of release 0.1 knows neither small values nor decisions that may tip."""
+    """Whether a stored golden lacks the budget of small values, or the outcomes of near ties."""
     small = was.budget and now.budget and now.budget.small and not was.budget.small
     return bool(small or (now.records and not was.records) or (now.alternatives and not was.alternatives))
 

@@ -71,7 +71,7 @@ class Trial:
 def _without_tensors(result: CaseResult) -> CaseResult:
     """A hunt keeps thousands of results."""
     evidence = result.evidence and replace(result.evidence, outputs={}, expected={})
-    return replace(result, evidence=evidence, checks=result.checks[:1])
+    return replace(result, evidence=evidence, checks=() if result.error else result.checks)
 
 
 def is_fault(result: CaseResult, precision: Precision) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from trtconform.reporting import evidence, kernel_views, loss_views, operators
+from trtconform.model.checklist import OF_VALUES, Subject, describe
+from trtconform.reporting import evidence, loss_views, operators
 from trtconform.reporting.results import Json
 
 _LEAST_LOST_HEADROOM = 0.1
@@ -10,7 +11,7 @@ _MOST_NAMES = 5
 _LOSS_GROWTH = 1.1
 _LEAST_LOSS = 1e-6
 _ALL_OUTPUTS = (None, "all")
-"""The sample and output of the one check that release 0.1 recorded for a passing ``conforms``."""
+"""The sample and output of the one check that stands for all outputs of a passing ``conforms``."""
 
 
 def lost_coverage(before: Json, after: Json) -> Iterator[str]:
@@ -18,7 +19,10 @@ def lost_coverage(before: Json, after: Json) -> Iterator[str]:
     old = {(check["sample"], check["output"]) for check in evidence.judged(before)}
     # A file without ``judged`` lists empty outputs like any other, so the candidate's are counted too.
     comparable = all("judged" in check for check in before["checks"])
-    new = {(check["sample"], check["output"]) for check in (evidence.judged(after) if comparable else after["checks"])}
+    new = {
+        (check["sample"], check["output"])
+        for check in (evidence.judged(after) if comparable else evidence.of_values(after))
+    }
     if old and not evidence.judged(after):
         yield "no longer judges any output"
     elif lost := old - new - {_ALL_OUTPUTS}:
@@ -29,24 +33,17 @@ def lost_coverage(before: Json, after: Json) -> Iterator[str]:
             yield f"judges {_named('output', outputs)} in fewer samples, or in none"
 
 
-def lost_layers(before: Json, after: Json) -> Iterator[str]:
-    """Whether the engine is still judged kernel by kernel, if it was."""
-    if kernel_views.judged(before) and not kernel_views.judged(after):
-        yield "is no longer judged kernel by kernel"
-
-
 def grown_loss(before: Json, after: Json) -> Iterator[str]:
     """Whether quantizing costs more than it did. No engine has a part in that, so any two backends compare."""
     old = loss_views.of(before)
     new = loss_views.of(after)
-    if old and not new:
-        yield "no longer shows what quantizing cost. Give its float model with --against, or accept that."
     if not (old and new):
         return
     was = {output.output: output for output in old.outputs}
     for now in (output for output in new.outputs if output.output in was):
         then = was[now.output]
         figures = {"relative error": (then.error, now.error), "KL divergence": (then.kl, now.kl)}
+        figures["relative error apart from its largest values"] = (then.hidden, now.hidden)
         if now.error is None and then.top1 is not None and now.top1 is not None:
             figures = {"share of differing values": (1 - then.top1, 1 - now.top1)}
         for figure, (first, second) in figures.items():
@@ -57,13 +54,23 @@ def grown_loss(before: Json, after: Json) -> Iterator[str]:
 
 
 def newly_wrong(before: Json, after: Json) -> str | None:
-    """For a test that has failed checks on both sides, the outputs that were right in the baseline.
+    """For a test that has failed checks on both sides, the items that were right in the baseline.
 
     A file without ``failure`` ends at a test's first wrong sample, and so does not say which were right.
     """
-    old = {check["output"] for check in before.get("checks", ()) if check.get("failure")}
-    new = {check["output"] for check in after["checks"] if not check["passed"]}
-    return _named("output", new - old) if old and new - old else None
+    old = {_item_of(check) for check in before.get("checks", ()) if check.get("failure")}
+    new = {_item_of(check) for check in after["checks"] if not check["passed"]}
+    if any(subject in OF_VALUES for subject, _ in old):  # wrong outputs have had wrong kernels all along
+        new.discard((Subject.KERNELS, ""))
+    if not (old and new - old):
+        return None
+    outputs = {name for subject, name in new - old if subject == Subject.OUTPUT}
+    others = [describe(subject, name, "") for subject, name in sorted(new - old) if subject != Subject.OUTPUT]
+    return ", ".join([_named("output", outputs), *others] if outputs else others)
+
+
+def _item_of(check: Json) -> tuple[str, str]:
+    return check["subject"], "" if check["subject"] in (Subject.KERNELS, Subject.SHARDING) else check["output"]
 
 
 def _named(kind: str, names: set[str]) -> str:
@@ -138,11 +145,15 @@ def in_another_measure(before: Json, after: Json) -> bool:
 
 
 def _headrooms(test: Json) -> dict[tuple[str, ...], float]:
-    """The least among the ranks, by output, sample, what it is held against, and the version of the measure."""
+    """The least among the ranks, by output, sample, subject, and the version of the measure."""
     ordered = sorted(
         (check for check in evidence.judged(test) if check["passed"]), key=lambda check: -check["headroom"]
     )
     return {
-        (check["output"], check["sample"], check["against"], check.get("measure", 1)): check["headroom"]
+        (check["output"], check["sample"], _subject(check), check.get("measure", 1)): check["headroom"]
         for check in ordered
     }
+
+
+def _subject(check: Json) -> str:
+    return check["against"] if check["subject"] == Subject.AGREEMENT else check["subject"]

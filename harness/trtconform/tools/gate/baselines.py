@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from trtconform._util.files import file_name, write_atomically
 from trtconform._util.plurals import plural
@@ -33,8 +34,22 @@ def runs_of(content: Json) -> list[Json]:
     return [content, *content.get("earlier", ())]
 
 
-def accept(runs: Sequence[Json], folder: Path, *, add: bool = False, force: bool = False) -> tuple[Path, int]:
-    """The last run becomes the baseline. The others, and with `add` the pinned ones, are kept as repeats of it."""
+class Accepted(NamedTuple):
+    """What `accept` wrote."""
+
+    path: Path
+    runs: int
+    kept: int
+    """How many tests stay as they were pinned."""
+
+
+def accept(
+    runs: Sequence[Json], folder: Path, *, add: bool = False, force: bool = False, replace: bool = False
+) -> Accepted:
+    """The last run becomes the baseline. The others, and with `add` the pinned ones, are kept as repeats of it.
+
+    A pinned test of which the run shows less stays as it is, unless the run is to `replace` the baseline.
+    """
     path = path_for(folder, runs[-1]["environment"])
     for run in runs:
         failures = sum(test["outcome"] in results.FAILURES for test in run["tests"])
@@ -46,15 +61,39 @@ def accept(runs: Sequence[Json], folder: Path, *, add: bool = False, force: bool
             )
         if failures and not force:
             raise InputError(f"the run has {plural(failures, 'failure')}. Fix them, or pass --force.")
-    pinned = runs_of(results.read(path)) if add and path.exists() else []
-    newest, *others = [*reversed(runs), *pinned]
+    pinned = runs_of(results.read(path)) if path.exists() and (add or not replace) else []
+    newest, *others = [*reversed(runs), *(pinned if add else [])]
     if any(run["environment"] != newest["environment"] for run in others):
         raise InputError("the runs have different hardware or versions, so they are no repeats. Accept only one.")
-    distinct = {json.dumps(times): times for times in map(_times, (newest, *others))}
-    earlier = list(distinct.values())[1:MOST_RUNS]
-    content = {name: value for name, value in newest.items() if name != "gate"} | {"earlier": earlier}
-    write_atomically(path, results.encode(content))
-    return path, 1 + len(earlier)
+    kept = {} if replace or not pinned else _left_out(pinned[0], newest)
+    tests = [test for test in newest["tests"] if test["id"] not in kept]
+    content = {name: value for name, value in newest.items() if name != "gate"} | {"tests": [*tests, *kept.values()]}
+    repeats = {json.dumps(times): times for times in map(_times, others) if times != _times(newest)}
+    earlier = [_without(times, kept) for times in list(repeats.values())[: MOST_RUNS - 1]]
+    count = 1 + len(earlier)
+    for run in pinned[1:]:
+        earlier.append(_times(run | {"tests": [test for test in run["tests"] if test["id"] in kept]}))
+    write_atomically(path, results.encode(content | {"earlier": [times for times in earlier if times["tests"]]}))
+    return Accepted(path, count, len(kept))
+
+
+def _left_out(pinned: Json, run: Json) -> dict[str, Json]:
+    """By id, the pinned tests that a run lacks, has skipped, or has passed without the timing that they have."""
+    new = {test["id"]: test for test in run["tests"]}
+
+    def shows_less(old: Json) -> bool:
+        test = new.get(old["id"])
+        if test is None:
+            return True
+        if test["outcome"] == "skipped":
+            return old["outcome"] != "skipped" and not results.result_of(test)
+        return test["outcome"] == "passed" and bool(old["timing"]) and not test["timing"]
+
+    return {old["id"]: old for old in pinned["tests"] if shows_less(old)}
+
+
+def _without(times: Json, ids: Collection[str]) -> Json:
+    return times | {"tests": [test for test in times["tests"] if test["id"] not in ids]}
 
 
 def _times(run: Json) -> Json:

@@ -14,7 +14,7 @@ from trtconform.reporting import digest, evidence, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
 from trtconform.status import Status
-from trtconform.tools.gate import accuracy, baselines, latency
+from trtconform.tools.gate import accuracy, baselines, checklists, latency
 from trtconform.tools.timing import kernels
 from trtconform.tools.timing.statistics import LEAST_ROUNDS
 
@@ -92,9 +92,9 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
             continue
         losses = [*accuracy.lost_coverage(before, after), *accuracy.wider_tolerances(before, after)]
         losses += accuracy.grown_loss(before, after)
+        losses += checklists.weaker(before, after, same_backend=same_backend)
         if same_backend:
             losses += accuracy.lost_headroom(before, after, thresholds.headroom)
-            losses += accuracy.lost_layers(before, after)
             if accuracy.in_another_measure(before, after):
                 findings.append(Finding(NOTE, None, _OLD_MEASURE))
         findings += [Finding(FAILED, name, loss) for loss in losses]
@@ -150,7 +150,7 @@ def _failures(candidates: Sequence[Json], old: Json | None = None) -> Iterator[F
 def _outcome(name: str, before: Json, after: Json | None, *, same_backend: bool) -> Iterator[Finding]:
     if after is None:
         if before["outcome"] != "skipped":
-            yield Finding(FAILED, name, "has gone missing")
+            yield Finding(FAILED, name, "has gone missing. If that is on purpose, run `trtconform accept --replace`.")
     elif before["outcome"] not in _PASSES:
         if after["outcome"] in _PASSES:
             yield Finding(NOTE, name, f"now passes, and was {before['outcome']}")

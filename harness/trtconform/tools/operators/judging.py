@@ -1,8 +1,9 @@
 """Whether the outputs of a node test are right."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +21,15 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.partition import is_random
 from trtconform.graph.retype import own_precision, retype
 from trtconform.graph.signature import Signature
+from trtconform.judging.context import Context
+from trtconform.judging.evidence import evidence_of
+from trtconform.judging.outputs import Judged, checks_of
+from trtconform.model.checklist import Check, Subject
 from trtconform.model.precision import Precision
-from trtconform.model.samples import Sample
+from trtconform.model.recording import Run
 from trtconform.model.summation import Summation
 from trtconform.reference.expectation import expect
 from trtconform.reference.oracle.evaluate import Evaluation, evaluate
-from trtconform.runner.evidence import evidence_of
-from trtconform.runner.judge import Judge
 from trtconform.status import Status
 from trtconform.tools.operators import forms
 from trtconform.tools.operators.node_tests import NodeTest
@@ -36,38 +39,40 @@ ONNX = "ONNX"
 """What a check is against when ONNX's own expected outputs decide it."""
 
 
-class WrongType(TrtconformError):
-    """TensorRT computes an output in another type than the test's."""
-
-    failure = Status.UNSUPPORTED
-
-
 class _Found(NamedTuple):
     verdict: Verdict
     expectation: Expectation
     against: str = "oracle"
 
 
-@dataclass(repr=False, kw_only=True)
-class NodeTestJudge(Judge):
-    """In its own types a test passes by ONNX's tolerance or, as that ignores cancellation, by the error budget.
+@dataclass(frozen=True)
+class NodeTestJudge:
+    """The `JudgeRun` of a node test.
 
-    Retyped, it has only the budget.
+    In its own types a test passes by ONNX's tolerance or, as that ignores cancellation, by the error budget. Retyped,
+    it has only the budget.
     """
 
     test: NodeTest
     constants: tuple[str, ...]
+    precision: Precision
 
-    def check(self, case: Case, sample: Sample, outputs: Tensors, **_: Any) -> Verdict:
-        for name, declared in Signature.of(retype(case.graph, self.precision).graph).outputs.items():
+    def __call__(self, context: Context, run: Run, kernels: object) -> Iterator[Check]:
+        prepared = context.prepared
+        sample = prepared.steps[run.position].sample.name
+        outputs = run.outputs
+        for name, declared in Signature.of(retype(prepared.case.graph, self.precision).graph).outputs.items():
             if outputs[name].dtype != declared.dtype:
-                raise WrongType(f"TensorRT gives {name!r} as {outputs[name].dtype}, not {declared.dtype}")
+                problem = f"TensorRT gives {name!r} as {outputs[name].dtype}, not {declared.dtype}"
+                yield Check.on(Subject.OUTPUT, name, problem=problem, failure=Status.UNSUPPORTED, sample=sample)
+                return
         if _draws_at_random(self.test):
             raise NotJudged("its outputs are random")
         found = self._assess(outputs)
         # Where an operator's result is empty or NaN, that is what its test is about.
         verdict = Verdict(tuple(replace(output, vacuous=None) for output in found.verdict.outputs))
-        return self._conclude(case, sample, found.against, verdict, outputs, found.expectation)
+        judged = Judged(verdict, outputs, found.expectation.outputs, found.against)
+        yield from checks_of(context, judged, Subject.OUTPUT, sample)
 
     def _assess(self, outputs: Tensors) -> _Found:
         by_onnx = None if forms.is_retyped(self.precision) else _by_onnx(self.test, self.precision, outputs)

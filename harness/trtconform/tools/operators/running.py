@@ -1,20 +1,20 @@
 """Running one node test."""
 
-import functools
-
 from trtconform.backends.base import BuildOptions
 from trtconform.case import Case
 from trtconform.errors import BuildError, InputError, NeedsGpu
 from trtconform.graph.loading import load_graph
+from trtconform.model.checklist import Subject
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Error
 from trtconform.model.settings import BuilderSettings
+from trtconform.prepare.converted import ConvertedCase
 from trtconform.processes.executor import WorkerLost
 from trtconform.runner import worker
 from trtconform.runner.run import Runner
 from trtconform.status import Status
 from trtconform.tools.operators import forms
-from trtconform.tools.operators.judging import NodeTestJudge, WrongType
+from trtconform.tools.operators.judging import NodeTestJudge
 from trtconform.tools.operators.node_tests import NodeTest
 from trtconform.tools.triage.symptoms import reason
 
@@ -29,14 +29,19 @@ def run(
         return None, _without_data(runner, test, precision, timeout)
     refusals: dict[str, str] = {}
     for constants in forms.constant_choices(test.data()[0]):
-        case = forms.as_case(test, precision, constants).replace(builder=BuilderSettings(workspace=workspace))
-        judge = functools.partial(NodeTestJudge, test=test, constants=constants)
-        result = runner.run(case, precision, timeout=timeout, judge=judge)
-        if result.status not in _REFUSALS or (result.error and result.error.kind == WrongType.__name__):
+        case = as_written(test, precision, constants).replace(builder=BuilderSettings(workspace=workspace))
+        result = runner.run(case, precision, timeout=timeout, judge_run=NodeTestJudge(test, constants, precision))
+        has_run = any(check.subject == Subject.OUTPUT for check in result.checks)
+        if result.status not in _REFUSALS or has_run:
             return case, result
         condition = f"with {', '.join(constants)} constant: " if constants else ""
         refusals.setdefault(reason(result.message), f"{condition}{reason(result.message)}")
     return case, CaseResult.ended(Status.UNSUPPORTED, "; ".join(refusals.values()))
+
+
+def as_written(test: NodeTest, precision: Precision, constants: tuple[str, ...] = ()) -> Case:
+    """A node test as a case that the pipeline does not widen: in fp32 it keeps its own types."""
+    return ConvertedCase.made_from(forms.as_case(test, precision, constants), precision=precision)
 
 
 def _without_data(runner: Runner, test: NodeTest, precision: Precision, timeout: float) -> CaseResult:

@@ -16,7 +16,7 @@ from trtconform.model.precision import Precision
 from trtconform.processes.executor import Executor, WorkerLost
 from trtconform.processes.world import World
 from trtconform.reporting.environment import describe
-from trtconform.runner.build import build_plan
+from trtconform.runner.builders import plan_for
 from trtconform.tools.timing.latency import warm
 
 _WARM_UP_SECONDS = 0.2
@@ -47,7 +47,7 @@ class Local:
             load_plugin(source)
         self._plan: Plan
         if isinstance(entry.source, Case):
-            built = build_plan(self._backend, entry.source, entry.precision, World())
+            built = plan_for(self._backend, entry.source, entry.precision)
             self._plan = built.plan
             self._signature = built.signature
         else:

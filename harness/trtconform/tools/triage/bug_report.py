@@ -24,6 +24,8 @@ from trtconform.graph.signature import Signature, profile_for
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Evidence
 from trtconform.plugins import catalog
+from trtconform.prepare.profiles import profiles_of, value_ranges
+from trtconform.prepare.sharding import steps_on, unrolled
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
@@ -68,16 +70,16 @@ def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def _passing(control: Control, backend: str) -> CaseResult:
-    steps = control.case.steps_on()
+    steps = steps_on(control.case)
     result = CaseResult(failed_step=len(steps) - 1)
     if backend == "tensorrt":
-        exact = evaluate(control.case.unrolled().graph, steps[-1].sample.inputs).values
-        result.evidence = Evidence({}, exact, wrong=(), headroom=1.0, deviation=0.0)
+        exact = evaluate(unrolled(control.case).graph, steps[-1].sample.inputs).values
+        return result.replace(evidence=Evidence({}, exact, wrong=(), headroom=1.0, deviation=0.0))
     return result
 
 
 def _baseline(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
-    """Dithered, as in the budget: a sound engine does not compute a quantized graph exactly."""
+    """Dithered, as in the budget: a correct engine does not compute a quantized graph exactly."""
     try:
         typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
         return open_engine(typed, precision, dithered=True).run(inputs)
@@ -98,7 +100,7 @@ def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, ba
     typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
     saving.save(typed, folder / "model.onnx")
     shutil.copy(SCRIPT, folder)
-    steps = case.steps_on()[: result.failed_step + 1]  # the fault may need the context's history
+    steps = steps_on(case)[: result.failed_step + 1]  # the fault may need the context's history
     *earlier, inputs = (Signature.of(typed).conform(step.sample.inputs) for step in steps)
     _save(folder / "inputs.npz", inputs)
     for index, arrays in enumerate(earlier):
@@ -107,7 +109,7 @@ def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, ba
     limits: dict[str, float | None] = {}
     if evidence := result.evidence:
         expected = evidence.expected
-        baseline = _baseline(case.unrolled(), precision, inputs) or expected
+        baseline = _baseline(unrolled(case), precision, inputs) or expected
         _save(folder / "expected.npz", expected)
         if result.failed:
             _save(folder / "actual.npz", {name: evidence.outputs[name] for name in expected})
@@ -122,13 +124,11 @@ def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, ba
         "module": machine.tensorrt_module(),
         "inputs": list(inputs),
         "earlier": len(earlier),
-        "profile_of_each_run": [profile_for(case.shape_profiles(), step.sample.inputs, step.profile) for step in steps],
+        "profile_of_each_run": [profile_for(profiles_of(case), step.sample.inputs, step.profile) for step in steps],
         "limits": limits,
         "ranks": case.ranks,
-        "profiles": [
-            {name: dataclasses.astuple(span) for name, span in each.items()} for each in case.shape_profiles()
-        ],
-        "values": case.value_ranges(),
+        "profiles": [{name: dataclasses.astuple(span) for name, span in each.items()} for each in profiles_of(case)],
+        "values": value_ranges(case),
         "tf32": precision == Precision.TF32,
         "builder": dataclasses.asdict(case.builder),
         "runs": backend == "tensorrt",

@@ -4,10 +4,10 @@ import functools
 
 from trtconform.case import Case
 from trtconform.model.precision import Precision
+from trtconform.prepare.profiles import profiles_of
+from trtconform.prepare.sharding import steps_on
 from trtconform.runner.fp32_search import fewest_nodes, keeping
 from trtconform.runner.worker import run_on_cpu
-
-__all__ = ["keeping", "nodes_to_keep"]
 
 
 def nodes_to_keep(case: Case, precision: Precision, deadline: float) -> list[str] | None:
@@ -19,10 +19,10 @@ def nodes_to_keep(case: Case, precision: Precision, deadline: float) -> list[str
     kept: list[str] | None = []
     hard = []
     while kept is not None and not (result := run_on_cpu(keeping(case, kept), precision)).passed:
-        if (step := case.steps_on()[result.failed_step]) in hard:
+        if (step := steps_on(case)[result.failed_step]) in hard:
             return None
         hard.append(step)
-        kept = fewest_nodes(case.replace(samples=(), steps=hard, profiles=case.shape_profiles()), passes, deadline)
+        kept = fewest_nodes(case.replace(samples=(), steps=hard, profiles=profiles_of(case)), passes, deadline)
     return kept
 
 

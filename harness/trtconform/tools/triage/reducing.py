@@ -7,6 +7,8 @@ from trtconform._util.shrinking import Map, shrink
 from trtconform.case import Case
 from trtconform.errors import TrtconformError
 from trtconform.model.result import CaseResult
+from trtconform.prepare.converted import ON_ONE_DEVICE, WITHOUT_SOURCE, trial_of
+from trtconform.prepare.sharding import steps_on
 from trtconform.tools.triage.subgraphs import Subgraphs
 from trtconform.tools.triage.symptoms import symptom
 
@@ -40,13 +42,16 @@ def reduce(
     wrong = failure.layers and failure.layers.first_wrong
     named = wrong.nodes if wrong else ()
     found: dict[tuple[int, ...], tuple[Case, CaseResult]] = {}
-    steps = case.steps_on()
+    plain = trial_of(
+        case, **WITHOUT_SOURCE, **ON_ONE_DEVICE, layers=False, decode=0, cache={}, lifecycle=case.lifecycle
+    )
+    steps = steps_on(case)
     choices = [[steps[failure.failed_step]]]
     if len(steps) > 1:
         choices.append(steps)
     for chosen in choices:
         try:
-            subgraphs = Subgraphs(case.replace(layers=False), chosen)
+            subgraphs = Subgraphs(plain, chosen)
         except TrtconformError:
             break
 

@@ -148,9 +148,7 @@ class Subgraphs:
             profiles=profiles,
             keep_fp32=kept,
             tolerances={name: tolerance for name, tolerance in self._case.tolerances.items() if name in returned},
-            sharding=None,
             reference=None,
-            against=None,
         )
 
     def _profiles(self, samples: Mapping[Sample, Sample]) -> list[Profile]:

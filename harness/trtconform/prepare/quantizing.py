@@ -4,9 +4,10 @@ import contextlib
 import glob
 import logging
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +23,7 @@ from trtconform.graph.signature import Signature
 from trtconform.graph.widen import upcast
 from trtconform.model.precision import Precision
 from trtconform.plugins import catalog
+from trtconform.prepare.converted import ConvertedCase
 
 _GIVE_QUANTIZED = "Give a model that is quantized already."
 _LARGE = 1 << 14
@@ -32,41 +34,37 @@ _SYMMETRIC_OPERANDS = {
     "QuantizeBias": False,
     "OpTypesToExcludeOutputQuantization": list(qdq.PRODUCTS),
 }
-_known: WeakKeyDictionary[Case, dict[Precision, Case]] = WeakKeyDictionary()
-_came_in: WeakKeyDictionary[Case, set[Precision]] = WeakKeyDictionary()
 
 
 def quantized(case: Case, precision: Precision) -> Case:
     """The case that is built in a precision. It is `case` itself, unless that has to be quantized.
 
-    The new case is held against its own graph, and has the float model as its `unquantized`. What is not quantized
+    The new case is held against its own graph, and has the float model as `against`. What is not quantized
     computes in fp16, so it asks for the nodes that need fp32 to be found.
     """
     if not precision.quantized or modelopt.blackwell_format(case.graph):
         return case
     if is_quantized(case.graph):
-        if case not in _came_in:
-            _came_in[case] = quantized_precisions(case.graph)
-        if precision not in (own := _came_in[case]):
+        if precision not in (own := quantized_precisions(case.graph)):
             raise InputError(
                 f"{case.name} came quantized{' to ' if own else ''}{' and '.join(sorted(own))}, so it cannot be made "
                 f"{precision}. Check it as it is, in fp32, fp16 or bf16, or give its float model."
             )
         return case
-    known = _known.setdefault(case, {})
-    if precision not in known:
-        _require_quantizable(case, precision)
-        progress.report(f"{case.name} in {precision}: quantizing")
-        graph, wide, note = _quantize(case, precision)
-        known[precision] = case.replace(
-            source=graph,
-            against=case.graph if case.against is None else case.against,
-            max_loss=math.inf if case.max_loss is None else case.max_loss,
-            reference=None,
-            keep_fp32=(*case.keep_fp32, *map(glob.escape, wide), fp32_regions.AUTO),
-            notes=[*case.notes, note],
-        )
-    return known[precision]
+    _require_quantizable(case, precision)
+    progress.report(f"{case.name} in {precision}: quantizing")
+    graph, wide, note = _quantize(case, precision)
+    return ConvertedCase.made_from(
+        case,
+        source=graph,
+        float_case=case.replace(),
+        against=case.graph,
+        dropped_outputs=(),
+        reference=None,
+        max_loss=math.inf if case.max_loss is None else case.max_loss,
+        keep_fp32=(*case.keep_fp32, *map(glob.escape, wide), fp32_regions.AUTO),
+        notes=[*case.notes, note],
+    )
 
 
 def _require_quantizable(case: Case, precision: Precision) -> None:
@@ -140,7 +138,7 @@ def _calibrated(case: Case, model: ir.Model, nodes: Sequence[ir.Node]) -> dict[s
             operands[copy.name] = node.inputs[:2]
     signature = Signature.of(model)
     feeds = ({**weights, **signature.conform(sample.inputs)} for sample in case.samples)
-    with Cache().scratch() as folder, _silenced_root_logger():
+    with Cache().scratch() as folder, _temporary_files_in(folder), _silenced_root_logger():
         saving.save(light, folder / "float.onnx")
         try:
             quantize_static(
@@ -181,6 +179,17 @@ def _with_weights_as_inputs(model: ir.Model) -> tuple[ir.Model, dict[str, np.nda
             value.shape = ir.Shape(tensor.shape.numpy())
             light.graph.inputs.append(value)
     return light, weights
+
+
+@contextlib.contextmanager
+def _temporary_files_in(folder: Path) -> Iterator[None]:
+    """The quantizer makes temporary folders, which a process that is killed would leave for good."""
+    usual = tempfile.tempdir
+    tempfile.tempdir = str(folder)
+    try:
+        yield
+    finally:
+        tempfile.tempdir = usual
 
 
 @contextlib.contextmanager

@@ -10,13 +10,17 @@ import onnx_ir as ir
 from trtconform._util import progress, tensors
 from trtconform.case import Case
 from trtconform.compare import similarity
+from trtconform.compare.hidden_error import HiddenError
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.qdq import PRODUCTS
 from trtconform.model.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
 from trtconform.model.samples import Sample
 from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.reference.source_model import float_model_of
 
 _MOST_LAYERS = 5
+_WORTH_SHOWING = 1.1
+"""Times the error of the whole output."""
 _ON_RANK = "@rank"
 _MOVE_VALUES = ("Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
 _BEFORE_AN_OUTPUT = (*_MOVE_VALUES, "QuantizeLinear", "DequantizeLinear")
@@ -24,12 +28,15 @@ _BEFORE_AN_OUTPUT = (*_MOVE_VALUES, "QuantizeLinear", "DequantizeLinear")
 
 @functools.lru_cache(maxsize=1)  # it is the same in every precision
 def measure_loss(case: Case, samples: tuple[Sample, ...]) -> Loss:
-    """The loss of a case that has an `unquantized`. The layers are ranked on the sample that loses most."""
-    assert case.unquantized is not None
+    """The loss of a case that has a float model. The layers are ranked on the sample that loses most."""
+    float_model = float_model_of(case)
+    assert float_model is not None
     case.register_plugins()
-    parent = case.unquantized.graph
+    parent = float_model.graph
     outputs = {walk.name_of(value): walk.name_of(value).partition(_ON_RANK)[0] for value in parent.graph.outputs}
-    totals = {outputs[walk.name_of(value)]: _Totals(_are_logits(value)) for value in parent.graph.outputs}
+    totals = {
+        outputs[walk.name_of(value)]: _Totals(_are_logits(value), _ranked_axis(value)) for value in parent.graph.outputs
+    }
     errors = {}
     for sample in samples:
         progress.report(f"{case.name}: measuring what quantizing cost on the sample {sample.name}")
@@ -47,8 +54,10 @@ def measure_loss(case: Case, samples: tuple[Sample, ...]) -> Loss:
 class _Totals:
     """One output's values, over the samples and the ranks."""
 
-    def __init__(self, are_logits: bool) -> None:
+    def __init__(self, are_logits: bool, ranked_axis: int | None) -> None:
         self._are_logits = are_logits
+        self._ranked_axis = ranked_axis
+        self._hidden = HiddenError(are_logits)
         self._actual: list[np.ndarray] = []
         self._expected: list[np.ndarray] = []
         self._agreements: list[np.ndarray] = []
@@ -61,8 +70,9 @@ class _Totals:
         if actual.shape != expected.shape:  # of a selection, say: no value has its counterpart
             actual = np.full(expected.shape, np.nan)
         if not tensors.is_float(expected.dtype):
-            self._agreements.append(np.ravel(actual == expected))
-            return 0.0
+            self._agreements.append(np.ravel(self._are_kept(actual, expected)))
+            return 1 - (_mean(self._agreements[-1:]) or 0.0) if expected.size else 0.0
+        self._hidden.add(actual, expected)
         self._actual.append(actual.ravel())
         self._expected.append(expected.ravel())
         if self._are_logits and expected.ndim and expected.shape[-1] > 1:
@@ -70,18 +80,32 @@ class _Totals:
             self._divergences.append(np.ravel(similarity.kl_divergence(actual, expected)))
         return similarity.relative_error(actual, expected)
 
+    def _are_kept(self, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """For each integer, whether it is the same. Of a TopK's indices the order does not count."""
+        axis = self._ranked_axis
+        if axis is None or not expected.size:
+            return actual == expected
+        rows = (np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis]) for array in (expected, actual))
+        return np.array([np.isin(wanted, got) for wanted, got in zip(*rows, strict=True)])
+
     def loss(self, name: str) -> OutputLoss:
         top1 = _mean(self._agreements)
         if not self._expected:
             return OutputLoss(name, None, top1=top1)
         pair = (np.concatenate(self._actual), np.concatenate(self._expected))
-        return OutputLoss(
-            name, similarity.relative_error(*pair), similarity.cosine(*pair), top1, _mean(self._divergences)
-        )
+        error = similarity.relative_error(*pair)
+        hidden = self._hidden.error if self._hidden.error > _WORTH_SHOWING * error else None
+        return OutputLoss(name, error, similarity.cosine(*pair), top1, _mean(self._divergences), hidden)
 
 
 def _mean(parts: Sequence[np.ndarray]) -> float | None:
     return float(np.concatenate(parts).mean()) if any(part.size for part in parts) else None
+
+
+def _ranked_axis(output: ir.Value) -> int | None:
+    """For the indices of a TopK, its axis."""
+    node = _source(output, ("Cast", "Identity"))
+    return node.attributes.get_int("axis", -1) if node and node.op_type == "TopK" else None
 
 
 def _are_logits(output: ir.Value) -> bool:

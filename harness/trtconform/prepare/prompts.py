@@ -16,11 +16,14 @@ from trtconform.case import Case
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.graph.decoder import Arrays, Decoder, Role
 from trtconform.graph.footprint import inner_shapes, least_bytes
-from trtconform.graph.signature import Profile, Shape, ShapeRange
+from trtconform.graph.signature import Profile, Shape
 from trtconform.graph.uses import use_of
 from trtconform.graph.widen import upcast
 from trtconform.model.precision import Precision
 from trtconform.model.samples import DECODE, Sample, Step
+from trtconform.prepare.profiles import covers, spanning
+from trtconform.prepare.sharding import interface, unrolled
+from trtconform.reference.source_model import original_of
 
 MOST_STEPS = 4096
 _PROMPTS = {"prompt": (12,), "padded-prompts": (9, 6, 2)}
@@ -29,19 +32,14 @@ _PROMPTS = {"prompt": (12,), "padded-prompts": (9, 6, 2)}
 
 def decoder_of(case: Case) -> Decoder:
     """The decoder whose inputs the samples have."""
-    return Decoder(case.interface, case.cache)
-
-
-def has_prompts(case: Case) -> bool:
-    """Whether it is to be decoded, and its samples have not been continued yet."""
-    return case.decode != 0 and not any(step.kind == DECODE for step in case.steps)
+    return Decoder(interface(case), case.cache)
 
 
 def with_decoding(case: Case) -> Case:
     """The case with its prompts continued, and with profiles for all steps. Any other case is returned as it is."""
-    if not has_prompts(case):
+    if case.decode == 0 or any(step.kind == DECODE for step in case.steps):
         return case
-    steps, profiles = decoding_steps(case, case.steps or list(map(Step, case.samples)), case.profiles)
+    steps, profiles = decoding_steps(case, case.all_steps, case.profiles)
     return case.replace(samples=(), steps=steps, profiles=profiles)
 
 
@@ -50,9 +48,7 @@ def decoding_steps(
 ) -> tuple[list[Step], Sequence[Profile]]:
     """`steps`, of which those without a past are continued as prompts; and `profiles`, or else some that fit."""
     if type(case.decode) is not int or not 1 <= case.decode <= MOST_STEPS:
-        raise InputError(f"decode is {case.decode!r}. Give a number of steps from 1 to {MOST_STEPS}.")
-    if case.outputs:
-        raise InputError("outputs that were made elsewhere cannot be decoded. Drop one of the two.")
+        raise InputError(f"decode is {case.decode!r}. Give a number of tokens from 1 to {MOST_STEPS}.")
     decoder = decoder_of(case)
     ordinary = [step for step in steps if _has_past(decoder, step.sample.inputs)]
     prompts = [step.sample for step in steps if step not in ordinary]
@@ -66,12 +62,12 @@ def decoding_steps(
         shapes = [decoder.shapes(batch, span, inputs) for span in spans(length + case.decode, case.decode)]
         whole = decoder.shapes(batch, range(length + case.decode), inputs)
         subject = f"judging {length + case.decode} tokens of {case.name}"
-        resources.require_memory(least_bytes(case.interface, whole), subject, "Decode fewer.")
+        resources.require_memory(least_bytes(interface(case), whole), subject, "Decode fewer.")
         _require_covered(profiles, shapes, prompt.name)
         needed += [*shapes, whole]
         make = functools.partial(_continued, case, decoder, reference, inputs)
         continued.append(Step(Sample(prompt.name, make, needs_golden=prompt.needs_golden), kind=DECODE))
-    return [*ordinary, *continued], profiles or decoder.axes.spanning(needed) or _one_profile(decoder, needed)
+    return [*ordinary, *continued], profiles or spanning(case, needed)
 
 
 def spans(length: int, count: int) -> list[range]:
@@ -79,14 +75,26 @@ def spans(length: int, count: int) -> list[range]:
     return [range(length - count), *(range(start, start + 1) for start in range(length - count, length))]
 
 
+def token_name(sample: Sample, number: int) -> str:
+    """The name of the run that takes one token after a prompt, or of the prefill for 0."""
+    return f"{sample.name}-step{number}" if number else f"{sample.name}-prefill"
+
+
 def single_steps(decoder: Decoder, sample: Sample, count: int) -> Iterator[Step]:
     """The prefill and the steps that take the tokens of a continued sample."""
     tokens = sample.inputs[decoder.tokens]
     kept = decoder.kept(sample.inputs)
     for number, span in enumerate(spans(tokens.shape[1], count)):
-        name = f"{sample.name}-step{number}" if number else f"{sample.name}-prefill"
-        fresh = Sample(name, decoder.inputs(tokens, kept, span, sample.inputs), needs_golden=False)
+        fresh = Sample(
+            token_name(sample, number), decoder.inputs(tokens, kept, span, sample.inputs), needs_golden=False
+        )
         yield Step(fresh, tokens=span, carried=decoder.cache if number else None)
+
+
+def with_past(step: Step, earlier: tensors.Tensors) -> Step:
+    """One of the `single_steps` with its cache among its inputs. `earlier` are the outputs of the run before it."""
+    past = {name: earlier[present] for name, present in (step.carried or {}).items()}
+    return Step(Sample(step.sample.name, {**step.sample.inputs, **past}, needs_golden=False))
 
 
 def step_alone(case: Case, sample: Sample, number: int) -> Step:
@@ -99,25 +107,14 @@ def step_alone(case: Case, sample: Sample, number: int) -> Step:
     return Step(Sample(f"{step.sample.name}-alone", {**step.sample.inputs, **past}, needs_golden=False))
 
 
-def covers(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> bool:
-    """Whether an engine with these profiles takes these shapes."""
-    return any(all(span.covers(shapes[name]) for name, span in profile.items()) for profile in profiles or [{}])
-
-
 def _require_covered(profiles: Sequence[Profile], steps: Sequence[Mapping[str, Shape]], prompt: str) -> None:
     for number, shapes in enumerate(steps):
         if not covers(profiles, shapes):
             name, span = next((name, span) for name, span in profiles[0].items() if not span.covers(shapes[name]))
             raise InputError(
-                f"no profile covers {f'step {number}' if number else 'the prefill'} of {prompt!r}: {name!r} has the "
+                f"no profile covers {f'token {number}' if number else 'the prefill'} of {prompt!r}: {name!r} has the "
                 f"shape {shapes[name]} there, outside {span.min} to {span.max}. Widen it, or decode fewer tokens."
             )
-
-
-def _one_profile(decoder: Decoder, needed: Sequence[Mapping[str, Shape]]) -> list[Profile]:
-    dynamic = [name for name, port in decoder.signature.inputs.items() if port.dynamic]
-    seen = {name: np.array([shapes[name] for shapes in needed]) for name in dynamic}
-    return [{name: ShapeRange(shapes.min(0), shapes.max(0), shapes.max(0)) for name, shapes in seen.items()}]
 
 
 def _has_past(decoder: Decoder, inputs: tensors.Tensors) -> bool:
@@ -152,7 +149,7 @@ def _checked(decoder: Decoder, prompt: Sample, count: int) -> Mapping[str, np.nd
 
 
 def _made_up(case: Case, decoder: Decoder, profiles: Sequence[Profile], needs_golden: bool) -> Iterator[Sample]:
-    model = case.interface
+    model = interface(case)
     tables = use_of(next(value for value in model.graph.inputs if value.name == decoder.tokens), integer=True).tables
     known = inner_shapes(model, {})
     vocabulary = min((known[table][axis] for table, axis in tables if table in known), default=0)
@@ -177,7 +174,7 @@ def _made_up(case: Case, decoder: Decoder, profiles: Sequence[Profile], needs_go
 def _reference(case: Case) -> Engine:
     case.register_plugins()
     try:
-        return open_engine(upcast((case.original or case.unrolled()).graph), Precision.FP32)
+        return open_engine(upcast((original_of(case) or unrolled(case)).graph), Precision.FP32)
     except BuildError as error:
         raise InputError(f"{case.name} cannot be judged: {error}") from None
 
@@ -193,7 +190,7 @@ def _continued(case: Case, decoder: Decoder, reference: Callable[[], Engine], pr
     kept = np.take_along_axis(decoder.kept(prompt), padding_last, 1)
     rows = np.arange(len(tokens))
     # Each rank of a graph that came sharded has a cache of its own, which one unrolled graph cannot take.
-    keeps_cache = case.ranks == 1 or case.interface is not case.graph
+    keeps_cache = case.ranks == 1 or interface(case) is not case.graph
     past: Arrays = {}
     for span in spans(tokens.shape[1] + case.decode, case.decode)[:-1]:
         inputs = decoder.inputs(tokens, kept, span if keeps_cache else range(span.stop), prompt) | past

@@ -1,0 +1,34 @@
+"""What all parts of judging one recording share."""
+
+from dataclasses import dataclass
+
+from trtconform._util.tensors import Tensors
+from trtconform.judging.references import References
+from trtconform.model.arithmetic import Arithmetic
+from trtconform.parallel.unrolling import by_rank
+from trtconform.prepare.prepared import PreparedCase
+from trtconform.processes.world import World
+
+
+@dataclass(frozen=True)
+class Context:
+    """A prepared case, its expected values, and the arithmetic of the engine that ran it."""
+
+    prepared: PreparedCase
+    references: References
+    arithmetic: Arithmetic
+
+    @property
+    def world(self) -> World:
+        """Each rank judges its own recording, and all make the same calls."""
+        return self.references.world
+
+    @property
+    def made_elsewhere(self) -> bool:
+        """Whether the outputs or the plan are the user's, so that the outputs may come in other types."""
+        return bool(self.prepared.case.outputs or self.prepared.case.engine)
+
+    def of_all_ranks(self, outputs: Tensors) -> Tensors:
+        """This rank's outputs or, for graphs that came sharded, those of every rank."""
+        whole = self.prepared.whole
+        return outputs if whole is self.prepared.case else by_rank(self.world.allgather(outputs), whole.graph)

@@ -1,0 +1,114 @@
+"""Judging an engine kernel by kernel, each from the engine's own inputs to it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from trtconform._util import progress, tensors
+from trtconform.errors import BuildError, InputError
+from trtconform.judging.context import Context
+from trtconform.model.checklist import AS_ONE_KERNEL, OWN_INPUTS, Check, Subject
+from trtconform.model.kernel_verdict import LayersVerdict, of_ranks
+from trtconform.model.recording import DebugRun, Trace
+from trtconform.model.samples import Sample
+from trtconform.parallel.placement import part_of
+from trtconform.prepare.build import PreparedBuild
+from trtconform.reference import instability
+from trtconform.reference.kernels.blocks import TooManyScores
+from trtconform.reference.kernels.exchanges import between_exchanges
+from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.judging import judge_trace
+from trtconform.reference.quantized_outputs import judge_as_one_kernel
+from trtconform.reference.sharding.exchanges import with_collectives
+
+
+class KernelJudge:
+    """Each rank judges its own kernels, and what each collective delivered from what the ranks sent."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._known: dict[tuple[str, str], LayersVerdict] = {}
+
+    @property
+    def _build(self) -> PreparedBuild:
+        assert self._context.prepared.build is not None
+        return self._context.prepared.build
+
+    @functools.cached_property
+    def _graph(self) -> StepGraph:
+        typed = self._build.for_debugging.typed.graph
+        return StepGraph(between_exchanges(typed), self._context.prepared.precision, self._context.arithmetic)
+
+    def verdict(self, sample: Sample, debug: DebugRun) -> LayersVerdict:
+        """The verdict on one run of the debug engine, for the worst rank. All ranks call this."""
+        if debug.trace is None:
+            return LayersVerdict(note=debug.obstacle, sample=sample.name)
+        world = self._context.world
+        inputs = dict(sample.inputs)
+        for name in inputs.keys() & self._build.placements.keys():
+            inputs[name] = part_of(name, inputs[name], self._build.placements[name], world.rank, world.size)
+        seen = {**debug.trace.outputs, **inputs}
+        key = (sample.name, tensors.digest(debug.trace.outputs))
+        if key not in self._known:  # the largest sample comes twice
+            self._known[key] = self._judge(sample, seen, debug.trace)
+        verdict = dataclasses.replace(self._known[key], sample=sample.name)
+        verdict = with_collectives(verdict, self._build.graph, seen, world)
+        if verdict.steps and not debug.same_outputs:
+            note = "the debug engine's outputs differ from the engine's, so its right kernels excuse nothing"
+            verdict = dataclasses.replace(verdict, same_outputs=False, note=note)
+        return of_ranks(world.allgather(verdict))
+
+    def _judge(self, sample: Sample, seen: tensors.Tensors, trace: Trace) -> LayersVerdict:
+        prepared = self._context.prepared
+        progress.report(f"{prepared.case.name} in {prepared.precision}: judging the kernels on {sample.name}")
+        try:
+            graph = self._graph
+            outputs = {name: trace.outputs[name] for name in graph.signature.outputs}
+            named = trace.named and {name: array for name, array in trace.named.items() if name in graph.values}
+            inputs = {name: seen[name] for name in graph.signature.inputs}
+            return judge_trace(graph, inputs, dataclasses.replace(trace, outputs=outputs, named=named))
+        except (BuildError, TooManyScores) as error:
+            return LayersVerdict(note=str(error))
+        except MemoryError:
+            return LayersVerdict(note=f"the sample {sample.name} takes too much memory. Use smaller shapes")
+
+
+def as_one_kernel(context: Context, sample: Sample, outputs: tensors.Tensors) -> LayersVerdict:
+    """For a shallow quantized graph whose engine cannot be looked into."""
+    prepared = context.prepared
+    case = prepared.case
+    try:
+        found = judge_as_one_kernel(
+            case.graph, case.keep_fp32, prepared.precision, sample.inputs, outputs, context.arithmetic
+        )
+    except (BuildError, InputError) as error:
+        found = LayersVerdict(note=str(error))
+    if found.failed and not found.first_wrong:  # the outputs' own verdict says so
+        found = LayersVerdict(note="the model overflows")
+    return dataclasses.replace(found, sample=sample.name)
+
+
+def kernel_check(
+    context: Context,
+    verdict: LayersVerdict,
+    position: int = 0,
+    subject: Subject = Subject.KERNELS,
+    name: str = "",
+    against: str = OWN_INPUTS,
+) -> Check:
+    """The check that has a verdict kernel by kernel."""
+    prepared = context.prepared
+    case = prepared.case
+    facts: dict[str, Any]
+    place: dict[str, Any] = {"sample": verdict.sample, "position": position}
+    if not verdict.steps:
+        return Check.not_judged(subject, name, against, why=f"{case.name}: {verdict}", **place)
+    notes = (f"{case.name}: {verdict.note}",) if verdict.note and not verdict.failed else ()
+    if not verdict.failed:
+        details = verdict if subject == Subject.KERNELS and name != AS_ONE_KERNEL else None
+        facts = {"headroom": verdict.headroom, "details": details, "notes": notes}
+        return Check.on(subject, name, against, problem=None, **place, **facts)
+    overflows = verdict.first_wrong is None
+    advice = instability.remedy(prepared.precision) if overflows else ""
+    facts = {"headroom": min(0.0, verdict.headroom), "details": verdict, "by_rounding": overflows, "advice": advice}
+    return Check.on(subject, name, against, problem=str(verdict), **place, **facts)

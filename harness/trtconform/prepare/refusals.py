@@ -1,0 +1,50 @@
+"""Refusing what a case asks for, and no run of it could check. Nothing is dropped in silence."""
+
+from trtconform._util.toml import suggestion
+from trtconform.case import Case
+from trtconform.errors import InputError
+from trtconform.graph.quantized import is_quantized
+from trtconform.graph.signature import Signature
+from trtconform.model.settings import BuilderSettings, Stage
+from trtconform.prepare.sharding import interface
+from trtconform.reference.source_model import float_model_of
+
+NOTHING_TO_MEASURE = (
+    "max_loss limits what quantizing costs, and there is nothing to measure. Give a quantized model with its float "
+    "model as --against, or a float model with --precision fp8, int8 or int4."
+)
+
+
+def refuse_unusable(case: Case) -> None:
+    """Raise `InputError` for an option that contradicts another, or that would have no effect."""
+    Stage.chosen(case.lifecycle)
+    if case.cache and not case.decode:
+        raise InputError("cache pairs the inputs and outputs of decoding, and nothing is decoded. Add --decode N.")
+    if case.dropped_outputs and case.against is None:
+        raise InputError("dropped outputs are those of a source model, and there is none. Name it with --against.")
+    if case.max_loss is not None and is_quantized(case.graph) and not float_model_of(case):
+        raise InputError(NOTHING_TO_MEASURE)
+    _refuse_tolerances(case)
+    of_a_build = {"layers": case.layers, "save_model": case.save_model, "builder": case.builder != BuilderSettings()}
+    of_ranks = {"shard": case.shard, "hints": case.sharding}
+    of_an_engine = {"engine": case.engine, "decode": case.decode, "lifecycle": case.lifecycle}
+    if case.outputs:
+        _refuse(
+            {**of_an_engine, **of_a_build, **of_ranks}, "the outputs were made elsewhere, so no engine is built or run"
+        )
+    elif case.engine:
+        _refuse({**of_a_build, **of_ranks}, "the plan was built elsewhere, and is run as it is")
+
+
+def _refuse(options: dict[str, object], why: str) -> None:
+    for name, value in options.items():
+        if value:
+            words = "a builder setting, such as the workspace," if name == "builder" else name
+            raise InputError(f"{words} can have no effect: {why}. Drop one of the two.")
+
+
+def _refuse_tolerances(case: Case) -> None:
+    outputs = Signature.of(interface(case)).outputs if case.tolerances else {}
+    for name in case.tolerances:
+        if name not in outputs:
+            raise InputError(f"there is a tolerance for {name!r}, and no such output. {suggestion(name, outputs)}")
