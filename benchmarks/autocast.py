@@ -22,7 +22,7 @@ from trtconform.compare.similarity import relative_error
 from trtconform.graph.loading import load_graph
 from trtconform.graph.types import FLOAT, element_types
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.runner.precision import in_precision
+from trtconform.runner.fp32_search import in_precision
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -15,10 +15,11 @@ from fixtures.attention.data import tokens
 from trtconform import Precision
 from trtconform.backends import choice
 from trtconform.compare.assess import assess
+from trtconform.execute import building
 from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
-from trtconform.execute import building
+from trtconform.runner.builders import plan_for
 
 FAULTS = {
     "swapped shards": lambda y: y.copy_(y.roll(len(y) // 2, 0)),
@@ -50,7 +51,7 @@ def cost(work):
 def main():
     backend, case, world = choice.open_backend("tensorrt"), attention_case("full"), World()
     for precision in (Precision.FP16, Precision.BF16):
-        engine, _ = building.load_engine(backend, building.build_plan(backend, case, precision, world), precision, world)
+        engine, _ = building.load_engine(backend, plan_for(backend, case, precision, world), world)
         for length in (257, 4096, 16_384, 56_320):
             inputs = {"input": tokens(length, 1, 4096, seed="another")}
             outputs, whole = engine.run(inputs, on_device=True), expect(case, inputs, precision)

@@ -26,9 +26,10 @@ from trtconform._util import resources
 from trtconform.backends import choice, tf32
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
+from trtconform.execute import building
 from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
-from trtconform.execute import building
+from trtconform.runner.builders import plan_for
 
 CALIBRATION = "bert-wide bert gpt2 llama t5 dinov2 segformer resnet mobilenetv3 convnext swin gemma2 squeezenet"
 HELD_OUT = "distilbert gpt-neox bart clip-vision mixer densenet"
@@ -82,7 +83,7 @@ def run(case, precision, options):
     if options.torch:
         return run_in_torch(case, precision)
     backend = open_backend("cpu" if options.cpu else "tensorrt")
-    engine, _ = building.load_engine(backend, building.build_plan(backend, case, precision, World()), precision, World())
+    engine, _ = building.load_engine(backend, plan_for(backend, case, precision, World()), World())
     with engine:
         return engine.run(inputs)
 

@@ -16,8 +16,9 @@ from fixtures.plugins.scatter.case import SCATTER_ADD, operands
 from trtconform import Case, GraphBuilder, Precision
 from trtconform._util import tensors
 from trtconform.backends.choice import open_backend
-from trtconform.processes.world import World
 from trtconform.execute import building
+from trtconform.processes.world import World
+from trtconform.runner.builders import plan_for
 
 HEADS, EDGES = 32, 1_000_003
 BACKEND = open_backend("tensorrt")
@@ -30,8 +31,8 @@ def launch_of(plugin, inputs, outputs, precision, types=None, **fields):
         for name, each in inputs.items()
     ]
     op.nodes.append(plugin.node(names, list(outputs), **fields))
-    built = building.build_plan(BACKEND, Case(plugin.name, op.model(outputs, types), plugins=[plugin]), precision, World())
-    return building.load_engine(BACKEND, built, precision, World())[0].prepare(inputs)
+    built = plan_for(BACKEND, Case(plugin.name, op.model(outputs, types), plugins=[plugin]), precision)
+    return building.load_engine(BACKEND, built, World())[0].prepare(inputs)
 
 
 def timed(work):

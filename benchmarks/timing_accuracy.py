@@ -12,8 +12,9 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.workloads import chain
 from trtconform import Precision
 from trtconform.backends.choice import open_backend
-from trtconform.processes.world import World
 from trtconform.execute import building
+from trtconform.processes.world import World
+from trtconform.runner.builders import plan_for
 from trtconform.tools.timing.latency import Effort, time_launch
 
 SIZES = [
@@ -54,8 +55,8 @@ if __name__ == "__main__":
     print("| kernels | L2 | their time, µs | first to last | ours, watched | ours, as usual | one plain run |")
     for size in SIZES:
         case = chain(*size)
-        built = building.build_plan(backend, case, Precision.FP16, World())
-        with building.load_engine(backend, built, Precision.FP16, World())[0] as engine:
+        built = plan_for(backend, case, Precision.FP16)
+        with building.load_engine(backend, built, World())[0] as engine:
             launch = engine.prepare({"x": 0 * case.samples[0].inputs["x"]})
             for flush_l2 in (False, True) if size[0] < 3 else (False,):
                 timing = time_launch(launch, World(), Effort(seconds=0.4, flush_l2=flush_l2))

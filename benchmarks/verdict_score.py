@@ -16,9 +16,10 @@ from fixtures.proof.subjects import CALIBRATION, HELD_OUT
 from fixtures.proof.trial import Trial
 from trtconform import Precision
 from trtconform.backends import choice, tf32
+from trtconform.execute import building
 from trtconform.processes.world import World
 from trtconform.reporting.environment import describe, headline
-from trtconform.execute import building
+from trtconform.runner.builders import plan_for
 
 TORCH_RTOL = {"fp32": 1.3e-6, "tf32": 1.3e-6, "fp16": 1e-3, "bf16": 1.6e-2}
 
@@ -50,7 +51,7 @@ def trials(subjects, precision, backend):
     for make in subjects.values():
         case = make()
         world = World()
-        engine, _ = building.load_engine(backend, building.build_plan(backend, case, precision, world), precision, world)
+        engine, _ = building.load_engine(backend, plan_for(backend, case, precision, world), world)
         with engine:
             for index, sample in enumerate(case.samples):
                 yield Trial.of(case, index, precision, engine.run(sample.inputs)["output"])

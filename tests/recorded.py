@@ -82,16 +82,25 @@ def load(name):
     return make(), precision, Trace(outputs, read_kernels(facts["inspector"], arrays))
 
 
+def debug_engine(case, precision):
+    """On the GPU."""
+    from trtconform.execute.building import build_plan, load_engine
+    from trtconform.prepare.build import prepare_build
+    from trtconform.processes.world import World
+    from trtconform.runner.worker import opened
+
+    backend = opened("tensorrt")
+    backend.enter(World())
+    built = build_plan(backend, prepare_build(case, precision, World()).for_debugging, World())
+    return load_engine(backend, built, World())[0]
+
+
 def record(name):
     from trtconform.backends.tensorrt.compat import trt
-    from trtconform.model.result import CaseResult
-    from trtconform.processes.world import World
-    from trtconform.runner.builders import EngineBuilder
-    from trtconform.runner.worker import opened
 
     make, precision = RUNS[name]
     case = make()
-    engine = EngineBuilder(opened("tensorrt"), precision, World(), CaseResult()).watched(case)
+    engine = debug_engine(case, precision)
     trace = engine.trace(case.samples[0].inputs)
     arrays = {key: array for kernel in trace.kernels for key, array in kernel.tensors.items()} | dict(trace.outputs)
     facts = {

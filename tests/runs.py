@@ -27,7 +27,7 @@ def released_check(sample="one", output="y", headroom=0.6):
 
 
 def check(sample="one", output="y", headroom=0.6, **more):
-    facts = {"error": 3e-4, "tolerance": None, "judged": True, "failure": None, "message": None}
+    facts = {"subject": "output", "error": 3e-4, "tolerance": None, "judged": True, "failure": None, "message": None}
     return released_check(sample, output, headroom) | facts | more
 
 
@@ -35,6 +35,11 @@ def entry(name="test_a[fp16-1rank]", outcome="passed", headroom=0.6, **more):
     record = {"workload": "model", "precision": "fp16", "backend": "tensorrt", "timing": timing()}
     record["checks"] = [check(headroom=headroom)]
     return make_entry(f"suite.py::{name}", outcome, None if outcome == "passed" else "why", 1.0, record) | more
+
+
+def without_checklist(test):
+    """As the first release wrote it."""
+    return {name: value for name, value in test.items() if name != "checklist"}
 
 
 def plain_test():

@@ -5,14 +5,15 @@ import onnx
 import pytest
 import zoo
 
-from trtconform import Case, GraphBuilder, Precision, Sample, retype, seeded
+from trtconform import Case, Cause, GraphBuilder, Precision, Sample, retype, seeded
 from trtconform.cli.main import main
 from trtconform.errors import GoldenStale, InputError
 from trtconform.reference.against import SourceSteps
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
+from trtconform.reference.source_model import original_of
 from trtconform.runner.worker import run_here
-from trtconform.tools.triage.triage import RootCause, Triage
+from trtconform.tools.triage.triage import Triage
 
 SAMPLES = [Sample("one", {"x": seeded.normal("x", (16, 32))})]
 
@@ -102,7 +103,7 @@ def test_a_converters_floor_for_tiny_weights_is_no_fault():
         return op.model({"y": [16, 32]})
 
     case = Case("model", scaled(1e-6), against=scaled(1e-9))
-    assert SourceSteps(case, case.original, Precision.FP16).judge(SAMPLES[0].inputs).passed
+    assert SourceSteps(case, original_of(case), Precision.FP16).judge(SAMPLES[0].inputs).passed
 
 
 def test_a_golden_is_stale_when_the_source_changes(tmp_path):
@@ -118,5 +119,5 @@ def test_a_golden_is_stale_when_the_source_changes(tmp_path):
 
 def test_triage_blames_the_conversion(tmp_path):
     finding = Triage(Case("model", layers(faulty=2), SAMPLES, against=layers()), Precision.FP16, "cpu", tmp_path).run()
-    assert finding.root_cause == RootCause.CONVERSION
+    assert finding.root_cause == Cause.CONVERSION
     assert "'out2' (MatMul)" in str(finding)

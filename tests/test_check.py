@@ -17,6 +17,7 @@ from trtconform.backends import machine
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.cli.main import main
 from trtconform.parallel.shard import run_sharder
+from trtconform.runner.builders import plan_for
 
 TRTCONFORM = [sys.executable, "-m", "trtconform"]
 
@@ -39,7 +40,7 @@ def test_a_model_is_checked_in_all_three_precisions(command, tmp_path):
     ]
     assert ("says nothing of TensorRT's numbers" in said) == (not machine.gpus())
     checks = json.loads((tmp_path / "reports/results.json").read_text())["tests"][0]["checks"]
-    assert {each["output"] for each in checks} == {"pooled", "lengths", "threes"} and (
+    assert {each["output"] for each in checks if each["subject"] == "output"} == {"pooled", "lengths", "threes"} and (
         tmp_path / "reports/junit.xml"
     ).exists()
 
@@ -58,7 +59,7 @@ def test_a_graph_that_fp32_cannot_hold_is_not_told_to_use_fp32(command):
     op("Sin", op("Mul", op.input("x", [64]), 1234567.0), name="y")
     onnx.save(op.model({"y": [64]}), "phase.onnx")
     code, said = command("check", "phase.onnx", "--precision", "fp32", "--no-build")
-    assert code == 1 and "node 'y' (Sin)" in said and "No precision is wider" in said
+    assert code == 1 and "node 'y' (Sin)" in said and "no precision is wider" in said
 
 
 @pytest.mark.skipif(machine.tensorrt_module() != "tensorrt_rtx", reason="needs TensorRT-RTX, which has no NonZero")
@@ -83,7 +84,7 @@ def test_outputs_made_elsewhere_are_judged_in_the_type_that_they_come_in(command
     assert command(*start, "widened.npy", "--precision", "fp16")[0] == 0
     assert command(*start, "trtexec.json")[0] == 0
     code, said = command(*start, "wrong.npz")
-    assert code == 1 and "fp16 error budget" in said and "made elsewhere" in said and "says nothing" not in said
+    assert code == 1 and "where rounding explains" in said and "made elsewhere" in said and "says nothing" not in said
 
 
 def attention_files(folder, *, gather=True):
@@ -185,11 +186,9 @@ def test_quantized_and_fp16_models_pass_in_tensorrt(command, tmp_path):
 def test_a_plan_built_elsewhere_is_run_over_its_own_profile(command, tmp_path):
     from trtconform import ShapeRange
     from trtconform.backends.choice import open_builder
-    from trtconform.processes.world import World
-    from trtconform.execute.building import build_plan
 
     case = Case("mlp", zoo.mlp(), profiles=[{"x": ShapeRange((2, 32), (3, 32), (11, 32))}])
-    (tmp_path / "a.plan").write_bytes(build_plan(open_builder(), case, Precision.FP16, World()).plan.data)
+    (tmp_path / "a.plan").write_bytes(plan_for(open_builder(), case, Precision.FP16).plan.data)
     code, said = command("check", zoo.saved(zoo.mlp(), tmp_path), "--engine", "a.plan")
     assert code == 0 and "batch 2 to 11" in said and "fp16       1      passed" in said
     (tmp_path / "model.onnx").write_bytes(zoo.mlp().SerializeToString().replace(b"Relu", b"Tanh"))
@@ -292,7 +291,7 @@ def test_a_case_whose_output_is_all_nan_is_not_green(project):
         "a.trtconform.toml", "model = 'model.onnx'\ngoldens = false\nprecisions = 'fp32'\n[[profiles]]\nx = [1, 2, 3]"
     )
     run = project.pytest("-k", "outputs")
-    assert run.code == 1 and "output 'y' is all NaN" in run.output
+    assert run.code == 1 and "output 'y' is NaN for the generated inputs" in run.output
 
 
 def test_options_go_on_top_of_a_case_file(command, tmp_path):

@@ -39,7 +39,7 @@ def test_files_as_people_save_them_compare_alike(command, saved):
     wrong = VALUES.copy()
     wrong[2, 1] = 10
     code, text = command(saved, wrong, "--rtol", "0.01")
-    assert code == 1 and "1 of 12 elements" in text and "at [2, 1], got 9, expected 10, 10× the tolerance" in text
+    assert code == 1 and "1 of 12 values" in text and "at [2, 1], got 9, expected 10, 10× the tolerance" in text
 
 
 def test_shapes_are_not_broadcast(command):

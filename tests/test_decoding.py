@@ -1,6 +1,5 @@
 """Decoders: their dependent axes, and a prefill with single steps after it."""
 
-import functools
 import itertools
 import json
 
@@ -11,16 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.decoder import CAPACITY, STALE_SLOT, Fault, decoder_case, decoder_model
-from trtconform import Case, GraphBuilder, Judge, Precision, Sample, ShapeRange, TrtconformError
+from trtconform import Case, Cause, GraphBuilder, Precision, Sample, ShapeRange, TrtconformError
 from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.cli.main import main
 from trtconform.graph.decoder import Decoder, Role
 from trtconform.graph.input_axes import InputAxes
 from trtconform.graph.loading import load_graph
+from trtconform.pipeline import Options
+from trtconform.prepare.conversion import resolved
+from trtconform.prepare.profiles import profiles_of
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.worker import run_here
 from trtconform.sources.loaded_model import LoadedModel
-from trtconform.sources.resolving import resolved
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.tokens import TokenBudget
 from trtconform.sources.validation import validate_model
@@ -86,7 +87,7 @@ def test_a_prefill_and_a_step_get_a_profile_each():
     axes = InputAxes(load_graph(decoder_model()))
     shapes = [axes.shapes({"batch": 1, "past": past, "new": new}) for past, new in ((0, 9), (9, 1))]
     samples = [Sample(str(at), {name: np.ones(own[name], int) for name in own}) for at, own in enumerate(shapes)]
-    assert [own[MASK].max for own in Case("lm", decoder_model(), samples).shape_profiles()] == [(1, 9), (1, 10)]
+    assert [own[MASK].max for own in profiles_of(Case("lm", decoder_model(), samples))] == [(1, 9), (1, 10)]
 
 
 def test_the_sweep_has_an_empty_past_one_token_on_a_long_past_and_padding(tmp_path):
@@ -102,7 +103,7 @@ def test_the_sweep_has_an_empty_past_one_token_on_a_long_past_and_padding(tmp_pa
 def test_a_token_budget_gives_a_profile_for_prefills_and_one_for_steps(tmp_path):
     model = loaded(tmp_path, tokens=TokenBudget(max_batch=2, max_sequence=32, max_input=16))
     assert {(0, 16), (31, 1)} <= set(map(past_and_new, model.steps))
-    assert [profile[MASK].max for profile in model.case(Precision.FP32).profiles] == [(2, 16), (2, 32)]
+    assert [profile[MASK].max for profile in model.case().profiles] == [(2, 16), (2, 32)]
 
 
 @pytest.mark.parametrize(
@@ -125,13 +126,14 @@ def test_a_result_has_the_figures_of_each_step():
     (prompt,) = result.decoding
     assert [step.past for step in prompt.steps] == [0, 5, 6, 7]
     assert all(1e-3 < step.error < 3e-2 and 0 < step.kl < 1e-2 for step in prompt.steps)
-    assert "a prompt of 5 tokens and 3 steps, batch 1; top-1 agreement" in str(result)
+    assert "a prompt of 5 tokens and 3 more, batch 1; top-1 agreement" in str(result)
 
 
 def test_a_fault_of_the_graph_is_named_by_step_and_layer():
     result = decoded(decoder_model(Fault.STALE_ENTRY), 7)
-    assert f"first wrong in step 5 of 7, on a past of {STALE_SLOT} tokens, in the cache of layer 1" in result.message
-    assert "The graph is at fault: in ONNX Runtime one long prefill is right" in result.message
+    assert f"first goes wrong at token 5 of 7, on a past of {STALE_SLOT}, in the cache of layer 1" in result.message
+    assert result.cause == Cause.GRAPH
+    assert "in ONNX Runtime too, the tokens do not add up to one long prefill" in result.message
     assert result.decoding[0].first_wrong_output == "present.1.value"
 
 
@@ -213,7 +215,7 @@ def narrow_profile():
         ({"cache": {"nothing": "logits"}}, "Name an input, and then an output"),
         ({"sample": Sample("text", {"ids": np.ones((1, 3), int)})}, "as 'input_ids'"),
         ({"sample": Sample("mask", {"input_ids": np.ones((1, 3), int), MASK: np.ones((1, 2))})}, "not a mask"),
-        ({"profiles": narrow_profile()}, "no profile covers step 1"),
+        ({"profiles": narrow_profile()}, "no profile covers token 1"),
     ],
 )
 def test_bad_requests_are_refused(fields, message):
@@ -251,22 +253,22 @@ def test_random_nodes_are_judged_where_they_do_not_matter(tmp_path, scale, passe
             validate_model(spec)
         return
     for precision in (Precision.FP32, Precision.BF16):
-        result = run_here(validate_model(spec).case(precision), precision, "cpu")
+        result = run_here(validate_model(spec).case(), precision, "cpu")
         assert result.passed, str(result)
 
 
-def test_goldens_of_the_released_sweep_still_serve_a_decoder(tmp_path):
-    """Release 0.1 began the past at one token, and had none of a decoder's own samples."""
+def test_goldens_of_another_sweep_still_serve_a_decoder(tmp_path):
+    """The oldest goldens began the past at one token, and have none of a decoder's own samples."""
     onnx.save(decoder_model(), tmp_path / "lm.onnx")
     skipped = ("optimal", "largest", "odd", "batch1", "equal-rows", "one-token", "padded")
 
     def case(profile, skip):
         spec = CaseSpec(folder=tmp_path, model="lm.onnx", profiles=(profile,), skip=skip)
-        return LoadedModel(spec).case(Precision.FP32, own_goldens=True)
+        return LoadedModel(spec).case(own_goldens=True)
 
     released = case({"new": [1, 2, 3], "past": [1, 16, 64]}, (*skipped, "prefill"))
-    assert run_here(released, Precision.FP32, "cpu", functools.partial(Judge, updating=True)).passed
+    assert run_here(released, Precision.FP32, "cpu", Options(updates_goldens=True)).passed
     result = run_here(case({"new": [1, 2, 3]}, skipped), Precision.FP32, "cpu")
     assert result.passed
-    assert {check.sample for check in result.checks} == {"smallest", "prefill"}
+    assert {check.sample for check in result.checks} == {None, "smallest", "prefill"}
     assert "lm has goldens for other inputs; its oracle was run on the spot" in result.notes

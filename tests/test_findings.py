@@ -9,6 +9,7 @@ from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform import Precision
 from trtconform.errors import InputError
+from trtconform.prepare.sharding import unrolled
 from trtconform.runner.worker import run_on_cpu
 from trtconform.status import Status
 from trtconform.tools import known_issues
@@ -28,7 +29,7 @@ def test_every_pattern_and_finding_can_be_judged():
             control.samples[0].digest,
         )
         for case in (faulty, control):
-            assert run_on_cpu(case.unrolled(), finding.precision).passed, finding.name
+            assert run_on_cpu(unrolled(case), finding.precision).passed, finding.name
     with pytest.raises(InputError, match="takes effect"):
         compose("typo", ("attention", {"mask": "casual"}))
 

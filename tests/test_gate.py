@@ -18,6 +18,7 @@ from trtconform.backends.base import Iteration
 from trtconform.cli.main import main
 from trtconform.parallel.collectives import Collective
 from trtconform.processes.world import World
+from trtconform.runner.builders import plan_for
 from trtconform.tools.gate import latency
 from trtconform.tools.timing.ab import time_in_turns
 from trtconform.tools.timing.bandwidth import bandwidth
@@ -301,10 +302,9 @@ def test_ab_takes_plans(command, tmp_path):
     from benchmarks.workloads import chain
     from trtconform import Precision
     from trtconform.backends.choice import open_builder
-    from trtconform.execute.building import build_plan
 
     for layers in (1, 40):
-        plan = build_plan(open_builder(), chain(layers, 64, 128), Precision.FP16, World()).plan
+        plan = plan_for(open_builder(), chain(layers, 64, 128), Precision.FP16).plan
         (tmp_path / f"{layers}.plan").write_bytes(plan.data)
     code, said = command("ab", "1.plan", "40.plan", "--flush-l2")
     assert code == 1 and "a plan's outputs are not judged" in said

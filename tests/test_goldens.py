@@ -8,7 +8,7 @@ import pytest
 from trtconform import Case, GraphBuilder, Mismatch, Precision, Sample, seeded
 from trtconform.compare.assess import assess
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
-from trtconform.model.result import CaseResult
+from trtconform.model.record import Record
 from trtconform.processes.world import World
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import orphans, update
@@ -30,7 +30,7 @@ def golden_of(folder, precision=Precision.BF16, **changes):
 def check(golden, factor=3.0, **options):
     x = golden.sample.inputs["x"]
     outputs = {"y/0": (x * factor).astype(golden.precision.dtype), "best": x.argmax(1, keepdims=True)}
-    return Judge(golden.folder, golden.precision, World(), CaseResult(), **options).check(
+    return Judge(golden.folder, golden.precision, World(), Record(), **options).check(
         golden.case, golden.sample, outputs
     )
 
@@ -61,7 +61,7 @@ def test_missing_stale_and_wrong_are_told_apart_and_nothing_is_written(golden):
     with pytest.raises(GoldenStale, match="stale: the inputs changed") as stale:
         check(golden_of(golden.folder, seed="other", rows=rows))
     assert stale.value.what_changed == "the inputs changed"
-    with pytest.raises(Mismatch, match="error budget"):
+    with pytest.raises(Mismatch, match="where rounding explains"):
         check(golden, factor=3.2)
     assert snapshot(golden.folder) == before
 

@@ -24,6 +24,7 @@ from trtconform.cli.main import main
 from trtconform.graph.signature import Signature
 from trtconform.model.precision import DEFAULT_PRECISIONS
 from trtconform.model.samples import Precomputed
+from trtconform.prepare.sharding import unrolled
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_on_cpu
@@ -46,7 +47,7 @@ def test_a_generated_graph_is_valid_and_tells_a_sound_engine_from_a_wrong_one(se
     recipe = recipe_of(seed, trial)
     made, case = realize(recipe)
     assert made == recipe and case.digest == realize(recipe_of(seed, trial))[1].digest
-    whole = case.unrolled().replace(samples=case.samples[:1])
+    whole = unrolled(case).replace(samples=case.samples[:1])
     onnx.checker.check_model(whole.model, full_check=True)
 
     # Unlike the baseline, this engine fuses what it can, computes in fp32, and rounds only its outputs.

@@ -144,7 +144,9 @@ def test_any_name_works_in_an_ascii_locale_and_big_endian_halves_are_fp16(projec
     np.savez(folder / "arrays", x=x.astype(">f4"), y=y)
     np.save(folder / "entrée", x)
     np.save(folder / "sortie", y)
-    (folder / "café.toml").write_text("model = 'modèle.onnx'\nsamples = 'entrée.npy'\noutputs = 'sortie.npy'", "utf-8")
+    (folder / "café.toml").write_text(
+        "model = 'modèle.onnx'\nsamples = 'entrée.npy'\noutputs = 'sortie.npy'\ngoldens = false", "utf-8"
+    )
     project.write("script.py", IN_AN_ASCII_LOCALE)
     arguments = ["modèle.onnx", "café.toml", "--inputs=entrée.npy", "--outputs=sortie.npy"]
     environment = {"LC_ALL": "C", "PYTHONUTF8": "0", "TRTCONFORM_CACHE": str(folder / "caché[1]")}

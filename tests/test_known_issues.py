@@ -103,7 +103,7 @@ def test_a_bad_file_gets_one_clear_message(tmp_path, text, words):
 TESTS = """
     import os, time
     import numpy as np, pytest
-    from trtconform import Mismatch, Tolerance, Verdict
+    from trtconform import Check, Mismatch, Subject, Tolerance, Verdict
     from trtconform.compare.tolerance import compare
     from trtconform.status import Status
 
@@ -126,10 +126,10 @@ TESTS = """
     def test_out_of_scope(precision): hold(np.zeros(2))
 
     def fail_in(record, *checks):
-        record.workload = "model"
+        record.name("model")
         for sample, output, kind in checks:
             message = f"output {output!r} is off"
-            record.add_check(sample, output, "golden", False, -1.0, {}, failure=kind, message=message)
+            record.add_check(Check.on(Subject.OUTPUT, output, problem=message, sample=sample, failure=kind))
         raise Mismatch("output 'logits' is off\\noutput 'pooled' passed", failure=Status.WRONG_VALUES)
 
     @pytest.mark.parametrize("checks", CHECKS.values(), ids=CHECKS)

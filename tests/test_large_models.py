@@ -193,10 +193,12 @@ def test_a_dry_run_refuses_what_the_model_does(tmp_path):
         validate_model(dataclasses.replace(spec, profiles=({"length": [1, 4, 8]},)))
 
 
-def test_a_generated_sample_that_does_not_fit_is_left_out_with_a_note(tmp_path):
-    loaded = validate_model(spec_of(attention(), tmp_path, profiles=({"length": [1, 16, 10**9]},)))
+def test_a_shape_that_was_asked_for_and_does_not_fit_is_refused_unless_it_is_skipped(tmp_path):
+    profiles = ({"length": [1, 16, 10**9]},)
+    with pytest.raises(InputError, match="leave samples out with --skip largest --skip odd"):
+        validate_model(spec_of(attention(), tmp_path, profiles=profiles))
+    loaded = validate_model(spec_of(attention(), tmp_path, profiles=profiles, skip=("largest", "odd")))
     assert {step.kind for step in loaded.steps} == {"smallest", "optimal", "equal-rows"}
-    assert any("'largest' is left out: it would need" in note for note in loaded.case(Precision.FP32).notes)
     with pytest.raises(InputError, match="would need"):
         validate_model(spec_of(attention(), tmp_path, profiles=({"length": [10**9]},)))
 
@@ -206,7 +208,7 @@ def test_the_search_for_an_overflow_finds_it_in_scores_that_never_exist(monkeypa
     inputs = {"x": seeded.normal("x", (8, 100, 16))}
     inputs["x"][7, 99] = 100
     cause = instability.first_cause(load_graph(attention()), (), inputs, Precision.FP16)
-    assert "node 'scores' (MatMul), whose result is not finite where the oracle's reaches 1.6e+05" in cause
+    assert "node 'scores' (MatMul), whose result should reach 160,000" in cause
 
 
 def test_triage_computes_again_what_it_had_no_room_for(monkeypatch):

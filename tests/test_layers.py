@@ -33,6 +33,7 @@ from trtconform.processes.world import World
 from trtconform.reference.kernels.arrangements import layouts, samples_of
 from trtconform.reference.kernels.graph import StepGraph
 from trtconform.reference.kernels.judging import judge_named, judge_trace
+from trtconform.reporting.results import make_entry
 from trtconform.runner.worker import run_here
 from trtconform.tools.gate import verdict as gate
 from trtconform.tools.triage.reducing import reduce
@@ -75,7 +76,7 @@ def test_honest_layers_pass_and_a_wrong_node_is_named(precision):
     verdict = trtconform.judge(TRANSFORMER.graph, INPUTS, wrong.outputs, precision, layers=wrong.named)
     assert not verdict.passed
     assert [step.nodes for step in verdict.layers.steps if step.status == "wrong"] == [("k1",)]
-    assert str(verdict).startswith("the engine is wrong, and the first wrong step is")
+    assert str(verdict).startswith("the engine computes a kernel wrongly: 5% off, where rounding explains")
     assert "'k1' (MatMul)" in str(verdict)
 
 
@@ -402,8 +403,8 @@ def test_an_unfit_model_gets_two_answers():
 def test_cutting_down_begins_with_the_nodes_of_the_wrong_step():
     case = TRANSFORMER
     wrong = on_cpu(with_weights(case.graph, "up1", FAULTS["scaled"]), INPUTS, "fp16")
-    failure = CaseResult.ended(Status.WRONG_VALUES, "")
-    failure.layers = judge_named(steps_of(case.graph, "fp16"), INPUTS, wrong.named)
+    layers = judge_named(steps_of(case.graph, "fp16"), INPUTS, wrong.named)
+    failure = CaseResult.ended(Status.WRONG_VALUES, "").replace(layers=layers)
     tried = []
 
     def run(smaller):
@@ -415,11 +416,11 @@ def test_cutting_down_begins_with_the_nodes_of_the_wrong_step():
 
 
 def test_the_gate_fails_a_test_that_is_no_longer_watched_and_none_that_newly_is():
-    plain = runs.run(runs.entry(timing=None))
-    watched = runs.run(runs.entry(timing=None) | {"layers": CaseResult(layers=RIGHT).as_json()["layers"]})
+    results = (run_here(TRANSFORMER.replace(layers=layers), Precision.FP16, "cpu") for layers in (False, True))
+    plain, watched = (runs.run(make_entry("test", "passed", None, 1.0, result.as_json())) for result in results)
     assert gate.judge([plain], [watched], gate.Thresholds())["verdict"] == "passed"
     (finding,) = gate.judge([watched], [plain], gate.Thresholds())["findings"]
-    assert finding["text"] == "is no longer judged kernel by kernel"
+    assert finding["text"].startswith("no longer checks: kernels against the inputs of each kernel")
 
 
 @pytest.mark.builder

@@ -1,20 +1,16 @@
 """Judging the steps of graphs with Q/DQ pairs."""
 
-import contextlib
-
 import ml_dtypes
 import numpy as np
 import pytest
 import recorded
 import zoo
+from recorded import debug_engine
 from test_layers import on_cpu, steps_of
 
-from trtconform import Case, CaseResult, GraphBuilder, Precision, Sample, seeded
-from trtconform.processes.world import World
+from trtconform import Case, GraphBuilder, Precision, Sample, seeded
 from trtconform.reference.kernels.judging import judge_named, judge_trace
 from trtconform.reference.oracle.quantization import quantize
-from trtconform.runner.builders import EngineBuilder
-from trtconform.runner.worker import opened
 
 INPUTS = {"x": seeded.normal("x", (64, 64))}
 TYPES = {"int8": (np.int8, 2**-5), "fp8": (ml_dtypes.float8_e4m3fn, 2**-7)}
@@ -62,9 +58,8 @@ def in_blocks(block):
 
 
 def on_gpu(model, precision=Precision.FP16):
-    builder = EngineBuilder(opened("tensorrt"), precision, World(), CaseResult())
-    with contextlib.closing(builder):
-        return builder.watched(Case("quantized", model, [Sample("normal", INPUTS)])).trace(INPUTS)
+    with debug_engine(Case("quantized", model, [Sample("normal", INPUTS)]), precision) as engine:
+        return engine.trace(INPUTS)
 
 
 def judged(kind, precision, names, **faults):

@@ -10,7 +10,7 @@ from trtconform.errors import InputError
 from trtconform.graph.fp32_regions import marked_nodes
 from trtconform.graph.loading import load_graph
 from trtconform.model.result import BUILD_ONLY
-from trtconform.runner.precision import fp32_hint, in_precision
+from trtconform.runner.fp32_search import in_precision
 from trtconform.runner.worker import run_here
 
 SAMPLES = [Sample("only", {"x": seeded.normal("mixed/x", (8, 64))})]
@@ -99,7 +99,7 @@ def test_auto_keeps_the_operators_that_tensorrt_refuses_in_the_type():
     case = Case("chain", chain(("Relu",), ("HardSwish",)), SAMPLES)
     refused = run_here(case, Precision.BF16, BUILD_ONLY)
     assert refused.status == Status.UNSUPPORTED
-    assert "--keep-fp32 auto" in fp32_hint(case, Precision.BF16, refused)
+    assert "--keep-fp32 auto" in refused.message
     result = run_here(case.replace(keep_fp32="auto"), Precision.BF16, BUILD_ONLY)
     assert result.status == Status.BUILT
     assert result.notes[0].endswith('keep_fp32 = ["HardSwish"]')
@@ -151,7 +151,7 @@ def test_the_nodes_that_auto_keeps_serve_an_input_with_larger_outliers():
 
 
 def test_a_folder_that_cannot_take_the_model_is_refused_before_the_search(tmp_path, monkeypatch):
-    monkeypatch.setattr("trtconform.runner.fp32_search.with_nodes_found", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr("trtconform.runner.fp32_search._with_nodes_found", lambda *_: pytest.fail("it searched"))
     (tmp_path / "file").touch()
     case = Case("normalized", normalized(1000), SAMPLES, keep_fp32=["auto"], save_model=tmp_path / "file" / "saved")
     with pytest.raises(InputError, match="Choose a writable folder"):

@@ -19,10 +19,11 @@ from trtconform import Case, GraphBuilder, Precision, Tolerance, judge, retype, 
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.errors import InputError, Mismatch
 from trtconform.graph.loading import load_graph
-from trtconform.model.result import CaseResult
+from trtconform.model.record import Record
 from trtconform.model.settings import BuilderSettings
 from trtconform.parallel.collectives import OPERATIONS, REDUCING, ROOTED, Collective
 from trtconform.parallel.unrolling import on_rank, unroll
+from trtconform.prepare.conversion import converted
 from trtconform.processes.world import World
 from trtconform.reference.oracle.convolution import conv
 from trtconform.reference.oracle.evaluate import evaluate
@@ -161,7 +162,7 @@ def test_sizes_that_the_model_cannot_run_are_avoided_and_said(tmp_path):
     op("Reshape", op.input("x", ["batch", "length"]), [0, -1, 2], name="y")
     subject = validate_model(spec_of(op.model({"y": None}), tmp_path))
     assert subject.ranges == [{"batch": (1, 2, 4), "length": (16, 32, 64)}] and subject.spec.skip == ("odd",)
-    assert "the sample 'odd' is left out" in subject.case(Precision.FP32).notes[0]
+    assert "the sample 'odd' is left out" in subject.case().notes[0]
 
 
 def test_equal_rows_are_held_together_only_where_the_oracle_keeps_rows_apart(tmp_path):
@@ -169,13 +170,13 @@ def test_equal_rows_are_held_together_only_where_the_oracle_keeps_rows_apart(tmp
     x = op("MatMul", op.input("x", ["batch", 32]), zoo.weight("w", 32, 40_000), name="apart")
     op("CumSum", x, 0, name="mixed")
     subject = LoadedModel(spec_of(op.model({"apart": ["batch", 40_000], "mixed": ["batch", 40_000]}), tmp_path))
-    (step,), case = [each for each in subject.steps if each.equal_rows], subject.case(Precision.FP32)
+    (step,), case = [each for each in subject.steps if each.equal_rows], subject.case()
     outputs = open_engine(case.model, Precision.FP32).run(step.sample.inputs)
     for updating in (False, True):  # with every value, and with a golden's sketch
-        golden = Judge(tmp_path, Precision.FP32, World(), record := CaseResult(), updating)
+        golden = Judge(tmp_path, Precision.FP32, World(), record := Record(), updating=updating)
         golden.check_equal_rows(case, step.sample, outputs, step.equal_rows)
-        assert [each["output"] for each in record.checks] == ["apart"] and "need not give equal 'mixed'" in str(
-            record.notes
+        assert [each["output"] for each in record.result.checks] == ["apart"] and "need not give equal 'mixed'" in str(
+            record.result.notes
         )
         with pytest.raises(Mismatch, match="equal batch rows"):
             golden.check_equal_rows(
@@ -238,8 +239,8 @@ def test_weights_that_stay_in_their_file_give_the_same_results(tmp_path, monkeyp
 def test_a_model_in_fp16_keeps_its_fp32_parts(tmp_path):
     half = retype(zoo.overflowing(), "fp16", keep_fp32=["square", "mean", "root"]).model
     subject = LoadedModel(spec_of(half, tmp_path))
-    assert retype(subject.case(Precision.FP16).model, "fp16").model == half
-    assert {each.data_type for each in subject.case(Precision.BF16).model.graph.initializer} == {1, 7}
+    assert retype(converted(subject.case(), Precision.FP16).model, "fp16").model == half
+    assert {each.data_type for each in converted(subject.case(), Precision.BF16).model.graph.initializer} == {1, 7}
     inputs = subject.steps[0].sample.inputs
     more = retype(half, "fp16", keep_fp32=["y"]).model
     assert all(judge(half, inputs, open_engine(each, Precision.FP16).run(inputs)) for each in (half, more))

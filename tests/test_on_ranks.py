@@ -21,7 +21,7 @@ def scaling(factor, operator="Mul"):
 def test_each_distinct_graph_is_built_once_by_its_lowest_rank(build_engine, world, trtconform_record):
     engine = build_engine(scaling(world.rank // 2 + 5))
     assert engine.run({"x": [1, 2]})["y"].tolist() == [[5, 10], [6, 12]][world.rank // 2]
-    assert trtconform_record.builds[0]["built_by_rank"] == [0, 0, 2, 2][world.rank]
+    assert trtconform_record.result.builds[0].built_by_rank == [0, 0, 2, 2][world.rank]
 
 
 def test_a_build_error_on_one_rank_reaches_all(build_engine, world):

@@ -1,7 +1,5 @@
 """ONNX's node tests: their forms, how they are judged, and the suite that runs them."""
 
-from functools import partial
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -13,8 +11,9 @@ from trtconform._util import tensors
 from trtconform.backends import choice
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.model.samples import Precomputed
+from trtconform.pipeline import Options
 from trtconform.runner.run import Runner
-from trtconform.runner.worker import run_here, search_judge
+from trtconform.runner.worker import run_here
 from trtconform.status import Status
 from trtconform.tools.operators import forms, running
 from trtconform.tools.operators.judging import NodeTestJudge
@@ -30,8 +29,10 @@ def named():
 
 
 def judge(test, precision, constants, outputs):
-    case = forms.as_case(test, precision, constants).replace(outputs=[Precomputed(outputs)])
-    return run_here(case, precision, "cpu", search_judge(kind=partial(NodeTestJudge, test=test, constants=constants)))
+    case = running.as_written(test, precision, constants).replace(outputs=[Precomputed(outputs)])
+    return run_here(
+        case, precision, "cpu", Options(searching=True, judge_run=NodeTestJudge(test, constants, precision))
+    )
 
 
 def honest(test, precision):

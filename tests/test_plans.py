@@ -59,10 +59,14 @@ def life(*stages, backend="cpu"):
 
 def test_a_stage_that_cannot_run_is_named_and_is_no_pass():
     result = life(Stage.REBUILD, Stage.THREADS)
-    assert result.passed
-    assert [check.output for check in result.checks if check.against == "lifecycle"] == ["rebuild"]
-    assert "not run: threads" in str(result)
-    assert life(Stage.THREADS).status == Status.NOT_JUDGED
+    assert result.status == Status.NOT_JUDGED
+    assert "the stage threads was not run" in result.message
+    all_that_can = run_here(
+        Case("product", product(), [Sample("one", {"x": X})], lifecycle=True), Precision.FP16, "cpu"
+    )
+    assert all_that_can.passed
+    assert [item.name for item in all_that_can.checklist if item.subject == "lifecycle"] == ["rebuild", "fresh-process"]
+    assert "streams and refitting (timing-cache, profiles, threads, " in str(all_that_can)
     with pytest.raises(InputError, match="no stage 'thread'"):
         life("thread")
 

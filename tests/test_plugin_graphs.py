@@ -19,8 +19,7 @@ from trtconform.errors import BuildError, InputError
 from trtconform.graph import partition, walk
 from trtconform.graph.loading import load_graph
 from trtconform.graph.types import element_types
-from trtconform.processes.world import World
-from trtconform.execute.building import build_plan
+from trtconform.runner.builders import plan_for
 
 in_engine = pytest.mark.skipif(
     (machine.tensorrt_version() or "1.6").startswith("1.6"), reason="needs a TensorRT that builds plugins"
@@ -30,7 +29,7 @@ in_engine = pytest.mark.skipif(
 def build(case, precision=Precision.FP16, **options):
     from trtconform.backends.tensorrt.builder import TensorRTBuilder
 
-    return build_plan(TensorRTBuilder(**options), case, precision, World())
+    return plan_for(TensorRTBuilder(**options), case, precision)
 
 
 def altered(case, change):

@@ -17,8 +17,7 @@ from trtconform.backends import machine
 from trtconform.errors import InputError
 from trtconform.plugins.fields import TYPES
 from trtconform.plugins.plugin import field_values
-from trtconform.processes.world import World
-from trtconform.execute.building import build_plan
+from trtconform.runner.builders import plan_for
 
 pytestmark = pytest.mark.builder
 
@@ -88,7 +87,7 @@ def one_node(plugin, **fields):
 def build(case):
     from trtconform.backends.tensorrt.builder import TensorRTBuilder
 
-    return build_plan(TensorRTBuilder(), case, Precision.FP32, World())
+    return plan_for(TensorRTBuilder(), case, Precision.FP32)
 
 
 def test_attributes_become_the_fields_that_tensorrts_parser_makes():

@@ -10,12 +10,12 @@ import pytest
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import entry, run
+from runs import entry, run, without_checklist
 from scipy import special
 
 import trtconform
 from fixtures import quantized as workloads
-from trtconform import Case, GraphBuilder, Precision, Sample, Status, seeded
+from trtconform import Case, GraphBuilder, Precision, Sample, Status, Subject, seeded
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.cli.main import main
 from trtconform.compare import similarity
@@ -25,12 +25,12 @@ from trtconform.graph.loading import load_graph
 from trtconform.model.loss import Loss, OutputLoss
 from trtconform.model.precision import QUANTIZED_PRECISIONS
 from trtconform.model.result import BUILD_ONLY
+from trtconform.prepare.quantizing import quantized
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.runner.precision import in_precision
+from trtconform.runner.fp32_search import in_precision
 from trtconform.runner.worker import run_here
-from trtconform.prepare.quantizing import quantized
 from trtconform.tools.fuzz.recipes import generate, realize
 
 X = {"x": seeded.normal("quantization/x", (32, 64))}
@@ -127,7 +127,7 @@ def test_the_loss_is_that_of_the_graph_and_names_the_layer_with_the_outlier():
     assert result.passed
     assert [layer.node for layer in result.loss.layers] == ["logits", "first"]
     assert result.loss.layers[1].error < 0.02
-    assert Loss.from_json(result.as_json()["loss"]).error == pytest.approx(loss.error, rel=1e-4)
+    assert Loss.from_json(result.as_json()["loss"]).outputs[0].error == pytest.approx(loss.error, rel=1e-4)
 
 
 def test_a_model_that_came_quantized_fails_by_its_loss_and_not_by_its_engine():
@@ -135,7 +135,7 @@ def test_a_model_that_came_quantized_fails_by_its_loss_and_not_by_its_engine():
     model = quantized(case_of(parent), Precision.INT8).model
     result = run_here(case_of(model, against=parent), Precision.FP32, "cpu")
     assert result.status == Status.EXCESSIVE_LOSS
-    assert all(check.passed for check in result.checks)
+    assert [check.subject for check in result.checks if not check.passed] == [Subject.LOSS]
     assert run_here(case_of(model, against=parent, max_loss=2), Precision.FP32, "cpu").passed
 
 
@@ -160,7 +160,7 @@ def test_check_shows_both_answers(tmp_path, monkeypatch, capsys):
 def test_the_gate_fails_a_loss_that_grew(before, after, code, tmp_path):
     for name, error in (("before", before), ("after", after)):
         loss = error and Loss((OutputLoss("y", error, 1.0),)).as_json()
-        (tmp_path / name).write_text(json.dumps(run(entry(loss=loss))))
+        (tmp_path / name).write_text(json.dumps(run(without_checklist(entry(loss=loss)))))
     assert main(["gate", str(tmp_path / "before"), str(tmp_path / "after")]) == code
 
 
@@ -202,14 +202,14 @@ def test_a_pair_leaves_the_budget_of_an_output_that_does_not_depend_on_it():
     np.testing.assert_array_equal(ours["other"].budget.noise.rows, theirs["other"].budget.noise.rows)
 
 
-def test_a_graph_in_which_steps_tip_without_end_is_judged_by_its_kernels():
+def test_a_graph_in_which_levels_change_without_end_is_judged_by_its_kernels():
     op = GraphBuilder("chaotic")
     x = op.input("x", [32, 64])
     for layer in range(8):
         x = op("Sin", op("MatMul", x, 4 * weight(layer)))
     case = case_of(op.model({x: [32, 64]}), layers=None)
     result = run_here(case, Precision.INT8, "cpu")
-    assert result.checks[0].error > 0.7
+    assert max(check.error or 0 for check in result.checks) > 0.7
     assert result.passed, str(result)
     assert "only --layers can judge it" in run_here(case.replace(layers=False), Precision.INT8, "cpu").message
 

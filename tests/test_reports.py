@@ -102,7 +102,7 @@ def test_the_page_shows_each_step_and_a_click_gives_its_nodes(visit):
     wrong = StepVerdict("b", ("second",), ("Add",), "wrong", math.inf, 0.2, 1e-3, "has NaN")
     layers = CaseResult(layers=LayersVerdict((right, wrong), 1.0)).as_json()["layers"]
     tab = visit(run(entry(outcome="failed", timing=None) | {"layers": layers}))
-    assert "step 2: tensor b has NaN" in tab.inner_text(".layers pre")
+    assert "kernel 2: tensor b has NaN" in tab.inner_text(".layers pre")
     tab.click(".layers circle.now")
     assert "<b>first</b> (MatMul)" in tab.inner_text(".layers pre")
 

@@ -100,6 +100,9 @@ def test_every_way_in_gives_the_same_verdicts(project, monkeypatch):
             }
             for test in (test for test in tests if name in test["id"] and "conforms" not in test["id"]):
                 verdicts[test["id"]] = test["error"]["failure"] if test["error"] else test["outcome"]
+                if test["outcome"] == "error":  # its case file is refused, as by `check`
+                    assert "InputError" in test["message"]
+                    verdicts[test["id"]] = Status.NOT_JUDGED
             assert len(verdicts) == 5
             assert verdicts == dict.fromkeys(verdicts, status)
 
@@ -160,7 +163,7 @@ def test_an_output_that_is_empty_in_one_sample_is_judged_by_the_others():
     case = Case("mlp", zoo.mlp(), [sample("none", X[:0]), sample()])
     result = run_here(case, Precision.FP16, "cpu")
     assert result.passed
-    assert [check.judged for check in result.checks] == [False, True]
+    assert [check.judged for check in result.checks if check.output] == [False, True]
 
 
 def test_a_wrong_step_hides_no_later_one():
@@ -176,7 +179,7 @@ def test_a_wrong_step_hides_no_later_one():
 
 def test_a_pass_under_a_tolerance_has_its_measured_error():
     case = Case("mlp", zoo.mlp(), [sample()], tolerances={"y": Tolerance(atol=0.1)})
-    (check,) = run_here(case, Precision.FP16, "cpu").checks
+    check, _ = run_here(case, Precision.FP16, "cpu").checks
     assert check.passed
     assert 1e-4 < check.error < 1e-3
 

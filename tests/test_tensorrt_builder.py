@@ -11,10 +11,12 @@ from trtconform._util import tensors
 from trtconform._util.cache import Cache
 from trtconform.backends import machine
 from trtconform.errors import BuildError, InputError, NeedsGpu, SetupError
+from trtconform.execute.building import build_plan
 from trtconform.graph.loading import load_graph
 from trtconform.model.settings import BuilderSettings
+from trtconform.prepare.build import prepare_build
 from trtconform.processes.world import World
-from trtconform.execute.building import build_plan
+from trtconform.runner.builders import plan_for
 
 pytestmark = pytest.mark.builder
 
@@ -31,7 +33,7 @@ def build(tmp_path):
         case = Case(
             "one", op.model({"y": ["n"]}), profiles=[{"x": ShapeRange((1,), (4,), (longest,))}] if longest else []
         )
-        return build_plan(builder, case, precision, World(), **options)
+        return build_plan(builder, prepare_build(case, precision, World(), **options), World())
 
     return build
 
@@ -75,7 +77,7 @@ def test_a_plugins_source_is_part_of_the_key(tmp_path, monkeypatch):
 
     source = tmp_path / "my_plugin.py"
     source.write_text(
-        "from trtconform.backends.tensorrt.flavor import trt\n"
+        "from trtconform.backends.tensorrt.compat import trt\n"
         "class Creator(trt.IPluginCreatorV3One):\n"
         "    def __init__(self):\n"
         "        trt.IPluginCreatorV3One.__init__(self)\n"
@@ -138,4 +140,4 @@ def test_a_build_that_needs_a_gpu_is_no_fault_of_the_graph():
 
     case = Case("mlp", zoo.mlp(3), builder=BuilderSettings(flags=("refit",)))
     with pytest.raises(NeedsGpu):
-        build_plan(open_builder(), case, Precision.BF16, World())
+        plan_for(open_builder(), case, Precision.BF16)

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import trtconform
-from trtconform import Case, Precision, Sample, ShapeRange
+from trtconform import Case, Cause, Precision, Sample, ShapeRange, Subject
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.prepare.conversion import exported
 from trtconform.runner.worker import run_here
 
 NETS = """
@@ -92,8 +93,8 @@ def test_a_module_is_exported_with_the_axes_that_vary_and_is_left_as_it_was():
     result = run_here(case, Precision.FP32, "cpu")
     assert result.passed, str(result)
     assert "the export is right" in str(result)
-    assert {check.output for check in result.checks} == {"scores", "best"}
-    assert str(case.graph.graph.inputs[0].shape) == "[batch,4,16]"
+    assert {check.output for check in result.checks if check.subject == Subject.OUTPUT} == {"scores", "best"}
+    assert str(exported(case).graph.graph.inputs[0].shape) == "[batch,4,16]"
     assert {node.name.partition("/")[0] for node in case.graph.graph} >= {"middle", "head"}
     assert module.training
     assert str(module.head.weight.dtype) == "torch.float16"
@@ -103,7 +104,7 @@ def test_a_fault_of_the_export_far_below_the_precision_is_found_with_its_module(
     module, signal = nets()["differs"]()
     result = run_here(Case("net", module, [Sample("x", {"signal": signal})]), Precision.BF16, "cpu")
     assert result.failed
-    assert "the export broke it" in result.message
+    assert result.cause == Cause.EXPORT
     assert "first differ after the submodule middle (Exported)" in result.message
 
 
@@ -131,7 +132,7 @@ def test_check_takes_a_function_and_the_ranges_of_its_inputs(check):
 def test_the_precision_is_named_as_the_cause_and_the_node_by_its_module(check):
     code, text = check("overflows", "--precision=fp16")
     assert code == 1
-    assert "the precision broke it" in text
+    assert "cause: fp16: an engine that computes every operation correctly fails so too" in text
     assert "'middle/" in text
 
 
@@ -164,7 +165,7 @@ def test_a_profile_makes_an_axis_dynamic():
     module, signal = nets()["sound"]()
     profile = {"signal": ShapeRange((1, 4, 16), (2, 4, 16), (4, 4, 16))}
     case = Case("net", module, [Sample("x", {"signal": signal})], profiles=[profile])
-    assert str(case.graph.graph.inputs[0].shape) == "[batch,4,16]"
+    assert str(exported(case).graph.graph.inputs[0].shape) == "[batch,4,16]"
 
 
 @pytest.mark.slow

@@ -13,15 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.patterns.findings import FINDINGS
-from trtconform import Case, CaseResult, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
+from trtconform import Case, CaseResult, Cause, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
 from trtconform.model.result import Evidence
+from trtconform.prepare.sharding import steps_on
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.status import Status
 from trtconform.tools.triage import bug_report
-from trtconform.tools.triage.triage import RootCause, Triage
 from trtconform.tools.triage.subgraphs import Subgraphs
+from trtconform.tools.triage.triage import Triage
 
 
 @given(st.sets(st.integers(0, 199), min_size=1, max_size=8), st.integers(1, 4))
@@ -41,7 +42,7 @@ def samples(*sizes):
 @given(st.sets(st.integers(0, 23), min_size=1), st.booleans())
 def test_a_part_computes_what_the_whole_does_and_exposes_nothing_inside(positions, dynamic):
     case = Case("whole", zoo.buried_refusal(), samples(1, 3)[: 1 + dynamic])
-    part = Subgraphs(case, case.steps_on()).case(positions)
+    part = Subgraphs(case, steps_on(case)).case(positions)
     graph, names = part.model.graph, [each.name for each in part.model.graph.output]
     assert len(graph.node) == len(positions) and not {name for node in graph.node for name in node.input} & set(names)
     whole = evaluate(case.model, case.samples[-1].inputs, also=names).values
@@ -60,7 +61,7 @@ def reproduce(folder):
 def test_a_refused_graph_is_cut_down_to_its_node_and_reported(tmp_path):
     case = Case("buried", zoo.buried_refusal(), samples(1, 3))
     finding = Triage(case, Precision.FP32, choice.resolve("auto"), tmp_path).run()
-    assert (finding.root_cause, finding.nodes) == (RootCause.TENSORRT, 1) and "volumes (Det)" in str(finding)
+    assert (finding.root_cause, finding.nodes) == (Cause.TENSORRT, 1) and "volumes (Det)" in str(finding)
     assert [node.op_type for node in onnx.load(finding.folder / "model.onnx").graph.node] == ["Det"]
     code, said = reproduce(finding.folder)
     assert code == 1 and "FAILED: the parser refused" in said
@@ -92,7 +93,7 @@ def test_a_plugins_fault_is_the_plugins(tmp_path, name, words):
         plugins=[plugin],
     )
     finding = Triage(case, Precision.FP16, choice.resolve("auto"), tmp_path).run()
-    assert (finding.root_cause, finding.nodes) == (RootCause.PLUGIN, 1) and words in str(finding)
+    assert (finding.root_cause, finding.nodes) == (Cause.PLUGIN, 1) and words in str(finding)
 
 
 @pytest.mark.gpu
@@ -117,7 +118,9 @@ def test_the_script_of_a_quantized_graph_passes_once_the_fault_is_gone(tmp_path)
     case = next(each for each in FINDINGS if each.name == "fp8_convolution").case(faulty=True)
     ((name, exact),) = evaluate(case.graph, case.samples[0].inputs).values.items()
     result = CaseResult.ended(Status.WRONG_VALUES, "256 times too large")
-    result.evidence = Evidence({name: exact * 256}, {name: exact}, wrong=(name,), headroom=-1.0, deviation=1.0)
+    result = result.replace(
+        evidence=Evidence({name: exact * 256}, {name: exact}, (name,), headroom=-1.0, deviation=1.0)
+    )
     bug_report.write(tmp_path / "report", case, Precision.FP32, result, "cpu")
     limit = json.loads((tmp_path / "report/settings.json").read_text())["limits"][name]
     assert 2**-10 < limit / np.abs(exact).max() < 255
@@ -127,7 +130,7 @@ def test_an_output_that_the_graph_also_reads_stays_an_output():
     op = GraphBuilder("two outputs")
     op("Neg", op("Tanh", op.input("x", [1, 128]), name="inner"), name="y")
     case = Case("whole", op.model({"inner": [1, 128], "y": [1, 128]}), samples(1))
-    assert [each.name for each in Subgraphs(case, case.steps_on()).case([0, 1]).model.graph.output] == ["inner", "y"]
+    assert [each.name for each in Subgraphs(case, steps_on(case)).case([0, 1]).model.graph.output] == ["inner", "y"]
 
 
 def test_a_subgraph_keeps_the_steps_the_profiles_and_the_equal_rows():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtconform import Case, GraphBuilder, Partial, Precision, Replicate, Sample, ShapeRange, Shard
+from trtconform import Case, Cause, GraphBuilder, Partial, Precision, Replicate, Sample, ShapeRange, Shard
 from trtconform.backends import choice
 from trtconform.cli.main import main
 from trtconform.errors import InputError, ShardingError
@@ -16,11 +16,11 @@ from trtconform.graph.loading import load_graph
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
 from trtconform.parallel.collectives import Collective
 from trtconform.parallel.placement import joined, parse_placement, part_of, profile_on_rank
+from trtconform.prepare.sharding import rank_graphs, sharding_fault
 from trtconform.processes import job
 from trtconform.processes.executor import Executor
 from trtconform.reference.sharding.exchanges import with_collectives
 from trtconform.runner.run import Runner
-from trtconform.runner.sharding import sharding_fault
 from trtconform.sources.spec import CaseSpec
 
 RANDOM = np.random.default_rng(0)
@@ -132,7 +132,7 @@ def test_attention_needs_its_gathers_and_its_shards_in_order():
 
 def test_declared_shapes_give_the_placements():
     case = Case("shards", attention(sharded=True, rows=3), [SAMPLE], against=attention(rows=6))
-    assert case.rank_graphs(2).placements == {"x": Shard(0, (3, 3)), "y": Shard(0, (3, 3))}
+    assert rank_graphs(case, 2).placements == {"x": Shard(0, (3, 3)), "y": Shard(0, (3, 3))}
     assert sharding_fault(case, 2, SAMPLE) is None
 
 
@@ -204,7 +204,8 @@ def test_ranks_run_their_parts_and_the_table_says_what_was_checked():
         "small bias": (False, "WRONG"),
     }
     assert not any(build.copy for build in results["uneven"].builds)
-    assert "the fault is in the sharding, and not in TensorRT" in results["small bias"].message
+    assert results["small bias"].cause == Cause.SHARDING
+    assert "TensorRT is not at fault" in results["small bias"].message
 
 
 def judge_a_delivery(factor):
@@ -220,8 +221,9 @@ def test_a_collective_is_judged_from_what_the_ranks_sent():
     with contextlib.closing(Executor(ranks=2)) as executor:
         right = executor.call(judge_a_delivery, 1.0, timeout=120)
         wrong = executor.call(judge_a_delivery, 1.01, timeout=120)
-    assert all(said.startswith("2 steps passed") for said in (*right, wrong[0]))
-    assert "step is 2 of 2: tensor 'exchanged' is not the all_reduce (sum) of what the ranks sent" in wrong[1]
+    assert all(said.startswith("2 kernels passed") for said in (*right, wrong[0]))
+    assert "kernel 2 of 2" in wrong[1]
+    assert "tensor 'exchanged' is not the all_reduce (sum) of what the ranks sent" in wrong[1]
 
 
 def test_check_takes_placements_and_saves_what_it_checked(tmp_path, monkeypatch, capsys):

@@ -82,7 +82,7 @@ def test_a_failure_gives_the_excess_the_count_and_the_worst_element():
     wrong[7, 1, 9] = 5
     verdict = assess({"output": wrong}, expectation)
     assert verdict.headroom < 0
-    for part in ("× its fp16 error budget", "1 of 81,920 elements", "at [7, 1, 9], got 5, expected "):
+    for part in ("is 15% off, where rounding explains 0.3%", "1 of 81,920 values", "at [7, 1, 9], got 5, expected "):
         assert part in str(verdict)
 
 
@@ -240,12 +240,12 @@ def chain(*steps):
         (
             [("Add", 1.0), ("Mul", 6e4), ("Div", 6e4)],
             1,
-            "overflows in fp16. The first to go wrong is node 'step1' (Mul)",
+            "overflows in fp16. It starts at node 'step1' (Mul)",
         ),
-        ([("Add", 4000.0), ("Sub", 4000.0)], 1, "The first to go wrong is node 'step1' (Sub)"),
+        ([("Add", 4000.0), ("Sub", 4000.0)], 1, "It starts at node 'step1' (Sub)"),
         ([("Mul", 1e-9), ("Mul", 1e4)], 1, "Constant 'c0' has values too small for fp16"),
         ([("Div", 1e6)], 1000, "Constant 'c0' is too large for fp16"),
-        ([("Mul", 0.5)], 1e6, "Input 'x' has values that do not fit in fp16"),
+        ([("Mul", 0.5)], 1e6, "Input 'x' is too large: fp16 ends at 65,504"),
     ],
 )
 def test_a_graph_that_fails_in_a_precision_never_passes_and_is_explained(steps, scale, explanation):
@@ -262,8 +262,7 @@ def test_the_ceiling_holds_however_wide_the_budget_is():
     wide = dataclasses.replace(expected, budget=dataclasses.replace(expected.budget, noise=noise))
     verdict = assess({"output": output[::-1]}, dataclasses.replace(expectation, outputs={"output": wide}))
     assert not verdict
-    assert "ceiling" in str(verdict)
-    assert "the graph is too sensitive for fp16" in str(verdict)
+    assert "no fp16 result passes above 3%. That comes from rounding." in str(verdict)
 
 
 def test_explicit_tolerances_replace_the_budget():
@@ -426,7 +425,7 @@ def test_an_accumulator_is_allowed_only_to_an_arithmetic_that_has_it(precision, 
 def test_a_scale_or_an_offset_is_named_only_if_it_explains_everything(form, change, pattern):
     output, expectation = attention(form)
     text = str(assess({"output": change(output)}, expectation))
-    assert "error budget" in text
+    assert "rounding explains" in text
     assert re.search(pattern, text) if pattern else "all values" not in text
 
 
@@ -440,7 +439,7 @@ def test_an_overflow_is_not_blamed_on_a_mask_that_was_harmless():
         x = op("Add", x, op("Mul", op("MatMul", op("Softmax", op("Add", normal, mask)), normal), 1000.0))
     inputs = {"x": seeded.normal("x", (16, 16))}
     text = str(judge(op.model({x: [16, 16]}), inputs, {x: np.zeros((16, 16), np.float16)}))
-    assert "The first to go wrong is node 'squares1' (Pow), whose result is not finite" in text
+    assert "It starts at node 'squares1' (Pow), whose result should reach" in text
 
 
 def test_the_baseline_rounds_after_slices_whose_axes_are_declared():
@@ -453,7 +452,7 @@ def test_the_baseline_rounds_after_slices_whose_axes_are_declared():
     model = op.model({"y": [1, 64]})
     model.graph.value_info.append(onnx.helper.make_tensor_value_info(axes, onnx.TensorProto.INT64, [1]))
     verdict = judge(model, {"x": seeded.normal("x", (64,))}, {"y": np.zeros((1, 64), np.float16)})
-    assert "The first to go wrong is node 'large'" in str(verdict)
+    assert "It starts at node 'large'" in str(verdict)
 
 
 def test_the_gpus_tanh_is_allowed_after_an_fp32_product():

@@ -17,6 +17,7 @@ from trtconform import Precision, TensorParallel, seeded
 from trtconform.errors import InputError, ShardingError
 from trtconform.graph.loading import load_graph
 from trtconform.parallel.collectives import OPERATIONS, REDUCING, REDUCTIONS, Collective, collectives
+from trtconform.prepare.sharding import steps_on
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import read_array, read_manifest, referenced_files
 from trtconform.reference.oracle.evaluate import evaluate
@@ -82,7 +83,7 @@ def test_sequence_and_batch_can_be_set_within_limits():
         (50, 3),
     ]
     with pytest.raises(InputError, match="Use a multiple of 4"):
-        attention_case("small", 50).samples_on(4)
+        steps_on(attention_case("small", 50), 4)
     with pytest.raises(InputError, match="up to 4,096"):
         attention_case("small", 56_320)
 

@@ -17,7 +17,7 @@ class TrtconformError(Exception):
     failure: Status | None = None
     """For an error that is a verdict on an engine: of which kind."""
 
-    cause: str | None = None
+    blamed: str | None = None
     """Whose fault that is, where it is known."""
 
     def __init__(self, *text: object, failure: Status | None = None) -> None:

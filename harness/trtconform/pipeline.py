@@ -78,7 +78,8 @@ def judge_recording(
     references = References(prepared.whole, prepared.precision, world, options.searching)
     context = Context(prepared, references, TENSOR_CORES)
     result = begin(prepared, backend, world)
-    job.stage(job.JUDGING, options.judging_timeout)
+    if prepared.steps:
+        job.stage(job.JUDGING, options.judging_timeout)
     checks = model_checks(context)
     if not any(map(stops_the_run, checks)):
         result = with_goldens(result, context, options)

@@ -20,5 +20,5 @@ def test_a_planted_fault_fails(wrongly_sharded_layer, build_engine, unrecorded_g
     """In the precision with the widest error budget."""
     sample = wrongly_sharded_layer.samples[-1]
     outputs = build_engine(wrongly_sharded_layer).run(sample.inputs)
-    with pytest.raises(Mismatch, match="error budget"):
+    with pytest.raises(Mismatch, match="rounding explains"):
         unrecorded_golden.check(wrongly_sharded_layer, sample, outputs)

@@ -117,12 +117,9 @@ def _of_the_graph(context: Context, failure: Check, backend: str) -> Diagnosis |
         return Diagnosis(Cause.CONVERSION, reason, advice)
     if _is_sharded_here(prepared) and (fault := sharding_fault(case, prepared.ranks, sample)):
         return Diagnosis(Cause.SHARDING, f"the sharding, and not TensorRT: {fault}")
-    is_on_cpu = backend == "cpu" and prepared.ranks == 1
-    if (
-        failure.subject == Subject.DECODING
-        and not case.came_sharded
-        and (is_on_cpu or _decodes_wrongly(context, failure))
-    ):
+    if not _is_of_decoding(prepared, failure) or case.came_sharded:
+        return None
+    if (backend == "cpu" and prepared.ranks == 1) or _decodes_wrongly(context, failure):
         reason = "the graph's use of its cache: in ONNX Runtime too, the tokens do not add up to one long prefill."
         return Diagnosis(Cause.GRAPH, f"{reason} {_NOT_TENSORRT}", "look at the export's positions, masks and cache")
     return None
@@ -133,18 +130,24 @@ def _of_the_engine(context: Context, failures: Sequence[Check], backend: str) ->
     if context.made_elsewhere:
         return Diagnosis(advice=advice_for_elsewhere(context, failures))
     first = failures[0]
-    if backend == "cpu" or (first.subject == Subject.DECODING and prepared.case.came_sharded):
+    if backend == "cpu" or (_is_of_decoding(prepared, first) and prepared.case.came_sharded):
         return Diagnosis()
     cleared = []
     if prepared.item(Subject.EXPORT):
         cleared.append("the export is right")
     if prepared.sharding_faults or (_is_sharded_here(prepared) and first.subject in (Subject.OUTPUT, Subject.DECODING)):
         cleared.append("the sharding is right in float64")
-    if first.subject == Subject.DECODING:
+    if _is_of_decoding(prepared, first):
         cleared.append("the graph decodes correctly in ONNX Runtime")
     whose = "TensorRT or a plugin" if catalog.candidates(prepared.case.graph) else "TensorRT"
     reason = f"{whose}: {', '.join([*cleared, 'and rounding' if cleared else 'rounding'])} does not explain it."
     return Diagnosis(Cause.TENSORRT, reason, "" if first.subject == Subject.LIFECYCLE else _TRIAGE)
+
+
+def _is_of_decoding(prepared: PreparedCase, failure: Check) -> bool:
+    """Whether it is the failure of some tokens together, or of the outputs of one."""
+    is_of_a_token = failure.subject == Subject.OUTPUT and failure.sample != prepared.steps[failure.position].sample.name
+    return is_of_a_token or failure.subject == Subject.DECODING
 
 
 def _is_sharded_here(prepared: PreparedCase) -> bool:
@@ -169,4 +172,4 @@ def _decodes_wrongly(context: Context, failure: Check) -> bool:
     backend = CpuBackend()
     replay = Context(alone, References(alone.whole, alone.precision, World()), backend.arithmetic)
     checks = judge(replay, execute(alone, backend, World()))
-    return any(check.failed and check.subject == Subject.DECODING for check in checks)
+    return any(check.failed and _is_of_decoding(alone, check) for check in checks)

@@ -48,6 +48,8 @@ class Prompt:
         self._against = f"{held_against(whole)}'s {LONG_PREFILL}"
         self._earlier: Tensors = {}
         self._measured: list[DecodedStep] = []
+        self._alone: list[Check] = []
+        """The checks of tokens that are judged from their own inputs."""
         self._first_wrong_alone: int | None = None
 
     def add(self, token: Token) -> Iterator[Check]:
@@ -57,20 +59,20 @@ class Prompt:
         alone = with_past(self._steps[token.number], self._earlier).sample
         self._earlier = outputs
         self._transcript.add(outputs)
-        checks = []
         kernels = None
         if token.debug:
             kernels = self._kernels.verdict(alone, token.debug)
-            checks.append(kernel_check(context, kernels, self._position))
+            yield kernel_check(context, kernels, self._position)
+        is_wrong = bool(kernels and kernels.failed)
         own = None
         if token.debug or not self._transcript.covers_every_step:
             own = context.references.of_one_run(alone)
             judged = judge_outputs(context, own, outputs, kernels=kernels)
-            checks += checks_of(context, judged, Subject.OUTPUT, alone.name, self._position)
-        if self._first_wrong_alone is None and any(check.failed for check in checks):
+            self._alone += checks_of(context, judged, Subject.OUTPUT, alone.name, self._position)
+            is_wrong = judged.verdict.wrong
+        if self._first_wrong_alone is None and is_wrong:
             self._first_wrong_alone = token.number
         self._measure(token, outputs, own)
-        yield from checks
         if len(self._measured) == len(self._steps):
             yield from self._conclude(kernels)
 
@@ -113,7 +115,8 @@ class Prompt:
             first = next((check for check in checks if check.failed and check.output == output.name), None)
             first = first or next(check for check in checks if check.failed)
             checks = [dataclasses.replace(first, message=text), *(check for check in checks if check is not first)]
-        yield from checks
+        is_first = decoded.first_wrong_output is not None
+        yield from [*checks, *self._alone] if is_first else [*self._alone, *checks]
         yield dataclasses.replace(summary, details=decoded)
 
     def _until(self, number: int, kernels: LayersVerdict | None) -> Judged:

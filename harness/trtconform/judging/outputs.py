@@ -130,10 +130,11 @@ def equal_row_checks(
     sample = step.sample.name
     by_budget = [name for name in expectation.outputs if name not in case.tolerances]
     axes = {name: axis for name, axis in equal_axes(expectation, step.equal_rows).items() if name in by_budget}
+    shared = f"{case.name}: equal batch rows need not give equal outputs here, so that was not checked"
     for name in by_budget:
         if name not in axes:
             why = f"{case.name}: equal batch rows need not give equal {name!r}, so that was not checked"
-            yield Check.not_judged(Subject.EQUAL_ROWS, name, FIRST_ROW, why=why, sample=sample)
+            yield Check.not_judged(Subject.EQUAL_ROWS, name, FIRST_ROW, why=why, sample=sample, details=shared)
     if not axes:
         return
     own = {name: tensors.to_host(outputs[name]) for name in axes}

@@ -28,7 +28,8 @@ def stage_check(context: Context, end: StageEnded, problems: list[str | None]) -
     if problem := next(filter(None, problems), None):
         return Check.on(*item, problem=f"the engine's answers change in the stage {end.stage}: {problem}")
     if end.obstacle or not end.runs:
-        return Check.not_judged(*item, why=f"{name}: the stage {end.stage} was not run: {end.obstacle}")
+        shared = f"{name}: some stages were not run, as {end.obstacle}"
+        return Check.not_judged(*item, why=f"the stage {end.stage} was not run: {end.obstacle}.", details=shared)
     notes = (f"{name}: the stage {end.stage} gives other bits, which pass like the first",) if problems else ()
     return Check.on(*item, problem=None, notes=notes)
 

@@ -211,7 +211,18 @@ def settled(checklist: Sequence[Item], checks: Sequence[Check]) -> tuple[list[It
         left.subtract(check.sample for check in dropped if check.answers(item))
         if +left:
             items.append(dataclasses.replace(item, samples=tuple(filter(None, left.elements()))))
-    return items, kept, [check.message or "" for check in dropped]
+    return items, kept, _reasons(dropped)
+
+
+def _reasons(dropped: Iterable[Check]) -> list[str]:
+    """One line for the checks that have the same reason as their `details`, with the names of their items."""
+    names: dict[str, dict[str, None]] = {}
+    for check in dropped:
+        if isinstance(check.details, str):
+            names.setdefault(check.details, {})[check.output] = None
+        else:
+            names.setdefault(check.message or "", {})
+    return [f"{reason} ({', '.join(own)})" if own else reason for reason, own in names.items()]
 
 
 def combined(items: Iterable[Item]) -> tuple[Item, ...]:

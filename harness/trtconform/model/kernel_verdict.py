@@ -52,7 +52,7 @@ class StepVerdict:
 
     def describe_error(self) -> str:
         """How far off its tensor is."""
-        if self.status == "wrong" and 0 < self.limit < self.error < math.inf:
+        if self.status == "wrong" and "DistCollective" not in self.operators and 0 < self.limit < self.error < math.inf:
             return f"{percent(self.error)} off, where rounding explains {percent(self.limit)}"
         return f"tensor {self.tensor!r} {self.problem or f'uses {self.usage:.0%} of its budget'}"
 

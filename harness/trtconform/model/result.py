@@ -94,13 +94,13 @@ class Error:
         if not isinstance(error, TrtconformError):
             return cls(type(error).__name__, otherwise, str(error))
         return cls(
-            type(error).__name__, error.failure or otherwise, str(error), Cause(error.cause) if error.cause else None
+            type(error).__name__, error.failure or otherwise, str(error), Cause(error.blamed) if error.blamed else None
         )
 
     def as_exception(self) -> TrtconformError:
         """The reverse of `of`. What a library raised while an engine ran becomes a `RunError`."""
         error = getattr(errors, self.kind, RunError)(self.text, failure=self.failure)
-        error.cause = self.cause
+        error.blamed = self.cause
         return error
 
     def __getitem__(self, key: str) -> Any:

@@ -23,11 +23,9 @@ _SUBJECTS = {
 
 def with_checklist(test: Json) -> Json:
     """A test's entry, with a checklist and a subject for each check."""
-    if "checklist" in test:
-        return test
     checks = [{"subject": str(_SUBJECTS.get(check["against"], Subject.AGREEMENT))} | check for check in test["checks"]]
     test = test | {"checks": checks}
-    return test | {"checklist": list(_items(test))}
+    return test if "checklist" in test else test | {"checklist": list(_items(test))}
 
 
 def _items(test: Json) -> Iterator[Json]:

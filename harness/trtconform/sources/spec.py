@@ -81,7 +81,7 @@ class CaseSpec:
     builder: BuilderSettings = field(default_factory=BuilderSettings)
 
     def __post_init__(self) -> None:
-        for key in ("model", "hints", "against", "engine", "save_model", "samples", "outputs", "plugins"):
+        for key in ("hints", "against", "engine", "save_model", "samples", "outputs", "plugins"):
             value = getattr(self, key)
             if "" in (value if isinstance(value, tuple) else [value]):
                 raise InputError(f"{key} is empty. Give a path, or leave it out.")

@@ -19,9 +19,9 @@ def weaker(before: Json, after: Json, *, same_backend: bool) -> Iterator[str]:
             continue  # whether they are judged by default depends on the backend
         alike = [new for new in after["checklist"] if (new["subject"], new["name"]) == (old["subject"], old["name"])]
         is_of_values = old["subject"] in OF_VALUES and old["name"] != TOKENS
-        if is_of_values and old["subject"] in _BY_THEIR_CHECKS and (not alike or _is_the_least(old["against"])):
+        if is_of_values and old["subject"] in _BY_THEIR_CHECKS and not alike:
             continue
-        alike = [new for new in alike if new["against"] == old["against"]]
+        alike = [new for new in alike if new["against"] == old["against"] or _is_the_least(old["against"])]
         if not alike:
             lost.append(describe(old["subject"], old["name"], old["against"]))
         elif not is_of_values:
