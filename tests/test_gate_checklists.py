@@ -17,8 +17,9 @@ from trtconform.tools import known_issues
 from trtconform.tools.gate import baselines, verdict
 
 RELEASED = Path(__file__).with_name("released") / "results-1-with-options.json"
-"""Of `check` with `ALL_ON` and `--precision bf16,int8`, by the release before checklists."""
+"""Of `check` with `ALL_ON`, by the release before checklists."""
 ALL_ON = {
+    "precision": "--precision bf16,int8",
     "against": "--against source.onnx",
     "decode": "--decode 3",
     "layers": "--layers",
@@ -41,7 +42,7 @@ def checked(tmp_path_factory):
     onnx.save(planted.decoder(), folder / "source.onnx")
 
     def run(**changes):
-        line = f"check lm.onnx --backend cpu --no-build --precision bf16,int8 {' '.join((ALL_ON | changes).values())}"
+        line = f"check lm.onnx --backend cpu --no-build {' '.join((ALL_ON | changes).values())}"
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             assert main(shlex.split(line)) == 0
@@ -82,7 +83,7 @@ def test_a_weaker_checklist_fails_and_a_stronger_one_does_not(checked, pinned, o
 
 
 def test_a_smaller_profile_fails_and_a_larger_one_does_not(checked):
-    plain = dict.fromkeys(ALL_ON, "") | {"layers": "--no-layers"}
+    plain = dict.fromkeys(ALL_ON, "") | {"precision": "--precision bf16"}
     small, large = (checked(**plain, shape=f"--shape new=1,4,8 --shape past=0,8,{most}") for most in (15, 16))
     assert "has a smaller profile: 'past.key' runs from [1, 0, 64] to [4, 15, 64]" in failures(large, small)[0]
     assert failures(small, large) == []

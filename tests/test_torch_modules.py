@@ -95,7 +95,7 @@ def test_a_module_is_exported_with_the_axes_that_vary_and_is_left_as_it_was():
     assert "the export is right" in str(result)
     assert {check.output for check in result.checks if check.subject == Subject.OUTPUT} == {"scores", "best"}
     assert str(exported(case).graph.graph.inputs[0].shape) == "[batch,4,16]"
-    assert {node.name.partition("/")[0] for node in case.graph.graph} >= {"middle", "head"}
+    assert {node.name.partition("/")[0] for node in exported(case).graph.graph} >= {"middle", "head"}
     assert module.training
     assert str(module.head.weight.dtype) == "torch.float16"
 
@@ -132,7 +132,7 @@ def test_check_takes_a_function_and_the_ranges_of_its_inputs(check):
 def test_the_precision_is_named_as_the_cause_and_the_node_by_its_module(check):
     code, text = check("overflows", "--precision=fp16")
     assert code == 1
-    assert "cause: fp16: an engine that computes every operation correctly fails so too" in text
+    assert "cause: the precision: a correct fp16 engine fails too" in text
     assert "'middle/" in text
 
 

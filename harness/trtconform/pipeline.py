@@ -125,12 +125,13 @@ def _float_model_checks(float_model: PreparedCase) -> list[Check]:
     checks = judge_model(context)
     if not any(map(stops_the_run, checks)):
         checks += judge(context, execute(float_model, backend, World()))
-    return [
-        dataclasses.replace(
-            check, subject=Subject.FLOAT_MODEL, output=float_model_name(check.subject, check.output), details=None
-        )
-        for check in checks
-    ]
+    return [_of_the_float_model(check) for check in checks]
+
+
+def _of_the_float_model(check: Check) -> Check:
+    name = float_model_name(check.subject, check.output)
+    message = check.message and f"in the float model, before it is quantized, {check.message}"
+    return dataclasses.replace(check, subject=Subject.FLOAT_MODEL, output=name, message=message, details=None)
 
 
 def with_goldens(result: CaseResult, context: Context, options: Options) -> CaseResult:

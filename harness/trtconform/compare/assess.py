@@ -174,7 +174,8 @@ class _Rule:
         assert expected.budget is not None
         lines = [found.misplaced] if found.misplaced else []
         over = {limit: share for limit, share in found.usage.items() if share > 1 and limit != "ceiling"}
-        off = f"is {percent(found.relative_rms)} off" + (f" in the {which}" if which == _SMALL else "")
+        off = f"{'besides, it ' if lines else ''}is {percent(found.relative_rms)} off"
+        off += f" in the {which}" if which == _SMALL else ""
         if not over and found.usage["ceiling"] > 1:
             ceiling = percent(found.relative_rms / found.usage["ceiling"])
             why = "values that change their quantization level" if expected.budget.chaotic else "rounding"

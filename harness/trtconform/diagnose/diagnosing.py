@@ -48,11 +48,11 @@ _BY_SUBJECT = {
         Cause.EXPORT, f"the export: both were computed in float64. {_NOT_TENSORRT}", "correct the module's export"
     ),
     Subject.SOURCE: Diagnosis(
-        Cause.CONVERSION, f"the making of the model from its source: no engine had a part. {_NOT_TENSORRT}"
+        Cause.CONVERSION, f"the conversion from the source: no engine had a part. {_NOT_TENSORRT}"
     ),
     Subject.FLOAT_MODEL: Diagnosis(
         Cause.GRAPH,
-        f"the float model: it fails so before it is quantized, in ONNX Runtime. {_NOT_TENSORRT}",
+        f"the model's graph: it was run in ONNX Runtime. {_NOT_TENSORRT}",
         "check it in fp32 first",
     ),
     Subject.SHARDING: Diagnosis(Cause.SHARDING, f"the sharding: all ranks were computed in float64. {_NOT_TENSORRT}"),
@@ -68,7 +68,7 @@ def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagn
     if first.subject == Subject.ENGINE:
         return _of_a_refusal(prepared, first, backend)
     if first.by_rounding:
-        reason = f"{prepared.precision}: an engine that computes every operation correctly fails so too."
+        reason = f"the precision: a correct {prepared.precision} engine fails too."
         return Diagnosis(Cause.PRECISION, f"{reason} {_NOT_TENSORRT}", instability.remedy(prepared.precision))
     if first.subject in _BY_SUBJECT:
         return _BY_SUBJECT[first.subject]
@@ -112,7 +112,7 @@ def _of_the_graph(context: Context, failure: Check, backend: str) -> Diagnosis |
         if case.reference:
             reason = f"the graph: it differs from its reference in float64 too. {_NOT_TENSORRT}"
             return Diagnosis(Cause.GRAPH, reason, "correct the graph or the reference")
-        reason = f"the making of the model from its source: the two differ in float64 too. {_NOT_TENSORRT}"
+        reason = f"the conversion from the source: the two differ in float64 too. {_NOT_TENSORRT}"
         advice = "" if prepared.item(Subject.KERNELS) else "--layers names the first tensor that differs"
         return Diagnosis(Cause.CONVERSION, reason, advice)
     if _is_sharded_here(prepared) and (fault := sharding_fault(case, prepared.ranks, sample)):

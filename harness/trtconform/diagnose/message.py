@@ -11,6 +11,7 @@ from trtconform.status import Status
 
 _MOST_OTHERS = 4
 _MOST_SAMPLES = 8
+_NAME_WHAT_THEY_ARE_AGAINST = (Subject.FLOAT_MODEL, Subject.OUTPUT, Subject.EQUAL_ROWS, Subject.AGREEMENT)
 _NO_DIAGNOSIS = Diagnosis()
 
 
@@ -62,13 +63,13 @@ def _place(problems: Sequence[Check], ranks: int) -> str:
     words = []
     if first.sample:
         words.append(f"the sample {first.sample}")
-    if first.subject in (Subject.OUTPUT, Subject.EQUAL_ROWS, Subject.AGREEMENT) and first.against not in ("", ORACLE):
+    if first.subject in _NAME_WHAT_THEY_ARE_AGAINST and first.against not in ("", ORACLE):
         words.append(f"against the {first.against}")
     if len(failing := {check.rank for check in alike}) < ranks and first.subject != Subject.ENGINE:
         words.append(f"on {name_ranks(failing)}")
     text = ", ".join(words)
     if later := list(dict.fromkeys(check.sample for check in alike if check.sample not in (None, first.sample))):
-        text += f"; so do {', '.join(map(str, later[:_MOST_SAMPLES]))}" if len(later) > 1 else f"; so does {later[0]}"
+        text += f"; it also fails on {', '.join(map(str, later[:_MOST_SAMPLES]))}"
         text += f" and {len(later) - _MOST_SAMPLES:,} more" if len(later) > _MOST_SAMPLES else ""
     return text
 

@@ -54,7 +54,7 @@ def judge(context: Context, recording: Recording, judge_run: JudgeRun = judge_ru
                 case StageEnded():
                     yield stages.stage_check(context, entry, problems)
                     problems = []
-                case Ended():
+                case Ended() if context.prepared.item(Subject.ENGINE):
                     yield _engine_check(entry)
         except NotJudged as reason:
             prompt = None

@@ -21,7 +21,7 @@ from trtconform.reference.source_model import float_model_of, original_of
 def write_checklist(prepared: PreparedCase, *, kernels: bool) -> tuple[Item, ...]:
     """What a pass of this case must show. `kernels` says whether it is to be judged kernel by kernel."""
     items = [
-        engine_item(prepared.profiles),
+        *([] if prepared.case.outputs else [engine_item(prepared.profiles)]),
         *model_items(prepared),
         *_output_items(prepared),
         *_decoding_items(prepared),

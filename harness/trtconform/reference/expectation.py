@@ -135,11 +135,11 @@ def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explai
     symptoms += filter(None, (instability.symptom(budget, precision) for budget in budgets))
     if not symptoms:
         return Expectation(precision, outputs, results.source)
-    cause = instability.advice(precision)
+    text = f"{symptoms[0]}.{instability.advice(precision)}"
     if results.by_graph and explain:
         model = mark_outputs(case.graph, map(walk.name_of, deciding))
-        cause = instability.first_cause(model, tuple(case.keep_fp32), inputs, precision)
-    return Expectation(precision, outputs, results.source, f"{symptoms[0]}.{cause}")
+        text = instability.explain(symptoms[0], model, tuple(case.keep_fp32), inputs, precision)
+    return Expectation(precision, outputs, results.source, text)
 
 
 def _expected_output(graphs: _Graphs, results: _Results, name: str, axes: tuple[str, ...]) -> ExpectedOutput:

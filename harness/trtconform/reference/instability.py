@@ -33,7 +33,7 @@ def symptom(budget: Budget, precision: Precision) -> str | None:
     """What is wrong with the rounded run itself, if its budget would be too wide to mean anything."""
     precision = precision.compute
     if budget.overflows:
-        return f"the model overflows in {precision}"
+        return _overflow(precision)
     error = max(budget.relative_rms, budget.noise.relative)
     if error > (ceiling := CEILINGS[precision]) and not budget.ceiling:  # levels change in any precision
         return (
@@ -59,10 +59,24 @@ def remedy(precision: Precision) -> str:
     return "add --keep-fp32 auto, or use a wider precision"
 
 
-def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision) -> str:
+def explain(
+    symptom: str, model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision
+) -> str:
+    """A `symptom` with its `first_cause`. An overflow is named as one, also where later nodes make it finite again."""
+    cause, overflows = first_cause(model, keep_fp32, inputs, precision)
+    return f"{_overflow(precision) if overflows else symptom}.{cause}"
+
+
+def _overflow(precision: Precision) -> str:
+    return f"the model overflows in {precision.compute}"
+
+
+def first_cause(
+    model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision
+) -> tuple[str, bool]:
     """The first input, constant or node at which the rounded run leaves the oracle, and what to do about it.
 
-    It is the text that follows a `symptom`.
+    Returns the text that follows a `symptom`, and whether it is of an overflow.
     """
     last_line = advice(precision)
     precision = precision.compute
@@ -72,7 +86,7 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
             tensors.is_float(values.dtype)
             and (np.isinf(tensors.convert(values, precision.dtype)) & np.isfinite(values)).any()
         ):
-            return f" Input {name!r} is too large: {largest_value}.{ADVICE}scale it, or use a wider precision"
+            return f" Input {name!r} is too large: {largest_value}.{ADVICE}scale it, or use a wider precision", True
     typed = retype(model, precision, keep_fp32=keep_fp32)
     present = walk.defined(typed.graph.graph)
     floats = {value for value, dtype in element_types(model).items() if tensors.is_float(numpy_type(dtype))}
@@ -95,8 +109,8 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     if not path:
         returned = (filled[name] for name in map(walk.name_of, model.graph.outputs) if name in filled)
         if constant := next(returned, None):
-            return f" Constant {constant!r} is too large for {precision}, and reaches an output.{last_line}"
-        return last_line
+            return f" Constant {constant!r} is too large for {precision}, and reaches an output.{last_line}", False
+        return last_line, False
 
     def faulty(node: ir.Node) -> list[str]:
         return [name for name in map(walk.name_of, node.outputs) if name in wrong]
@@ -110,15 +124,15 @@ def first_cause(model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Ten
     touched = [*map(walk.name_of, (*walk.reads(first), *first.outputs))]
     for name in touched:
         if name in filled:
-            return f" Constant {filled[name]!r} is too large for {precision}; it is used by {where}.{last_line}"
+            return f" Constant {filled[name]!r} is too large for {precision}; it is used by {where}.{last_line}", False
         if name in typed.flushed and _is_lost(model, name, typed.flushed[name]):
-            return f" Constant {name!r} has values too small for {precision}; it is used by {where}.{last_line}"
+            return f" Constant {name!r} has values too small for {precision}; it is used by {where}.{last_line}", False
     largest = max((largest_of.get(name, 0) for name in map(walk.name_of, walk.reads(first))), default=0)
     text = f" It starts at {where}, whose result {wrong[faulty(first)[0]].text}"
     if first in overflowing:
         text += f" from values of up to {_figure(largest)}" if largest else ""
         text += f", and {largest_value}"
-    return f"{text}.{last_line}"
+    return f"{text}.{last_line}", first in overflowing
 
 
 def _figure(value: float) -> str:
