@@ -4,12 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from enum import EnumType, StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtconform.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
+
+
+class _Float(NamedTuple):
+    storage: str
+    """The name of its type in NumPy or ml_dtypes."""
+    bits: int
+    """The significant ones, of a product's operands."""
+    ceiling: float
+
+
+class _Quantized(NamedTuple):
+    storage: str
+    compute: str
+    """The precision of the rest of the graph."""
+
+
+_FLOATS = {
+    "fp32": _Float("float32", bits=24, ceiling=1e-3),
+    "tf32": _Float("float32", bits=11, ceiling=3e-2),
+    "fp16": _Float("float16", bits=11, ceiling=3e-2),
+    "bf16": _Float("bfloat16", bits=8, ceiling=1e-1),
+}
+_QUANTIZED = {
+    "fp8": _Quantized("float8_e4m3fn", compute="fp16"),
+    "int8": _Quantized("int8", compute="fp16"),
+    "int4": _Quantized("int4", compute="fp16"),
+}
 
 
 class _ListsUnquantized(EnumType):
@@ -53,27 +80,42 @@ class Precision(StrEnum, metaclass=_ListsUnquantized):
     @property
     def quantized(self) -> bool:
         """Whether it is fp8, int8 or int4."""
-        return self in QUANTIZED_PRECISIONS
+        return self in _QUANTIZED
 
     @property
     def compute(self) -> Precision:
         """The precision of all that is not quantized."""
-        return Precision.FP16 if self.quantized else self
+        return Precision(_QUANTIZED[self].compute) if self.quantized else self
 
     @property
     def dtype(self) -> np.dtype:
         """The type in which floating-point tensors are stored."""
-        import ml_dtypes
-        import numpy as np
+        return _numpy_type(_FLOATS[self.compute].storage)
 
-        return np.dtype({"fp16": np.float16, "bf16": ml_dtypes.bfloat16}.get(self.compute, np.float32))
+    @property
+    def operand_dtype(self) -> np.dtype:
+        """The type in which the operands of products are stored: the quantized one, if there is one."""
+        return _numpy_type(_QUANTIZED[self].storage) if self.quantized else self.dtype
 
     @property
     def roundoff(self) -> float:
         """The largest relative error of one rounding."""
-        return 2.0 ** -{"fp32": 24, "tf32": 11, "fp16": 11, "bf16": 8}[self.compute]
+        return 2.0 ** -_FLOATS[self.compute].bits
+
+    @property
+    def ceiling(self) -> float:
+        """The RMS error, as a share of the exact values' RMS, above which no output passes."""
+        return _FLOATS[self.compute].ceiling
+
+
+def _numpy_type(name: str) -> np.dtype:
+    import ml_dtypes
+    import numpy as np
+
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 DEFAULT_PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
-QUANTIZED_PRECISIONS = (Precision.FP8, Precision.INT8, Precision.INT4)
+HALF_PRECISIONS = tuple(precision for precision in Precision if _FLOATS[precision].storage != "float32")
+QUANTIZED_PRECISIONS = tuple(map(Precision, _QUANTIZED))
 ALL_PRECISIONS: tuple[Precision, ...] = (*Precision, *QUANTIZED_PRECISIONS)
