@@ -1,4 +1,4 @@
-"""Measuring an output's expected rounding error, from the baseline's errors against the oracle."""
+"""Measuring an output's expected rounding error, from the rounded run's errors against the oracle."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +17,11 @@ _SPARSE_BELOW = 16
 _MOST_LEVELS = 3
 """How many times the small values are split off from the rest."""
 _LARGEST_DRAW = 4.0
-"""Of one cause of errors, in standard deviations."""
+"""The largest draw of one cause of errors, in standard deviations."""
 _HIGHEST_CEILING = 0.7
 """An output of zeros is off by 1, and an unrelated one by more."""
 _LOST = 0.3
-"""Small values of which the baseline loses this share are the remains of a cancellation, or have underflowed."""
+"""Small values of which the rounded run loses this share are the remains of a cancellation, or have underflowed."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class SmallValues:
     """In the layout of `as_rows`."""
     budget: "Budget"
     sketch: Sketch | None = None
-    """Theirs, if the output's values are kept only as a sketch."""
+    """The sketch of the small values, if the output's values are kept only as a sketch."""
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,16 @@ class Budget:
 
     noise: Noise
     rms: float
-    """This and the next three are the `Scan` figures of the baseline and its repeats."""
+    """This and the next three are the `Scan` figures of the rounded run and its repeats."""
     worst: float
     gain: float
     mean: float
     relative_rms: float
     overflows: int
-    """How many of the baseline's elements are NaN or infinite where the oracle's are not."""
+    """How many of the rounded run's elements are NaN or infinite where the oracle's are not."""
     summation: Summation
     proportional: float | None = None
-    """For rows of probabilities: the RMS of the baseline's relative errors, in its worst row."""
+    """For rows of probabilities: the RMS of the rounded run's relative errors, in its worst row."""
     ceiling: float | None = None
     """In place of the precision's, for a graph that quantizes."""
     truncation: Truncation | None = None
@@ -77,7 +77,7 @@ class Budget:
 
     @property
     def chaotic(self) -> bool:
-        """Whether so many quantization steps tip that a sound result may lie beyond the ceiling."""
+        """Whether so many quantized values are near ties that a correct result may lie beyond the ceiling."""
         return self.ceiling == _HIGHEST_CEILING
 
     def for_probabilities(self, shape: tuple[int, int], dtype: np.dtype) -> "Budget | None":
@@ -100,7 +100,7 @@ class Budget:
 
 def measure_budget(
     oracle: Tensor,
-    baseline: Tensor,
+    rounded: Tensor,
     dtype: np.dtype,
     summation: Summation,
     least_noise: float = 0.0,
@@ -114,11 +114,11 @@ def measure_budget(
 
     Args:
         oracle: Its exact values.
-        baseline: Its values with each node's result rounded.
+        rounded: Its values with each node's result rounded.
         dtype: The type that it comes in.
         summation: The lengths of the sums that lead to it.
         least_noise: A floor for the noise of each row.
-        repeats: More results like `baseline`, in which the roundings fell otherwise.
+        repeats: More results like `rounded`, in which the roundings fell otherwise.
         truncated: Results with the errors that truncating accumulators may have.
         ceiling: For a graph that quantizes.
         levels: How many times to split off the small values.
@@ -126,7 +126,7 @@ def measure_budget(
     probabilities = _are_probabilities(oracle)
     mask = magnitudes.small_values(oracle) if levels and not probabilities else None
     oracle = as_rows(oracle)
-    runs = [as_rows(run) for run in (baseline, *repeats)]
+    runs = [as_rows(run) for run in (rounded, *repeats)]
     truncated = [as_rows(run) for run in truncated]
 
     rows, relative = _row_noise(oracle, runs, dtype)
@@ -160,9 +160,9 @@ def measure_budget(
 
 
 def _quantized_ceiling(budget: Budget, least: float) -> float:
-    """Each value that tips into the next quantization step makes more of them tip in later layers.
+    """Each value that goes to the next quantization level makes more of them do so in later layers.
 
-    Two sound results of a deep model so differ by about as much as quantizing cost, in any precision.
+    Two correct results of a deep model so differ by about as much as quantizing cost, in any precision.
     """
     return min(_HIGHEST_CEILING, max(least, 2.5 * max(budget.relative_rms, budget.noise.relative)))
 
@@ -170,7 +170,7 @@ def _quantized_ceiling(budget: Budget, least: float) -> float:
 def with_noise(
     noise: Noise, oracle: Tensor, runs: Sequence[Tensor], truncated: Sequence[Tensor], summation: Summation
 ) -> Budget:
-    """The budget of matrices whose noise is known. The baseline is the first of `runs`."""
+    """The budget of matrices whose noise is known. The rounded run is the first of `runs`."""
     scans = [scan(run, oracle, noise) for run in runs]
     return Budget(
         noise,
@@ -198,7 +198,7 @@ def _are_probabilities(oracle: Tensor) -> bool:
 
 
 def _exponent_noise(probabilities: Tensor, dtype: np.dtype) -> float:
-    """A softmax may round each logit's distance from the largest, which the baseline does not."""
+    """A softmax may round each logit's distance from the largest, which the rounded run does not."""
     xp = tensors.namespace(probabilities)
     limits = ml_dtypes.finfo(dtype)
     worst = 0.0
@@ -232,7 +232,7 @@ def _row_noise(oracle: Tensor, runs: Sequence[Tensor], dtype: np.dtype) -> tuple
     limits = ml_dtypes.finfo(dtype)
     live = magnitude > 0
     typical = float(np.median(error_rms[live] / magnitude[live])) if live.any() else 0.0
-    relative = max(typical, float(limits.eps) / 4)  # about the RMS of one rounding: the floor for an exact baseline
+    relative = max(typical, float(limits.eps) / 4)  # about the RMS of one rounding: the floor for an exact run
     noise = np.maximum(error_rms, relative * magnitude)
 
     # After a ReLU, a row that is mostly zeros says little about the noise of the values that were cut off.

@@ -11,8 +11,8 @@ from trtconform.compare.scan import as_rows
 from trtconform.compare.sketch import Sketch
 
 _SIDE = 64
-_SOUND_UP_TO = 16
-"""Times the baseline's RMS error. Each level above is twice the last."""
+_CORRECT_UP_TO = 16
+"""Times the expected rounding error. Each level above is twice the last."""
 
 
 def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -55,11 +55,11 @@ def heat_map(actual: tensors.Tensor, expected: ExpectedOutput, axis: int, shards
         bins = np.searchsorted(rows, np.arange(part.start, part.stop), "right") - 1
         np.maximum.at(errors, bins, np.maximum.reduceat(error, columns, axis=1))
         energy += float(np.square(values[np.isfinite(values)]).sum())
-    sound = 0.0
+    correct = 0.0
     if expected.budget:
-        sound = _SOUND_UP_TO * expected.budget.noise.relative * math.sqrt(energy / math.prod(got.shape))
+        correct = _CORRECT_UP_TO * expected.budget.noise.relative * math.sqrt(energy / math.prod(got.shape))
     with np.errstate(divide="ignore"):
-        levels = np.clip(np.ceil(np.log2(errors / max(sound, 1e-100))), 0, 8)
+        levels = np.clip(np.ceil(np.log2(errors / max(correct, 1e-100))), 0, 8)
     levels = np.where(np.isinf(errors), 9, levels).astype(int)
     name = expected.axes[axis] if axis < len(expected.axes) else ""
     if expected.sketch:

@@ -66,7 +66,7 @@ def create_network(builder: Any) -> Any:
 
 
 def register_standard_plugins(logger: Any) -> None:
-    """Those that come with TensorRT. TensorRT-RTX has none."""
+    """Register the plugins that come with TensorRT. TensorRT-RTX has none."""
     if not IS_RTX and not trt.init_libnvinfer_plugins(logger, ""):
         raise SetupError("TensorRT could not register its own plugins. Reinstall it.")
 

@@ -235,10 +235,10 @@ class GpuBindings:
         if self._engine.signature.ranks > 1:
             return []
         try:
-            with self._engine.sibling() as twin:
-                twin.bind(self.given, self._profile)
-                torch.cuda.synchronize(twin.device)
-                return [kernel for step in twin.steps for kernel in profiling.kernel_times(step, twin.stream)]
+            with self._engine.sibling() as sibling:
+                sibling.bind(self.given, self._profile)
+                torch.cuda.synchronize(sibling.device)
+                return [kernel for step in sibling.steps for kernel in profiling.kernel_times(step, sibling.stream)]
         except RunError:
             LOG.clear()
             return []

@@ -9,7 +9,7 @@ from trtconform.graph import saving
 
 
 def refused_operators(model: ir.Model) -> set[str]:
-    """Those at which parsing the graph fails. The parser may stop at the first."""
+    """The operators at which parsing the graph fails. The parser may stop at the first."""
     builder = trt.Builder(LOG)
     network = compat.create_network(builder)
     parser = trt.OnnxParser(network, LOG)

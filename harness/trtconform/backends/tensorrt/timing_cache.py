@@ -17,7 +17,7 @@ _MOST_BYTES = 256 << 20
 
 
 def shared_file() -> Path | None:
-    """That of all builds with this TensorRT on these GPUs. None where builds time nothing, or nothing is cached."""
+    """The timing cache of this TensorRT on these GPUs. None where builds time nothing, or nothing is cached."""
     cache = Cache()
     if not (compat.TIMES_TACTICS and cache.limit):
         return None

@@ -151,8 +151,8 @@ class Instance:
         can_alias = abi.interface(self._capability("BUILD"))[1] >= 2
         found = [self._build(15, c_int32, index) if can_alias else -1 for index in range(self.output_count())]
         used = [each for each in found if each != -1]
-        sound = len(set(used)) == len(used) and set(used) <= set(range(count))
-        self._require(sound, f"get_aliased_input gave {found}, and each must be -1 or another of the {count} inputs")
+        valid = len(set(used)) == len(used) and set(used) <= set(range(count))
+        self._require(valid, f"get_aliased_input gave {found}, and each must be -1 or another of the {count} inputs")
         return found
 
     def configure(self, inputs: Sequence[PluginTensorDesc], outputs: Sequence[PluginTensorDesc]) -> int:

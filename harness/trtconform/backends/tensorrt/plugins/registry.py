@@ -20,7 +20,7 @@ from trtconform.plugins.plugin import Identity, Library
 from trtconform.plugins.standard import STANDARD
 
 libraries: list[Library] = []
-"""Those loaded so far, with absolute paths."""
+"""The libraries loaded so far, with absolute paths."""
 
 
 def creators() -> dict[Identity, Any]:
@@ -65,7 +65,7 @@ def require(identity: Identity) -> Any:
 
 
 def identity_of(node: ir.Node) -> Identity:
-    """That of the creator which this TensorRT's parser takes for a node, if one is registered."""
+    """The identity of the creator which this TensorRT's parser takes for a node, if one is registered."""
     tried = Identity.all_of(node) if compat.TAKES_DOMAIN_AS_NAMESPACE else (Identity.of(node),)
     return next((identity for identity in tried if find(identity) is not None), tried[0])
 
