@@ -1,6 +1,6 @@
 """Faults in one node, for `layer_score`. Each changes the node's result by 5% or more.
 
-`in_weights` builds a wrong engine. `Trials` is far cheaper: it changes a node of the reference, and judges a sound
+`in_weights` builds a wrong engine. `Trials` is far cheaper: it changes a node of the reference, and judges a correct
 engine against that. To the judge this is an engine that computes the node wrongly.
 """
 
@@ -9,10 +9,10 @@ import copy
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import seeded
+from trtconform import ops, seeded
 from trtconform.graph import walk
+from trtconform.ops.estimates import rounding_of
 from trtconform.reference.kernels.identify import KernelSearch
-from trtconform.reference.kernels.operators import rounding_of
 
 
 def last_sixteenth_doubled(values):
@@ -66,7 +66,7 @@ def record(node, kind, verdict):
 
 
 class Trials:
-    """Judges a sound engine, and then again with faults.
+    """Judges a correct engine, and then again with faults.
 
     A trial starts at the kernel for which the faulty node is first computed, and ends once its verdict cannot change.
     """
@@ -83,8 +83,8 @@ class Trials:
             self._states.append(search.resumed(graph))
             search.visit(index)
         self._states.append(search.resumed(graph))
-        self.sound = search.finish()
-        self._ledger = search.ledger
+        self.correct = search.finish()
+        self._observed = search.observed
 
     def _noting(self, node):
         def note(result):
@@ -99,7 +99,7 @@ class Trials:
         while True:
             node = draw.choice(nodes)
             kind = draw.choice(list(KINDS))
-            result = self._ledger.expect(node.outputs[0]).values
+            result = self._observed.expect(node.outputs[0]).values
             if result.dtype == np.float64 and result.ndim and difference(KINDS[kind](result), result) >= 0.0499:
                 yield self.record(node, kind)
 
@@ -114,27 +114,27 @@ class Trials:
         return search.finish()
 
     def record(self, node, kind):
-        """That of a miss says how much the fault changes the engine's tensors, and the model's outputs."""
+        """The record of a fault. For a miss, it says how much the engine's tensors and the model's outputs change."""
         faulty = with_changes(self._graph, {node: KINDS[kind]})
         found = record(node, kind, self.judge(faulty, node))
         if found["caught"]:
             return found
-        changed = self._ledger.on(faulty)
-        ends = [value for value, entry in self._ledger.entries.items() if node in entry.nodes]
-        changes = {end: difference(changed.expect(end).values, self._ledger.expect(end).values) for end in ends}
+        changed = self._observed.on(faulty)
+        ends = [value for value, entry in self._observed.entries.items() if node in entry.nodes]
+        changes = {end: difference(changed.expect(end).values, self._observed.expect(end).values) for end in ends}
         roundings = max(change / rounding_of(self._graph.types.get(end)) for end, change in changes.items())
         outputs = max(map(difference, self._outputs(faulty), self._outputs(self._graph)))
         return found | {"change": max(changes.values()), "roundings": roundings, "outputs": outputs}
 
     def _outputs(self, graph):
-        ledger = self._ledger.without(list(self._ledger.entries)).on(graph)
-        return [ledger.expect(value).values for value in graph.model.graph.outputs]
+        observed = self._observed.without(list(self._observed.entries)).on(graph)
+        return [observed.expect(value).values for value in graph.model.graph.outputs]
 
 
 def in_weights(model, draw):
     """A copy of a model in which one product has wrong weights, that node, and the kind of the fault."""
     wrong = model.clone()
-    products = [node for node in wrong.graph if node.op_type in ("MatMul", "Gemm", "Conv")]
+    products = [node for node in wrong.graph if ops.of(node).linear_layer]
     node = draw.choice([node for node in products if node.inputs[1].is_initializer()])
     kind = draw.choice(list(KINDS))
     values = KINDS[kind](node.inputs[1].const_value.numpy()).astype(np.float32)

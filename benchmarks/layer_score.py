@@ -41,7 +41,7 @@ PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
 
 
 def traced(case, precision, backend, path):
-    """A watched run of the case's engine. It is kept in `path`, so that scoring it again needs no GPU."""
+    """A run of the case's debug engine. It is kept in `path`, so that scoring it again needs no GPU."""
     if not path.exists():
         builder = EngineBuilder(worker.opened(choice.resolve(backend)), precision, World(), CaseResult())
         with contextlib.closing(builder):
@@ -67,20 +67,20 @@ def score(path, precision, options):
     graph = StepGraph(retype(case.graph, precision).graph, precision, TENSOR_CORES)
     begun = time.monotonic()
     trials = layer_faults.Trials(graph, inputs, trace, devices.choose(graph.model, inputs))
-    sound = trials.sound
-    record = {"seconds to judge": time.monotonic() - begun, "kernels": len(trace.kernels), "steps": len(sound.steps)}
+    correct = trials.correct
+    record = {"seconds to judge": time.monotonic() - begun, "kernels": len(trace.kernels), "steps": len(correct.steps)}
     by_outputs = judge(case.graph, inputs, trace.outputs, precision)
-    verdict = by_outputs.with_layers(sound)
+    verdict = by_outputs.with_layers(correct)
     record |= {
         "message": "" if verdict.passed and verdict.headroom >= 0 else str(verdict),
         "passed": verdict.passed,
         "output usage": min(1e9, 1 - by_outputs.headroom),
-        "share": sound.share,
-        "usage": min(1e9, 1 - sound.headroom),
-        "wrong": sound.first_wrong is not None,
+        "share": correct.share,
+        "usage": min(1e9, 1 - correct.headroom),
+        "wrong": correct.first_wrong is not None,
         "faults": [],
     }
-    if not sound.passed:
+    if not correct.passed:
         return record
     for node, kind, wrong in wrong_engines:
         record["faults"].append(layer_faults.record(node, kind, judge_trace(graph, inputs, wrong)) | {"built": True})
@@ -166,9 +166,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--backend", default="tensorrt")
     parser.add_argument("--precision", default="bf16,fp16,fp32")
-    parser.add_argument("--traces", type=Path, default=Path("traces"), help="where the watched runs are kept")
+    parser.add_argument("--traces", type=Path, default=Path("traces"), help="where the debug engines' runs are kept")
     parser.add_argument("--only-trace", action="store_true", help="do just what needs the GPU")
-    parser.add_argument("--wrong-engines", type=int, default=1, help="to build for each sound one")
+    parser.add_argument("--wrong-engines", type=int, default=1, help="to build for each correct one")
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--faults", type=int, default=20, help="in the reference, for each engine")
     parser.add_argument("--seconds", type=float, default=600, help="for the faults of one engine")

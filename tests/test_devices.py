@@ -16,14 +16,15 @@ from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.budget import measure_budget
 from trtconform.errors import BuildError, InputError, SetupError
 from trtconform.graph.loading import load_graph
+from trtconform.graph.runners import in_reference
 from trtconform.graph.weights import Converted
+from trtconform.ops.blocks import shape_in_blocks
+from trtconform.ops.families.attention import attention
+from trtconform.ops.operands import Operands
 from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle import devices
-from trtconform.reference.oracle.attention import attention
-from trtconform.reference.oracle.blocks import keeps_rows_apart
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.kernels import Kernel
-from trtconform.reference.oracle.runners import in_reference
 
 PLACES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 UNARY = """Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sin Sqrt Tanh IsNaN Swish HardSwish
@@ -128,7 +129,7 @@ def kernel_for(operator, inputs, attributes):
 def test_every_mapped_operator_gives_in_torch_what_it_gives_on_the_host(place):
     import torch
 
-    from trtconform.reference.oracle import torch_ops
+    from trtconform.ops.in_torch import kernels
 
     seen = set()
     for seed in range(6):
@@ -146,7 +147,7 @@ def test_every_mapped_operator_gives_in_torch_what_it_gives_on_the_host(place):
                     tensors.wide(ours), tensors.wide(theirs), tolerance, tolerance, err_msg=message
                 )
             seen.add(operator)
-    assert seen == torch_ops.OPERATORS.keys()
+    assert seen == kernels.OPERATORS.keys()
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -163,14 +164,14 @@ def test_the_host_has_the_last_word_on_other_forms_and_on_bad_operands(place):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_large_float32_product_is_summed_in_runs(place, monkeypatch):
-    monkeypatch.setattr("trtconform.reference.oracle.torch_ops._SPLIT_BY_CUBLAS_BELOW", 0)
+    monkeypatch.setattr("trtconform.ops.in_torch.products._SPLIT_BY_CUBLAS_BELOW", 0)
     a, b = np.random.default_rng(0).standard_normal((2, 2, 16, 1000), np.float32)
     operands = [devices.in_torch(place).put(a), b.swapaxes(1, 2)]
     (product,) = Kernel(kernel_for("MatMul", operands, {}).node, {"": 20}, wide=False).run(operands)
     np.testing.assert_allclose(tensors.to_host(product), tensors.wide(a) @ operands[1], atol=1e-4)
 
 
-def test_the_baseline_resizes_in_onnx_runtime():
+def test_the_rounded_run_resizes_in_onnx_runtime():
     inputs = [np.ones((1, 1, 2, 2), np.float32), None, None, np.array([1, 1, 3, 3])]
     kernel = Kernel(kernel_for("Resize", inputs, {}).node, {"": 20}, wide=False)
     assert (kernel.run(inputs)[0].shape, kernel.source) == ((1, 1, 3, 3), "onnxruntime")
@@ -237,18 +238,18 @@ def test_an_einsum_that_mixes_rows_is_not_split(equation):
     op = GraphBuilder("einsum")
     op("Einsum", *(op.input(name, [8, 8, 8]) for name in "ab"), equation=equation, name="y")
     (node,) = load_graph(op.model({"y": None})).graph
-    assert not keeps_rows_apart(node, [(8, 8, 8)] * 2)
+    assert shape_in_blocks(Operands(node, 20, [np.ones((8, 8, 8))] * 2)) is None
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("style", ["causal", "regrouped", "by hand", "einsum"])
-def test_neither_the_oracle_nor_the_baseline_holds_the_scores(style):
+def test_neither_the_oracle_nor_the_rounded_run_holds_the_scores(style):
     model, inputs = spelled_out(style, 400)
     oracle = Oracle(model)
-    baseline = Baseline(retype(model, "bf16").graph, Precision.BF16)
+    rounded = Baseline(retype(model, "bf16").graph, Precision.BF16)
     tracemalloc.start()
     evaluation = oracle.evaluate(inputs, device=with_block(devices.HOST, 20_000))
-    runs = baseline.runs(inputs, evaluation)
+    runs = rounded.runs(inputs, evaluation)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 6 * 400 * 400 * 4
@@ -257,7 +258,7 @@ def test_neither_the_oracle_nor_the_baseline_holds_the_scores(style):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("precision", list(Precision))
-def test_the_baseline_has_the_same_noise_in_torch(precision, place):
+def test_the_rounded_run_has_the_same_noise_in_torch(precision, place):
     random = np.random.default_rng(0)
     op = GraphBuilder("mlp")
     hidden = op("Gelu", op("MatMul", op.input("x", [32, 64]), random.standard_normal((64, 2048)) / 8))
@@ -327,8 +328,8 @@ def test_a_budget_is_the_same_on_the_device(hidden, place):
     runs = [(exact * (1 + 1e-3 * random.standard_normal(exact.shape))).astype(np.float32) for _ in range(4)]
     budgets = []
     for device in (devices.HOST, devices.in_torch(place)):
-        oracle, baseline, *repeats = map(device.put, (exact, *runs))
-        budgets.append(measure_budget(oracle, baseline, np.dtype(np.float16), Summation(), repeats=repeats))
+        oracle, rounded, *repeats = map(device.put, (exact, *runs))
+        budgets.append(measure_budget(oracle, rounded, np.dtype(np.float16), Summation(), repeats=repeats))
     assert [bool(budget.small) for budget in budgets] == [hidden, hidden]
     np.testing.assert_allclose(*(budget.noise.rows for budget in budgets), rtol=1e-9)
     assert budgets[0].worst == pytest.approx(budgets[1].worst)

@@ -14,9 +14,9 @@ from trtconform import Case, GraphBuilder, Sample, TensorParallel, run, seeded
 from trtconform.errors import ShardingError
 from trtconform.graph import saving, walk
 from trtconform.graph.loading import load_graph
+from trtconform.graph.shapes import Shapes
 from trtconform.parallel.collectives import collectives
 from trtconform.parallel.placement import Shard
-from trtconform.parallel.transformer.shapes import Shapes
 from trtconform.parallel.transformer.sharding import STRATEGIES, shard_model
 from trtconform.reference.sharding.check import ShardingCheck
 from trtconform.sources.hints import Hints

@@ -8,24 +8,14 @@ import numpy as np
 from trtconform.compare.budget import Budget, Truncation, few
 from trtconform.compare.scan import Scan
 from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
-from trtconform.model.precision import QUANTIZED_PRECISIONS, Precision
+from trtconform.model.precision import ALL_PRECISIONS, Precision
 
-CEILINGS = {Precision.FP32: 1e-3, Precision.TF32: 3e-2, Precision.FP16: 3e-2, Precision.BF16: 1e-1}
-"""The RMS error, as a share of the oracle's RMS, above which nothing passes."""
-CEILINGS |= {precision: CEILINGS[precision.compute] for precision in QUANTIZED_PRECISIONS}
+CEILINGS = {precision: precision.ceiling for precision in ALL_PRECISIONS}
 QUANTIZED_CEILING = 0.2
 _QUANTIZED_MULTIPLE = 2.5
 
 ONE_ROUNDING = 0.42
 """The RMS error of one rounding, in roundoffs."""
-TRUNCATION_PER_TERM = 0.25 * Precision.FP32.roundoff
-"""Tensor cores round their fp32 running sum toward zero. It shrinks by up to 0.15 roundoffs a term."""
-TRUNCATION_SCATTER = 0.6
-"""The RMS of the errors that are left besides the shrinkage, as a share of it."""
-TANH_ERROR = 1e-5
-"""A Tanh that is fused into an fp32 product is the GPU's approximation, with an RMS error of 4.3e-6 of its value."""
-_FP16_STEP = 16
-"""An fp16 accumulator is rounded after this many terms."""
 
 
 @dataclass(frozen=True)
@@ -46,18 +36,20 @@ class Limits:
     ) -> "Limits":
         """The limits for an engine with this arithmetic, each times `slack`."""
         precision = precision.compute
-        ceiling = budget.ceiling or CEILINGS[precision]
+        ceiling = budget.ceiling or precision.ceiling
         if precision == Precision.TF32 and not budget.summation.product_chain:
             precision = Precision.FP32
-        # A baseline error above 4 roundoffs means that the graph amplifies errors, and so systematic ones too.
+        # A rounding error above 4 roundoffs means that the graph amplifies errors, and so systematic ones too.
         amplification = max(1.0, budget.noise.relative / (4 * precision.roundoff))
         multiple = _rounding_multiple(budget, precision, arithmetic)
         drift = amplification * precision.roundoff * (4 * multiple if precision == Precision.FP32 else 1.5)
         if arithmetic.truncating_accumulator and not budget.truncation:
-            shrinkage = TRUNCATION_PER_TERM * budget.summation.product_chain * amplification
+            shrinkage = arithmetic.shrinkage(budget.summation.product_chain) * amplification
             multiple = math.hypot(multiple, shrinkage / budget.noise.relative)
             drift += shrinkage
-        if budget.ceiling and precision == Precision.FP32:  # the noise is that of the steps, not of amplified roundings
+        if (
+            budget.ceiling and precision == Precision.FP32
+        ):  # the noise is that of the levels, not of amplified roundings
             multiple = _QUANTIZED_MULTIPLE
             drift = budget.noise.relative / 2
         limits = cls(
@@ -105,12 +97,12 @@ class Limits:
 
 
 def _rounding_multiple(budget: Budget, precision: Precision, arithmetic: Arithmetic) -> float:
-    """How many times the baseline's error a sound engine may have, through rounding to nearest."""
-    if precision == Precision.FP32:  # a sum in sequence, where the baseline sums in blocks
+    """How many times the expected rounding error a correct engine may have, through rounding to nearest."""
+    if precision == Precision.FP32:  # a sum in sequence, where the rounded run sums in blocks
         return 4 * max(1.0, math.sqrt(budget.summation.longest / 256))
-    if precision != Precision.FP16 or not arithmetic.fp16_accumulator:
+    if precision != Precision.FP16:
         return 2.0
-    # For one product the baseline rounds its result and up to two operands; an fp16 accumulator rounds at each step.
+    # For one product the rounded run rounds its result and up to two operands.
     roundings = min(3.0, max(1.0, (budget.noise.relative / (ONE_ROUNDING * precision.roundoff)) ** 2))
-    steps = budget.summation.longest_product / _FP16_STEP
-    return math.hypot(2.0, 1.6 * math.sqrt(steps / 2 / roundings))  # on average the running sum has half its variance
+    in_the_sum = arithmetic.fp16_roundings(budget.summation.longest_product)
+    return math.hypot(2.0, 1.6 * math.sqrt(in_the_sum / roundings))

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import editing, walk
-from trtconform.graph.index_arithmetic import COMPARISONS, STEPS, from_integers, is_discrete
+from trtconform.graph.index_arithmetic import from_integers, is_discrete
 from trtconform.graph.types import Types, element_types
 
-RANKINGS = frozenset({"ArgMax", "ArgMin", "TopK"})
-LISTS = frozenset({"NonZero", "NonMaxSuppression"})
-"""The length of their result depends on the data."""
-_KEEP_ORDER = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 _GATHER_ELEMENTS_OPSET = 11
 
 
@@ -21,32 +18,33 @@ def may_decide(graph: ir.Graph) -> bool:
 
 
 def decisions(model: ir.Model, types: Types) -> list[ir.Node]:
-    """Those of the main graph that rounding errors can reach, in order."""
+    """The decisions of the main graph that rounding errors can reach, in order."""
     exact = from_integers(model, types)
     found: list[ir.Node] = []
     for node in filter(_is_decision, model.graph):
         if not all(value in types for value in (*deciding_values(node), node.outputs[-1])):
             continue
         inexact = [value for value in deciding_values(node) if types[value].is_floating_point() and value not in exact]
-        if inexact or node.op_type in RANKINGS or (node.op_type in LISTS and node in downstream(model.graph, found)):
+        if inexact or ops.of(node).ranks or (ops.of(node).lists and node in downstream(model.graph, found)):
             found.append(node)
     return found
 
 
 def _is_decision(node: ir.Node) -> bool:
-    if node.domain or (node.op_type in COMPARISONS and node.inputs[0] is node.inputs[1]):
+    info = ops.of(node)
+    if node.domain or (info.compares and node.inputs[0] is node.inputs[1]):
         return False
-    if node.op_type == "QuantizeLinear":  # inside a graph, its steps are the noise: see `quantized`
+    if node.op_type == "QuantizeLinear":  # inside a graph, its levels are the noise: see `quantized`
         return node.outputs[0].is_graph_output() and node.outputs[0].dtype in (ir.DataType.INT8, ir.DataType.UINT8)
     if node.op_type == "TopK":  # sorted values move no further than the values do
         indices = node.outputs[1]
         return bool(indices.uses()) or indices.is_graph_output() or not walk.attributes(node).get("sorted", 1)
-    return node.op_type in RANKINGS | LISTS or (node.op_type in STEPS | COMPARISONS and is_discrete(node))
+    return info.ranks or info.lists or ((info.jumps or info.compares) and is_discrete(node))
 
 
 def deciding_values(node: ir.Node) -> list[ir.Value]:
     """The inputs on which a decision turns."""
-    count = 2 if node.op_type in COMPARISONS or node.op_type == "NonMaxSuppression" else 1
+    count = 2 if ops.of(node).compares or node.op_type == "NonMaxSuppression" else 1
     return [value for value in node.inputs[:count] if value]
 
 
@@ -63,12 +61,14 @@ def downstream(graph: ir.Graph, sources: Sequence[ir.Node]) -> list[ir.Node]:
 
 def returned_indices(node: ir.Node) -> ir.Value | None:
     """For a ranking in order whose indices are an output, and are used for nothing else: that output."""
-    if node.op_type not in RANKINGS or not walk.attributes(node).get("sorted", 1):
+    if not ops.of(node).ranks or not walk.attributes(node).get("sorted", 1):
         return None
     value = node.outputs[-1]
     while not value.is_graph_output():
         users = value.consumers()
-        if len(users) != 1 or users[0].op_type not in _KEEP_ORDER or users[0].inputs[0] is not value:
+        if len(users) != 1 or users[0].inputs[0] is not value:
+            return None
+        if not (ops.of(users[0]).reshapes or ops.of(users[0]).casts):
             return None
         value = users[0].outputs[0]
     return None if value.uses() else value

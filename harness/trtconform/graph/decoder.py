@@ -1,4 +1,4 @@
-"""What a decoder takes in each step: tokens, masks, positions and its cache."""
+"""What a decoder takes in each run: tokens, masks, positions and its cache."""
 
 import enum
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.errors import InputError
 from trtconform.graph import walk
@@ -16,7 +17,6 @@ from trtconform.graph.signature import Shape, Signature
 
 Arrays = dict[str, np.ndarray]
 _LENGTHS_OF_ATTENTION = 6
-_RESHAPE = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Expand"}
 
 
 class Role(enum.Enum):
@@ -25,19 +25,19 @@ class Role(enum.Enum):
     TOKENS = enum.auto()
     MASK = enum.auto()
     POSITIONS = enum.auto()
-    """Of the new tokens in their sequences. Padding does not count."""
+    """The places of the new tokens in their sequences. Padding does not count."""
     SLOTS = enum.auto()
-    """Of the new tokens in the cache."""
+    """The places of the new tokens in the cache."""
     PAST_LENGTH = enum.auto()
     TOTAL_LENGTH = enum.auto()
     HAS_PAST = enum.auto()
     CACHE = enum.auto()
     OTHER = enum.auto()
-    """The same in every step, as an encoder's output is."""
+    """The same in every run, as an encoder's output is."""
 
 
 class Decoder:
-    """A graph that can be run step by step. `cache` names pairs of an input and an output that would not be found."""
+    """A graph that can be run token by token. `cache` names pairs of an input and an output that would not be found."""
 
     def __init__(self, model: ir.Model, cache: Mapping[str, str]) -> None:
         pairs = pair_cache(model, cache)
@@ -57,7 +57,7 @@ class Decoder:
         if isinstance(fixed := self.axes.of[self.tokens][1], int):
             raise InputError(
                 f"axis 1 of {self.tokens!r} is fixed at {fixed}, so the model cannot run both a prefill and single "
-                "steps. Export it with that axis dynamic."
+                "tokens. Export it with that axis dynamic."
             )
         rest = [name for name in self.signature.outputs if name not in self.cache.values()]
         scores = [name for name in rest if tensors.is_float(self.signature.outputs[name].dtype)]
@@ -122,13 +122,13 @@ class Decoder:
         return min((size for size in sizes if isinstance(size, int)), default=None)
 
     def inputs(self, tokens: np.ndarray, kept: np.ndarray, span: range, others: tensors.Tensors) -> Arrays:
-        """The inputs of the step that takes `span` of the sequences. Only the first step's include the cache.
+        """The inputs of the run that takes `span` of the sequences. Only the first run's include the cache.
 
         Args:
             tokens: The whole sequences.
             kept: False where they are padding.
             span: Positions in them.
-            others: The inputs that are the same in every step.
+            others: The inputs that are the same in every run.
         """
         shapes = self.shapes(len(tokens), span, others)
         made = {}
@@ -157,7 +157,7 @@ class Decoder:
         return 0
 
     def shapes(self, batch: int, span: range, others: tensors.Tensors) -> dict[str, Shape]:
-        """Those of all inputs in one step."""
+        """The shapes of all inputs in one run."""
         if missing := [name for name in self.named(Role.OTHER) if name not in others]:
             raise InputError(
                 f"input {missing[0]!r} is none of tokens, mask, positions and cache, so decoding cannot make it. Give "
@@ -206,8 +206,12 @@ def _mask(kept: np.ndarray, span: range, shape: Shape, dtype: np.dtype) -> np.nd
 
 
 def _is_operand(value: ir.Value, operator: str, position: int) -> bool:
-    return any(
-        (node.op_type, index) == (operator, position)
-        or (node.op_type in _RESHAPE and index == 0 and _is_operand(node.outputs[0], operator, position))
-        for node, index in value.uses()
-    )
+    """Whether a tensor is this input of such a node, perhaps in another shape or type."""
+    for node, index in value.uses():
+        if (node.op_type, index) == (operator, position):
+            return True
+        info = ops.of(node)
+        passes = index == 0 and (info.reshapes or info.expands or info.casts)
+        if passes and _is_operand(node.outputs[0], operator, position):
+            return True
+    return False

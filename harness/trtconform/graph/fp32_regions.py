@@ -8,14 +8,13 @@ from itertools import chain
 import onnx
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.editing import Names, NewNodes
 
 AUTO = "auto"
 """In ``keep_fp32``: the nodes that the runner finds. By itself it marks none."""
-
-_MAKE_DATA_FROM_SHAPES = {"ConstantOfShape", "Expand", "Tile", "Where"}
 
 
 def marked_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[str]:
@@ -62,7 +61,7 @@ def modules(node: ir.Node) -> list[tuple[str, str]]:
 
 def separate_from_cast(node: ir.Node, names: Names) -> None:
     """Add 0 to the sequence of a recurrent node in fp32. TensorRT's builder fails if that comes from a Cast."""
-    if node.op_type in ("GRU", "LSTM", "RNN") and (sequence := node.inputs[0]):
+    if ops.of(node).recurrent and (sequence := node.inputs[0]):
         op = NewNodes(lambda: names.fresh(f"{sequence.name}/copy"))
         node.replace_input_with(0, op("Add", sequence, op.constant(0.0)))
         node.prepend(op)
@@ -75,7 +74,7 @@ def shape_arithmetic(graph: ir.Graph) -> set[ir.Node]:
         sources = [value.producer() for value in walk.reads(node) if not value.is_initializer()]
         variable = [source for source in sources if source is None or source.op_type != "Constant"]
         from_shapes = bool(variable) and derived.issuperset(variable)
-        if node.op_type in ("Shape", "Size") or (from_shapes and node.op_type not in _MAKE_DATA_FROM_SHAPES):
+        if ops.of(node).measures or (from_shapes and not ops.of(node).makes_data):
             derived.add(node)
     return derived
 

@@ -2,19 +2,9 @@
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import walk
 from trtconform.graph.types import FLOAT, HALF_TYPES, Types, element_types
-
-STEPS = frozenset({"Cast", "Floor", "Ceil", "Round", "Sign"})
-COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"})
-_COUNTS = frozenset({"Range", "Resize"})
-_ROUNDING = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Mod", "Log", "Exp", "Sqrt", "Pow", "Reciprocal", "CumSum", "Range", "ReduceProd"}
-)
-_EXACT = STEPS | {
-    *("Constant", "ConstantOfShape", "CastLike", "Neg", "Abs", "Min", "Max", "Clip", "Where", "Identity", "Reshape"),
-    *("Squeeze", "Unsqueeze", "Expand", "Concat", "Slice", "Transpose", "Tile", "Gather", "ReduceMax", "ReduceMin"),
-}
 
 
 def from_integers(model: ir.Model, types: Types) -> set[ir.Value]:
@@ -22,7 +12,7 @@ def from_integers(model: ir.Model, types: Types) -> set[ir.Value]:
     floats = {value for value, dtype in types.items() if dtype.is_floating_point()}
     found = {value for value in floats if value.is_initializer()}
     for node in walk.all_nodes(model.graph):
-        if node.op_type in _ROUNDING | _EXACT and found.issuperset(floats.intersection(node.inputs)):
+        if _is_plain(node) and found.issuperset(floats.intersection(node.inputs)):
             table = node.inputs[0] if node.op_type == "Gather" else None
             if table is None or not table.is_initializer() or len(table.shape or ()) < 2:  # an embedding is data
                 found.update(floats.intersection(node.outputs))
@@ -36,10 +26,10 @@ def index_arithmetic(model: ir.Model) -> Types:
     while pending:
         value = pending.pop()
         node = value.producer()
-        if node is not None and node.op_type in _ROUNDING | _EXACT and value not in leading:
+        if node is not None and _is_plain(node) and value not in leading:
             leading.add(value)
             pending += walk.reads(node)
-    if not any(getattr(value.producer(), "op_type", "") in _ROUNDING for value in leading):
+    if not any(ops.of(value.producer()).plain_arithmetic for value in leading):
         return {}
     types = element_types(model)
     narrow = (FLOAT, *HALF_TYPES)
@@ -50,4 +40,10 @@ def is_discrete(node: ir.Node) -> bool:
     """Whether the node turns values into integers, sizes or truth values."""
     if node.op_type == "Cast":
         return not ir.DataType(node.attributes["to"].as_int()).is_floating_point()
-    return node.op_type in STEPS | COMPARISONS | _COUNTS
+    info = ops.of(node)
+    return info.jumps or info.compares or info.counts
+
+
+def _is_plain(node: ir.Node) -> bool:
+    info = ops.of(node)
+    return info.plain_arithmetic or info.exact or info.copies

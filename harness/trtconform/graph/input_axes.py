@@ -96,7 +96,7 @@ class InputAxes:
         return {name: ShapeRange(*(corner[name] for corner in corners)) for name in dynamic}
 
     def sizes(self, shapes: Mapping[str, Sequence[int]]) -> Sizes | None:
-        """Those that give these shapes; None if the shapes do not keep to the axes."""
+        """The sizes that give these shapes; None if the shapes do not keep to the axes."""
         pairs = (pair for name, axes in self.of.items() for pair in zip(axes, shapes[name], strict=False))
         sizes = {str(axis): size for axis, size in pairs if axis in self.names}
         fits = len(sizes) == len(self.names) and self.shapes(sizes) == {name: tuple(shapes[name]) for name in self.of}

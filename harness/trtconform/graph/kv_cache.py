@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.errors import InputError
 from trtconform.graph import walk
 
-_KEEP_ENTRIES = {"Identity", "Cast", "Slice", "QuantizeLinear", "DequantizeLinear"}
 _PAST_OF_ATTENTION = (4, 5)
 _WHEN = re.compile(
     r"past_key_values|present_key_values|past|present|prev|next|old|new|updated|(?<![a-z])(in|out)(put)?(?![a-z])"
@@ -54,7 +54,7 @@ def _update_of(past: ir.Value, of_branches: Mapping[ir.Value, ir.Value]) -> Upda
             later = [operand for operand in node.inputs[index + 1 :] if operand]
             if node.op_type == "Concat" and not all(map(_is_constant, node.inputs[:index])):
                 continue
-            if (node.op_type in _KEEP_ENTRIES and index == 0) or (node.op_type == "Concat" and not later):
+            if (_keeps_entries(node) and index == 0) or (node.op_type == "Concat" and not later):
                 pending.append((node.outputs[0], update))
             elif update:
                 continue
@@ -67,13 +67,18 @@ def _update_of(past: ir.Value, of_branches: Mapping[ir.Value, ir.Value]) -> Upda
     return None
 
 
+def _keeps_entries(node: ir.Node) -> bool:
+    """A Slice may drop the oldest, and a cache may be stored in another type."""
+    return node.op_type in ("Identity", "Slice") or ops.of(node).casts or ops.of(node).scales
+
+
 def _is_constant(value: ir.Value | None) -> bool:
     """The TorchScript exporter starts a cache from an empty constant."""
     return value is not None and ir.convenience.get_const_tensor(value) is not None
 
 
 def pair_cache(model: ir.Model, wanted: Mapping[str, str]) -> dict[str, str]:
-    """For each input of the cache, the output that it gets in the next step.
+    """For each input of the cache, the output that it gets in the next run.
 
     `wanted` decides first, then the names, as a server goes by them, and last the graph's nodes.
     """
@@ -96,7 +101,7 @@ def pair_cache(model: ir.Model, wanted: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_of_encoder(name: str) -> bool:
-    """Whether an input is for cross-attention, by its name. It then stays the same in every step."""
+    """Whether an input is for cross-attention, by its name. It then stays the same in every run."""
     return bool(re.search("encoder|cross", name.lower()))
 
 
@@ -122,7 +127,7 @@ def _computed_from(start: ir.Value) -> set[ir.Value]:
     pending = [start]
     while pending:
         for node, _ in pending.pop().uses():
-            if node.op_type not in ("Shape", "Size"):
+            if not ops.of(node).measures:
                 pending += [value for value in node.outputs if value not in reached]
                 reached.update(node.outputs)
     return reached

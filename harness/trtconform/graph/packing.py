@@ -23,7 +23,7 @@ Weights = dict[str, ir.TensorProtocol]
 
 
 def large_weights(model: ir.Model) -> Weights:
-    """Those of the main graph that go apart, by name."""
+    """The weights of the main graph that go apart, by name."""
     found = {name: value.const_value for name, value in model.graph.initializers.items() if value.const_value}
     large = {
         name: tensor

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.errors import BuildError
 from trtconform.graph import walk
 from trtconform.graph.extract import extract, inputs_of
 from trtconform.graph.types import Types, element_types
-
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Partitions:
     stages: list[ir.Model | ir.Node]
     """Subgraphs of ordinary nodes, and the nodes between them."""
     weights: dict[str, np.ndarray]
-    """Those that are used outside any subgraph."""
+    """The weights that are used outside any subgraph."""
     types: Types
 
 
@@ -78,8 +77,8 @@ def partition(model: ir.Model, at: Callable[[ir.Node], bool]) -> Partitions:
 
 
 def is_random(node: ir.Node) -> bool:
-    """Whether the operator may draw random numbers."""
-    return node.op_type.startswith(_RANDOM)
+    """Whether the node may draw random numbers."""
+    return ops.of(node).is_random(node)
 
 
 def repeatable(graph: ir.Graph, excluded: Collection[ir.Node] = ()) -> set[ir.Value]:
@@ -87,6 +86,6 @@ def repeatable(graph: ir.Graph, excluded: Collection[ir.Node] = ()) -> set[ir.Va
     found: set[ir.Value] = set()
     for node in graph:
         from_known = all(value in found or value.is_initializer() for value in walk.reads(node))
-        if (from_known or node.op_type in ("Shape", "Size")) and node not in excluded and not is_random(node):
+        if (from_known or ops.of(node).measures) and node not in excluded and not is_random(node):
             found.update(walk.results(node))
     return found

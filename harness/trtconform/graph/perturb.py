@@ -4,25 +4,17 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import walk
 from trtconform.graph.editing import Names, NewNodes, redirect
 from trtconform.graph.types import FLOAT, HALF_TYPES, Types
-from trtconform.graph.widen import TENSOR_CORE_OPERATORS
-
-OPERANDS = {**dict.fromkeys(TENSOR_CORE_OPERATORS, (0,)), "Attention": (0, 2)}
-"""By operator, the inputs whose errors go through its products."""
-FUNCTIONS = ("Sigmoid", "Gelu")
-"""Kernels find their small values as a difference of two that are near 1."""
-APPROXIMATED = ("Tanh",)
-"""Their error is in proportion to their value."""
-_GELU_IS_ZERO = 5.0
+from trtconform.ops.noise import Approximation
 
 
 @dataclass(frozen=True)
 class Site:
     """One place with an error. It is ``amplitude * sin(frequency * (1 + log|x|))``, which looks random."""
 
-    operator: str
     label: str
     dtype: ir.DataType
     """The type that the model declares there."""
@@ -32,10 +24,10 @@ class Site:
     gain: str | None
     """A product's operand is multiplied by this plus the error. A function has none: the error is added to it."""
     grid: str | None = None
-    """A half result is multiplied by this before it is rounded, and divided by it after: it rounds to other steps."""
+    """A half result is multiplied by this before it is rounded, and divided by it after: it rounds to other values."""
     after_softmax: bool = False
-    tanh: float = 0.0
-    """The amplitude that a relative error of 1 in its fp32 tanh makes, if it has one."""
+    approximation: Approximation | None = None
+    """None at a product."""
 
 
 @dataclass
@@ -59,13 +51,14 @@ class Perturber:
             amplitude = scalar("amplitude")
             frequency = scalar("frequency")
             inputs = (walk.name_of(amplitude), walk.name_of(frequency), gain.name if gain else None)
-            self.sites.append(Site(node.op_type, walk.label(node), dtype, *inputs))
+            self.sites.append(Site(walk.label(node), dtype, *inputs))
             size = op("Min", op("Max", op("Abs", x), op.constant(1e-30)), op.constant(1e30))
             phase = op("Mul", op("Add", op("Log", size), op.constant(1.0)), frequency)
             return op("Mul", op("Sin", phase), amplitude)
 
-        if node.op_type in OPERANDS:
-            for index in OPERANDS[node.op_type]:
+        info = ops.of(node)
+        if info.perturbed:
+            for index in info.perturbed:
                 x = node.inputs[index]
                 assert x is not None
                 gain = scalar("gain")
@@ -81,16 +74,12 @@ class Perturber:
                 (widened,) = narrowed.outputs[0].consumers()
                 redirect(node.outputs[0], names, "Mul", node.outputs[0], grid)
                 types[redirect(widened.outputs[0], names, "Div", widened.outputs[0], grid)] = dtype
-        elif node.op_type in FUNCTIONS or (node.op_type in APPROXIMATED and dtype == FLOAT):
+        elif info.approximation and (approximation := info.approximation(node, dtype)):
             x = walk.reads(node)[0]
             change = error(x, None)
-            if node.op_type == "Gelu":
-                change = op("Mul", change, op("Min", op("Abs", x), op.constant(_GELU_IS_ZERO)))
-                if dtype == FLOAT and node.attributes.get_string("approximate") == "tanh":
-                    self.sites[-1] = replace(self.sites[-1], tanh=0.5)
-            elif node.op_type in APPROXIMATED:
-                change = op("Mul", change, op(node.op_type, x))
-                self.sites[-1] = replace(self.sites[-1], tanh=1.0)
+            if approximation.envelope:
+                change = op("Mul", change, approximation.envelope(op, x))
+            self.sites[-1] = replace(self.sites[-1], approximation=approximation)
             node.prepend(op)
             types[redirect(node.outputs[0], names, "Add", node.outputs[0], change)] = dtype
 

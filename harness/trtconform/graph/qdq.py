@@ -7,28 +7,30 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
+from trtconform._util import tensors
 from trtconform.graph import editing, walk
 from trtconform.graph.types import FLOAT, element_types, onnx_type
-from trtconform.model.precision import Precision
+from trtconform.model.precision import QUANTIZED_PRECISIONS, Precision
+from trtconform.ops.estimates import limits_of
 
 OPSET = 21
 """The first with int4 and with blocks."""
-PRODUCTS = ("MatMul", "Gemm", "Conv")
+PRODUCTS = tuple(name for (_, name), info in ops.REGISTRY.items() if info.linear_layer)
 BLOCK = 64
 """How many int4 weights share a scale, along the axis that is summed."""
-STORED = {Precision.FP8: ml_dtypes.float8_e4m3fn, Precision.INT8: np.int8, Precision.INT4: ml_dtypes.int4}
-LARGEST = {Precision.FP8: 448, Precision.INT8: 127, Precision.INT4: 7}
+STORED = {precision: precision.operand_dtype for precision in QUANTIZED_PRECISIONS}
+LARGEST = {precision: int(limits_of(dtype).max) for precision, dtype in STORED.items()}
 
 _FP8_CHANNELS = 16
 """TensorRT has fp8 convolutions only for multiples of so many channels, and without groups."""
 _ACTIVATION_SCALE_BITS = 6
 """So few that another processor's last bits in the calibration hardly ever give another graph."""
 _WEIGHT_SCALE_BITS = 11
-"""Those of fp16, so that retyping changes no scale."""
+"""The bits of fp16, so that retyping changes no scale."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Range:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Those of its DequantizeLinear."""
+        """The attributes of its DequantizeLinear."""
         if self.block_size:
             return {"axis": self.axis, "block_size": self.block_size}
         return {"axis": self.axis} if self.amax.ndim else {}
@@ -155,14 +157,14 @@ def _dequantized(reader: ir.Node, value: ir.Value, span: Range, precision: Preci
             "DequantizeLinear", "dequantized", add("QuantizeLinear", "quantized", value, *parameters), *parameters
         )
     else:
-        stored = constant("quantized", steps(weight.numpy(), scale, span, precision))
+        stored = constant("quantized", levels(weight.numpy(), scale, span, precision))
         result = add("DequantizeLinear", "dequantized", stored, constant("scale", scale), **span.attributes)
     reader.prepend(op)
     return result
 
 
 def weight_range(weight: np.ndarray, precision: Precision, channels: int | None = None) -> Range:
-    """That of each slice along the axis `channels`, or of the whole weight. In int4, that of each block."""
+    """The range of each slice along the axis `channels`, or of the whole weight. In int4, that of each block."""
     magnitudes = np.abs(weight)
     if precision == Precision.INT4:
         return Range(magnitudes.reshape(-1, BLOCK, weight.shape[1]).max(1), 0, BLOCK)
@@ -172,19 +174,19 @@ def weight_range(weight: np.ndarray, precision: Precision, channels: int | None 
 
 
 def scale_for(span: Range, precision: Precision, bits: int = _WEIGHT_SCALE_BITS) -> np.ndarray:
-    """Rounded up to so many significant bits, and to a normal number of fp16, whose reciprocal is one too."""
+    """The scale, rounded up to so many bits, and to a normal number of fp16, whose reciprocal is one too."""
     exact = span.amax.astype(np.float64) / LARGEST[precision]
     fraction, exponent = np.frexp(np.maximum(exact, float(np.finfo(np.float16).smallest_normal)))
     return np.asarray(np.ldexp(np.ceil(fraction * 2**bits), exponent - bits), np.float32)
 
 
-def steps(weight: np.ndarray, scale: np.ndarray, span: Range, precision: Precision) -> np.ndarray:
+def levels(weight: np.ndarray, scale: np.ndarray, span: Range, precision: Precision) -> np.ndarray:
     """A weight as it is stored."""
     if span.block_size:
         scale = np.repeat(scale, span.block_size, span.axis)
     elif scale.ndim:
         scale = scale.reshape(-1, *[1] * (weight.ndim - 1 - span.axis))
     counts = np.clip(weight / scale, -LARGEST[precision], LARGEST[precision])
-    if precision != Precision.FP8:
+    if not tensors.is_float(STORED[precision]):
         counts = np.rint(counts).astype(np.int8)
     return np.ascontiguousarray(counts).astype(STORED[precision])

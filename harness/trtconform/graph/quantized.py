@@ -1,37 +1,42 @@
 """Graphs with QuantizeLinear and DequantizeLinear nodes."""
 
+import numpy as np
 import onnx_ir as ir
 
-from trtconform.graph import walk
+from trtconform import ops
+from trtconform.graph import modelopt, walk
 from trtconform.graph.editing import Names, NewNodes
-from trtconform.graph.types import element_types
-from trtconform.model.precision import Precision
+from trtconform.graph.types import element_types, numpy_type
+from trtconform.model.precision import QUANTIZED_PRECISIONS, Precision
 
 _DITHER = 2.0**-7
-_DEQUANTIZING = ("DequantizeLinear", "MatMulNBits", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv")
-_PRECISIONS = {"FLOAT8": Precision.FP8, "INT8": Precision.INT8, "INT4": Precision.INT4}
 
 
 def is_quantized(model: ir.Model) -> bool:
-    """Whether it computes from quantized weights or activations."""
-    return any(node.op_type.endswith(_DEQUANTIZING) for node in walk.all_nodes(model.graph))
+    """Whether a model computes from quantized weights or activations."""
+    return any(ops.of(node).reads_quantized or modelopt.is_quantization(node) for node in walk.all_nodes(model.graph))
 
 
 def quantized_precisions(model: ir.Model) -> set[Precision]:
-    """Those of the tensors that it dequantizes. Unsigned types count as the signed ones."""
+    """The precisions of the tensors that a model dequantizes. Unsigned types count as the signed ones."""
     types = element_types(model)
     stored = [node.inputs[0] for node in walk.all_nodes(model.graph) if node.op_type == "DequantizeLinear"]
-    names = {types[value].name for value in stored if value in types}
-    return {precision for part, precision in _PRECISIONS.items() if any(part in name for name in names)}
+    kinds = {_kind(numpy_type(types[value])) for value in stored if value in types}
+    return {precision for precision in QUANTIZED_PRECISIONS if _kind(precision.operand_dtype) in kinds}
+
+
+def _kind(dtype: np.dtype) -> str:
+    """What ``uint8`` and ``int8`` share, or ``float8_e5m2`` and ``float8_e4m3fn``."""
+    return dtype.name.removeprefix("u").partition("_")[0]
 
 
 def after_quantizers(model: ir.Model) -> set[str]:
-    """The names of the tensors that depend on a quantized activation, and so have the noise of its steps."""
+    """The names of the tensors that depend on a quantized activation, and so have the noise of its levels."""
     sources = set(quantizers(model))
     found: set[str] = set()
     for node in model.graph if sources else ():
         inner = [child for graph in walk.subgraphs(node) for child in walk.all_nodes(graph)]
-        inherits = node.op_type not in ("Shape", "Size") and not found.isdisjoint(map(walk.name_of, walk.reads(node)))
+        inherits = not ops.of(node).measures and not found.isdisjoint(map(walk.name_of, walk.reads(node)))
         if inherits or not sources.isdisjoint((node, *inner)):
             found.update(map(walk.name_of, node.outputs))
     return found
@@ -39,8 +44,7 @@ def after_quantizers(model: ir.Model) -> set[str]:
 
 def quantizers(model: ir.Model) -> list[ir.Node]:
     """The nodes that quantize something other than a constant."""
-    kinds = ("QuantizeLinear", "DynamicQuantizeLinear")
-    return [node for node in walk.all_nodes(model.graph) if node.op_type in kinds and not _is_constant(node.inputs[0])]
+    return [node for node in walk.all_nodes(model.graph) if ops.of(node).quantizes and not _is_constant(node.inputs[0])]
 
 
 def _is_constant(value: ir.Value | None) -> bool:
@@ -50,7 +54,7 @@ def _is_constant(value: ir.Value | None) -> bool:
 def dither(emulation: ir.Model) -> None:
     """Move each activation a little before it is quantized, in place, by an amount that looks random.
 
-    The least error can tip a value into the next step. A baseline in which none tips would make that look like a fault.
+    The least error can move a value to the next level. A rounded run in which none moves would take that for a fault.
     """
     names = Names(emulation.graph)
     for node in quantizers(emulation):

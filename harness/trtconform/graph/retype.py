@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util.plurals import plural
 from trtconform.graph import editing, fp32_regions, walk, weights
 from trtconform.graph.loading import ModelSource, load_graph
@@ -15,13 +16,8 @@ from trtconform.graph.saving import to_proto
 from trtconform.graph.types import FLOAT, TYPE_ATTRIBUTES, element_types, is_standard, onnx_type
 from trtconform.graph.weights import clamp as clamp
 from trtconform.graph.widen import spell_out_float_value, upcast
-from trtconform.model.precision import Precision
+from trtconform.model.precision import HALF_PRECISIONS, Precision
 
-_DEFAULT_TO_FLOAT = {
-    **dict.fromkeys(("RandomNormal", "RandomUniform"), "dtype"),
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"), "output_datatype"),
-}
-"""The operators whose result is fp32 unless this attribute says otherwise."""
 TYPE_IDS = {ir.DataType.FLOAT16: 1, ir.DataType.BFLOAT16: 7}
 """By convention a plugin's field ``type_id`` is the number of a TensorRT type. That of fp32 is 0."""
 
@@ -65,14 +61,14 @@ class Retyped:
 
 
 def own_precision(model: ir.Model) -> Precision:
-    """That of most of its weights or, if it has next to none, of its inputs."""
+    """The precision of most of a model's weights or, if it has next to none, of its inputs."""
     counts: Counter[ir.DataType | None] = Counter()
     for value in model.graph.initializers.values():
         if value.const_value is not None:
             counts[value.const_value.dtype] += value.const_value.size
     for value in walk.real_inputs(model.graph):
         counts[value.dtype] += 64
-    return max((Precision.FP32, Precision.FP16, Precision.BF16), key=lambda kind: counts[onnx_type(kind.dtype)])
+    return max((Precision.FP32, *HALF_PRECISIONS), key=lambda kind: counts[onnx_type(kind.dtype)])
 
 
 def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterable[str] = ()) -> Retyped:
@@ -196,7 +192,7 @@ class _Pass:
     def _set_output_type(self, node: ir.Node, element: ir.DataType) -> None:
         for name in TYPE_ATTRIBUTES:
             given = node.attributes.get(name)
-            if given.value == FLOAT if given else name == _DEFAULT_TO_FLOAT.get(node.op_type):
+            if given.value == FLOAT if given else name == ops.of(node).type_attribute:
                 node.attributes[name] = ir.AttrInt64(name, int(element))
         if node.op_type == "ConstantOfShape":
             fill = self._narrow(walk.name_of(node.outputs[0]), node.attributes["value"].as_tensor())

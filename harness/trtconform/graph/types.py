@@ -7,9 +7,10 @@ from onnx import helper
 
 from trtconform.graph import walk
 from trtconform.graph.saving import proto_graphs, skeleton
+from trtconform.model.precision import HALF_PRECISIONS
 
 FLOAT = ir.DataType.FLOAT
-HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+HALF_TYPES = tuple(ir.DataType.from_numpy(precision.dtype) for precision in HALF_PRECISIONS)
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """The attributes by which operators name the type of their output."""
 

@@ -5,28 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import walk
-
-_REARRANGE = {
-    *("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose"),
-    *("Slice", "Expand", "Tile", "Split", "Gather", "Concat"),
-}
-"""Their results hold only values of the first input or, for Concat, of any."""
-_FORGET_VALUES = {"Shape", "Size", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "ArgMax", "ArgMin"}
-_INDEXING = {"Gather", "GatherElements", "ScatterElements"}
-_EXACTING = {
-    **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "Squeeze", "Unsqueeze", "CumSum"), (1,)),
-    **dict.fromkeys((*_INDEXING, "GatherND", "ScatterND", "Pad", "ReverseSequence", "CenterCropPad"), (1,)),
-    **dict.fromkeys(("ConstantOfShape", "Loop"), (0,)),
-    **dict.fromkeys(("LSTM", "GRU", "RNN"), (4,)),
-    "Slice": (1, 2, 3, 4),
-    "Resize": (2, 3),
-    "Range": (0, 1, 2),
-    "OneHot": (1,),
-    "RoiAlign": (2,),
-    "RotaryEmbedding": (3,),
-}
-"""By operator, the inputs that are indices, sizes or counts."""
 
 
 @dataclass(frozen=True)
@@ -38,17 +18,17 @@ class Use:
     exacting: str | None
     """A node that takes it, or something computed from it, as a size or as an index of unknown range."""
     operators: frozenset[str]
-    """Those that see its values unchanged. A divisor counts as ``Reciprocal``, a cast to bool as ``Not``."""
+    """The operators that see its values unchanged. A divisor counts as ``Reciprocal``, a cast to bool as ``Not``."""
 
 
 def use_of(value: ir.Value, *, integer: bool) -> Use:
     """What the graph does with one of its inputs."""
     direct = list(_reached(value, _rearranges))
-    lookups = [node for node, index in direct if node.op_type in _INDEXING and index == 1]
+    lookups = [node for node, index in direct if ops.of(node).indexes_axis and index == 1]
     exacting = (
         walk.describe(node)
         for node, index in (_reached(value, _computes_integers) if integer else direct)
-        if index in _EXACTING.get(node.op_type, ()) and not (index == 1 and node in lookups)
+        if index in ops.of(node).indices and not (index == 1 and node in lookups)
     )
     return Use(
         tuple((walk.name_of(node.inputs[0]), walk.attributes(node).get("axis", 0)) for node in lookups),
@@ -70,12 +50,15 @@ def _reached(start: ir.Value, passes: Callable[[ir.Node, int], bool]) -> Iterato
 
 
 def _rearranges(node: ir.Node, index: int) -> bool:
-    return node.op_type in _REARRANGE and (index == 0 or node.op_type == "Concat")
+    info = ops.of(node)
+    return node.op_type == "Cast" or (info.copies and index in info.moves)
 
 
 def _computes_integers(node: ir.Node, index: int) -> bool:
     to_float = node.op_type == "Cast" and "INT" not in _target(node)
-    return not (to_float or node.op_type in _FORGET_VALUES or index in _EXACTING.get(node.op_type, ()))
+    info = ops.of(node)
+    forgets_values = info.measures or info.compares or (info.ranks and len(node.outputs) == 1)
+    return not (to_float or forgets_values or index in info.indices)
 
 
 def _target(cast: ir.Node) -> str:

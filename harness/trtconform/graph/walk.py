@@ -65,12 +65,6 @@ def _plain(attribute: ir.Attr) -> Any:
     return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
 
 
-def einsum_terms(node: ir.Node) -> tuple[list[str], str | None]:
-    """The labels of an Einsum's operands, and those of its result if the equation gives them."""
-    operands, arrow, result = node.attributes["equation"].as_string().replace(" ", "").partition("->")
-    return operands.split(","), result if arrow else None
-
-
 def name_of(value: ir.Value | None) -> str:
     """A tensor's name; empty for an optional one that is left out."""
     return "" if value is None else value.name or ""

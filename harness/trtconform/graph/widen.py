@@ -1,22 +1,21 @@
 """Computing a graph in a wider type than it declares: the basis of the cpu backend and of the oracle."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
+from trtconform._util import tensors
 from trtconform.graph import editing, walk
 from trtconform.graph.editing import Names, NewNodes
 from trtconform.graph.types import FLOAT, HALF_TYPES, TYPE_ATTRIBUTES, Types, element_types, is_standard
 from trtconform.graph.weights import Converted
 
-TENSOR_CORE_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 ROUNDING_ATTRIBUTE = "trtconform/rounding"
 """On an emulated node that ONNX does not define: the half type that it computes in."""
 
 Visitor = Callable[[ir.Model, ir.Node, Types, Names], None]
-
-_MOVE_VALUES = {"Constant", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "If", "Loop", "Scan"}
 
 
 def widen(model: ir.Model, narrow: Collection[ir.DataType], wide: ir.DataType) -> None:
@@ -71,15 +70,26 @@ def emulate(model: ir.Model, *, tf32: bool = False, visit: Visitor | None = None
     names = Names(emulation.graph)
     widen(emulation, HALF_TYPES, FLOAT)
     for node in list(walk.all_nodes(emulation.graph)):
-        if node.op_type not in _MOVE_VALUES and "Sequence" not in node.op_type and "Optional" not in node.op_type:
+        info = ops.of(node)
+        if not (info.rearranges or info.control_flow or info.containers or node.op_type == "Constant"):
             _round_results(node, types, names)
         if visit:
             visit(emulation, node, types, names)
-        if tf32 and node.op_type in TENSOR_CORE_OPERATORS:
+        if tf32 and info.product:
             _round_operands(node, types, names)
         if node.op_type in ("Sigmoid", "Swish") and not node.domain:
             _spell_out_sigmoid(node, types, names)
     return emulation
+
+
+def emulation_inputs(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A graph's inputs as its emulation takes them, with float32 for the half types."""
+    halves = [dtype.numpy() for dtype in HALF_TYPES]
+    feeds = dict(inputs)
+    for name, array in inputs.items():
+        if array.dtype in halves:
+            feeds[name] = tensors.convert(array, np.dtype(np.float32))
+    return feeds
 
 
 def _spell_out_sigmoid(node: ir.Node, types: Types, names: Names) -> None:

@@ -20,7 +20,7 @@ REDUCTIONS = ("sum", "prod", "max", "min", "avg")
 
 @dataclass(frozen=True)
 class Collective:
-    """It acts on axis 0."""
+    """What a DistCollective node does. It acts on axis 0."""
 
     operation: str
     ranks: int
@@ -113,7 +113,7 @@ class Exchange:
 
 
 def collectives(model: ir.Model) -> list[Collective]:
-    """All that a graph has, in order."""
+    """All the collectives of a graph, in order."""
     return [Collective.of(node) for node in walk.all_nodes(model.graph) if node.op_type == OP_TYPE]
 
 
@@ -133,7 +133,7 @@ def require_rank_count(model: ir.Model, ranks: int) -> None:
 
 
 def exchanges_of(model: ir.Model) -> list[Exchange]:
-    """Its collectives in order, as `require_paired` takes them."""
+    """A graph's collectives in order, as `require_paired` takes them."""
     nodes = [node for node in walk.all_nodes(model.graph) if node.op_type == OP_TYPE]
     types = element_types(model) if nodes else {}
     return [Exchange(walk.label(node), Collective.of(node), types.get(walk.reads(node)[0])) for node in nodes]

@@ -76,7 +76,7 @@ class RankGraphs:
     graphs: Sequence[ir.Model]
     """One for each rank."""
     placements: Placements = field(default_factory=dict)
-    """Of the inputs and outputs that are not replicated."""
+    """The placements of the inputs and outputs that are not replicated."""
     split_axes: Mapping[str, int] = field(default_factory=dict)
     """By input, the axis whose length must be a multiple of the rank count."""
     summary: str = ""

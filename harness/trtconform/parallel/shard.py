@@ -194,7 +194,7 @@ def _why_it_failed(whole: ir.Model, parallelism: str | None, output: str) -> str
 
 
 def count_collectives(model: onnx.ModelProto) -> Counter[str]:
-    """By operation."""
+    """How many collectives a graph has of each operation."""
     return Counter(collective.operation for collective in collectives(load_graph(model)))
 
 

@@ -1,4 +1,4 @@
-"""The baseline, and repeats of it that show how far the results of sound engines scatter."""
+"""The rounded run, and repeats of it that show how far the results of correct engines scatter."""
 
 import functools
 import math
@@ -9,17 +9,18 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import seeded
+from trtconform import ops, seeded
 from trtconform._util import resources, tensors
 from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.compare.budget import Budget, measure_budget
-from trtconform.compare.limits import ONE_ROUNDING, TANH_ERROR, TRUNCATION_PER_TERM, TRUNCATION_SCATTER
+from trtconform.compare.limits import ONE_ROUNDING
 from trtconform.graph import quantized, saving, walk
-from trtconform.graph.perturb import APPROXIMATED, OPERANDS, Perturber, Site
+from trtconform.graph.perturb import Perturber, Site
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, numpy_type
-from trtconform.graph.widen import emulate
+from trtconform.graph.widen import emulate, emulation_inputs
+from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.precision import Precision
 from trtconform.model.summation import Summation
 from trtconform.processes.world import World
@@ -27,13 +28,12 @@ from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.devices import HOST, Device
 from trtconform.reference.oracle.evaluate import Evaluation
 from trtconform.reference.oracle.interpreter import Program, Run
-from trtconform.reference.oracle.overrides import wrong_in_runtime
 
 Arrays = dict[str, np.ndarray]
 Compute = Callable[[Arrays], Arrays]
 
 _SHARE_FOR_A_SESSION = 16
-"""Of the host's memory. Weights that take more in float32 are streamed."""
+"""Weights that take more than this part of the host's memory in float32 are streamed."""
 _MEASURED_ON_THE_DEVICE_FROM = 1 << 19
 """Values of an output."""
 _SMALL_BELOW = 64
@@ -43,12 +43,12 @@ _WORK_OF_REPEATS = 1e11
 """Multiply-adds. A model that would need more gets the fewest repeats."""
 _TRUNCATED_RUNS = 3
 _PEAK = math.sqrt(2)
-"""Of a sine, over its RMS."""
+"""The peak of a sine, over its RMS."""
 
 
 @dataclass(frozen=True)
 class Runs:
-    """The outputs of the baseline for one sample. `measure_budget` says what each kind is for."""
+    """The outputs of the rounded runs of one sample. `measure_budget` says what each kind is for."""
 
     baseline: tensors.Tensors
     repeats: list[Arrays] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Runs:
     """Where they were computed."""
 
     def only(self, name: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> "Runs":
-        """One output's, without the runs that gave it another shape."""
+        """The runs of one output, without those that gave it another shape."""
         shape = self.baseline[name].shape
         repeats, truncated = (
             [{name: change(run[name])} for run in runs if run[name].shape == shape]
@@ -69,7 +69,7 @@ class Runs:
     def budget(
         self, name: str, oracle: tensors.Tensor, dtype: np.dtype, summation: Summation, ceiling: float | None
     ) -> Budget:
-        """One output's."""
+        """The error budget of one output."""
 
         def measure(device: Device) -> Budget:
             def placed(runs: list[Arrays]) -> list[tensors.Tensor]:
@@ -148,18 +148,14 @@ class Baseline:
         """On the host one session is the fastest, where it is right and can hold all weights and attention's scores."""
         held = sum(tensor.nbytes for _, tensor in saving.weights(self._emulation))
         fits = not evaluation.in_blocks and held <= resources.memory() // _SHARE_FOR_A_SESSION
-        if device is HOST and fits and not any(map(wrong_in_runtime, walk.all_nodes(self._emulation.graph))):
+        wrong = any(ops.of(node).wrong_in_runtime(node) for node in walk.all_nodes(self._emulation.graph))
+        if device is HOST and fits and not wrong:
             return self._engine.compute
         return lambda feeds: Run(self._program, device).outputs(feeds, self.signature.outputs, in_place=in_place)
 
     def _feeds(self, inputs: tensors.Tensors) -> Arrays:
         """What the plain run is fed."""
-        halves = (Precision.FP16.dtype, Precision.BF16.dtype)
-        feeds = {
-            name: tensors.convert(array, np.dtype(np.float32)) if array.dtype in halves else array
-            for name, array in self.signature.conform(inputs).items()
-        }
-        return feeds | self._sizes({})
+        return emulation_inputs(self.signature.conform(inputs)) | self._sizes({})
 
     def _sizes(self, sizes: Mapping[str, float]) -> Arrays:
         feeds = {}
@@ -181,13 +177,9 @@ class Baseline:
         return sizes
 
     def _error_at(self, site: Site) -> float:
+        if site.approximation:
+            return site.approximation.amplitude
         roundoff = float(ml_dtypes.finfo(numpy_type(site.dtype)).eps) / 2
-        if site.operator == "Sigmoid":  # ONNX Runtime's is that far off, however small its value is
-            return Precision.FP32.roundoff
-        if site.operator in APPROXIMATED:
-            return 0.0
-        if site.operator == "Gelu":  # ONNX defines it by 1 + erf, and each step may be rounded
-            return roundoff / 4
         if site.after_softmax and site.dtype == ir.DataType.FLOAT16:  # fused attention sums and rescales them in fp16
             return roundoff
         if site.dtype == FLOAT and self._precision == Precision.TF32:
@@ -196,7 +188,7 @@ class Baseline:
 
     def _can_truncate(self, evaluation: Evaluation) -> bool:
         """Only in fp32 is truncation larger than rounding. Nothing can be added inside a recurrent node or a plugin."""
-        reached = {site.label for site in self._sites if site.operator in OPERANDS}
+        reached = {site.label for site in self._sites if site.gain}
         return self._precision == Precision.FP32 and bool(reached) and reached.issuperset(evaluation.products)
 
     def _truncating(self, run: int, evaluation: Evaluation) -> dict[str, float]:
@@ -204,12 +196,12 @@ class Baseline:
         sizes = self._rounded_anew(run)
         spared = seeded.integers(f"truncation/{run}", (len(self._sites),), 2) * (run % 3 == 2)
         for site, is_spared in zip(self._sites, spared, strict=True):
-            if site.tanh:
-                sizes[site.amplitude] = _PEAK * TANH_ERROR * site.tanh
+            if site.approximation and site.approximation.tanh:
+                sizes[site.amplitude] = _PEAK * TENSOR_CORES.tanh_limit * site.approximation.tanh
             if site.gain:
-                shrinkage = TRUNCATION_PER_TERM * evaluation.products.get(site.label, 0)
+                shrinkage = TENSOR_CORES.shrinkage(evaluation.products.get(site.label, 0))
                 sizes[site.gain] = 1.0 if is_spared else 1 - shrinkage
-                sizes[site.amplitude] = _PEAK * TRUNCATION_SCATTER * shrinkage
+                sizes[site.amplitude] = _PEAK * TENSOR_CORES.TRUNCATION_SCATTER * shrinkage
         return sizes
 
     def _least_noise(
@@ -227,7 +219,7 @@ class Baseline:
                     with np.errstate(invalid="ignore"):
                         error = tensors.wide(outputs[name]) - exact[name]
                     errors[name].append(float(np.sqrt(np.mean(np.where(np.isfinite(error), error, 0) ** 2))))
-        # The median, because dither may tip a comparison or a Floor; twice it, because it comes from so few runs.
+        # The median, because dither may change a comparison or a Floor; twice it, because there are so few runs.
         return {name: 2 * float(np.median(found)) for name, found in errors.items() if found}
 
     def _dithered(self, values: np.ndarray, seed: str) -> np.ndarray:

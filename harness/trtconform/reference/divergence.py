@@ -1,4 +1,4 @@
-"""Running the oracle and the baseline side by side, and measuring each tensor while it exists."""
+"""Running the oracle and the rounded run side by side, and measuring each tensor while it exists."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -13,26 +13,27 @@ from trtconform._util import tensors
 from trtconform._util.tensors import Tensor
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
-from trtconform.graph.widen import emulate
+from trtconform.graph.widen import emulate, emulation_inputs
 from trtconform.model.precision import Precision
-from trtconform.reference.oracle import blocks, devices
+from trtconform.ops.blocks import Deferred, Index, blocks, part_of
+from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.interpreter import Program, Run
 
 
 @dataclass
 class Difference:
-    """Of the baseline from the oracle, over some of a tensor's finite values."""
+    """How far the rounded run is from the oracle, over some of a tensor's finite values."""
 
     largest: float = 0.0
-    """The oracle's."""
+    """The oracle's largest magnitude."""
     overflows: bool = False
     _error: float = 0.0
     _energy: float = 0.0
 
     @property
     def error(self) -> float:
-        """As a share of the RMS."""
+        """The RMS error, as a share of the RMS."""
         return math.sqrt(self._error) / max(math.sqrt(self._energy), 1e-150)
 
     def add(self, rounded: Tensor, exact: Tensor, counted: Tensor) -> None:
@@ -50,7 +51,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor of the baseline beside the oracle's."""
+    """One tensor of the rounded run beside the oracle's."""
 
     same_shape: bool
     everywhere: Difference
@@ -61,20 +62,17 @@ class Comparison:
 def compare_tensors(
     model: ir.Model, typed: ir.Model, inputs: tensors.Tensors, precision: Precision, names: Collection[str]
 ) -> dict[str, Comparison]:
-    """For the tensors of these names. `typed` is `model` in the precision."""
+    """The comparison of each tensor of these names. `typed` is `model` in the precision."""
     oracle = Oracle(model)
-    baseline = Program(in_supported_opset(emulate(typed, tf32=precision == Precision.TF32)), wide=False)
-    feeds = Signature.of(typed).conform(inputs)
-    for name, array in feeds.items():
-        if tensors.is_float(array.dtype) and array.dtype.itemsize == 2:
-            feeds[name] = array.astype(np.float32)
+    program = Program(in_supported_opset(emulate(typed, tf32=precision == Precision.TF32)), wide=False)
+    feeds = emulation_inputs(Signature.of(typed).conform(inputs))
     limit = float(ml_dtypes.finfo(precision.dtype).max)
 
     def compare_all(device: devices.Device) -> dict[str, Comparison]:
         exact = (named for named in oracle.start(device).stream(oracle.signature.conform(inputs)) if named[0] in names)
         waiting: dict[str, Any] = {}
         found = {}
-        for name, rounded in Run(baseline, device).stream(feeds):
+        for name, rounded in Run(program, device).stream(feeds):
             if name in names:
                 while name not in waiting:
                     waiting.update([next(exact)])
@@ -100,11 +98,11 @@ def _compare(rounded: Any, exact: Any, limit: float, block: int) -> Comparison:
 
 
 def _in_blocks(first: Any, second: Any, block: int) -> Iterator[tuple[Tensor, Tensor]]:
-    def part(tensor: Any, index: blocks.Index) -> Tensor:
-        return tensor.block(index) if isinstance(tensor, blocks.Deferred) else blocks.part_of(tensor, index)
+    def part(tensor: Any, index: Index) -> Tensor:
+        return tensor.block(index) if isinstance(tensor, Deferred) else part_of(tensor, index)
 
     if not math.prod(first.shape):
         return
-    deferred = [tensor for tensor in (first, second) if isinstance(tensor, blocks.Deferred)]
-    for index in deferred[0].indices() if deferred else blocks.blocks(tuple(first.shape) or (1,), block):
+    deferred = [tensor for tensor in (first, second) if isinstance(tensor, Deferred)]
+    for index in deferred[0].indices() if deferred else blocks(tuple(first.shape) or (1,), block):
         yield part(first, index), part(second, index)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.graph import walk
-from trtconform.graph.widen import TENSOR_CORE_OPERATORS
 
 _LARGEST = 0.9 * float(np.finfo(np.float16).max)
 """With room for the rounding errors before it."""
 _COARSE = 512.0
-"""From here on the steps of fp16 are half a unit, which is about what one layer adds to a residual stream."""
+"""From here on the values of fp16 are half a unit apart, which is about what one layer adds to a residual stream."""
 _MASK_FILL = 0.99e9
 """From here on a value stands for infinity, as in an attention mask. Retyping clamps it, to the same effect."""
 _SMALLEST_SCALE = 50 * float(np.finfo(np.float16).smallest_subnormal)
@@ -25,9 +25,9 @@ class RangeWatcher:
 
     def __init__(self) -> None:
         self.overflowing: set[str] = set()
-        """Those that read or give what fp16 cannot hold."""
+        """The nodes that read or give what fp16 cannot hold."""
         self.coarse: set[str] = set()
-        """Those that give large values."""
+        """The nodes that give large values."""
         self._peaks: dict[ir.Value, float] = {}
 
     def __call__(
@@ -39,10 +39,10 @@ class RangeWatcher:
                 self._peaks[value] = _peak(array)
         given = list(map(_peak, results))
         self._peaks.update(zip(walk.results(node), given, strict=False))
-        if node.op_type in ("Constant", "Shape", "Size"):
+        if node.op_type == "Constant" or ops.of(node).measures:
             return results
         read = [self._peaks[value] for value in node.inputs if value is not None]
-        is_tiny = node.op_type in ("QuantizeLinear", "DequantizeLinear") and _is_tiny(inputs[1])
+        is_tiny = ops.of(node).scales and _is_tiny(inputs[1])
         if is_tiny or max((*read, *given), default=0.0) > _LARGEST:
             self.overflowing.add(walk.label(node))
         if max(given, default=0.0) > _COARSE:
@@ -81,7 +81,7 @@ def _up_to_a_product(start: ir.Node) -> set[ir.Node]:
         if node in found:
             continue
         found.add(node)
-        if node.op_type in TENSOR_CORE_OPERATORS:
+        if ops.of(node).product:
             found.update(source for source in node.predecessors() if source.op_type == "Transpose")
         else:
             pending += node.successors()

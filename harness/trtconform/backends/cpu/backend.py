@@ -1,4 +1,4 @@
-"""The cpu backend. On one rank it is also the baseline that error budgets are measured on."""
+"""The cpu backend. On one rank it is also the rounded run that error budgets are measured on."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from trtconform import ops
 from trtconform._util import resources, tensors
 from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch, Trace
 from trtconform.backends.cpu.stages import open_stages
@@ -20,15 +21,15 @@ from trtconform.graph.extract import mark_outputs
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.runtime import in_supported_opset
 from trtconform.graph.signature import Signature
-from trtconform.graph.types import element_types
-from trtconform.graph.widen import emulate
+from trtconform.graph.types import HALF_TYPES, element_types
+from trtconform.graph.widen import emulate, emulation_inputs
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.precision import Precision
 from trtconform.model.result import BY_REFERENCE
 from trtconform.plugins import catalog
 from trtconform.processes.world import World
 
-_RETURNED_TYPES = {"FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64", "BOOL"}
+_RETURNED_TYPES = {"FLOAT", "DOUBLE", "INT8", "UINT8", "INT32", "INT64", "BOOL", *(half.name for half in HALF_TYPES)}
 
 
 class CpuBackend:
@@ -89,10 +90,7 @@ class CpuEngine(Engine):
             self._emulation = None
 
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings:
-        halves = (Precision.FP16.dtype, Precision.BF16.dtype)
-        return _Bindings(
-            self, {name: each.astype(np.float32) if each.dtype in halves else each for name, each in inputs.items()}
-        )
+        return _Bindings(self, emulation_inputs(inputs))
 
     def compute(self, inputs: Mapping[str, np.ndarray], names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         values = {**self._weights, **inputs}
@@ -140,8 +138,7 @@ def _inner_tensors(model: ir.Model) -> list[str]:
     types = element_types(model)
 
     def is_array(value: ir.Value, node: ir.Node) -> bool:
-        operators = [node.op_type, *(user.op_type for user, _ in value.uses())]
-        if node.op_type == "Constant" or any("Sequence" in name or "Optional" in name for name in operators):
+        if node.op_type == "Constant" or any(ops.of(near).containers for near in (node, *value.consumers())):
             return False
         return value in types and types[value].name in _RETURNED_TYPES
 

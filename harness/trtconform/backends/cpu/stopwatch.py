@@ -22,7 +22,7 @@ def _waited() -> float:
 
 
 def _on_a_core(timed: Callable[[], float]) -> float:
-    """Its seconds, less those in which the core was another process's."""
+    """A run's seconds, less those in which the core was another process's."""
     start = time.perf_counter()
     before = _waited()
     seconds = timed()

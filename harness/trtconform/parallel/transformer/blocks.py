@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util.plurals import plural
 from trtconform.errors import ShardingError
 from trtconform.graph import walk
-from trtconform.parallel.transformer.labels import ACTIVATIONS, CONTRACTED, POINTWISE, QUANTIZING, RESHAPING, labels_of
-from trtconform.parallel.transformer.shapes import Shapes
-
-_BETWEEN_PRODUCTS = POINTWISE | QUANTIZING | RESHAPING | {"CastLike", "Transpose", "Slice", "Split", "Conv"}
+from trtconform.graph.shapes import Shapes
+from trtconform.ops.axes import CONTRACTED, labels_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Layers:
         found = set(sources)
         for node in self._graph:
             read = node.inputs[:1] if node.op_type == "CastLike" else walk.reads(node)
-            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(read):
+            if not ops.of(node).measures and not found.isdisjoint(read):
                 found.update(node.outputs)
         return found
 
@@ -92,9 +91,9 @@ class Layers:
         activated: set[ir.Value | None] = set()
         for node in self._graph:
             operands = [value for value in node.inputs if value in source]
-            if node.op_type in _BETWEEN_PRODUCTS and operands:
+            if _is_between_products(node) and operands:
                 source |= dict.fromkeys(node.outputs, source[operands[0]])
-                if node.op_type in ACTIVATIONS or not activated.isdisjoint(operands):
+                if ops.of(node).activation or not activated.isdisjoint(operands):
                     activated.update(node.outputs)
         projections = {layer.projection for layer in self.attentions}
         for node in self.linears:
@@ -104,13 +103,20 @@ class Layers:
                 yield node
 
 
+def _is_between_products(node: ir.Node) -> bool:
+    """Whether a layer may have it between its products: to cut a fused one, or as a depthwise convolution too."""
+    info = ops.of(node)
+    by_element = info.pointwise or info.activation or info.casts or info.scales
+    return by_element or info.rearranges or node.op_type in ("Slice", "Split", "Conv")
+
+
 def _next(start: ir.Node, is_wanted: Callable[[ir.Node], bool]) -> ir.Node | None:
     """The nearest such node that the first result of `start` reaches with no other product between."""
     reached = list(start.outputs[0].consumers())
     for node in reached:
         if is_wanted(node):
             return node
-        if node.op_type in _BETWEEN_PRODUCTS:
+        if _is_between_products(node):
             reached += [successor for successor in node.successors() if successor not in reached]
     return None
 

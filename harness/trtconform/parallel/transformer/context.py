@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import walk
+from trtconform.graph.shapes import Shapes
+from trtconform.ops.axes import operand
 from trtconform.parallel.placement import RankGraphs
 from trtconform.parallel.transformer.blocks import Layers, tally
-from trtconform.parallel.transformer.labels import POINTWISE
 from trtconform.parallel.transformer.propagation import CannotSplit, NodeSplit, Split, from_operand, from_result
 from trtconform.parallel.transformer.rewriting import Plan, Rewriter
-from trtconform.parallel.transformer.shapes import Shapes, operand
 
 _TRIAL_LENGTH = 8
 
@@ -149,7 +150,7 @@ class _Tokens(NamedTuple):
     share: ir.Value
     """How many tokens each rank has."""
     positions: ir.Value
-    """Those of this rank's tokens."""
+    """The positions of this rank's tokens."""
 
 
 class _ContextRewriter(Rewriter):
@@ -211,7 +212,7 @@ class _ContextRewriter(Rewriter):
     def _made_in_part(self, whole: ir.Value, split: Split) -> ir.Value | None:
         """This rank's rows of a mask, made from the rows of its operands, so that the whole mask never exists."""
         node = whole.producer()
-        if node is None or node.op_type not in POINTWISE | {"Expand"} or len(node.outputs) > 1:
+        if node is None or not (ops.of(node).pointwise or ops.of(node).expands) or len(node.outputs) > 1:
             return None
         try:
             needed = from_result(node, 0, split, self.shapes)

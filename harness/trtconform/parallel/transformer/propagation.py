@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import walk
-from trtconform.parallel.transformer.labels import HEADS, RESHAPING, Axes, Label, labels_of
-from trtconform.parallel.transformer.shapes import Shapes, operand
+from trtconform.graph.shapes import Shapes
+from trtconform.ops.axes import HEADS, Axes, Label, labels_of, operand
 
 HEAD_COUNTS = ("num_heads", "q_num_heads", "kv_num_heads")
 """The attributes by which operators cut an axis into heads."""
@@ -64,7 +65,7 @@ class NodeSplit:
 
 
 def divisors(number: int) -> list[int]:
-    """In rising order."""
+    """The divisors of a number, in rising order."""
     candidates = np.arange(1, number + 1)
     return [int(divisor) for divisor in candidates[number % candidates == 0]]
 
@@ -72,7 +73,7 @@ def divisors(number: int) -> list[int]:
 def from_result(node: ir.Node, index: int, split: Split, shapes: Shapes) -> NodeSplit:
     """What the node needs to make only a rank's part of one result."""
     _require_shapes(node, shapes)
-    if node.op_type in RESHAPING:
+    if _regroups(node):
         source = _reshaped(node, split, shapes[node.outputs[0]], shapes[node.inputs[0]])
         return NodeSplit([source, *[None] * (len(node.inputs) - 1)], [split])
     return along(node, _label(node, labels_of(node, shapes).outputs, index, split.axis), split.units, shapes)
@@ -81,7 +82,7 @@ def from_result(node: ir.Node, index: int, split: Split, shapes: Shapes) -> Node
 def from_operand(node: ir.Node, index: int, split: Split, shapes: Shapes) -> NodeSplit:
     """What the node makes of a rank's part of one operand."""
     _require_shapes(node, shapes)
-    if node.op_type in RESHAPING and index == 0:
+    if _regroups(node) and index == 0:
         return from_result(node, 0, _reshaped(node, split, shapes[node.inputs[0]], shapes[node.outputs[0]]), shapes)
     found = along(node, _label(node, labels_of(node, shapes).inputs, index, split.axis), split.units, shapes)
     if found.outputs[0] is None:
@@ -106,6 +107,11 @@ def along(node: ir.Node, label: Label, units: np.ndarray, shapes: Shapes) -> Nod
                 _resampled(node, units, heads)
     labels = labels_of(node, shapes)
     return NodeSplit(splits(node.inputs, labels.inputs), splits(node.outputs, labels.outputs), label)
+
+
+def _regroups(node: ir.Node) -> bool:
+    """Whether it gives the same values other axes."""
+    return ops.of(node).reshapes and not ops.of(node).pointwise
 
 
 def _require_shapes(node: ir.Node, shapes: Shapes) -> None:

@@ -13,9 +13,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtconform.graph import editing, walk
+from trtconform.graph.shapes import Shapes
 from trtconform.parallel.collectives import Collective
 from trtconform.parallel.transformer.propagation import NodeSplit, Split
-from trtconform.parallel.transformer.shapes import Shapes
 
 Plan = Mapping[ir.Node, NodeSplit]
 _END = np.iinfo(np.int32).max

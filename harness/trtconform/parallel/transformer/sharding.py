@@ -9,11 +9,11 @@ import onnx_ir as ir
 from trtconform.errors import InputError, ShardingError
 from trtconform.graph import walk
 from trtconform.graph.runtime import in_opset
+from trtconform.graph.shapes import Shapes
 from trtconform.parallel.collectives import collectives
 from trtconform.parallel.placement import RankGraphs
 from trtconform.parallel.transformer.blocks import Layers
 from trtconform.parallel.transformer.context import shard_by_context
-from trtconform.parallel.transformer.shapes import Shapes
 from trtconform.parallel.transformer.tensor import shard_by_tensor
 
 STRATEGIES = ("tensor", "context")

@@ -8,12 +8,13 @@ import onnx_ir as ir
 
 from trtconform.errors import ShardingError
 from trtconform.graph import editing, walk
+from trtconform.graph.shapes import Shapes
+from trtconform.ops.axes import CONTRACTED, HEADS, axis_of
+from trtconform.ops.families.movement import sliced_axes
 from trtconform.parallel.placement import RankGraphs, Shard
 from trtconform.parallel.transformer.blocks import AttentionLayer, Layers, tally
-from trtconform.parallel.transformer.labels import CONTRACTED, HEADS, axis_of, sliced_axes
 from trtconform.parallel.transformer.propagation import HEAD_COUNTS, CannotSplit, NodeSplit, Split, divisors
 from trtconform.parallel.transformer.rewriting import Plan, Rewriter
-from trtconform.parallel.transformer.shapes import Shapes
 from trtconform.parallel.transformer.tensor_plan import SHARED, Planner, Region, kept_positions
 
 

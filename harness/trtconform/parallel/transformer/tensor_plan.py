@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import walk
+from trtconform.graph.shapes import Shapes
+from trtconform.ops.axes import CONTRACTED, axis_of
+from trtconform.ops.families.movement import sliced_axes
 from trtconform.parallel.transformer.blocks import Layers
-from trtconform.parallel.transformer.labels import CONTRACTED, RESHAPING, axis_of, sliced_axes
 from trtconform.parallel.transformer.propagation import (
     CannotSplit,
     NodeSplit,
@@ -24,7 +27,6 @@ from trtconform.parallel.transformer.propagation import (
     from_operand,
     from_result,
 )
-from trtconform.parallel.transformer.shapes import Shapes
 
 SHARED = -1
 """In place of a unit: every rank has this position, as with the one KV head in a fused product."""
@@ -131,7 +133,7 @@ class Planner:
         if reader.op_type == "Slice" and self._cuts(reader, split.axis):
             return self._uncut(reader, [None], split.axis)
         result = reader.outputs[0]
-        is_view = reader in self._positions and reader.op_type in RESHAPING | {"Transpose"}
+        is_view = reader in self._positions and ops.of(reader).rearranges
         if is_view and not self._readers(result) and not result.is_graph_output():
             return from_operand(reader, index, split, self._shapes)
         raise CannotSplit(f"{walk.describe(reader)} needs all of {walk.name_of(reader.inputs[index])!r}")

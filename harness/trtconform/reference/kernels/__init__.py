@@ -1,1 +1,1 @@
-"""Judging an engine step by step: each of its tensors from the ones that it had before."""
+"""Judging an engine kernel by kernel: each of its tensors from the ones that it had before."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtconform.reference.kernels.arrays import fetched
+from trtconform.ops.arrays import fetched
 
 Shape = tuple[int, ...]
 Order = tuple[Shape, Shape]
@@ -19,7 +19,7 @@ _FIRST_SAMPLES = 24
 _MAY_BE_ALIKE = 0.55
 """Besides the plain order, only those are held to all samples whose first ones are within this distance."""
 _TINY = 1 / 16
-"""Of the size that a tenth of the values reach."""
+"""A share of the size that a tenth of the values reach."""
 _FLUSHED = 1e-3
 """Not 0, which is the distance of a copy."""
 _TIE = 0.01

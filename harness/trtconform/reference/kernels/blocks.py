@@ -1,18 +1,20 @@
-"""Attention in blocks of queries, so that its scores and their noise never exist as a whole."""
+"""Attention in blocks of queries, so that its scores and their noise never exist as a whole.
 
-import functools
+The values of an `Estimate` may be `Deferred`. Each of their blocks is then an `Estimate` again.
+"""
+
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from trtconform.reference.kernels.arrays import DeviceArray, is_array
-from trtconform.reference.kernels.estimates import Estimate, is_continuous
+from trtconform import ops
+from trtconform.ops.arrays import DeviceArray
+from trtconform.ops.blocks import Compute, Deferred, shape_in_blocks
+from trtconform.ops.estimates import Estimate, is_continuous
+from trtconform.ops.operands import Operands, Shape
 from trtconform.reference.kernels.operators import Operator
-from trtconform.reference.oracle.blocks import MATRIX_PRODUCTS, keeps_rows_apart, product_shape
-
-Compute = Callable[[Sequence[Estimate]], list[Estimate]]
 
 BLOCK = {False: 1 << 20, True: 1 << 24}
 """The elements of one block, on the host and on a GPU."""
@@ -22,97 +24,65 @@ _LEAST_ROWS = 16
 
 
 class TooManyScores(Exception):
-    """An attention is too large to be judged as a step."""
-
-
-@dataclass(frozen=True)
-class Scores:
-    """In place of the values of an `Estimate`: a tensor that is computed some rows at a time, when they are needed."""
-
-    shape: tuple[int, ...]
-    rows: int
-    """Of each block, along the last axis but one."""
-    block: Callable[[int], Estimate]
-    """From the given row on."""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __iter__(self) -> Iterator[Estimate]:
-        return map(self.block, range(0, self.shape[-2], self.rows))
+    """An attention is too large for its kernels to be judged."""
 
 
 def parts(estimate: Estimate) -> Iterator[Estimate]:
-    """Its blocks, or itself."""
-    return iter(estimate.values) if isinstance(estimate.values, Scores) else iter([estimate])
+    """The blocks of an estimate, or the estimate itself."""
+    if isinstance(estimate.values, Deferred):
+        return map(estimate.values.block, estimate.values.indices(whole_batches=True))
+    return iter([estimate])
 
 
 def whole(estimate: Estimate) -> Estimate:
-    """With all its values at hand."""
-    return _joined(list(estimate.values)) if isinstance(estimate.values, Scores) else estimate
+    """The estimate with all its values at hand."""
+    if not isinstance(estimate.values, Deferred):
+        return estimate
+    blocks = list(parts(estimate))
+    values = np.concatenate([block.values for block in blocks], -2)
+    if all(block.noise is None for block in blocks):
+        return Estimate(values)
+    noises = [np.zeros(block.shape) if block.noise is None else block.noise for block in blocks]
+    return Estimate(values, np.concatenate(noises, -2))
 
 
 def changed(estimate: Estimate, change: Callable[[Estimate], Estimate]) -> Estimate:
     """`change` treats each element alone."""
     scores = estimate.values
-    if isinstance(scores, Scores):
-        return Estimate(Scores(scores.shape, scores.rows, lambda start: change(scores.block(start))))
-    return change(estimate)
+    if not isinstance(scores, Deferred):
+        return change(estimate)
+    info = ops.OpInfo(pointwise=True)
+    return Estimate(Deferred(info, [scores], lambda blocks: [change(*blocks)], scores.shape, scores.limit))
 
 
-def in_blocks(operator: Operator, inputs: Sequence[Estimate], compute: Compute) -> list[Estimate]:
+def in_blocks(operator: Operator, inputs: Sequence[Estimate], compute: Compute) -> Sequence[Estimate]:
     """What `compute` gives, but scores stay in blocks from the product that makes them to the one that uses them."""
-    blocked = [operand.values for operand in inputs if isinstance(operand.values, Scores)]
-    if not blocked:
-        return _begin(operator, inputs, compute) if operator.kind in MATRIX_PRODUCTS else compute(inputs)
-    scores = blocked[0]
-    if operator.kind == "Shape":
-        return compute([Estimate(np.broadcast_to(0.0, scores.shape))])
-    shapes = [getattr(operand.values, "shape", None) for operand in inputs]
-    alike = all((other.shape, other.rows) == (scores.shape, scores.rows) for other in blocked)
-    needs_all = operator.kind in MATRIX_PRODUCTS and not is_array(inputs[-1].values)
-    if needs_all or not alike or operator.kind.endswith("Linear") or not keeps_rows_apart(operator.node, shapes):
-        return compute([whole(operand) for operand in inputs])
-    if operator.kind in MATRIX_PRODUCTS:
-        return [_joined([compute([block, inputs[1]])[0] for block in scores])]
-    shape = np.broadcast_shapes(*filter(None, shapes))
-
-    @functools.lru_cache(maxsize=1)
-    def block(start: int) -> Estimate:
-        return compute([_rows(operand, start, scores.rows) for operand in inputs])[0]
-
-    return [Estimate(Scores(shape, scores.rows, block))]
-
-
-def _begin(operator: Operator, inputs: Sequence[Estimate], compute: Compute) -> list[Estimate]:
-    queries = inputs[0].values
-    shapes = [operand.values.shape for operand in inputs]
-    shape = product_shape(operator.node, shapes) if is_continuous(queries) and min(map(len, shapes)) >= 3 else None
-    if shape is None or shape[-1] <= queries.shape[-1]:
+    info = operator.info
+    values = [operand.values for operand in inputs]
+    scores = next((value for value in values if isinstance(value, Deferred)), None)
+    if scores is None and not info.product:
         return compute(inputs)
+    if scores and info.measures:
+        return compute([Estimate(np.broadcast_to(0.0, scores.shape))])
+    shape = shape_in_blocks(Operands(operator.node, operator.opset, values))
+    limit = scores.limit if scores else _limit(values, shape)
+    if not shape or not limit or info.scales or info.expands:  # a block has no `unrounded`, and is not broadcast
+        return compute([whole(operand) for operand in inputs])
+    sources = [operand.values if isinstance(operand.values, Deferred) else operand for operand in inputs]
+    result = Estimate(Deferred(info, sources, compute, shape, limit))
+    ends = scores and (info.product or shape[-1] < scores.shape[-1])
+    return [whole(result) if ends else result]
+
+
+def _limit(operands: Sequence[Any], shape: Shape | None) -> int:
+    """The elements of a block, for a product that makes scores of this shape. It is 0 for any other."""
+    queries = operands[0]
+    if shape is None or not is_continuous(queries) or min(operand.ndim for operand in operands) < 3:
+        return 0
     size = math.prod(shape)
     on_gpu = isinstance(queries, DeviceArray)
-    if size <= 2 * BLOCK[on_gpu] or shape[-2] <= _LEAST_ROWS:
-        return compute(inputs)
+    if shape[-1] <= queries.shape[-1] or size <= 2 * BLOCK[on_gpu] or shape[-2] <= _LEAST_ROWS:
+        return 0
     if size > MOST_SCORES[on_gpu]:
         raise TooManyScores(f"an attention has {size:,} scores, and the limit is {MOST_SCORES[on_gpu]:,}")
-    rows = max(_LEAST_ROWS, BLOCK[on_gpu] * shape[-2] // size)
-    return [Estimate(Scores(shape, rows, lambda start: compute([_rows(inputs[0], start, rows), inputs[1]])[0]))]
-
-
-def _rows(estimate: Estimate, start: int, count: int) -> Estimate:
-    if isinstance(estimate.values, Scores):
-        return estimate.values.block(start)
-    if estimate.values is None or estimate.values.ndim < 2 or estimate.values.shape[-2] == 1:
-        return estimate
-    rows = (..., slice(start, start + count), slice(None))
-    return Estimate(estimate.values[rows], None if estimate.noise is None else estimate.noise[rows])
-
-
-def _joined(blocks: Sequence[Estimate]) -> Estimate:
-    values = np.concatenate([block.values for block in blocks], -2)
-    if all(block.noise is None for block in blocks):
-        return Estimate(values)
-    noises = [np.zeros(block.values.shape) if block.noise is None else block.noise for block in blocks]
-    return Estimate(values, np.concatenate(noises, -2))
+    return max(BLOCK[on_gpu], _LEAST_ROWS * size // shape[-2])

@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from trtconform.compare.budget import few
 from trtconform.compare.scan import as_rows
-from trtconform.reference.kernels.arrays import as_array, fetched
-from trtconform.reference.kernels.estimates import REACH, Estimate, is_continuous
-from trtconform.reference.kernels.operators import rounding_of, storage_of, underflow_of
+from trtconform.ops.arrays import as_array, fetched
+from trtconform.ops.estimates import REACH, Estimate, is_continuous, rounding_of, storage_of, underflow_of
 
 RMS_LIMIT = 1.5
 """In units of the noise. docs/layers.md says how this and the others were calibrated."""
@@ -55,7 +54,7 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
         if expected.unrounded:
             wanted = expected.unrounded.values
             deviation = as_array(expected.unrounded.excess(got))
-            noise = np.where(expected.unrounded.noise > 0, expected.unrounded.noise, expected.unrounded.step / 100)
+            noise = np.where(expected.unrounded.noise > 0, expected.unrounded.noise, expected.unrounded.spacing / 100)
         misplaced = np.zeros((), bool)
         finite = np.isfinite(deviation)
         if not (all_finite := finite.all()):
@@ -82,9 +81,20 @@ def fit(actual: Any, expected: Estimate, dtype: ir.DataType | None) -> Fit:
             f"the first, at {list(index)}, is {float(got[index]):.6g} and should be {float(expected.values[index]):.6g}"
         )
     else:
-        detail = f"is {usage:.3g}× the budget of its step {where}; its RMS error is {error:.2g} of the values' RMS"
+        detail = _describe(error, usage, where)
     width = _width(sizes, noises) if all_finite or finite.any() else math.inf
     return Fit(usage, level, error, width, detail, deviation, as_array(noise))
+
+
+def percent(share: float) -> str:
+    """With two significant digits, as in 0.15% or 8.6%."""
+    return np.format_float_positional(100 * share, 2, fractional=False, trim="-") + "%"
+
+
+def _describe(error: float, usage: float, where: str) -> str:
+    if where == "overall" and usage:
+        return f"is {percent(error)} off, where rounding explains {percent(error / usage)}"
+    return f"is off {where} by {usage:.3g}× what rounding explains, and {percent(error)} off overall"
 
 
 def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dtype: ir.DataType | None) -> np.ndarray:
@@ -96,7 +106,7 @@ def _may_be_infinite(got: np.ndarray, wanted: np.ndarray, noise: np.ndarray, dty
 
 
 def _draws(sizes: np.ndarray, dtype: ir.DataType | None) -> int:
-    """Over how many values the errors average out. Those that are equal, or all within a step or two, round alike."""
+    """Over how many values the errors average out. Values that are equal, or all within a level or two, round alike."""
     return min(len(np.unique(sizes)), len(np.unique(sizes.astype(storage_of(dtype)).astype(np.float32))) ** 2)
 
 

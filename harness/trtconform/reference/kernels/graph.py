@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.graph.signature import Signature
@@ -11,14 +12,11 @@ from trtconform.graph.types import FLOAT, HALF_TYPES, element_types, numpy_type
 from trtconform.graph.widen import widen
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.precision import Precision
-from trtconform.reference.kernels.noise import MOVES, SHAPE_ONLY
 from trtconform.reference.kernels.operators import Operator
-
-_SHAPE_FROM_VALUES = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress"})
 
 
 class StepGraph:
-    """A graph that is already in its precision, ready to be judged step by step."""
+    """A graph that is already in its precision, ready to be judged kernel by kernel."""
 
     def __init__(self, typed: ir.Model, precision: Precision, arithmetic: Arithmetic) -> None:
         self.tf32 = precision == Precision.TF32
@@ -32,7 +30,7 @@ class StepGraph:
         self.order = {node: index for index, node in enumerate(graph)}
         self.operators = {node: Operator(self.model, node, self.types) for node in graph}
         self.reads = {node: walk.reads(node) for node in graph}
-        self.sources = {node: [] if node.op_type in SHAPE_ONLY else self.reads[node] for node in graph}
+        self.sources = {node: [] if ops.of(node).ignores_values else self.reads[node] for node in graph}
         """The tensors whose values a node needs, and not just their shapes."""
         self._bits = {value: 1 << index for index, value in enumerate(self.values.values())}
         self._ancestors = dict.fromkeys(self.values.values(), 0)
@@ -44,25 +42,25 @@ class StepGraph:
         inputs = sum(self._bits[value] for value in walk.real_inputs(graph))
         self.varying = {node for node in graph if self._ancestors[node.outputs[0]] & inputs}
         """The nodes that depend on the values of the inputs."""
-        self.selects = any(node.op_type in _SHAPE_FROM_VALUES for node in walk.all_nodes(graph))
-        """Whether a value that tips can change a shape."""
+        self.selects = any(ops.of(node).selects for node in walk.all_nodes(graph))
+        """Whether a near tie can change a shape."""
         self.float_nodes = {node for node in graph if self._gives_floats(node)}
         self.arithmetic_nodes = {node for node in self.nodes_before(graph.outputs, ()) if self._computes(node)}
-        """Those that compute floats from the inputs, and lead to an output."""
+        """The nodes that compute floats from the inputs, and lead to an output."""
 
     def depends(self, value: ir.Value, on: ir.Value) -> bool:
         """Whether `on` is among the tensors that `value` is computed from."""
         return bool(self._ancestors[value] & self._bits[on])
 
     def following(self, values: Iterable[ir.Value], among: Iterable[ir.Value]) -> list[ir.Value]:
-        """Those `among` some tensors that are one of `values`, or are computed from one."""
+        """The tensors `among` some that are one of `values`, or are computed from one."""
         own = set(values)
         bits = sum(self._bits[value] for value in own)
         ancestors = self._ancestors
         return [value for value in among if ancestors[value] & bits or value in own]
 
     def position(self, value: ir.Value) -> int:
-        """That of the node which makes a tensor; -1 for an input or a weight."""
+        """The position of the node which makes a tensor; -1 for an input or a weight."""
         node = value.producer()
         return -1 if node is None else self.order[node]
 
@@ -79,7 +77,7 @@ class StepGraph:
 
     def _computes(self, node: ir.Node) -> bool:
         is_float = node in self.float_nodes or node.op_type == "QuantizeLinear"
-        return is_float and node.op_type not in MOVES and node in self.varying
+        return is_float and not ops.of(node).moves and node in self.varying
 
     def _gives_floats(self, node: ir.Node) -> bool:
         return any(tensors.is_float(numpy_type(dtype)) for dtype in self.operators[node].dtypes if dtype)

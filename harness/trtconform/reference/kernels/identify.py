@@ -21,16 +21,16 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.backends.base import KernelTrace, Trace
 from trtconform.graph import walk
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
+from trtconform.ops.arrays import is_array
+from trtconform.ops.estimates import Estimate, is_continuous
 from trtconform.reference.kernels.arrangements import Layout, Shape, can_hold, layouts, samples_of
-from trtconform.reference.kernels.arrays import is_array
-from trtconform.reference.kernels.estimates import Estimate, is_continuous
 from trtconform.reference.kernels.fit import RMS_LIMIT
 from trtconform.reference.kernels.graph import StepGraph
-from trtconform.reference.kernels.noise import RESHAPES
 from trtconform.reference.kernels.observed import Entry, ObservedTensors
 from trtconform.reference.kernels.suspects import Suspect, are_harmless
 from trtconform.reference.kernels.unscaled import Scaling, scaling_of
@@ -65,17 +65,17 @@ class _Match:
 
 
 class KernelSearch:
-    """Judges the kernels of one watched run of an engine that was built from `graph`. Visit each, and then finish."""
+    """Judges the kernels of one run of a debug engine that was built from `graph`. Visit each, and then finish."""
 
     def __init__(self, graph: StepGraph, inputs: tensors.Tensors, trace: Trace, device: Device) -> None:
         self._graph = graph
         self._trace = trace
-        self.ledger = ObservedTensors(graph, inputs, device)
+        self.observed = ObservedTensors(graph, inputs, device)
         writers = {name: index for index, kernel in enumerate(trace.kernels) for name in kernel.tensors}
         self._last_writers = {name: writers[name] for name in trace.outputs if name in writers}
         self._misshapen: list[StepVerdict] = []
         self._suspects: dict[ir.Value, Suspect] = {}
-        """Oldest first."""
+        """The oldest comes first."""
         self._writers: dict[ir.Value, int] = {}
         self._unscaled: frozenset[ir.Value] = frozenset()
         self._kernel = 0
@@ -105,20 +105,20 @@ class KernelSearch:
         """Judge the outputs that no kernel named, and drop the suspects that nothing bore out."""
         self._kernel = len(self._trace.kernels) - 1
         self._enter_outputs(self._trace.outputs.keys() - self._last_writers.keys())
-        ledger = self.ledger
+        observed = self.observed
         unproven = [value for value, suspect in self._suspects.items() if not suspect.support]
-        entries = ledger.entries
-        self.ledger = ledger.without(unproven)
+        entries = observed.entries
+        self.observed = observed.without(unproven)
         for value, entry in entries.items():
-            if value not in unproven and value not in self.ledger:
-                self.ledger.enter(value, entry.array)
+            if value not in unproven and value not in self.observed:
+                self.observed.enter(value, entry.array)
         return self.verdict()
 
     def resumed(self, graph: StepGraph) -> Self:
         """A search that goes on from here by itself, with a graph that has other operators for the same nodes."""
         fork = copy.copy(self)
         fork._graph = graph
-        fork.ledger = self.ledger.on(graph)
+        fork.observed = self.observed.on(graph)
         fork._misshapen = list(self._misshapen)
         fork._suspects = {value: copy.copy(suspect) for value, suspect in self._suspects.items()}
         fork._writers = dict(self._writers)
@@ -136,8 +136,10 @@ class KernelSearch:
             for node in self._nodes_of(kernel):
                 runs[node].append(index)
         steps = []
-        for value in sorted(self.ledger.entries, key=lambda value: (self._writers[value], self._graph.position(value))):
-            entry = self.ledger.entries[value]
+        for value in sorted(
+            self.observed.entries, key=lambda value: (self._writers[value], self._graph.position(value))
+        ):
+            entry = self.observed.entries[value]
             writer = self._writers[value]
             computing = [node for node in entry.nodes if node in self._graph.arithmetic_nodes]
             involved = {index for node in computing for index in runs[node] if index < writer} | {writer}
@@ -145,13 +147,13 @@ class KernelSearch:
             step = dataclasses.replace(entry.step, kernels=names)
             if step.status == "wrong":
                 nodes = [*self._unscaled_before(entry), *entry.nodes, *self._rest_of_kernel(value)]
-                step = self.ledger.naming(step, nodes)
+                step = self.observed.naming(step, nodes)
             steps.append(step)
-        return self.ledger.verdict([*steps, *self._misshapen])
+        return self.observed.verdict([*steps, *self._misshapen])
 
     def _unscaled_before(self, entry: Entry) -> list[ir.Node]:
         """A step that starts from plain sums finishes their product, so its fault may be one of those nodes."""
-        entries = self.ledger.entries
+        entries = self.observed.entries
         sources = dict.fromkeys(source for node in entry.nodes for source in self._graph.sources[node])
         unscaled = [source for source in sources if source in self._unscaled and source in entries]
         return [node for source in unscaled for node in entries[source].nodes]
@@ -162,7 +164,7 @@ class KernelSearch:
             return []
         writer = self._writers[value]
         judged = {
-            node for key, entry in self.ledger.entries.items() if self._writers[key] == writer for node in entry.nodes
+            node for key, entry in self.observed.entries.items() if self._writers[key] == writer for node in entry.nodes
         }
         own = sorted(self._nodes_of(self._trace.kernels[writer]), key=self._graph.order.__getitem__)
         return [node for node in own if node not in judged and self._graph.depends(node.outputs[0], value)]
@@ -170,35 +172,35 @@ class KernelSearch:
     def _nodes_of(self, kernel: KernelTrace) -> list[ir.Node]:
         return list(dict.fromkeys(node for name in kernel.nodes for node in self._named.get(name, ())))
 
-    def _candidates(self, ledger: ObservedTensors, own: Sequence[ir.Node]) -> list[ir.Value]:
+    def _candidates(self, observed: ObservedTensors, own: Sequence[ir.Node]) -> list[ir.Value]:
         """The results of a kernel's nodes, of those just before, and of the nodes that move or quantize these."""
         graph = self._graph
         results = [value for node in own for value in walk.results(node)]
-        before = graph.nodes_before([value for value in results if value not in ledger], ledger)
+        before = graph.nodes_before([value for value in results if value not in observed], observed)
         named = set(own)
         unnamed = [node for node in before if node not in named and node in graph.varying]
         results += [value for node in unnamed[-_UNNAMED_NODES:] for value in walk.results(node)]
         found = dict.fromkeys(results)
         for value in results:
             for user, index in value.uses():
-                moves = index == 0 and user.op_type in (*RESHAPES, "Transpose", "QuantizeLinear")
+                moves = index == 0 and (ops.of(user).rearranges or user.op_type == "QuantizeLinear")
                 if moves and user in graph.order and user.outputs[0] not in found:
                     found[user.outputs[0]] = None
                     results.append(user.outputs[0])
         return sorted(found, key=graph.position)
 
     def _matches(
-        self, ledger: ObservedTensors, array: np.ndarray, own: Sequence[ir.Node]
+        self, observed: ObservedTensors, array: np.ndarray, own: Sequence[ir.Node]
     ) -> Iterator[tuple[_Match, _Match]]:
         forms: list[tuple[ir.Value, np.ndarray, Scaling | None]] = []
-        for value in self._candidates(ledger, own):
-            if not 0 < ledger.size(value) <= array.size:
+        for value in self._candidates(observed, own):
+            if not 0 < observed.size(value) <= array.size:
                 continue
-            wanted = ledger.entries[value].array if value in ledger else ledger.estimate(value).values
+            wanted = observed.entries[value].array if value in observed else observed.estimate(value).values
             if _kind(wanted.dtype) == _kind(array.dtype):
                 forms.append((value, wanted, None))
             is_unfinished = self._last_kernels.get(value.producer(), -1) > self._kernel
-            if is_unfinished and array.itemsize > 1 and (scaling := scaling_of(ledger, value, wanted.shape)):
+            if is_unfinished and array.itemsize > 1 and (scaling := scaling_of(observed, value, wanted.shape)):
                 forms.append((value, scaling.undone(wanted.astype(np.float64, copy=False)), scaling))
         forms = [form for form in forms if can_hold(array, form[1].size)]
         for (value, wanted, scaling), samples in zip(forms, samples_of([form[1] for form in forms]), strict=True):
@@ -210,15 +212,15 @@ class KernelSearch:
                 yield closest, plain
 
     def _closest(
-        self, ledger: ObservedTensors, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]
+        self, observed: ObservedTensors, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]
     ) -> list[_Match]:
-        """Best first. Of equally good ones the largest, and then the earliest in the graph."""
-        matches = [match for match, _ in self._matches(ledger, array, own) if match.layout.distance <= _ALIKE]
+        """The matches, best first. Of equally good ones the largest, and then the earliest in the graph."""
+        matches = [match for match, _ in self._matches(observed, array, own) if match.layout.distance <= _ALIKE]
         matches = [match for match in matches if not any(map(match.layout.overlaps, taken))]
         return sorted(matches, key=lambda match: (round(match.layout.distance, 12), -np.prod(match.shape)))
 
     def _depth(self, array: np.ndarray, own: Sequence[ir.Node]) -> int:
-        closest = self._closest(self.ledger, array, own, [])
+        closest = self._closest(self.observed, array, own, [])
         return self._graph.position(closest[0].value) if closest else len(self._graph.order)
 
     def _place(self, array: np.ndarray, own: Sequence[ir.Node]) -> None:
@@ -231,15 +233,15 @@ class KernelSearch:
             taken.append(layout)
 
     def _hypotheses(self, values: Sequence[ir.Value]) -> Iterator[ObservedTensors]:
-        """The ledger as it is, and then without ever more of the latest suspects before `values`."""
-        yield self.ledger
+        """The observed tensors as they are, and then without ever more of the latest suspects before `values`."""
+        yield self.observed
         suspects = self._suspects_before(values)
         for count in range(1, len(suspects) + 1):
             if count < _OPEN_SUSPECTS or count == len(suspects):
-                yield self.ledger.without(suspects[-count:])
+                yield self.observed.without(suspects[-count:])
 
     def _suspects_before(self, values: Sequence[ir.Value]) -> list[ir.Value]:
-        """Those that may still be dropped. One that is wrong for good would go with any that lies before it."""
+        """The suspects that may still be dropped. One that is wrong for good would go with any before it."""
         depends = self._graph.depends
         settled = [value for value, suspect in self._suspects.items() if suspect.support >= _HORIZON]
         return [
@@ -251,21 +253,21 @@ class KernelSearch:
 
     def _recognise(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
         nearest = _SAME
-        for ledger in self._hypotheses([value for node in own for value in walk.results(node)]):
-            closest = self._closest(ledger, array, own, taken)
+        for observed in self._hypotheses([value for node in own for value in walk.results(node)]):
+            closest = self._closest(observed, array, own, taken)
             for match in closest[:_TRIED]:
                 if match.layout.distance > nearest:
                     break
-                value, part = self._unmoved(ledger, match.value, match.take())
-                if value in ledger or value.producer() is None:
+                value, part = self._unmoved(observed, match.value, match.take())
+                if value in observed or value.producer() is None:
                     if match.layout.distance == 0:  # a copy
                         return match.layout
-                elif ledger.fit(value, part).passed:
-                    self._adopt(ledger)
+                elif observed.fit(value, part).passed:
+                    self._adopt(observed)
                     self._accept(value, part)
                     self._amend(match)
                     return match.layout
-            if ledger is self.ledger and (copied := self._copied(array, own, taken)):
+            if observed is self.observed and (copied := self._copied(array, own, taken)):
                 return copied
             # A suspect goes only for a better fit, and not because a longer step has a wider budget.
             nearest = min([nearest, *(match.layout.distance for match in closest[:1])])
@@ -273,10 +275,10 @@ class KernelSearch:
 
     def _copied(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
         """Where it has the very values of a tensor that its kernel starts from, whose scale is left to a later one."""
-        ledger = self.ledger
-        nodes = self._graph.nodes_before([value for node in own for value in walk.results(node)], ledger)
+        observed = self.observed
+        nodes = self._graph.nodes_before([value for node in own for value in walk.results(node)], observed)
         for source in dict.fromkeys(source for node in nodes for source in self._graph.sources[node]):
-            if source in ledger and (entered := ledger.entries[source].array).dtype == array.dtype:
+            if source in observed and (entered := observed.entries[source].array).dtype == array.dtype:
                 for layout, _ in layouts(array, entered.shape, *samples_of([entered])):
                     is_free = layout.distance == 0 and not any(map(layout.overlaps, taken))
                     if is_free and np.array_equal(layout.take(array, entered.shape), entered):
@@ -285,26 +287,26 @@ class KernelSearch:
 
     def _suspect(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
         """The closest tensor or, if none is close, the last one of the right size that the kernel makes."""
-        ledger = self.ledger
-        matches = self._closest(ledger, array, own, taken)
-        for _, plain in reversed(list(self._matches(ledger, array, own))):
+        observed = self.observed
+        matches = self._closest(observed, array, own, taken)
+        for _, plain in reversed(list(self._matches(observed, array, own))):
             fills = not any(map(plain.layout.overlaps, taken)) and _is_filled(array, [*taken, plain.layout])
             if fills and plain.value.producer() in own:
                 matches.append(plain)
         if not matches:
             return None
         match = matches[0]
-        value, part = self._unmoved(ledger, match.value, match.take())
-        if value in ledger or value.producer() is None or part.size < _SMALLEST_SUSPECT:
+        value, part = self._unmoved(observed, match.value, match.take())
+        if value in observed or value.producer() is None or part.size < _SMALLEST_SUSPECT:
             return None
-        expected = ledger.expect(value)
+        expected = observed.expect(value)
         alike = match.layout.distance <= _SAME
         is_quantized = alike and expected.unrounded is not None
-        if not (is_continuous(expected.values) or is_quantized) or ledger.fit(value, part).passed:
+        if not (is_continuous(expected.values) or is_quantized) or observed.fit(value, part).passed:
             return None
         if not alike and _is_reordered(part, expected):
             return None
-        ledger.enter(value, part)
+        observed.enter(value, part)
         self._amend(match)
         self._suspects[value] = Suspect(
             alike,
@@ -317,39 +319,39 @@ class KernelSearch:
     def _amend(self, match: _Match) -> None:
         if match.scaling:
             self._unscaled |= {match.value}
-            entry = self.ledger.entries[match.value]
-            self.ledger.assume(match.value, match.scaling.amended(entry, self._graph.types.get(match.value)))
+            entry = self.observed.entries[match.value]
+            self.observed.assume(match.value, match.scaling.amended(entry, self._graph.types.get(match.value)))
 
     def _enter_outputs(self, names: Iterable[str]) -> None:
         for value in sorted((self._graph.values[name] for name in sorted(names)), key=self._graph.position):
             array = self._trace.outputs[walk.name_of(value)]
-            if value.producer() is None or not is_array(expected := self.ledger.expect(value).values):
+            if value.producer() is None or not is_array(expected := self.observed.expect(value).values):
                 continue
             if array.shape != expected.shape:
-                self._misshapen.append(self.ledger.enter(value, array))
+                self._misshapen.append(self.observed.enter(value, array))
             elif array.size:
                 self._enter_output(value, array)
 
     def _enter_output(self, value: ir.Value, array: np.ndarray) -> None:
         """It takes the place of any inner tensor that was entered as the same."""
-        entry = self.ledger.entries.get(value)
+        entry = self.observed.entries.get(value)
         if entry and value not in self._suspects and np.array_equal(entry.array, array):
             return
         self._suspects.pop(value, None)
         nearest = np.inf
-        for ledger in self._hypotheses([value]):
-            found = ledger.fit(value, array)
+        for observed in self._hypotheses([value]):
+            found = observed.fit(value, array)
             if found.passed and found.error <= nearest:
-                self._adopt(ledger)
+                self._adopt(observed)
                 self._accept(value, array)
                 return
             nearest = min(nearest, found.error) if np.isfinite(found.usage) else nearest
-        self.ledger.enter(value, array)
+        self.observed.enter(value, array)
         self._writers[value] = self._kernel
 
-    def _adopt(self, ledger: ObservedTensors) -> None:
-        self.ledger = ledger
-        self._suspects = {value: suspect for value, suspect in self._suspects.items() if value in ledger}
+    def _adopt(self, observed: ObservedTensors) -> None:
+        self.observed = observed
+        self._suspects = {value: suspect for value, suspect in self._suspects.items() if value in observed}
 
     def _accept(self, value: ir.Value, array: np.ndarray) -> None:
         """Enter a tensor that is within its budget. It clears the suspects that it follows from, or bears them out."""
@@ -361,31 +363,31 @@ class KernelSearch:
             if nearest := self._nearest(value, group):
                 # One that was borne out does not go along with a later one that is harmless.
                 unproven = [key for key, suspect in self._suspects.items() if key in group and not suspect.support]
-                ledger = self.ledger.without([*nearest, *unproven])
-                judged = {suspect: (self._suspects[suspect], self.ledger.entries[suspect]) for suspect in nearest}
-                if (found := ledger.fit(value, array)).passed and are_harmless(judged, value, found, ledger):
-                    self._adopt(ledger)
+                observed = self.observed.without([*nearest, *unproven])
+                judged = {suspect: (self._suspects[suspect], self.observed.entries[suspect]) for suspect in nearest}
+                if (found := observed.fit(value, array)).passed and are_harmless(judged, value, found, observed):
+                    self._adopt(observed)
         for suspect in self._nearest(value, self._suspects_before([value])):
             self._suspects[suspect].support += 1
-        self.ledger.enter(value, array)
+        self.observed.enter(value, array)
         self._writers[value] = self._kernel
 
     def _nearest(self, value: ir.Value, suspects: Sequence[ir.Value]) -> list[ir.Value]:
-        """Those of `suspects` from which there is a way to `value` that passes no other suspect."""
+        """The `suspects` from which there is a way to `value` that passes no other suspect."""
         suspects = [suspect for suspect in suspects if suspect in self._suspects]
         if not suspects:
             return []
         first = min(map(self._graph.position, suspects))
-        earlier = {entered for entered in self.ledger.entries if self._graph.position(entered) < first}
+        earlier = {entered for entered in self.observed.entries if self._graph.position(entered) < first}
         nodes = self._graph.nodes_before([value], earlier | self._suspects.keys())
         read = {source for node in nodes for source in self._graph.sources[node]}
         return [suspect for suspect in suspects if suspect in read]
 
-    def _unmoved(self, ledger: ObservedTensors, value: ir.Value, array: np.ndarray) -> tuple[ir.Value, np.ndarray]:
+    def _unmoved(self, observed: ObservedTensors, value: ir.Value, array: np.ndarray) -> tuple[ir.Value, np.ndarray]:
         """Back through reshapes and transposes, so that the other users of those values start from them too."""
-        while value not in ledger and (node := value.producer()) and node.inputs and (source := node.inputs[0]):
-            if node.op_type in RESHAPES:
-                array = array.reshape(ledger.estimate(source).values.shape)
+        while value not in observed and (node := value.producer()) and node.inputs and (source := node.inputs[0]):
+            if ops.of(node).reshapes:
+                array = array.reshape(observed.estimate(source).values.shape)
             elif node.op_type == "Transpose":
                 array = array.transpose(np.argsort(walk.attributes(node).get("perm", range(array.ndim)[::-1])))
             else:

@@ -4,7 +4,7 @@ from trtconform._util import resources, tensors
 from trtconform.backends.base import Trace
 from trtconform.errors import InputError
 from trtconform.model.kernel_verdict import LayersVerdict
-from trtconform.reference.kernels.arrays import is_array
+from trtconform.ops.arrays import is_array
 from trtconform.reference.kernels.graph import StepGraph
 from trtconform.reference.kernels.identify import KernelSearch
 from trtconform.reference.kernels.observed import ObservedTensors
@@ -15,7 +15,7 @@ _BYTES_PER_VALUE = 128
 
 
 def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
-    """Judge one watched run of an engine that was built from `graph`."""
+    """Judge one run of a debug engine that was built from `graph`."""
     if trace.named is not None:
         return judge_named(graph, inputs, trace.named)
     if not any(kernel.tensors for kernel in trace.kernels):
@@ -46,15 +46,15 @@ def judge_named(graph: StepGraph, inputs: tensors.Tensors, layers: tensors.Tenso
     )
 
 
-def _enter(ledger: ObservedTensors, layers: tensors.Tensors) -> LayersVerdict:
-    graph = ledger.graph
+def _enter(observed: ObservedTensors, layers: tensors.Tensors) -> LayersVerdict:
+    graph = observed.graph
     computed = [graph.values[name] for name in layers if graph.values[name].producer()]
     steps = []
     for value in sorted(computed, key=graph.position):
         array = tensors.to_host(layers[value.name or ""])
         if array.dtype.kind in "OSUMmc" or array.dtype.name.startswith("void"):
             raise InputError(f"layer {value.name!r} holds {array.dtype} values. Give numbers.")
-        if not is_array(ledger.expect(value).values):
+        if not is_array(observed.expect(value).values):
             raise InputError(f"layer {value.name!r} is not a tensor in the graph. Leave it out.")
-        steps.append(ledger.enter(value, array))
-    return ledger.verdict(steps)
+        steps.append(observed.enter(value, array))
+    return observed.verdict(steps)

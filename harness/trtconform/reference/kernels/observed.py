@@ -12,19 +12,19 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.graph.types import FLOAT, HALF_TYPES
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
+from trtconform.ops.arrays import narrowed, wrap
+from trtconform.ops.estimates import Estimate, is_continuous, rounding_of, storage_of, underflow_of
 from trtconform.reference.kernels import blocks, probes
-from trtconform.reference.kernels.arrays import narrowed, wrap
-from trtconform.reference.kernels.estimates import Estimate, is_continuous
-from trtconform.reference.kernels.fit import Fit, fit
+from trtconform.reference.kernels.fit import Fit, fit, percent
 from trtconform.reference.kernels.graph import StepGraph
 from trtconform.reference.kernels.noise import estimate
-from trtconform.reference.kernels.operators import Operator, rounding_of, storage_of, underflow_of
+from trtconform.reference.kernels.operators import Operator
 from trtconform.reference.oracle.devices import HOST, Device
-from trtconform.reference.oracle.reductions import PRODUCTS
 
 _BLOCKS_KEPT = 32
 """The estimates that are kept for later steps may take the memory of so many of the device's blocks."""
@@ -98,7 +98,7 @@ class ObservedTensors:
         if not array.size:
             return step
         found = self.fit(value, array)
-        products = sum(node.op_type in PRODUCTS for node in nodes)
+        products = sum(ops.of(node).tensor_cores for node in nodes)
         step = dataclasses.replace(
             step,
             usage=found.usage,
@@ -124,7 +124,7 @@ class ObservedTensors:
         self._forget([value])
 
     def without(self, values: Sequence[ir.Value]) -> Self:
-        """A ledger in which these tensors were never entered, nor those that follow from them."""
+        """A copy in which these tensors were never entered, nor those that follow from them."""
         fork = copy.copy(self)
         fork._recent = dict(self._recent)
         fork._forget(values)
@@ -169,7 +169,7 @@ class ObservedTensors:
             operator = self.graph.operators[node]
             operands = [local[source] if source in local else self._lookup(source) for source in operator.inputs]
             if operator.kind == "DequantizeLinear":
-                operands[0] = operands[0]._replace(values=self._widened(operands[0].values))
+                operands[0] = dataclasses.replace(operands[0], values=self._widened(operands[0].values))
             compute = functools.partial(_compute, self.graph, operator, self._saturates)
             results = blocks.in_blocks(operator, operands, compute)
             for result, made in zip(operator.outputs, results, strict=False):
@@ -189,7 +189,7 @@ class ObservedTensors:
             step = dataclasses.replace(step, usage=usage, limit=step.error / usage)
         if usage <= 1:
             return step
-        problem = f"is off as if {fault}; its RMS error is {found.error:.2g} of the values' RMS"
+        problem = f"is off as if {fault}. That makes it {percent(found.error)} off"
         return dataclasses.replace(step, status="wrong", problem=problem)
 
     def _noise_of(self, value: ir.Value, array: np.ndarray, expected: Estimate, found: Fit) -> np.ndarray | None:
@@ -224,9 +224,10 @@ class ObservedTensors:
             return ""
         node = result.producer()
         assert node is not None
+        storage = storage_of(self.graph.types.get(result))
         return (
-            f"is spoilt by {walk.describe(node)}, whose result reaches {largest:.3g} and does not "
-            f"fit in {storage_of(self.graph.types.get(result)).name}. Keep it in fp32, or use a wider precision"
+            f"is wrong because of {walk.describe(node)}, whose result reaches {largest:,.6g}, and {storage.name} "
+            f"ends at {float(ml_dtypes.finfo(storage).max):,.6g}. Keep that node in fp32, or use a wider precision"
         )
 
     def _at_hand(self, value: ir.Value) -> Estimate | None:

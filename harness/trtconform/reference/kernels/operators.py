@@ -3,39 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.graph import walk
 from trtconform.graph.extract import extract
-from trtconform.graph.types import FLOAT, HALF_TYPES, Types, numpy_type
-from trtconform.reference.kernels.arrays import DeviceArray, unwrap, wrap
+from trtconform.graph.types import Types
+from trtconform.ops.arrays import DeviceArray, unwrap, wrap
+from trtconform.ops.estimates import rounding_of
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.oracle.kernels import Kernel
-from trtconform.reference.oracle.overrides import OVERRIDES
-
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
-
-FP32_ROUNDING = 2.0**-23
-"""The noise of one fp32 operation: four times that of a rounding, because GPUs approximate division and functions."""
-
-
-def rounding_of(dtype: ir.DataType | None) -> float:
-    """The RMS of the relative error with which a result of this type may be stored."""
-    if dtype in HALF_TYPES:
-        return float(ml_dtypes.finfo(numpy_type(dtype)).eps) / 4
-    return FP32_ROUNDING
-
-
-def underflow_of(dtype: ir.DataType | None) -> float:
-    """The absolute error with which a tiny result may be stored. Only fp16 has subnormal numbers that all keep."""
-    return 2.0**-25 if dtype == ir.DataType.FLOAT16 else float(np.finfo(np.float32).smallest_normal)
-
-
-def storage_of(dtype: ir.DataType | None) -> np.dtype:
-    """NumPy's type for a float tensor."""
-    return numpy_type(dtype if dtype in HALF_TYPES else FLOAT)
 
 
 class Operator:
@@ -44,25 +22,26 @@ class Operator:
     def __init__(self, model: ir.Model, node: ir.Node, types: Types) -> None:
         self.node = node
         self.kind = "" if node.domain else node.op_type
+        self.info = ops.of(node)
         self.opset = walk.opset(model)
         self.attributes = walk.attributes(node)
-        self.inputs: Sequence[ir.Value | None] = walk.reads(node) if self.kind in CONTROL_FLOW else node.inputs
+        self.inputs: Sequence[ir.Value | None] = walk.reads(node) if self.info.control_flow else node.inputs
         self.outputs = walk.results(node)
         self.dtypes = [types.get(value) for value in self.outputs]
         self.rounding = rounding_of(self.dtypes[0])
         self.input_rounding = rounding_of(next((types.get(value) for value in self.inputs if value), None))
         self.inner_terms = 1
-        """Of an If, Loop or Scan: the terms of the longest sum in its last run."""
+        """The terms of the longest sum in the last run of an If, Loop or Scan."""
         self._model = model
         self._kernel = Kernel(node, model.opset_imports)
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         """The results for these inputs, which may have other types than the graph's."""
-        if self.kind in CONTROL_FLOW:
+        if self.info.control_flow:
             return self._control_flow([np.asarray(item) if isinstance(item, DeviceArray) else item for item in arrays])
-        if self.kind in ("QuantizeLinear", "DequantizeLinear") and isinstance(arrays[0], DeviceArray):
+        if self.info.scales and self.info.kernel and isinstance(arrays[0], DeviceArray):
             parameters = [None if item is None else np.asarray(item) for item in arrays[1:]]
-            return OVERRIDES[self.kind](arrays[0], *parameters, **self.attributes)
+            return self.info.kernel(arrays[0], *parameters, **self.attributes) or ()
         operands = [np.asarray(item) if isinstance(item, np.generic) else unwrap(item) for item in arrays]
         return [wrap(result) for result in self._kernel.run(operands)]
 

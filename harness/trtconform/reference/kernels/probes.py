@@ -5,34 +5,31 @@ and the step's errors are projected on what this does to its result. The same fi
 """
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.compare.scan import as_rows
 from trtconform.graph import walk
+from trtconform.ops.arrays import fetched
+from trtconform.ops.blocks import Compute
+from trtconform.ops.estimates import Estimate, is_continuous
 from trtconform.reference.kernels import blocks
-from trtconform.reference.kernels.arrays import fetched
-from trtconform.reference.kernels.estimates import Estimate, is_continuous
 from trtconform.reference.kernels.fit import Fit
 from trtconform.reference.kernels.graph import StepGraph
-from trtconform.reference.kernels.noise import RESHAPES
-from trtconform.reference.kernels.operators import CONTROL_FLOW, Operator
+from trtconform.reference.kernels.operators import Operator
 
 _GAIN = 0.05
 """By how much a node is scaled. A fault is reported from half of a probe's size on."""
 _SYSTEMATIC = 0.25
-"""In units of the noise, the RMS of the honest errors that may all point one way, as those of a rounded scale do."""
+"""In units of the noise, the RMS of the rounding errors that may all point one way, as a rounded scale's do."""
 _STANDARD_ERRORS = 4.0
 _DRAWS_IN_A_ROW = 8
 _SAFE = 2.0
-"""A value that is so many times its noise from the edge of its step is all but sure not to tip."""
-_COUPLING = re.compile("Softmax|Normalization|Attention|Reduce|Pool|CumSum")
-"""The operators that give all of a row the error of one number."""
-_PROPORTIONAL = frozenset({"Mul", "Div", "MatMul", "Cast", "Neg", "Reciprocal", "Relu", "ReduceMean", "ReduceSum"})
+"""A value that is so many times its noise from the edge between two levels is all but sure of its level."""
 _MOST_PROBED = 48
 _NARROW = 1e-4
 """Nothing hides within a narrower relative limit."""
@@ -57,7 +54,7 @@ class Projection(NamedTuple):
     def usage(self, *, random: bool, by_row: bool) -> float:
         """Above 1 if the change is both too large for rounding and too clear for chance.
 
-        No honest error can point the way of a `random` change. With `by_row`, a row's errors may share one cause.
+        No error of rounding can point the way of a `random` change. With `by_row`, a row's errors may share one cause.
         """
         draws = self.rows if by_row and not random else min(self.rows * _DRAWS_IN_A_ROW, self.elements)
         chance = _STANDARD_ERRORS * max(self.rest, _SYSTEMATIC) / math.sqrt(draws)
@@ -68,13 +65,13 @@ class Projection(NamedTuple):
 class _Probe(NamedTuple):
     node: ir.Node
     result: Estimate
-    """With the fault."""
+    """The node's result with the fault."""
     skipped: bool
     """Whether the fault is that a quantization is left out, and not a gain."""
 
     def describe(self, share: float) -> str:
         if self.skipped:
-            return f"{walk.describe(self.node)} had other steps, or had been left out"
+            return f"{walk.describe(self.node)} had other levels, or had been left out"
         return f"the result of {walk.describe(self.node)} were {1 + share * _GAIN:.3g} times what it should be"
 
 
@@ -96,16 +93,17 @@ def project(found: Fit, change: Any) -> Projection:
 
 
 def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fit, lookup: Lookup) -> tuple[float, str]:
-    """Of the step of `nodes` that ends in `value`: the usage of the probe that fits its errors best, and what it says.
+    """The usage of the probe that best fits the errors of `value`, which `nodes` make, and what that probe says.
 
     `lookup` gives the estimate of any tensor in the step.
     """
-    kinds = {graph.operators[node].kind for node in nodes}
+    infos = [ops.of(node) for node in nodes]
+    branches = any(info.control_flow for info in infos)
     too_long = len(graph.arithmetic_nodes.intersection(nodes)) > _MOST_PROBED
-    if too_long or kinds & CONTROL_FLOW or graph.selects or found.width < _NARROW or found.level <= _SYSTEMATIC:
+    if too_long or branches or graph.selects or found.width < _NARROW or found.level <= _SYSTEMATIC:
         return 0.0, ""
     exact = blocks.whole(lookup(value)).values
-    by_row = exact.size < 2 * _DRAWS_IN_A_ROW or any(_COUPLING.search(kind) for kind in kinds)
+    by_row = exact.size < 2 * _DRAWS_IN_A_ROW or any(info.couples for info in infos)
     usages = [(0.0, "")]
     for probe in _probes(graph, nodes, lookup):
         if probe.node is value.producer() and not probe.skipped and found.width < _GAIN / 4:
@@ -125,8 +123,8 @@ def _probes(graph: StepGraph, nodes: Sequence[ir.Node], lookup: Lookup) -> Itera
             yield _Probe(node, blocks.changed(lookup(node.outputs[0]), _scaled), skipped=False)
         if operator.kind == "DequantizeLinear" and (unrounded := (source := lookup(node.inputs[0])).unrounded):
             safe = unrounded.margin() > _SAFE * unrounded.noise
-            steps = np.where(safe, unrounded.values, source.values.astype(np.float64))
-            result = operator(steps, *(lookup(read).values for read in node.inputs[1:]))[0]
+            levels = np.where(safe, unrounded.values, source.values.astype(np.float64))
+            result = operator(levels, *(lookup(read).values for read in node.inputs[1:]))[0]
             yield _Probe(node, Estimate(result), skipped=True)
 
 
@@ -135,9 +133,9 @@ def _passes_on(node: ir.Node, step: Sequence[ir.Node]) -> bool:
     users = [user for user, _ in node.outputs[0].uses() if user in step and user.op_type != "Shape"]
     if len(users) != 1:
         return False
-    if users[0].op_type in (*RESHAPES, "Transpose"):
+    if ops.of(users[0]).rearranges:
         return _passes_on(users[0], step)
-    return users[0].op_type in _PROPORTIONAL
+    return ops.of(users[0]).proportional
 
 
 def _scaled(estimate: Estimate) -> Estimate:
@@ -157,7 +155,7 @@ def _propagated(
     return changed
 
 
-def _values(operator: Operator) -> blocks.Compute:
+def _values(operator: Operator) -> Compute:
     def compute(inputs: Sequence[Estimate]) -> list[Estimate]:
         with np.errstate(all="ignore"):
             return [Estimate(result) for result in operator(*(operand.values for operand in inputs))]

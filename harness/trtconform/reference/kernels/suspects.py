@@ -13,8 +13,8 @@ from trtconform.reference.kernels.fit import RMS_LIMIT, Fit
 from trtconform.reference.kernels.observed import Entry, ObservedTensors
 from trtconform.reference.kernels.probes import Projection, project
 
-_HONEST = 1.4
-"""Its deviation is cancelled if it has no more effect than random errors of so many times its noise would."""
+_CORRECT = 1.4
+"""A suspect's deviation is cancelled if it has no more effect than random errors of so many times its noise."""
 _NEGLIGIBLE = 0.6
 """In units of the later tensor's noise, the effect up to which that tensor's fit does not bear it out."""
 _DECISIVE = 6.0
@@ -36,27 +36,27 @@ class Suspect:
 
 
 def are_harmless(
-    suspects: Mapping[ir.Value, tuple[Suspect, Entry]], value: ir.Value, found: Fit, ledger: ObservedTensors
+    suspects: Mapping[ir.Value, tuple[Suspect, Entry]], value: ir.Value, found: Fit, observed: ObservedTensors
 ) -> bool:
-    """`ledger` is without the suspects, and `found` is how the later tensor `value` fits there."""
-    fits = {tensor: ledger.fit(tensor, entry.array) for tensor, (_, entry) in suspects.items()}
+    """`observed` is without the suspects, and `found` is how the later tensor `value` fits there."""
+    fits = {tensor: observed.fit(tensor, entry.array) for tensor, (_, entry) in suspects.items()}
     if not all(np.isfinite(own.usage) for own in fits.values()):
         return True
-    undisturbed = _floats(ledger, value)
+    undisturbed = _floats(observed, value)
 
     def effect(deviation_of: Callable[[Fit], Any]) -> Projection:
-        trial = ledger.without(list(suspects))
+        trial = observed.without(list(suspects))
         for tensor, (_, entry) in suspects.items():
-            array = np.asarray(ledger.expect(tensor).values + deviation_of(fits[tensor]))
+            array = np.asarray(observed.expect(tensor).values + deviation_of(fits[tensor]))
             trial.assume(tensor, dataclasses.replace(entry, array=array, noise=None))
         with np.errstate(all="ignore"):
             return project(found, _floats(trial, value) - undisturbed)
 
     actual = effect(lambda own: own.deviation)
-    honest = effect(lambda own: _HONEST * own.noise * np.sign(seeded.normal("", own.noise.shape)))
-    cancelled = actual.effect <= honest.effect
+    of_rounding = effect(lambda own: _CORRECT * own.noise * np.sign(seeded.normal("", own.noise.shape)))
+    cancelled = actual.effect <= of_rounding.effect
     borne_out = [tensor for tensor, (suspect, _) in suspects.items() if suspect.support]
-    is_float = ledger.expect(value).unrounded is None
+    is_float = observed.expect(value).unrounded is None
     is_shown = not cancelled and is_float and actual.effect * undisturbed.size**0.5 >= _DECISIVE
     if is_shown and not borne_out and abs(actual.share - 1) > 0.5:  # the later tensor was not made from them
         return True
@@ -70,19 +70,19 @@ def are_harmless(
 
 
 def _is_explained(suspect: Suspect, entry: Entry, found: Fit, *, is_shown: bool) -> bool:
-    """Whether an honest kernel may write this look-alike. One that a step has followed from was only diluted since."""
+    """Whether a correct kernel may write this look-alike. One that a step has followed from was only diluted since."""
     if found.usage <= _MARGINAL:
         return not suspect.support
     return not is_shown and _is_a_stage(suspect, entry, found)
 
 
-def _floats(ledger: ObservedTensors, value: ir.Value) -> Any:
-    expected = ledger.expect(value)
+def _floats(observed: ObservedTensors, value: ir.Value) -> Any:
+    expected = observed.expect(value)
     return expected.unrounded.values if expected.unrounded else expected.values.astype(np.float64)
 
 
 def _is_a_stage(suspect: Suspect, entry: Entry, found: Fit) -> bool:
-    """Whether an honest kernel has a reason to write it so: less its mean, without its bias, or normalized."""
+    """Whether a correct kernel has a reason to write it so: less its mean, without its bias, or normalized."""
     values = entry.array.astype(np.float64)
     is_normalized = suspect.begins and abs(np.square(values).mean() - 1) < 0.02
     return is_normalized or _is_an_offset(values, found)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from trtconform.reference.kernels.noise import dequantizer_of
+from trtconform import ops
+from trtconform.ops.estimates import rounding_of, underflow_of
+from trtconform.ops.families.products import dequantizer_of
 from trtconform.reference.kernels.observed import Entry, ObservedTensors
-from trtconform.reference.kernels.operators import rounding_of, underflow_of
 
 _MOST_LOST = 0.005
 """The share of a product of two scales that may be lost, where that is a subnormal number."""
@@ -38,32 +39,32 @@ class Scaling(NamedTuple):
         return dataclasses.replace(entry, noise=noise.astype(np.float32), step=step)
 
 
-def scaling_of(ledger: ObservedTensors, value: ir.Value, shape: tuple[int, ...]) -> Scaling | None:
+def scaling_of(observed: ObservedTensors, value: ir.Value, shape: tuple[int, ...]) -> Scaling | None:
     """None unless `value`, of this shape, is a product with a bias or with scales that can be applied afterwards."""
     node = value.producer()
-    if node is None or node.op_type not in ("MatMul", "Gemm", "Conv") or len(shape) < 2:
+    if node is None or not ops.of(node).linear_layer or len(shape) < 2:
         return None
-    attributes = ledger.graph.operators[node].attributes
+    attributes = observed.graph.operators[node].attributes
     by_channel = (-1, *[1] * (len(shape) - 2)) if node.op_type == "Conv" else (-1,)
-    factor = _scales(ledger, node, shape[-len(by_channel)])
+    factor = _scales(observed, node, shape[-len(by_channel)])
     if factor is not None:
         factor = factor.reshape(by_channel) * attributes.get("alpha", 1.0)
     if len(node.inputs) < 3 or node.inputs[2] is None:
         return None if factor is None else Scaling(factor, 0.0)
-    bias = np.asarray(ledger.estimate(node.inputs[2]).values) * attributes.get("beta", 1.0)
+    bias = np.asarray(observed.estimate(node.inputs[2]).values) * attributes.get("beta", 1.0)
     return Scaling(
         np.ones(1) if factor is None else factor, bias.reshape(by_channel) if node.op_type == "Conv" else bias
     )
 
 
-def _scales(ledger: ObservedTensors, product: ir.Node, channels: int) -> np.ndarray | None:
-    """That of the first operand times those of the second, if it has one for all or for each channel."""
+def _scales(observed: ObservedTensors, product: ir.Node, channels: int) -> np.ndarray | None:
+    """The scale of the first operand times those of the second, if it has one for all or for each channel."""
     factor = np.ones(1)
     for operand, most in zip(product.inputs, (1, channels), strict=False):
         source = dequantizer_of(operand)
         if source is None or source.inputs[1] is None:
             return None
-        scale = np.asarray(ledger.estimate(source.inputs[1]).values)
+        scale = np.asarray(observed.estimate(source.inputs[1]).values)
         if scale.size not in (1, most) or not scale.all():
             return None
         factor = factor * scale.ravel()

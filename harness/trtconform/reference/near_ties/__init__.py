@@ -1,1 +1,1 @@
-"""Discrete decisions, which may tip where the deciding value is within its error budget."""
+"""Discrete decisions, which may fall either way where the deciding value is within its error budget."""

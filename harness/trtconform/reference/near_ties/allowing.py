@@ -38,7 +38,7 @@ def with_outcomes(
 
 
 def _widened(budget: Budget, spread: np.ndarray) -> Budget:
-    """The rows that tipped decisions reach may be as far off as those moved them. The others are judged as before."""
+    """The rows that near ties reach may be as far off as those moved them. The others are judged as before."""
     moved = np.maximum(np.sqrt(np.mean(spread**2, 1)), spread.max(1) / 5)
     small = budget.small and replace(budget.small, budget=_widened(budget.small.budget, spread * budget.small.mask))
     noise = replace(budget.noise, rows=np.maximum(budget.noise.rows, moved))
@@ -48,8 +48,8 @@ def _widened(budget: Budget, spread: np.ndarray) -> Budget:
 def _by_field(output: ExpectedOutput, records: Records, runs: Runs, least: np.ndarray | float) -> ExpectedOutput:
     """A record may come in any slot, so all slots get the same noise."""
     assert output.budget is not None
-    (baseline,) = runs.baseline.values()
-    rounded = [baseline, *(array for run in runs.repeats for array in run.values())]
+    (plain,) = runs.baseline.values()
+    rounded = [plain, *(array for run in runs.repeats for array in run.values())]
     exact = records.split(output.values)
     with np.errstate(invalid="ignore"):
         errors = np.nan_to_num([records.split(tensors.wide(run)) - exact for run in rounded], posinf=0, neginf=0)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.compare.budget import Budget
 from trtconform.compare.limits import Limits
@@ -18,16 +19,12 @@ from trtconform.model.summation import Summation
 from trtconform.reference.baseline import Runs
 from trtconform.reference.oracle.kernels import Kernel
 
-_MONOTONE = frozenset(
-    {"Relu", "Clip", "Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand"}
-)
-"""They round nothing, so the bounds of their input go through them: a ReLU's zero is exact unless it is nearly not."""
 _MASK_FROM = 1e8
 
 
 @dataclasses.dataclass(frozen=True)
 class Bounds:
-    """The oracle's values of a tensor, and the lowest and highest that a sound engine may have."""
+    """The oracle's values of a tensor, and the lowest and highest that a correct engine may have."""
 
     low: np.ndarray
     exact: np.ndarray
@@ -46,7 +43,7 @@ class Bounds:
         return Bounds(-self.high, -self.exact, -self.low)
 
     def moved_to(self, values: np.ndarray, *, in_place: bool) -> "Bounds":
-        """The bounds after an earlier decision has tipped. If that reordered the values, all get the widest margin."""
+        """The bounds after an earlier decision fell otherwise. If that reordered the values, all get the widest."""
         if not in_place or values.shape != self.exact.shape:
             return Bounds.around(values, float(self.margin.max(initial=0)))
         same = values == self.exact
@@ -61,10 +58,13 @@ class Bounds:
 
 
 def lineage(value: ir.Value) -> Iterator[ir.Value]:
-    """`value` and the tensors whose bounds it inherits. The last is the one that was rounded."""
+    """`value` and the tensors whose bounds it inherits. The last is the one that was rounded.
+
+    So a ReLU's zero is exact unless it is nearly not.
+    """
     yield value
     node = value.producer()
-    if node is not None and node.op_type in _MONOTONE and not node.domain:
+    if node is not None and ops.of(node).monotone:
         yield from lineage(walk.reads(node)[0])
 
 
@@ -74,7 +74,7 @@ def is_computed(value: ir.Value) -> bool:
 
 
 class Margins:
-    """Works out bounds for one sample, from the oracle's tensors and the baseline's."""
+    """Works out bounds for one sample, from the oracle's tensors and the rounded run's."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Margins:
         self._ceilings = dict.fromkeys(after_quantizers(model), ceiling)
         self._known: dict[ir.Value, Bounds] = {}
         self.budgets: dict[ir.Value, Budget] = {}
-        """Of the tensors that were measured."""
+        """The budgets of the tensors that were measured."""
 
     def of(self, value: ir.Value) -> Bounds:
         if value not in self._known:
@@ -107,7 +107,7 @@ class Margins:
             return Bounds.around(tensors.wide(exact))
         if node is None or not is_computed(value):
             return self._of_given(exact)
-        if node.op_type not in _MONOTONE or node.domain:
+        if not ops.of(node).monotone:
             return Bounds.around(exact, self._measure(value, exact))
         source = self.of(walk.reads(node)[0])
         others = [self._exact[walk.name_of(other)] if other else None for other in node.inputs[1:]]

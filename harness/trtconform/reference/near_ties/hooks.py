@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import seeded
+from trtconform import ops, seeded
 from trtconform.graph import walk
 from trtconform.graph.decisions import ranked_axis
-from trtconform.graph.index_arithmetic import COMPARISONS
 from trtconform.reference.near_ties.bounds import Bounds
 
 Compute = Callable[[Sequence[Any]], Sequence[Any]]
@@ -21,7 +20,7 @@ class Lean:
     """One way for all decisions to fall."""
 
     share: float = 0.0
-    """Of the way to the upper bound, or to the lower if negative. With 0, values that may be equal are."""
+    """How far values go to their upper bound, or to the lower if negative. With 0, those that may be equal are."""
     place: int = 0
     """ArgMax and ArgMin give the index in this place of the ranking, if that may be the best."""
     seed: str = ""
@@ -35,11 +34,11 @@ class Lean:
 
 def decide(node: ir.Node, inputs: Sequence[Any], bounds: Sequence[Bounds], lean: Lean, compute: Compute) -> Sequence:
     """The node's results. `bounds` are those of its first inputs, and `compute` is the operator itself."""
-    if node.op_type in ("ArgMax", "ArgMin", "TopK"):
+    if ops.of(node).ranks:
         return _rank(node, inputs, bounds[0], lean, compute)
     values = bounds[0]
     rest = inputs[1:]
-    if node.op_type in COMPARISONS:
+    if ops.of(node).compares:
         values = _difference(*bounds)
         rest = [np.zeros(())]
     moved = values.at(lean.shares(node, values.exact.shape))

@@ -1,4 +1,4 @@
-"""The other outputs that a graph may rightly give, found by running its last part with the decisions tipped."""
+"""The other outputs that a graph may rightly give, found by running its last part with near ties decided otherwise."""
 
 import dataclasses
 import math
@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.compare.expected import Alternatives, Records, Ties
 from trtconform.errors import BuildError
 from trtconform.graph import decisions, walk
-from trtconform.graph.decisions import LISTS, deciding_values, ranked_axis
+from trtconform.graph.decisions import deciding_values, ranked_axis
 from trtconform.graph.extract import extract, inputs_of
 from trtconform.graph.types import Types, element_types
 from trtconform.model.precision import Precision
@@ -24,9 +25,6 @@ from trtconform.reference.oracle.kernels import Kernel
 
 Arrays = dict[str, np.ndarray]
 
-_SELECTIONS = LISTS | {"TopK"}
-_ROUNDINGS = ("Cast", "Floor", "Ceil", "Round")
-_MAKE_SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceErase"}
 _MOST_LEANS = 33
 _MOST_RUNS_OF_A_POOL = 16
 _NODES_OF_ALL_LEANS = 3000
@@ -46,7 +44,7 @@ class Tail:
     def after(cls, model: ir.Model, first: Sequence[ir.Node]) -> "Tail":
         members = {*first, *decisions.downstream(model.graph, first)}
         for node in reversed(model.graph):  # only tensors can be fed, so a sequence is made again
-            if node.op_type in _MAKE_SEQUENCES and not members.isdisjoint(node.outputs[0].consumers()):
+            if ops.of(node).makes_sequence and not members.isdisjoint(node.outputs[0].consumers()):
                 members.add(node)
         nodes = [node for node in model.graph if node in members]
         sources = [value for value in inputs_of(nodes) if not value.is_initializer()]
@@ -81,11 +79,16 @@ class Decisions:
         lineages = [list(lineage(value)) for node in found for value in deciding_values(node)]
         rounded = [line[-1] for line in lineages if is_computed(line[-1]) and line[-1] in self.types]
         self.measured = [walk.name_of(value) for value in rounded if self.types[value].is_floating_point()]
-        """What the baseline has to return."""
-        operands = [value for line in lineages for step in line[:-1] for value in _reads(step.producer())]
+        """What the rounded run has to return."""
+        operands = [value for line in lineages for link in line[:-1] for value in _reads(link.producer())]
         settings = [value for node in found for value in walk.reads(node)]
         self.needed = [*map(walk.name_of, dict.fromkeys([*self.tail.sources, *operands, *settings])), *self.results]
         """What the oracle has to return."""
+
+
+def _is_selection(node: ir.Node) -> bool:
+    """Whether it picks several entries, which may come in another order."""
+    return ops.of(node).lists or node.op_type == "TopK"
 
 
 def _reads(node: ir.Node | None) -> list[ir.Value]:
@@ -102,13 +105,13 @@ class Outcomes:
     spread: Arrays = dataclasses.field(default_factory=dict)
     """Where decisions mix, and their outcomes cannot be listed: how far each element moved. For records, each field."""
     doubtful: list[ir.Value] = dataclasses.field(default_factory=list)
-    """The rounded tensors whose bounds let a decision tip."""
+    """The rounded tensors whose bounds make a decision a near tie."""
     unlisted: dict[str, str] = dataclasses.field(default_factory=dict)
     """For an output that may rightly be yet otherwise: the decision that makes it so."""
 
 
 class NearTies:
-    """Tips the decisions of one sample. `exact` has the oracle's outputs, and the tensors that `graph` needs."""
+    """Tries the near ties of one sample. `exact` has the oracle's outputs, and the tensors that `graph` needs."""
 
     def __init__(self, graph: Decisions, exact: Mapping[str, np.ndarray], margins: Margins, precision: Precision):
         self._graph = graph
@@ -121,7 +124,7 @@ class NearTies:
                 (values,) = self._bounds[node]
                 margin = values.margin + 4 * precision.roundoff * np.abs(values.exact)
                 self._bounds[node] = [Bounds.around(values.exact, margin)]
-        selections = [node for node in graph.nodes if node.op_type in _SELECTIONS]
+        selections = [node for node in graph.nodes if _is_selection(node)]
         self._reordered = set(decisions.downstream(graph.model.graph, selections))
         self._seen: dict[ir.Node, list[Sequence[Any]]] = {node: [] for node in selections}
 
@@ -132,14 +135,14 @@ class NearTies:
             found.ties[name] = Ties(scores.exact, ranked_axis(node), _tie_margins(scores))
         with np.errstate(all="ignore"):
             leans = self._leans()
-            doubtful = [node for node in self._graph.nodes if self._can_tip(node, leans)]
+            doubtful = [node for node in self._graph.nodes if self._is_near_tie(node, leans)]
             for node in (*doubtful, *self._graph.ranked.values()):
                 found.doubtful += [list(lineage(value))[-1] for value in deciding_values(node)]
             if not doubtful or not self._graph.tail.outputs:
                 return found
             reached = {*doubtful, *decisions.downstream(self._graph.model.graph, doubtful)}
             if selections := [node for node in self._seen if node in reached]:
-                others = any(node.op_type not in _SELECTIONS for node in doubtful)
+                others = any(not _is_selection(node) for node in doubtful)
                 self._add_records(selections[-1], [None, *leans] if others else [None], found)
             names = [name for name in map(walk.name_of, self._graph.tail.outputs) if name not in found.records]
             runs = []
@@ -153,12 +156,12 @@ class NearTies:
     def _add_resized(
         self, names: Sequence[str], runs: Sequence[Arrays], doubtful: Sequence[ir.Node], found: Outcomes
     ) -> None:
-        """A tip may change an output's shape, as a rounded duration does in speech synthesis.
+        """A near tie may change an output's shape, as a rounded duration does in speech synthesis.
 
-        If the tail cannot be run after a tip, nothing is known of that outcome.
+        If the tail cannot be run after one, nothing is known of that outcome.
         """
         resized = {name for run in runs for name in names if not run or run[name].shape != self._exact[name].shape}
-        for node in sorted(doubtful, key=lambda node: node.op_type not in _ROUNDINGS) if resized else ():
+        for node in sorted(doubtful, key=lambda node: not ops.of(node).to_whole) if resized else ():
             for name in resized.intersection(map(walk.name_of, Tail.after(self._graph.model, [node]).outputs)):
                 found.unlisted.setdefault(name, walk.describe(node))
 
@@ -168,7 +171,7 @@ class NearTies:
             selection = self._selection(node)
             if selection and not (selection[1].latest >= 0)[~selection[1].required].any():
                 continue
-            is_open = node.op_type in LISTS or (selection is None and self._may_reorder(node))
+            is_open = ops.of(node).lists or (selection is None and self._may_reorder(node))
             for value in Tail.after(self._graph.model, [node]).outputs:
                 matched = (name := walk.name_of(value)) in found.records
                 is_sorted = node.op_type == "TopK" and value is node.outputs[0]
@@ -186,41 +189,41 @@ class NearTies:
 
     def _leans(self) -> list[Lean]:
         """Enough for every contender of an ArgMax, and for every integer within the bounds of a value."""
-        count = max(3, self._steps())
+        count = max(3, self._levels())
         for node in self._graph.nodes:
             values = self._bounds[node][0]
-            if node.op_type in ("ArgMax", "ArgMin") and values.exact.size:
+            if ops.of(node).ranks and not _is_selection(node) and values.exact.size:
                 count = max(count, int(hooks.contenders(node, values).sum(ranked_axis(node)).max()) - 1)
         half = max(1, min(count, _MOST_LEANS, _NODES_OF_ALL_LEANS // max(1, len(self._graph.tail.nodes))) // 2)
         return [Lean(step / half, step + half + 1) for step in range(-half, half + 1)]
 
-    def _steps(self) -> int:
+    def _levels(self) -> int:
         """The most integers within the bounds of one value."""
         margin = 0.0
         for node in self._graph.nodes:
             widest = float(self._bounds[node][0].margin.max(initial=0))
             if node.op_type == "QuantizeLinear":
                 margin = max(margin, widest / self._exact[walk.name_of(node.inputs[1])].min())
-            elif node.op_type in _ROUNDINGS:
+            elif ops.of(node).to_whole:
                 margin = max(margin, widest)
         return 2 * math.ceil(min(margin, _MOST_LEANS)) + 1
 
-    def _can_tip(self, node: ir.Node, leans: Sequence[Lean]) -> bool:
+    def _is_near_tie(self, node: ir.Node, leans: Sequence[Lean]) -> bool:
         bounds = self._bounds[node]
         if node.op_type == "NonMaxSuppression" or not walk.attributes(node).get("sorted", 1):
             return True
         if not any(values.margin.any() for values in bounds):
             return False
-        if node.op_type in _SELECTIONS:
+        if _is_selection(node):
             return True
         inputs = [self._exact[walk.name_of(value)] if value else None for value in node.inputs]
         kernel = Kernel(node, self._graph.model.opset_imports)
         exact = self._exact[walk.name_of(node.outputs[0])]
-        tipped = (hooks.decide(node, inputs, bounds, lean, kernel.run)[0] for lean in leans)
-        return any(not np.array_equal(result, exact, equal_nan=True) for result in tipped)
+        results = (hooks.decide(node, inputs, bounds, lean, kernel.run)[0] for lean in leans)
+        return any(not np.array_equal(result, exact, equal_nan=True) for result in results)
 
     def _run(self, lean: Lean | None, *, select: bool = True, also: Sequence[ir.Value] = ()) -> Arrays:
-        """The outputs and the tensors in `also`. Selections tip only if `select`."""
+        """The outputs and the tensors in `also`. Selections lean only if `select`."""
         tail = self._graph.tail
         inner = [value for value in also if value not in tail.sources and value not in tail.outputs]
         found = self._evaluate(
@@ -269,7 +272,7 @@ class NearTies:
         return hooks.decide(node, inputs, bounds, lean, compute)
 
     def _add_alternatives(self, names: Sequence[str], runs: Sequence[Arrays], found: Outcomes) -> None:
-        """If random tips give only values that the leans gave, each element has few outcomes, and these are all."""
+        """If random choices give only values that the leans gave, each element has few outcomes, and these are all."""
         draws = [self._run(Lean(seed=f"draw/{draw}")) for draw in range(_DRAWS)]
         for name in names:
             exact = self._exact[name]
@@ -279,7 +282,7 @@ class NearTies:
             if not listed and not drawn:
                 continue
             if all(np.any([_same(draw, other) for other in (exact, *listed)], 0).all() for draw in drawn):
-                found.alternatives[name] = Alternatives(np.array(listed or drawn), self._steps() > len(runs))
+                found.alternatives[name] = Alternatives(np.array(listed or drawn), self._levels() > len(runs))
             elif tensors.is_float(exact.dtype):
                 found.spread[name] = np.nan_to_num(np.abs(np.array([*listed, *drawn]) - exact), posinf=0.0).max(0)
             else:
@@ -361,7 +364,7 @@ def _tie_margins(scores: Bounds) -> np.ndarray:
 
 
 def _covering(bounds: Bounds, seen: Sequence[np.ndarray]) -> Bounds:
-    """Bounds that also hold where an earlier decision has tipped."""
+    """Bounds that also hold where an earlier decision has fallen otherwise."""
     moved = [
         bounds.moved_to(tensors.wide(values), in_place=True) for values in seen if values.shape == bounds.exact.shape
     ]

@@ -1,4 +1,4 @@
-"""Where the oracle and the baseline keep their tensors: in NumPy on the host, or in torch on the GPU."""
+"""Where the oracle and the rounded run keep their tensors: in NumPy on the host, or in torch on the GPU."""
 
 import contextlib
 import functools

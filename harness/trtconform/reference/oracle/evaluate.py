@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.errors import InputError
 from trtconform.graph import walk
@@ -25,7 +26,6 @@ from trtconform.reference.oracle import blocks, devices
 from trtconform.reference.oracle.devices import HOST, Device
 from trtconform.reference.oracle.interpreter import Program, Run
 from trtconform.reference.oracle.kernels import Kernel
-from trtconform.reference.oracle.reductions import PRODUCTS, reduction_length
 
 NodeHook = Callable[[ir.Node, Sequence[Any], Callable[[Sequence[Any]], Sequence[Any]]], Sequence[Any]]
 """Gives a node's results. It takes the node, its inputs, and the function that computes it."""
@@ -46,7 +46,7 @@ class Evaluation:
     products: Mapping[str, int] = field(default_factory=dict)
     """By label, the terms of each node that tensor cores may compute."""
     work: int = 0
-    """Their multiply-adds."""
+    """The multiply-adds of those nodes."""
     device: Device = HOST
     in_blocks: bool = False
     """Whether some tensor, such as attention's scores, was too large to exist whole."""
@@ -149,7 +149,7 @@ class OracleRun(Run):
             operands = [value if value is None else tensors.to_host(blocks.whole(value)) for value in inputs]
             self._count_terms(node, reference.terms(kernel.plugin, operands, field_values(node)), results[0])
         else:
-            self._count_terms(node, reduction_length(node, inputs, results[0]), results[0])
+            self._count_terms(node, kernel.operands(inputs, results[0]).terms(), results[0])
         for index, value in enumerate(walk.results(node)):
             if value in self._own_types:
                 exact = tensors.to_host(blocks.whole(results[index]))
@@ -160,7 +160,7 @@ class OracleRun(Run):
         self._chains.update(dict.fromkeys(values, self._summation.product_chain))
 
     def _count_terms(self, node: ir.Node, length: int, result: Any) -> None:
-        by_tensor_cores = node.op_type in PRODUCTS or isinstance(catalog.find(node), Network)
+        by_tensor_cores = ops.of(node).tensor_cores or isinstance(catalog.find(node), Network)
         product = length if by_tensor_cores else 0
         if by_tensor_cores:
             self._products[walk.label(node)] = max(length, self._products.get(walk.label(node), 0))

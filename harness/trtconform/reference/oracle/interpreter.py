@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from trtconform._util import tensors
 from trtconform.graph import saving, walk, weights
+from trtconform.ops.blocks import Compute
 from trtconform.reference.oracle import blocks
 from trtconform.reference.oracle.devices import Device
 from trtconform.reference.oracle.kernels import Kernel
@@ -16,7 +17,6 @@ from trtconform.reference.oracle.kernels import Kernel
 Values = dict[ir.Value, Any]
 Body = Callable[[Sequence[Any]], list[Any]]
 
-_CONTROL_FLOW = ("If", "Loop", "Scan")
 _FEW = 64
 
 
@@ -77,18 +77,18 @@ class Run:
 
     def compute(self, kernel: Kernel, inputs: Sequence[Any]) -> Sequence[Any]:
         """The results of a node that is no control flow."""
-        if kernel.node.op_type in ("Shape", "Size"):
+        if kernel.info.measures:
             return kernel.run(inputs)
-        deferred = blocks.in_blocks(kernel.node, inputs, self._placed(kernel), self.device.block)
+        deferred = blocks.in_blocks(kernel.operands(inputs), self._placed(kernel), self.device.block)
         if deferred is None:
             return self._placed(kernel)([blocks.whole(value) for value in inputs])
         self.in_blocks = True
-        return [deferred if blocks.is_worth_deferring(deferred) else deferred.whole()]
+        return [deferred if blocks.is_worth_deferring(deferred) else blocks.whole(deferred)]
 
     def entered(self, values: Collection[ir.Value]) -> None:
         """Called with the inputs of a body, and with the results of control flow."""
 
-    def _placed(self, kernel: Kernel) -> blocks.Compute:
+    def _placed(self, kernel: Kernel) -> Compute:
         device = self.device
 
         def compute(inputs: Sequence[Any]) -> list[Any]:
@@ -117,7 +117,7 @@ class Run:
 
     def _step(self, step: _Step, values: Values) -> Sequence[Any]:
         node = step.kernel.node
-        if node.op_type in _CONTROL_FLOW:
+        if step.kernel.info.control_flow:
             results = self._control_flow(node, {value: values[value] for value in step.reads if value in values})
             self.entered(step.results)
             return [result for value, result in zip(node.outputs, results, strict=False) if value.name]

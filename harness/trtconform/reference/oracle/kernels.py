@@ -1,30 +1,25 @@
 """One node: in torch if its inputs are, or else by a plugin's reference, NumPy, ONNX Runtime or onnx.reference."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.errors import BuildError
 from trtconform.graph import walk
+from trtconform.graph.runners import RUNNERS, Form
 from trtconform.graph.types import FLOAT, numpy_type
 from trtconform.graph.widen import ROUNDING_ATTRIBUTE
+from trtconform.ops.families.attention import attention, count_scores
+from trtconform.ops.operands import Operands
+from trtconform.ops.registry import UNKNOWN_OPERATOR
 from trtconform.plugins import catalog, reference
 from trtconform.plugins.plugin import field_values
-from trtconform.reference.oracle.attention import attention
 from trtconform.reference.oracle.devices import HOST
-from trtconform.reference.oracle.overrides import FLOAT32_INSIDE, OVERRIDES, override, wrong_in_runtime
-from trtconform.reference.oracle.runners import RUNNERS, Form
-
-_BLAS_FROM = 1 << 16
-"""Values. A product that reads so many is faster in NumPy than in ONNX Runtime."""
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-"""ONNX Runtime can neither take nor return their narrowest types."""
-_BFLOAT16 = numpy_type(ir.DataType.BFLOAT16)
 
 
 class NodeRefused(BuildError):
@@ -42,10 +37,11 @@ class Kernel:
         self.source = ""
         """What computed the node last."""
         self.plugin = catalog.with_reference(node) if catalog.needs_reference(node) else None
-        self.exact = node.op_type not in FLOAT32_INSIDE
+        self.info = UNKNOWN_OPERATOR if self.plugin else ops.of(node)
+        self.exact = not self.info.float32_inside
         self._operator = "" if node.domain or self.plugin else node.op_type
         self._opsets = opsets
-        self._opset = opsets.get("") or opsets.get("ai.onnx", 0)
+        self.opset = opsets.get("") or opsets.get("ai.onnx", 0)
         self._wide = wide
         self._count = len(node.outputs)
         self._named = [index for index, value in enumerate(node.outputs) if value.name]
@@ -56,8 +52,8 @@ class Kernel:
         `inputs` has None where an optional one is left out. If some are torch tensors, the node is computed on their
         device if it is mapped to torch. Otherwise the results are NumPy arrays.
         """
-        if self._operator in ("Shape", "Size") or (self._operator == "Identity" and inputs[0] is not None):
-            return [self._without_values(inputs[0])]
+        if self.info.takes_any_array and self.info.shortcut:
+            return self.info.shortcut(self.operands(inputs)) or ()
         if any(map(tensors.is_torch, inputs)):
             if (results := self._in_torch(inputs)) is not None:
                 return results
@@ -70,6 +66,10 @@ class Kernel:
                 self.exact &= not widened
         return results
 
+    def operands(self, inputs: Sequence[Any], result: Any = None) -> Operands:
+        """The node with these inputs, for the operator's rules."""
+        return Operands(self.node, self.opset, inputs, result)
+
     @functools.cached_property
     def _attributes(self) -> dict[str, Any]:
         return walk.attributes(self.node)
@@ -79,25 +79,18 @@ class Kernel:
         """The node without its names."""
         return Form.of(self.node, self._opsets, wide=self._wide)
 
-    def _without_values(self, x: Any) -> Any:
-        if self._operator == "Identity":
-            return x
-        if self._operator == "Size":
-            return np.array(math.prod(x.shape), np.int64)
-        return np.array(x.shape[self._attributes.get("start") : self._attributes.get("end")], np.int64)
-
     def _in_torch(self, inputs: Sequence[Any]) -> list[Any] | None:
         import torch
 
-        from trtconform.reference.oracle import torch_ops
+        from trtconform.ops.in_torch import kernels
 
         attributes = self._attributes | {"num_outputs": self._count} if self._operator == "Split" else self._attributes
         try:
-            results = torch_ops.run(self._operator, self._opset, inputs, attributes)
+            results = kernels.run(self._operator, self.opset, inputs, attributes)
             named = [results[index] for index in self._named]
         except torch.OutOfMemoryError:
             raise
-        except torch_ops.NOT_MAPPED:
+        except kernels.NOT_MAPPED:
             return None
         self.source = "torch"
         return named
@@ -125,22 +118,17 @@ class Kernel:
         raise self._refusal(failures[:2])
 
     def _in_numpy(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
-        operator = self._operator
-        self.source = "override"
-        if self._wide and (function := override(operator, self._opset, inputs)):
-            return function(*inputs, **self._attributes)
-        if operator in _QUANTIZERS or wrong_in_runtime(self.node):
-            return _in_float32(OVERRIDES[operator](*inputs, **self._attributes))
-        if operator == "Constant" and "value" in self.node.attributes:
-            return [self.node.attributes["value"].value.numpy()]
-        if operator == "Cast" and _BFLOAT16 in (inputs[0].dtype, numpy_type(self._attributes["to"])):
-            return [tensors.convert(inputs[0], numpy_type(self._attributes["to"]))]
-        if operator == "Transpose" and inputs[0].size >= _BLAS_FROM:
-            return [inputs[0].transpose(self._attributes.get("perm"))]
-        if operator == "MatMul" and inputs[0].dtype.kind == "f" and inputs[0].size + inputs[1].size >= _BLAS_FROM:
-            return [np.matmul(*inputs)]
-        if operator == "Attention" and max(self._named) < 3:
-            if _scores(*inputs[:5]) > HOST.block:
+        info = self.info
+        self.source = "NumPy"
+        if info.kernel and self.opset in info.kernel_opsets:
+            if self._wide:
+                return info.kernel(*inputs, **self._attributes)
+            if info.scales or info.wrong_in_runtime(self.node):  # ONNX Runtime cannot take the narrowest types
+                return _in_float32(info.kernel(*inputs, **self._attributes) or ())
+        if info.shortcut:
+            return info.shortcut(self.operands(inputs))
+        if self._operator == "Attention" and max(self._named) < 3:
+            if count_scores(*inputs[:5]) > HOST.block:
                 self.source = "blocks"
             return attention(*inputs, block=HOST.block, **self._attributes)
         return None
@@ -167,9 +155,3 @@ def _in_float32(results: Sequence[Any]) -> list[Any]:
     return [
         tensors.convert(result, np.dtype(np.float32)) if result.dtype == np.float64 else result for result in results
     ]
-
-
-def _scores(query: Any, key: Any, _value: Any, _mask: Any = None, past_key: Any = None) -> int:
-    """About how many an Attention has. Heads that are packed into the last axis are taken to be 64 wide."""
-    keys = key.shape[-2] + (0 if past_key is None else past_key.shape[-2])
-    return keys * query.size // (64 if query.ndim == 3 else max(1, query.shape[-1]))

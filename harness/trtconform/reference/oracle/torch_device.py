@@ -11,15 +11,15 @@ import torch
 
 from trtconform._util import tensors
 from trtconform.graph import weights
+from trtconform.ops.in_torch.transfer import FLOAT_TYPES, upload
 from trtconform.reference.oracle.devices import Device
-from trtconform.reference.oracle.torch_ops import FLOAT_TYPES, upload
 
 _LEAST = 256
 """Values. Smaller tensors, such as sizes and scales, stay on the host."""
 _FLOATS = frozenset(dtype.numpy() for dtype in FLOAT_TYPES)
 _SHARE_FOR_WEIGHTS = 8
 _SHARE_FOR_A_BLOCK = 1024
-"""Of the GPU's bytes, in values."""
+"""A block has one value for so many of the GPU's bytes."""
 _SHARE_LEFT_RESERVED = 64
 
 

@@ -14,6 +14,7 @@ from trtconform.model.precision import Precision
 from trtconform.parallel.collectives import OP_TYPE, Collective
 from trtconform.parallel.placement import RankGraphs
 from trtconform.parallel.unrolling import for_all_ranks, on_rank, rank_of, unroll
+from trtconform.reference.kernels.fit import percent
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.sharding.locating import locate
 
@@ -88,10 +89,12 @@ class ShardingCheck:
         if not off.any():
             return None
         with np.errstate(invalid="ignore"):
-            worst = np.abs(found - expected)[off].max()
+            errors = np.where(off, np.abs(found - expected), 0)
+        worst = np.unravel_index(errors.argmax(), errors.shape)
+        size = f"{percent(errors[worst] / typical)} of a typical value" if np.isfinite(errors[worst]) else "not finite"
         return (
-            f"differs from one device's in {np.count_nonzero(off):,} of {off.size:,} values, by up to {worst:.3g} "
-            f"where {typical:.3g} is a typical value"
+            f"differs from one device's in {np.count_nonzero(off):,} of {off.size:,} values. The worst, at "
+            f"{list(map(int, worst))}, is {found[worst]:.4g} and should be {expected[worst]:.4g}: the error is {size}"
         )
 
     def _require_like_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:

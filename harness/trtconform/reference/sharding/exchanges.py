@@ -12,6 +12,7 @@ from trtconform.graph import walk
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
 from trtconform.parallel.collectives import OP_TYPE, Collective
 from trtconform.processes.world import World
+from trtconform.reference.kernels.fit import percent
 
 
 def with_collectives(verdict: LayersVerdict, model: ir.Model, seen: tensors.Tensors, world: World) -> LayersVerdict:
@@ -64,4 +65,6 @@ def _judge(node: ir.Node, seen: tensors.Tensors, world: World) -> StepVerdict | 
         return step
     count = np.count_nonzero(errors > limits)
     problem = f"is not the {collective} of what the ranks sent, in {count:,} of {received.size:,} values"
+    if math.isfinite(error):
+        problem += f". It is {percent(error)} off"
     return dataclasses.replace(step, status="wrong", problem=problem)

@@ -15,12 +15,12 @@ from trtconform.parallel.placement import Shard
 from trtconform.reference.oracle.evaluate import evaluate
 
 _CLOSE = 1e-6
-"""Of a tensor's norm."""
+"""The share of a tensor's norm by which its sums may differ."""
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Of one tensor."""
+    """A few sums of one tensor."""
 
     shape: tuple[int, ...]
     sums: np.ndarray
@@ -34,7 +34,7 @@ class Fingerprint:
 
 
 def measure(model: ir.Model, inputs: tensors.Tensors, ranks: int = 0) -> dict[str, Fingerprint]:
-    """By name, those of all floating-point tensors and weights, as far as the graph can run."""
+    """By name, the fingerprints of all floating-point tensors and weights, as far as the graph can run."""
     found: dict[str, Fingerprint] = {}
 
     def note(values: Sequence[ir.Value | None], arrays: Sequence[Any]) -> None:
@@ -42,7 +42,7 @@ def measure(model: ir.Model, inputs: tensors.Tensors, ranks: int = 0) -> dict[st
             if value and value.name not in found and hasattr(array, "shape"):
                 array = tensors.to_host(array)
                 if tensors.is_float(array.dtype) and array.size:
-                    found[walk.name_of(value)] = _moments(array, ranks)
+                    found[walk.name_of(value)] = _fingerprint(array, ranks)
 
     def hook(node: ir.Node, read: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[Any]]) -> Sequence[Any]:
         note(node.inputs, read)
@@ -55,7 +55,7 @@ def measure(model: ir.Model, inputs: tensors.Tensors, ranks: int = 0) -> dict[st
     return found
 
 
-def _moments(array: np.ndarray, ranks: int) -> Fingerprint:
+def _fingerprint(array: np.ndarray, ranks: int) -> Fingerprint:
     values = np.nan_to_num(np.atleast_1d(array).astype(np.float64))
     values[np.abs(values) > 1e30] = 0  # a mask's fill would drown all else
     squares = np.square(values)
@@ -74,7 +74,7 @@ class Match:
     """What a rank's tensor is, in terms of the single-device model."""
 
     name: str
-    """Of that model's tensor."""
+    """The name of that model's tensor."""
     share: int | None = None
     """Which of its equal chunks, if it is one."""
     split: bool = False
@@ -94,13 +94,13 @@ class Index:
     def __init__(self, known: dict[str, Fingerprint]) -> None:
         self.known = known
         self._names = list(known)
-        self._sums = np.array([moments.sums for moments in known.values()]).reshape(-1, 3)
-        self._projections = np.array([moments.projection for moments in known.values()])
-        self._extremes = np.array([moments.extremes for moments in known.values()]).reshape(-1, 2)
+        self._sums = np.array([fingerprint.sums for fingerprint in known.values()]).reshape(-1, 3)
+        self._projections = np.array([fingerprint.projection for fingerprint in known.values()])
+        self._extremes = np.array([fingerprint.extremes for fingerprint in known.values()]).reshape(-1, 2)
         chunks = [
             (Match(name, share, split=True), sums)
-            for name, moments in known.items()
-            for along in moments.chunks
+            for name, fingerprint in known.items()
+            for along in fingerprint.chunks
             for share, sums in enumerate(along)
         ]
         self._chunks = [match for match, _ in chunks]

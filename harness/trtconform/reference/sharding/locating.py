@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.parallel.collectives import OP_TYPE, Collective
@@ -37,7 +38,7 @@ def locate(
     what = f"the {Collective.of(node)} {walk.label(node)!r}" if node.op_type == OP_TYPE else walk.describe(node)
     lines = [f"it first goes wrong on {name_ranks(alike)}, at {what}"]
     for value in walk.reads(node):
-        if (moments := rank.moments(walk.name_of(value))) and moments.sums[0] > 1:
+        if (fingerprint := rank.fingerprint(walk.name_of(value))) and fingerprint.sums[0] > 1:
             match = rank.matches.get(value) or "not in the single-device model"
             lines.append(f"on rank {rank.number}, its input {value.name!r} is {match}")
     if earlier := rank.collectives_before(node):
@@ -54,22 +55,24 @@ class _Rank:
         self._order = {node: position for position, node in enumerate(self.graph)}
         self.varying = set(walk.real_inputs(self.graph))
         for node in self.graph:
-            if node.op_type not in ("Shape", "Size") and not self.varying.isdisjoint(walk.reads(node)):
+            if not ops.of(node).measures and not self.varying.isdisjoint(walk.reads(node)):
                 self.varying.update(node.outputs)
         self.sent = [walk.reads(node)[0] for node in self.graph if node.op_type == OP_TYPE]
 
-    def moments(self, name: str) -> Fingerprint | None:
+    def fingerprint(self, name: str) -> Fingerprint | None:
         shared = not self.number or any(value.name == name for value in self.graph.inputs)
         return self._measured.get(f"{name}@rank{self.number}", self._measured.get(name) if shared else None)
 
     def match(self, index: Index, ranks: Sequence["_Rank"]) -> None:
         """A tensor's fellows on the other ranks have its name, or go into the same collective."""
         for name, value in walk.defined(self.graph).items():
-            if own := self.moments(name):
+            if own := self.fingerprint(name):
                 names = [name] * len(ranks)
                 if value in self.sent:
                     names = [walk.name_of(rank.sent[self.sent.index(value)]) for rank in ranks]
-                fellows = [found for rank, theirs in zip(ranks, names, strict=True) if (found := rank.moments(theirs))]
+                fellows = [
+                    found for rank, theirs in zip(ranks, names, strict=True) if (found := rank.fingerprint(theirs))
+                ]
                 if match := index.find(own, fellows if len(fellows) == len(ranks) else (), name):
                     self.matches[value] = match
 
@@ -78,20 +81,23 @@ class _Rank:
         for node in reversed(self.graph):
             if any(value in mended or (value in self.matches and value in self.varying) for value in node.outputs):
                 mended.update(node.outputs)
-                if node.op_type not in ("Shape", "Size") and not self._is_constant(node):
+                if not ops.of(node).measures and not self._is_constant(node):
                     mended.update(walk.reads(node))
         for node in self.graph:
             result = node.outputs[0]
-            reads_floats = any(self.moments(walk.name_of(value)) for value in walk.reads(node))
-            is_float = self.moments(walk.name_of(result)) or (reads_floats and node.op_type == OP_TYPE)
+            reads_floats = any(self.fingerprint(walk.name_of(value)) for value in walk.reads(node))
+            is_float = self.fingerprint(walk.name_of(result)) or (reads_floats and node.op_type == OP_TYPE)
             if is_float and result in self.varying and result not in mended:
                 return node
         return None
 
     def _is_constant(self, node: ir.Node) -> bool:
         """Whether all values of its result are one. Such a tensor matches whatever came before it."""
-        moments = self.moments(walk.name_of(node.outputs[0]))
-        return moments is not None and moments.sums[1] ** 2 >= (1 - 1e-9) * moments.sums[0] * moments.sums[2]
+        fingerprint = self.fingerprint(walk.name_of(node.outputs[0]))
+        return (
+            fingerprint is not None
+            and fingerprint.sums[1] ** 2 >= (1 - 1e-9) * fingerprint.sums[0] * fingerprint.sums[2]
+        )
 
     def is_later(self, foreign: ir.Node, own: ir.Node) -> bool:
         """Whether the fellow of another rank's node comes after one of this rank's."""

@@ -15,7 +15,7 @@ from trtconform.tools.fuzz.patterns.base import Context
 from trtconform.tools.fuzz.sampled_graph import InvalidGraph, SampledGraph, Value, product
 
 Choices = tuple[tuple[str, Any], ...]
-"""Those that are not the plainest option."""
+"""The choices that are not the plainest option."""
 _LENGTHS = (1, 1, 1, 2, 2, 2, 3, 4)
 """Mostly short: a later pattern can hide a fault, and a short graph is quick to try and to cut down."""
 _PLAINNESS = (2, 6, 6)

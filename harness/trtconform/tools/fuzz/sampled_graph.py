@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from trtconform import seeded
+from trtconform import ops, seeded
 from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph.builder import GraphBuilder, declaration, spanning
@@ -36,7 +36,7 @@ def dim_of(sizes: Sequence[int]) -> Dim:
 
 
 def _dims_of(shapes: Iterable[Sequence[int]]) -> list[Dim]:
-    """Of a tensor that has these shapes in turn."""
+    """The axes of a tensor that has these shapes in turn."""
     return [dim_of(sizes) for sizes in zip(*shapes, strict=True)]
 
 
@@ -148,7 +148,7 @@ class SampledGraph:
 
     def _infer(self, node: onnx.NodeProto, values: Sequence[Value], sample: int) -> list[onnx.TypeProto.Tensor]:
         types = {each.name: helper.make_tensor_type_proto(onnx_type(each.dtype), each.shape(sample)) for each in values}
-        if node.op_type == "GroupNormalization":  # onnx infers nothing for it before 1.24
+        if ops.named(node.op_type).shape_of_input:
             return [types[node.input[0]].tensor_type]
         small = (each for each in values if each.name in self._graph.weights and math.prod(each.shape(0)) <= 16)
         try:

@@ -1,6 +1,6 @@
 """The patterns that graphs are made of. Each takes the tensor so far, or None, and returns the next.
 
-No float pattern has a step in its result, as Floor or ArgMax would: a mere rounding could then tip it.
+No float pattern has a jump in its result, as Floor or ArgMax would: a near tie could then fall either way.
 """
 
 from trtconform.tools.fuzz.patterns import attention, control, images, movement, norms, products, quantized

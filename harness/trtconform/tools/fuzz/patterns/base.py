@@ -22,7 +22,7 @@ class Context:
     pick: Pick
     """The pattern's own choices."""
     shared: Pick
-    """Those of the whole graph."""
+    """The choices of the whole graph."""
     ranks: int
 
     def _size(self, axis: str, size: int) -> Dim:

@@ -27,7 +27,7 @@ def weights(g: SampledGraph, shape: tuple[int, ...], stored: Precision, channels
         raise InvalidGraph("int4 is for matrices of whole blocks")
     span = qdq.weight_range(values, stored, channels)
     scale = qdq.scale_for(span, stored)
-    return g("DequantizeLinear", qdq.steps(values, scale, span, stored), scale, **span.attributes)
+    return g("DequantizeLinear", qdq.levels(values, scale, span, stored), scale, **span.attributes)
 
 
 def _format(c: Context) -> Precision:

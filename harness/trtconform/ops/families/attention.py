@@ -1,10 +1,15 @@
-"""ONNX's Attention, a block of queries at a time, in NumPy or in torch."""
+"""Attention, a block of queries at a time in NumPy or in torch, and its kin."""
 
 import math
 
+import onnx_ir as ir
+
 from trtconform._util import tensors
 from trtconform._util.tensors import Tensor
-from trtconform.reference.oracle.blocks import blocks, part_of
+from trtconform.ops.axes import HEADS, Axes, Labels, Shapes, broadcast, operand
+from trtconform.ops.blocks import blocks, part_of
+from trtconform.ops.operands import longest_axis
+from trtconform.ops.registry import RUNTIME_DOMAIN, register
 
 
 def attention(
@@ -101,3 +106,46 @@ def _softmax(scores: Tensor) -> Tensor:
     total = shares.sum(-1)[..., None]
     shares /= xp.where(total == 0, 1, total)
     return shares
+
+
+def count_scores(query: Tensor, key: Tensor, _value: Tensor, _mask: Tensor = None, past_key: Tensor = None) -> int:
+    """About how many scores an Attention has. Heads that are packed into the last axis are taken to be 64 wide."""
+    keys = key.shape[-2] + (0 if past_key is None else past_key.shape[-2])
+    return keys * query.size // (64 if query.ndim == 3 else max(1, query.shape[-1]))
+
+
+def _attention_axes(node: ir.Node, shapes: Shapes) -> Labels:
+    has_window = any(node.attributes.get_int(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
+    counts_positions = has_window or operand(node, 6) is not None
+    tokens = None if counts_positions else "queries"
+    cache = (None, HEADS, None, None)
+    scores = (None, HEADS, tokens, None)
+    query: Axes = scores
+    key: Axes = cache
+    if len(shapes[node.inputs[0]]) == 3:
+        query = (None, tokens, HEADS)
+        key = (None, None, HEADS) if node.attributes.get_int("kv_num_heads", 1) > 1 else ()
+    mask = broadcast(scores, shapes[operand(node, 3)])
+    return Labels([query, key, key, mask, cache, cache], [query, cache, cache, scores])
+
+
+def _rotary_axes(node: ir.Node, shapes: Shapes) -> Labels:
+    data = (None, HEADS, "tokens", None) if len(shapes[node.inputs[0]]) == 4 else (None, "tokens", HEADS)
+    if operand(node, 3) is not None:
+        return Labels([data, (), (), (None, "tokens")], [data])
+    return Labels([data, (None, "tokens", None), (None, "tokens", None)], [data])
+
+
+register(
+    "Attention",
+    couples=True,
+    tensor_cores=True,
+    inexact_in_runtime=True,
+    perturbed=(0, 2),
+    terms=longest_axis,
+    axes=_attention_axes,
+)
+register("Attention", domain=RUNTIME_DOMAIN, tensor_cores=True, terms=longest_axis)
+register("RotaryEmbedding", indices=(3,), axes=_rotary_axes)
+register("LinearAttention", couples=True, float32_inside=True)
+register("CausalConvWithState", float32_inside=True)

@@ -1,11 +1,17 @@
-"""Operators that sum over a window. onnx.reference misplaces the windows of `ceil_mode`, and walks them one by one."""
+"""Pools, and LRN. onnx.reference misplaces the windows of `ceil_mode`, and walks them one by one."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from trtconform.reference.oracle.convolution import padding
+from trtconform.ops.families.convolution import padding
+from trtconform.ops.noise import of_average, of_selection
+from trtconform.ops.operands import terms_per_result
+from trtconform.ops.registry import register
 
 
 def average_pool(x: np.ndarray, *, count_include_pad: int = 0, **attributes: Any) -> list[np.ndarray]:
@@ -59,3 +65,35 @@ def _sums(
             tap = padded.swapaxes(0, axis)[start : start + last + 1 : step]
             x.swapaxes(0, axis)[: len(tap)] += tap
     return x
+
+
+def _global_average(x: np.ndarray) -> list[np.ndarray]:
+    return [x.mean(tuple(range(2, x.ndim)), keepdims=True)]
+
+
+def _global_max(x: np.ndarray) -> list[np.ndarray]:
+    return [x.max(tuple(range(2, x.ndim)), keepdims=True)]
+
+
+def _counts_uneven_pads(pool: ir.Node) -> bool:
+    """ONNX Runtime 1.23 miscounts them."""
+    given = pool.attributes
+    uneven = len(set(given.get_ints("pads", ()))) > 1 or given.get_string("auto_pad", "").startswith("SAME")
+    return uneven and bool(given.get_int("count_include_pad"))
+
+
+_pool = functools.partial(register, couples=True)
+_pool(
+    "AveragePool",
+    kernel=average_pool,
+    wrong_in_runtime=_counts_uneven_pads,
+    terms=lambda operands: math.prod(operands.attribute("kernel_shape")),
+    noise=of_average,
+)
+_pool("GlobalAveragePool", kernel=_global_average, terms=terms_per_result, noise=of_average)
+_pool("MaxPool", noise=of_selection)
+_pool("GlobalMaxPool", kernel=_global_max, noise=of_selection)
+_pool("LpPool", kernel=lp_pool)
+_pool("GlobalLpPool", terms=terms_per_result)
+_pool("MaxRoiPool")
+register("LRN", kernel=lrn)

@@ -3,7 +3,6 @@
 A form that is not mapped raises an error, and is then computed on the host like the operators that are not here.
 """
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,50 +15,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtconform._util import tensors
-from trtconform.reference.oracle.attention import attention
-from trtconform.reference.oracle.convolution import padding
-from trtconform.reference.oracle.overrides import EPSILON
-from trtconform.reference.oracle.torch_quantization import dequantize, quantize
+from trtconform.ops.families.attention import attention
+from trtconform.ops.families.normalization import EPSILON
+from trtconform.ops.in_torch import products
+from trtconform.ops.in_torch.quantization import dequantize, quantize
+from trtconform.ops.in_torch.transfer import FLOAT_TYPES, TYPES, integers, upload
 
-FLOAT_TYPES = {
-    ir.DataType.DOUBLE: torch.float64,
-    ir.DataType.FLOAT: torch.float32,
-    ir.DataType.FLOAT16: torch.float16,
-    ir.DataType.BFLOAT16: torch.bfloat16,
-}
 NOT_MAPPED = (NotImplementedError, TypeError, ValueError, IndexError, KeyError, RuntimeError)
 """What a form that is not mapped raises, and bad operands too. The host has the last word on both."""
 
-_TYPES = {
-    np.dtype(np.bool_): torch.bool,
-    np.dtype(np.uint8): torch.uint8,
-    np.dtype(np.int32): torch.int32,
-    np.dtype(np.int64): torch.int64,
-    **{kind.numpy(): dtype for kind, dtype in FLOAT_TYPES.items()},
-}
-_TERMS_IN_SEQUENCE = 256
-"""ONNX Runtime sums float32 products in runs of this length. The baseline's error is to be the same everywhere."""
-_SPLIT_BY_CUBLAS_BELOW = 1 << 21
-"""Results. For fewer, cuBLAS has threads to spare, and shares each sum among them."""
-_TAKE_HOST_SCALARS = frozenset({"Add", "Sub", "Mul", "Max", "Min"})
-"""Not Div: torch would multiply by the reciprocal."""
 _ALL = 1 << 30
 _FIFTH = float(np.float32(0.2))  # attributes are float32, and so are their defaults
 _HUNDREDTH = float(np.float32(0.01))
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy of `array` on a device. It does not wait for the work that is queued there."""
-    dtype = _TYPES[array.dtype]
-    if not array.size:
-        return torch.empty(array.shape, dtype=dtype, device=device)
-    if array.size == 1 and array.dtype.kind == "f":
-        return torch.full(array.shape, array.item(), dtype=dtype, device=device)
-    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    source = raw
-    if not raw.flags.writeable:  # torch warns of such an array, though it is only read
-        source = np.ctypeslib.as_array((ctypes.c_uint8 * raw.size).from_address(raw.ctypes.data))
-    return torch.from_numpy(source).to(device, non_blocking=True, copy=True).view(dtype).reshape(array.shape)
 
 
 class _Mapped(NamedTuple):
@@ -67,6 +34,10 @@ class _Mapped(NamedTuple):
     operands: int = 1
     """How many of the first inputs go to the device. The others, such as axes and sizes, go to the host."""
     floats_only: bool = True
+    host_scalars: bool = False
+    """Whether one of two operands may stay on the host, if it is a number."""
+    oldest: int = 7
+    """The opset from which on the operator means what it does here."""
 
 
 def run(operator: str, opset: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
@@ -76,125 +47,18 @@ def run(operator: str, opset: int, inputs: Sequence[Any], attributes: Mapping[st
     arguments = list(inputs)
     for index, value in enumerate(inputs):
         if index < mapped.operands and isinstance(value, np.ndarray):
-            is_scalar = operator in _TAKE_HOST_SCALARS and len(inputs) == 2 and not value.ndim
+            is_scalar = mapped.host_scalars and len(inputs) == 2 and not value.ndim
             arguments[index] = (
-                torch.scalar_tensor(value.item(), dtype=_TYPES[value.dtype]) if is_scalar else upload(value, device)
+                torch.scalar_tensor(value.item(), dtype=TYPES[value.dtype]) if is_scalar else upload(value, device)
             )
         elif index >= mapped.operands and isinstance(value, Tensor):
             arguments[index] = tensors.to_host(value)
     if mapped.floats_only and not arguments[0].is_floating_point():
         raise NotImplementedError
-    if opset < _OLDEST.get(operator, 7):
+    if opset < mapped.oldest:
         raise NotImplementedError
     results = mapped.function(*arguments, **attributes)
     return list(results) if isinstance(results, list | tuple) else [results]
-
-
-def _integers(values: Any) -> list[int]:
-    return np.ravel(values).tolist()
-
-
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    terms = a.shape[-1]
-    if a.dtype != torch.float32 or terms <= _TERMS_IN_SEQUENCE or b.ndim < 2 or b.shape[-2] != terms:
-        return a @ b
-    if a.numel() // terms * b.shape[-1] < _SPLIT_BY_CUBLAS_BELOW:
-        return a @ b
-    runs = zip(a.split(_TERMS_IN_SEQUENCE, -1), b.split(_TERMS_IN_SEQUENCE, -2), strict=True)
-    return functools.reduce(Tensor.add_, (left @ right for left, right in runs))
-
-
-def _gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1,
-    beta: float = 1,
-    transA: int = 0,
-    transB: int = 0,
-) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError
-    product = _matmul(a.T if transA else a, b.T if transB else b) * alpha
-    return product if c is None or not beta else product.add_(c, alpha=beta)
-
-
-def _einsum(*operands: Tensor, equation: str) -> Tensor:
-    return torch.einsum(equation, *operands)
-
-
-def _padded(x: Tensor, kernel: Sequence[int], fill: float, attributes: Mapping[str, Any]) -> Tensor:
-    before, after = padding(tuple(x.shape[2:]), kernel, **attributes)
-    return functional.pad(x, _integers(np.stack([before, after], 1)[::-1]), value=fill)
-
-
-def _conv(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, group: int = 1, **attributes: Any) -> Tensor:
-    """As matrix products: cuDNN may round to TF32, or take a less exact way such as Winograd's."""
-    rank = x.ndim - 2
-    kernel = weights.shape[2:]
-    if x.shape[1] != weights.shape[1] * group or len(kernel) != rank:
-        raise ValueError
-    windows = _windows(_padded(x, kernel, 0.0, attributes), kernel, attributes)
-    places = windows.shape[2 : 2 + rank]
-    windows = windows.movedim(tuple(range(2, 2 + rank)), tuple(range(-rank, 0)))
-    filters = weights.reshape(group, len(weights) // group, -1)
-    images = [_matmul(filters, image.reshape(group, filters.shape[-1], -1)) for image in windows]
-    result = torch.stack(images).reshape(len(x), len(weights), *places)
-    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
-
-
-def _windows(x: Tensor, kernel: Sequence[int], attributes: Mapping[str, Any]) -> Tensor:
-    """A view by image, channel, place and position in the kernel."""
-    strides = attributes.get("strides") or [1] * len(kernel)
-    dilations = attributes.get("dilations") or [1] * len(kernel)
-    for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
-        x = x.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    return x
-
-
-def _conv_transpose(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (1, 1),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    output_padding: Sequence[int] = (0, 0),
-    pads: Sequence[int] = (0, 0, 0, 0),
-    strides: Sequence[int] = (1, 1),
-) -> Tensor:
-    if x.ndim != 4 or auto_pad != "NOTSET":
-        raise NotImplementedError
-    filters = weights.reshape(group, len(weights) // group, -1).mT
-    columns = _matmul(filters, x.reshape(len(x), group, filters.shape[-1], -1)).flatten(1, 2)
-    kernel = tuple(weights.shape[2:])
-    sizes = (np.array(x.shape[2:]) - 1) * strides + (np.array(kernel) - 1) * dilations + 1
-    whole = functional.fold(columns, _integers(sizes), kernel, tuple(dilations), 0, tuple(strides))
-    result = functional.pad(whole, [-pads[1], output_padding[1] - pads[3], -pads[0], output_padding[0] - pads[2]])
-    return result if bias is None else result + bias[:, None, None]
-
-
-def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any) -> Tensor:
-    if ceil_mode:
-        raise NotImplementedError
-    windows = _windows(_padded(x, kernel_shape, -math.inf, attributes), kernel_shape, attributes)
-    return windows.amax(tuple(range(x.ndim, windows.ndim)))
-
-
-def _average_pool(
-    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any
-) -> Tensor:
-    if ceil_mode:
-        raise NotImplementedError
-
-    def sums(values: Tensor, fill: float) -> Tensor:
-        windows = _windows(_padded(values, kernel_shape, fill, attributes), kernel_shape, attributes)
-        return windows.sum(tuple(range(x.ndim, windows.ndim)))
-
-    return sums(x, 0.0) / sums(torch.ones_like(x[:1, :1]), count_include_pad)
 
 
 def _trailing(x: Tensor, axis: int) -> tuple[int, ...]:
@@ -244,7 +108,7 @@ def _batch_norm(
 
 def _reduction(reduce: Callable[..., Tensor]) -> _Mapped:
     def function(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        chosen = [] if axes is None else _integers(axes)
+        chosen = [] if axes is None else integers(axes)
         if not x.numel() or (noop_with_empty_axes and not chosen):
             raise NotImplementedError
         return reduce(x, chosen or list(range(x.ndim)), keepdim=bool(keepdims))
@@ -278,7 +142,7 @@ def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> T
 
 
 def _reshape(x: Tensor, shape: np.ndarray, *, allowzero: int = 0) -> Tensor:
-    return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in enumerate(_integers(shape))])
+    return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in enumerate(integers(shape))])
 
 
 def _transpose(x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
@@ -288,30 +152,30 @@ def _transpose(x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
 def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
     if axes is None:
         return x.squeeze()
-    if not len(axes) or any(x.shape[axis] != 1 for axis in _integers(axes)):
+    if not len(axes) or any(x.shape[axis] != 1 for axis in integers(axes)):
         raise ValueError
-    return x.squeeze(_integers(axes))
+    return x.squeeze(integers(axes))
 
 
 def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
     positions = range(x.ndim + np.size(axes))
-    for axis in sorted(positions[axis] for axis in _integers(axes)):
+    for axis in sorted(positions[axis] for axis in integers(axes)):
         x = x.unsqueeze(axis)
     return x
 
 
 def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     index = [slice(None)] * x.ndim
-    axes = range(len(starts)) if axes is None else _integers(axes)
-    steps = [1] * len(starts) if steps is None else _integers(steps)
-    for axis, start, end, step in zip(axes, _integers(starts), _integers(ends), steps, strict=True):
+    axes = range(len(starts)) if axes is None else integers(axes)
+    steps = [1] * len(starts) if steps is None else integers(steps)
+    for axis, start, end, step in zip(axes, integers(starts), integers(ends), steps, strict=True):
         index[axis] = slice(*slice(start, end, step).indices(x.shape[axis]))
     return x[tuple(index)]
 
 
 def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0) -> Sequence[Tensor]:
     if split is not None:
-        return x.split(_integers(split), axis)
+        return x.split(integers(split), axis)
     if not num_outputs:
         raise NotImplementedError
     return x.split(-(-x.shape[axis] // num_outputs), axis)
@@ -329,7 +193,7 @@ def _gather(x: Tensor, indices: np.ndarray, *, axis: int = 0) -> Tensor:
 def _pad(x: Tensor, pads: np.ndarray, value: np.ndarray | None = None, *, mode: str = "constant") -> Tensor:
     if mode != "constant":
         raise NotImplementedError
-    return functional.pad(x, _integers(pads.reshape(2, x.ndim).T[::-1]), value=0 if value is None else value.item())
+    return functional.pad(x, integers(pads.reshape(2, x.ndim).T[::-1]), value=0 if value is None else value.item())
 
 
 def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> _Mapped:
@@ -342,38 +206,37 @@ def _moving(function: Callable[..., Any], operands: int = 1) -> _Mapped:
 
 
 _UNARY = ("Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin")
-_OLDEST = {"Softmax": 13, "LogSoftmax": 13, "Clip": 11, "Pad": 11, "BatchNormalization": 9}
-"""The opset from which on an operator means what it does here."""
 
 OPERATORS: dict[str, _Mapped] = {
-    "MatMul": _Mapped(_matmul, 2),
-    "Gemm": _Mapped(_gemm, 3),
-    "Einsum": _Mapped(_einsum, _ALL),
-    "Conv": _Mapped(_conv, 3),
-    "ConvTranspose": _Mapped(_conv_transpose, 3),
+    "MatMul": _Mapped(products.matmul, 2),
+    "Gemm": _Mapped(products.gemm, 3),
+    "Einsum": _Mapped(products.einsum, _ALL),
+    "Conv": _Mapped(products.conv, 3),
+    "ConvTranspose": _Mapped(products.conv_transpose, 3),
     "Attention": _Mapped(functools.partial(attention, block=1 << 25), _ALL),
-    "MaxPool": _Mapped(_max_pool),
-    "AveragePool": _Mapped(_average_pool),
+    "MaxPool": _Mapped(products.max_pool),
+    "AveragePool": _Mapped(products.average_pool),
     "GlobalAveragePool": _Mapped(lambda x: x.mean(_trailing(x, 2), keepdim=True)),
     "LayerNormalization": _Mapped(_layer_norm, 3),
     "RMSNormalization": _Mapped(_rms_norm, 2),
     "GroupNormalization": _Mapped(_group_norm, 3),
     "InstanceNormalization": _Mapped(_group_norm, 3),
-    "BatchNormalization": _Mapped(_batch_norm, 5),
-    "Softmax": _Mapped(lambda x, *, axis=-1: x.softmax(axis)),
-    "LogSoftmax": _Mapped(lambda x, *, axis=-1: x.log_softmax(axis)),
+    "BatchNormalization": _Mapped(_batch_norm, 5, oldest=9),
+    "Softmax": _Mapped(lambda x, *, axis=-1: x.softmax(axis), oldest=13),
+    "LogSoftmax": _Mapped(lambda x, *, axis=-1: x.log_softmax(axis), oldest=13),
     "ReduceSum": _reduction(torch.sum),
     "ReduceMean": _reduction(torch.mean),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMin": _reduction(torch.amin),
     "ReduceL2": _reduction(lambda x, axes, keepdim: x.square().sum(axes, keepdim).sqrt()),
     **{name: _Mapped(getattr(torch, name.lower())) for name in (*_UNARY, "Sqrt", "Tanh", "IsNaN")},
-    **{name: _Mapped(getattr(torch, name.lower()), 2) for name in ("Add", "Sub", "Mul", "Div")},
+    **{name: _Mapped(getattr(torch, name.lower()), 2, host_scalars=True) for name in ("Add", "Sub", "Mul")},
+    "Div": _Mapped(torch.div, 2),  # torch would multiply by the reciprocal of a number on the host
     "Sum": _variadic(torch.add),
-    "Max": _variadic(torch.maximum),
-    "Min": _variadic(torch.minimum),
+    "Max": _variadic(torch.maximum)._replace(host_scalars=True),
+    "Min": _variadic(torch.minimum)._replace(host_scalars=True),
     "Pow": _Mapped(_pow),
-    "Clip": _Mapped(_clip, 3),
+    "Clip": _Mapped(_clip, 3, oldest=11),
     "Gelu": _Mapped(_gelu),
     "Swish": _Mapped(lambda x, *, alpha=1.0: x * torch.sigmoid(alpha * x)),
     "HardSwish": _Mapped(lambda x: x * (x / 6 + 0.5).clamp(0, 1)),
@@ -396,10 +259,10 @@ OPERATORS: dict[str, _Mapped] = {
     "Transpose": _moving(_transpose),
     "Squeeze": _moving(_squeeze),
     "Unsqueeze": _moving(_unsqueeze),
-    "Expand": _moving(lambda x, shape: x.expand(np.broadcast_shapes(x.shape, _integers(shape)))),
+    "Expand": _moving(lambda x, shape: x.expand(np.broadcast_shapes(x.shape, integers(shape)))),
     "Concat": _moving(lambda *parts, axis: torch.cat(parts, axis), _ALL),
     "Slice": _moving(_slice),
     "Split": _moving(_split),
     "Gather": _moving(_gather),
-    "Pad": _Mapped(_pad),
+    "Pad": _Mapped(_pad, oldest=11),
 }

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
+from trtconform import ops
 from trtconform._util import resources
 from trtconform.graph.runtime import newest_opset, open_session
 from trtconform.graph.types import onnx_type
-from trtconform.reference.oracle.overrides import REFERENCE_ONLY
 
 _INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
 _THREADS_FROM = 1 << 22
@@ -113,10 +113,11 @@ def _model(form: Form, types: _Types, opsets: Mapping[str, int]) -> onnx.ModelPr
 
 def _session(form: Form, types: _Types, threads: int = 1) -> Any:
     """The session, or why there is none."""
-    operator = onnx.NodeProto.FromString(form.node).op_type
+    node = onnx.NodeProto.FromString(form.node)
+    operator = node.op_type
     opsets = dict(form.opsets)
     opset = opsets.get("", newest_opset())
-    if operator in REFERENCE_ONLY and types[0] and types[0][0] == np.float64:
+    if ops.named(operator, node.domain).inexact_in_runtime and types[0] and types[0][0] == np.float64:
         return "not exact in float64"
     try:
         if opset > newest_opset() and onnx.defs.get_schema(operator, opset).since_version > newest_opset():

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from trtconform._util import tensors
-from trtconform.graph.types import numpy_type
-from trtconform.reference.oracle.quantization import grid
+from trtconform.ops.families.quantization import grid
 
 
 def quantize(
@@ -22,20 +21,20 @@ def quantize(
     saturate: int = 1,
 ) -> np.ndarray:
     """ONNX's QuantizeLinear, to a type of at most 8 bits."""
-    dtype = numpy_type(output_dtype or ir.DataType.UINT8) if zero is None else zero.dtype
+    dtype = ir.DataType(output_dtype or ir.DataType.UINT8).numpy() if zero is None else zero.dtype
     if dtype.itemsize > 1 or not saturate:
         raise NotImplementedError
-    step, shift = _grid(x, scale, zero, axis, block_size)
-    steps = x / step
+    unit, shift = _grid(x, scale, zero, axis, block_size)
+    quotient = x / unit
     if not tensors.is_float(dtype):
         limits = ml_dtypes.iinfo(dtype)
-        whole = (steps.round() + shift).clamp(limits.min, limits.max)
+        whole = (quotient.round() + shift).clamp(limits.min, limits.max)
         return tensors.to_host(whole.to(torch.int8 if limits.min else torch.uint8)).astype(dtype, copy=False)
     if not hasattr(torch, dtype.name):
         raise NotImplementedError
     narrow = getattr(torch, dtype.name)
     known = torch.finfo(narrow)
-    within = (steps + shift).clamp(known.min, known.max)
+    within = (quotient + shift).clamp(known.min, known.max)
     # torch would round float64 twice, by way of float32.
     sizes = within.abs().clamp(min=known.smallest_normal).double()
     spacing = (sizes.view(torch.int64) & 0x7FF << 52).view(torch.float64) * float(ml_dtypes.finfo(dtype).eps)
@@ -53,8 +52,8 @@ def dequantize(
 ) -> Tensor:
     """ONNX's DequantizeLinear, of values that `Device.decode` has made floats."""
     x = x.to(scale.dtype)
-    step, shift = _grid(x, scale, zero, axis, block_size)
-    return (x - shift) * step
+    unit, shift = _grid(x, scale, zero, axis, block_size)
+    return (x - shift) * unit
 
 
 def _grid(x: Tensor, scale: Tensor, zero: np.ndarray | None, axis: int, block_size: int) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,14 @@
-"""Resize, one axis after the other. onnx.reference can be a pixel off where a position is nearly whole."""
+"""Resize, one axis after the other, and the other operators that work out positions.
+
+onnx.reference can be a pixel off where a position is nearly whole.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+
+from trtconform.ops.registry import EVERY, register
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
@@ -28,8 +33,10 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-) -> list[np.ndarray]:
-    """ONNX's Resize from opset 11 on."""
+) -> list[np.ndarray] | None:
+    """ONNX's Resize from opset 11 on, of floats."""
+    if x.dtype != np.float64:
+        return None
     if mode not in ("nearest", "linear", "cubic") or nearest_mode not in _ROUNDINGS:
         raise ValueError(f"ONNX has no mode {mode!r} with the nearest_mode {nearest_mode!r}")
     axes = axes or range(x.ndim)
@@ -103,3 +110,17 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+register(
+    "Resize",
+    interpolates=True,
+    counts=True,
+    grows=True,
+    indices=(2, 3),
+    size_input=3,
+    kernel=resize,
+    kernel_opsets=EVERY[11:],
+)
+register("RoiAlign", interpolates=True, indices=(2,))
+register("GridSample DFT STFT", interpolates=True)

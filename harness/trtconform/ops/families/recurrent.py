@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import scipy
 
+from trtconform.ops.operands import longest_axis
+from trtconform.ops.registry import register
+
 _Activation = Callable[[np.ndarray], np.ndarray]
 _States = list[np.ndarray]
 """The hidden state, and of an LSTM the cell too."""
@@ -140,6 +143,11 @@ def _recurrent(
     return [sequence.transpose(2, 0, 1, 3), *states.swapaxes(1, 2)] if layout else [sequence, *states]
 
 
-rnn = functools.partial(_recurrent, _rnn_step, ["Tanh"])
-gru = functools.partial(_recurrent, _gru_step, ["Sigmoid", "Tanh"])
-lstm = functools.partial(_recurrent, _lstm_step, ["Sigmoid", "Tanh", "Tanh"])
+_layer = functools.partial(register, recurrent=True, tensor_cores=True, indices=(4,), terms=longest_axis)
+_layer("RNN", kernel=functools.partial(_recurrent, _rnn_step, ["Tanh"]))
+_layer("GRU", kernel=functools.partial(_recurrent, _gru_step, ["Sigmoid", "Tanh"]))
+_layer(
+    "LSTM",
+    kernel=functools.partial(_recurrent, _lstm_step, ["Sigmoid", "Tanh", "Tanh"]),
+    wrong_in_runtime=lambda node: "clip" in node.attributes,
+)

@@ -1,0 +1,128 @@
+"""Conv and ConvTranspose in float64, as one matrix product for each position in the kernel.
+
+onnx.reference takes minutes for a ResNet, and gets a ConvTranspose with groups wrong.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trtconform.ops.families.products import of_product, product
+from trtconform.ops.noise import Call
+from trtconform.ops.operands import Operands
+
+
+def padding(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    **_: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """What a convolution or a pool adds before and after each spatial axis."""
+    rank = len(sizes)
+    if not auto_pad.startswith("SAME"):
+        before, after = np.array(pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank).reshape(2, rank)
+        return before, after
+    step = np.array(strides or [1] * rank)
+    reach = (np.array(kernel) - 1) * (dilations or 1) + 1
+    needed = np.maximum(0, (-(-np.array(sizes) // step) - 1) * step + reach - sizes)
+    before = needed // 2 if auto_pad == "SAME_UPPER" else needed - needed // 2
+    return before, needed - before
+
+
+def conv(
+    x: np.ndarray,
+    weights: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    **_: Any,
+) -> list[np.ndarray]:
+    """ONNX's Conv, in the type of its inputs."""
+    rank = x.ndim - 2
+    sizes = np.array(x.shape[2:])
+    step, spacing = (np.array(setting or [1] * rank) for setting in (strides, dilations))
+    reach = (np.array(weights.shape[2:]) - 1) * spacing + 1
+    before, after = padding(x.shape[2:], weights.shape[2:], auto_pad, dilations, pads, strides)
+    places = (sizes + before + after - reach) // step + 1
+    if (places < 1).any() or x.shape[1] != weights.shape[1] * group:
+        raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+    filters = weights.reshape(group, len(weights) // group, *weights.shape[1:])
+    result = np.zeros((len(x), *filters.shape[:2], int(places.prod())), x.dtype)
+    for offset in np.ndindex(weights.shape[2:]):
+        starts = spacing * offset
+        window = padded[:, :, *map(slice, starts, starts + (places - 1) * step + 1, step)]
+        columns = window.reshape(len(x), group, weights.shape[1], result.shape[-1])
+        result += np.ascontiguousarray(filters[..., *offset]) @ columns
+    result = result.reshape(len(x), len(weights), *places)
+    return [result if bias is None else result + bias.reshape(-1, *[1] * rank)]
+
+
+def conv_transpose(
+    x: np.ndarray,
+    weights: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    **_: Any,
+) -> list[np.ndarray]:
+    """ONNX's ConvTranspose, in the type of its inputs."""
+    rank = x.ndim - 2
+    sizes = np.array(x.shape[2:])
+    step, spacing = (np.array(setting or [1] * rank) for setting in (strides, dilations))
+    span = (sizes - 1) * step + 1
+    whole = span + (np.array(weights.shape[2:]) - 1) * spacing + (output_padding or 0)
+    if output_shape or auto_pad.startswith("SAME"):
+        places = np.array(output_shape[-rank:]) if output_shape else np.minimum(sizes * step, whole)
+        cut = np.maximum(0, whole - places)
+        before = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+    else:
+        before, after = padding(x.shape[2:], weights.shape[2:], auto_pad, pads=pads)
+        places = whole - before - after
+    if (places < 1).any() or x.shape[1] != len(weights) or len(weights) % group:
+        raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
+    filters = weights.reshape(group, len(weights) // group, *weights.shape[1:]).swapaxes(1, 2)
+    columns = x.reshape(len(x), group, filters.shape[2], int(sizes.prod()))
+    result = np.zeros((len(x), group * weights.shape[1], *np.maximum(whole, places)), x.dtype)
+    for offset in np.ndindex(weights.shape[2:]):
+        starts = spacing * offset
+        window = result[:, :, *map(slice, starts, starts + span, step)]
+        window += (np.ascontiguousarray(filters[..., *offset]) @ columns).reshape(window.shape)
+    result = result[:, :, *map(slice, before, before + places)]
+    return [result if bias is None else result + bias.reshape(-1, *[1] * rank)]
+
+
+def _conv_noise(call: Call) -> Any:
+    """At each position of the filter, the channels are padded to whole instructions."""
+    terms = call.terms()
+    channels = call.values[1].shape[1]
+    return of_product(call, terms + terms // channels * (-channels % call.arithmetic.TERMS_PER_INSTRUCTION))
+
+
+def _conv_terms(operands: Operands) -> int:
+    return math.prod(operands.shapes[1][1:])
+
+
+def _conv_transpose_terms(operands: Operands) -> int:
+    channels, _, *kernel = operands.shapes[1]
+    return channels * math.prod(kernel)
+
+
+product("Conv", linear_layer=True, kernel=conv, terms=_conv_terms, noise=_conv_noise)
+product("ConvTranspose", kernel=conv_transpose, terms=_conv_transpose_terms)
