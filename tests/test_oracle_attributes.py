@@ -64,7 +64,7 @@ def unevenly_padded_pool(op):
 
 
 @pytest.mark.parametrize("graph", [clipped_lstm, unevenly_padded_pool])
-def test_the_rounded_run_is_right_where_onnx_runtime_is_not(graph):
+def test_the_baseline_is_right_where_onnx_runtime_is_not(graph):
     op = GraphBuilder("wrong", opset=19)
     x, expected = graph(op)
     model = load_graph(op.model({"y": expected.shape}))
