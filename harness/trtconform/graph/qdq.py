@@ -188,5 +188,5 @@ def levels(weight: np.ndarray, scale: np.ndarray, span: Range, precision: Precis
         scale = scale.reshape(-1, *[1] * (weight.ndim - 1 - span.axis))
     counts = np.clip(weight / scale, -LARGEST[precision], LARGEST[precision])
     if not tensors.is_float(STORED[precision]):
-        counts = np.rint(counts).astype(np.int8)
+        counts = np.rint(counts).astype(np.int32)
     return np.ascontiguousarray(counts).astype(STORED[precision])
