@@ -54,7 +54,7 @@ test-lowest: .venv/installed-$(EXTRAS),dev
 	$(BIN)/uv pip install --quiet --python $(LOWEST) hypothesis
 	$(LOWEST)/bin/pytest --quiet --backend=cpu --precision=bf16 --ranks=1,2 --benchmark-max-time=0.01 -k swiglu --report-dir=$(LOWEST)/reports
 	$(LOWEST)/bin/pytest --quiet --report-dir=$(LOWEST)/reports tests/test_input_files.py tests/test_summary.py tests/test_gate.py::test_the_gate \
-		tests/test_oracle_attributes.py::test_the_baseline_is_right_where_onnx_runtime_is_not
+		tests/test_oracle_attributes.py::test_the_rounded_run_is_right_where_onnx_runtime_is_not
 
 lint: .venv/installed-$(EXTRAS),dev
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ class Changed:
 
 
 def with_changes(graph, changes):
-    """A `StepGraph` in which the result of each of some nodes goes through its function."""
+    """A `KernelGraph` in which the result of each of some nodes goes through its function."""
     changed = copy.copy(graph)
     changed.operators = graph.operators | {node: Changed(graph.operators[node], own) for node, own in changes.items()}
     return changed

@@ -5,7 +5,6 @@ must pass, and then with faults. The records go into a file, a line for each eng
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import pickle
@@ -20,14 +19,14 @@ from benchmarks import layer_faults
 from trtconform import Case, Precision, Sample, judge, retype
 from trtconform.backends import choice
 from trtconform.errors import TrtconformError
+from trtconform.execute.building import build_plan, load_engine
 from trtconform.model.arithmetic import TENSOR_CORES
-from trtconform.model.result import CaseResult
+from trtconform.prepare.build import prepare_build
 from trtconform.processes.world import World
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_trace
 from trtconform.reference.oracle import devices
 from trtconform.runner import worker
-from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.run import Runner
 
 HELD_OUT = {"gemma3", "starcoder2", "stablelm", "cohere", "granite", "codegen", "xglm", "electra", "convbert"}
@@ -43,9 +42,11 @@ PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
 def traced(case, precision, backend, path):
     """A run of the case's debug engine. It is kept in `path`, so that scoring it again needs no GPU."""
     if not path.exists():
-        builder = EngineBuilder(worker.opened(choice.resolve(backend)), precision, World(), CaseResult())
-        with contextlib.closing(builder):
-            path.write_bytes(pickle.dumps(builder.watched(case).trace(case.samples[0].inputs)))
+        runs_on = worker.opened(choice.resolve(backend))
+        runs_on.enter(World())
+        built = build_plan(runs_on, prepare_build(case, precision, World()).for_debugging, World())
+        with load_engine(runs_on, built, World())[0] as engine:
+            path.write_bytes(pickle.dumps(engine.trace(case.samples[0].inputs)))
     return pickle.loads(path.read_bytes())
 
 
@@ -64,7 +65,7 @@ def score(path, precision, options):
     if options.only_trace:
         return {}
 
-    graph = StepGraph(retype(case.graph, precision).graph, precision, TENSOR_CORES)
+    graph = KernelGraph(retype(case.graph, precision).graph, precision, TENSOR_CORES)
     begun = time.monotonic()
     trials = layer_faults.Trials(graph, inputs, trace, devices.choose(graph.model, inputs))
     correct = trials.correct

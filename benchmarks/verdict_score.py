@@ -27,7 +27,7 @@ TORCH_RTOL = {"fp32": 1.3e-6, "tf32": 1.3e-6, "fp16": 1e-3, "bf16": 1.6e-2}
 def rules(trial, output):
     actual = output.astype(np.float64)
     oracle = trial.expectation.outputs["output"].values
-    baseline_error = np.abs(trial.honest["node by node"].astype(np.float64) - oracle).max()
+    baseline_error = np.abs(trial.correct["node by node"].astype(np.float64) - oracle).max()
     return {
         "trtconform": trial.judge(output).passed,
         "Polygraphy's default": polygraphy_passes(actual, oracle),
@@ -64,24 +64,24 @@ def main(precision, groups):
     print(precision, headline(describe(backend.name)))
     for title, subjects in groups.items():
         alarms, caught, missed, hidden = Counter(), Counter(), Counter(), Counter()
-        honest = faults = 0
+        correct = faults = 0
         tightest = (1.0, "")
         for trial in trials(subjects, precision, backend):
             name = trial.victim.case.name
-            honest += len(trial.honest)
+            correct += len(trial.correct)
             faults += len(trial.faults)
-            for output in trial.honest.values():
+            for output in trial.correct.values():
                 alarms.update({rule: int(not passed) for rule, passed in rules(trial, output).items()})
             for output in trial.faults.values():
                 caught.update({rule: int(not passed) for rule, passed in rules(trial, output).items()})
             missed.update(f"{fault} ({name})" for fault in trial.missed())
             hidden.update(list(trial.below_noise))
-            tightest = min(tightest, (trial.judge(trial.honest["the engine"]).headroom, name))
+            tightest = min(tightest, (trial.judge(trial.correct["the engine"]).headroom, name))
             for fault, (edit, _) in SIZED.items():
                 smallest[fault].append(smallest_caught(trial, edit))
-        print(f"\n{title}: {len(subjects)} graphs, {honest} honest outputs, {faults} faults above the noise")
+        print(f"\n{title}: {len(subjects)} graphs, {correct} correct outputs, {faults} faults above the noise")
         for rule in caught:
-            print(f"  {rule:34} caught {caught[rule] / faults:6.1%}   false alarms {alarms[rule] / honest:6.1%}")
+            print(f"  {rule:34} caught {caught[rule] / faults:6.1%}   false alarms {alarms[rule] / correct:6.1%}")
         print(f"  the engine's least headroom: {tightest[0]:.0%} ({tightest[1]})")
         print(f"  missed: {dict(missed)}\n  below the noise: {dict(hidden)}")
     print("\nsmallest size caught, median over all graphs and seeds")

@@ -1,4 +1,4 @@
-"""An honest plugin, and for each rule of the contract one that breaks only that rule."""
+"""A correct plugin, and for each rule of the contract one that breaks only that rule."""
 
 import contextlib
 import ctypes
@@ -31,7 +31,7 @@ def view(address, dtype, count):
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda").view(dtype)
 
 
-class Honest(PythonPlugin):
+class Correct(PythonPlugin):
     """x * factor, plus the number of the channel, by way of a float32 workspace."""
 
     identity = Identity("Ramp")
@@ -68,12 +68,12 @@ class Honest(PythonPlugin):
         y.copy_(scratch + self.ramp)
 
 
-class HonestInPlace(Honest):
+class CorrectInPlace(Correct):
     def get_aliased_input(self, output):
         return 0
 
 
-class HonestLikeTheSamples(Honest):
+class CorrectLikeTheSamples(Correct):
     """NVIDIA's samples serialize temporaries, take memory from the context, and wait for their stream."""
 
     def get_fields_to_serialize(self):
@@ -90,12 +90,12 @@ class HonestLikeTheSamples(Honest):
         super().work(x, y, view(self.own, torch.float32, len(x)))
 
 
-class ForgetsAField(Honest):
+class ForgetsAField(Correct):
     def get_fields_to_serialize(self):
         return trt.PluginFieldCollection([])
 
 
-class SerializesAHandle(Honest):
+class SerializesAHandle(Correct):
     table: ClassVar = {}
 
     def __init__(self, **fields):
@@ -106,7 +106,7 @@ class SerializesAHandle(Honest):
         return trt.PluginFieldCollection([trt.PluginField("handle", self.handle, trt.PluginFieldType.INT32)])
 
 
-class ClonesWithoutFields(Honest):
+class ClonesWithoutFields(Correct):
     def clone(self):
         return type(self)()
 
@@ -114,7 +114,7 @@ class ClonesWithoutFields(Honest):
         return super().clone()
 
 
-class SharesItsShape(Honest):
+class SharesItsShape(Correct):
     def __init__(self, **fields):
         super().__init__(**fields)
         self.state = {}
@@ -127,28 +127,28 @@ class SharesItsShape(Honest):
     shape = property(lambda self: self.state["shape"], lambda self, shape: self.state.update(shape=shape))
 
 
-class DeclaresSquareImages(Honest):
+class DeclaresSquareImages(Correct):
     def get_output_shapes(self, inputs, shape_inputs, builder):
         batch, channels, height, _ = inputs[0]
         return [trt.DimsExprs([batch, channels, height, height])]
 
 
-class KeepsItsFirstShape(Honest):
+class KeepsItsFirstShape(Correct):
     def on_shape_change(self, inputs, outputs):
         self.shape = getattr(self, "shape", tuple(inputs[0].dims))
 
 
-class DeclaresFloat(Honest):
+class DeclaresFloat(Correct):
     def get_output_data_types(self, types):
         return [trt.DataType.FLOAT]
 
 
-class AcceptsAnyFormat(Honest):
+class AcceptsAnyFormat(Correct):
     def supports_format_combination(self, position, tensors, inputs):
         return True
 
 
-class HasAWrongTactic(Honest):
+class HasAWrongTactic(Correct):
     def get_valid_tactics(self):
         return [1, 2]
 
@@ -159,12 +159,12 @@ class HasAWrongTactic(Honest):
         super().work(x * (1.05 if self.tactic == 2 else 1), y, scratch)
 
 
-class UsesTheDefaultStream(Honest):
+class UsesTheDefaultStream(Correct):
     def stream(self, given):
         return torch.cuda.stream(torch.cuda.default_stream())
 
 
-class ClearsOnAnotherStream(Honest):
+class ClearsOnAnotherStream(Correct):
     def work(self, x, y, scratch):
         with torch.cuda.stream(torch.cuda.Stream()):
             scratch.zero_()
@@ -173,41 +173,41 @@ class ClearsOnAnotherStream(Honest):
         y.copy_(scratch + self.ramp)
 
 
-class SkipsTheLastElement(Honest):
+class SkipsTheLastElement(Correct):
     def work(self, x, y, scratch):
         y[:-1] = (x.float() * self.fields["factor"] + self.ramp)[:-1]
 
 
-class WritesPastItsOutput(Honest):
+class WritesPastItsOutput(Correct):
     def work(self, x, y, scratch):
         super().work(x, y, scratch)
         view(self.addresses[1], y.dtype, len(y) + 1)[-1:].zero_()
 
 
-class AsksForTooLittleWorkspace(Honest):
+class AsksForTooLittleWorkspace(Correct):
     def get_workspace_size(self, inputs, outputs):
         return 4 * int(np.prod(inputs[0].opt))
 
 
-class ScalesItsInput(Honest):
+class ScalesItsInput(Correct):
     def work(self, x, y, scratch):
         super().work(x, y, scratch)
         x.copy_(scratch)
 
 
-class OverwritesItsAlias(HonestInPlace):
+class OverwritesItsAlias(CorrectInPlace):
     def work(self, x, y, scratch):
         y.copy_(self.ramp)
         y.copy_(y.float() + x.float() * self.fields["factor"])
 
 
-class AddsToItsWorkspace(Honest):
+class AddsToItsWorkspace(Correct):
     def work(self, x, y, scratch):
         scratch += x.float() * self.fields["factor"]
         y.copy_(scratch + self.ramp)
 
 
-class KeepsEveryBuffer(Honest):
+class KeepsEveryBuffer(Correct):
     kept: ClassVar = []
 
     def on_shape_change(self, inputs, outputs):
@@ -215,20 +215,20 @@ class KeepsEveryBuffer(Honest):
         self.kept.append(torch.empty(1024, device=DEVICE))
 
 
-class NeverFreesDeviceMemory(Honest):
+class NeverFreesDeviceMemory(Correct):
     def on_shape_change(self, inputs, outputs):
         super().on_shape_change(inputs, outputs)
         ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1 << 18))
 
 
-class WritesToNowhere(Honest):
+class WritesToNowhere(Correct):
     def work(self, x, y, scratch):
         from fixtures.plugins.scatter.kernel import scatter_add
 
         scatter_add(5 * [1 << 20], "FLOAT", 1, 0, 1, torch.cuda.current_stream().cuda_stream)
 
 
-class KeepsItsFirstInput(Honest):
+class KeepsItsFirstInput(Correct):
     def on_shape_change(self, inputs, outputs):
         super().on_shape_change(inputs, outputs)
         self.scaled = None
@@ -239,7 +239,7 @@ class KeepsItsFirstInput(Honest):
         y.copy_(self.scaled + self.ramp)
 
 
-class KeepsItsFirstAddresses(Honest):
+class KeepsItsFirstAddresses(Correct):
     def on_shape_change(self, inputs, outputs):
         super().on_shape_change(inputs, outputs)
         self.views = None
@@ -249,7 +249,7 @@ class KeepsItsFirstAddresses(Honest):
         super().work(*self.views)
 
 
-class RemembersEachShapeForGood(Honest):
+class RemembersEachShapeForGood(Correct):
     known: ClassVar = {}
 
     def work(self, x, y, scratch):
@@ -258,7 +258,7 @@ class RemembersEachShapeForGood(Honest):
         super().work(self.known[self.shape], y, scratch)
 
 
-class SharesItsScratch(Honest):
+class SharesItsScratch(Correct):
     """All instances have one buffer, which nothing but two contexts at once can show."""
 
     shared = None
@@ -275,7 +275,7 @@ class SharesItsScratch(Honest):
         super().work(x, y, self.shared[: len(x)])
 
 
-class SwapsItsSumsOnTheHost(Honest):
+class SwapsItsSumsOnTheHost(Correct):
     """It adds into one buffer and clears the other for the next call. A replay always takes the same one."""
 
     def on_shape_change(self, inputs, outputs):
@@ -291,7 +291,7 @@ class SwapsItsSumsOnTheHost(Honest):
         y.copy_(self.sums[0] + self.ramp)
 
 
-class Rows(Honest):
+class Rows(Correct):
     """The rows of x that an int64 input names."""
 
     def get_output_data_types(self, types):
@@ -317,7 +317,7 @@ class ReadsItsIndicesEarly(Rows):
         return on_host.to(DEVICE)
 
 
-class Positives(Honest):
+class Positives(Correct):
     """The positive ones among the first n elements, and their count. n is a shape input."""
 
     outputs = 2
@@ -354,7 +354,7 @@ class BoundsItsSizeTooLow(Positives):
         return builder.constant(1)
 
 
-class HonestV2(trt.IPluginV2DynamicExt):
+class CorrectV2(trt.IPluginV2DynamicExt):
     identity = Identity("Ramp")
 
     def __init__(self, factor):
@@ -384,10 +384,10 @@ class HonestV2(trt.IPluginV2DynamicExt):
     def clone(self):
         return type(self)(**self.fields)
 
-    enqueue, stream, work = Honest.enqueue, Honest.stream, Honest.work
+    enqueue, stream, work = Correct.enqueue, Correct.stream, Correct.work
 
 
-class SerializesOneDigitV2(HonestV2):
+class SerializesOneDigitV2(CorrectV2):
     def get_serialization_size(self):
         return 1
 
@@ -405,29 +405,29 @@ class CreatorV2(trt.IPluginCreator):
         return self.makes(float(data))
 
 
-class Raises(Honest):
+class Raises(Correct):
     def work(self, x, y, scratch):
         raise ValueError("no kernel for this")
 
 
-class Crashes(Honest):
+class Crashes(Correct):
     def work(self, x, y, scratch):
         os.kill(os.getpid(), signal.SIGSEGV)
 
 
-class CrashesWhenConfigured(Honest):
+class CrashesWhenConfigured(Correct):
     def configure_plugin(self, inputs, outputs):
         os.abort()
 
 
-class Hangs(Honest):
+class Hangs(Correct):
     def work(self, x, y, scratch):
         time.sleep(1000)
 
 
 @functools.cache
 def __getattr__(name):
-    """``CreatorOfHonest`` makes the plugin Ramp; ``NamedCreatorOfHonest`` makes it under its class's name."""
+    """``CreatorOfCorrect`` makes the plugin Ramp; ``NamedCreatorOfCorrect`` makes it under its class's name."""
     prefix, _, plugin = name.partition("CreatorOf")
     if prefix not in ("", "Named") or plugin not in globals():
         raise AttributeError(name)

@@ -8,7 +8,7 @@ import zoo
 from trtconform import Case, Cause, GraphBuilder, Precision, Sample, retype, seeded
 from trtconform.cli.main import main
 from trtconform.errors import GoldenStale, InputError
-from trtconform.reference.against import SourceSteps
+from trtconform.reference.against import SourceTensors
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.reference.source_model import original_of
@@ -103,7 +103,7 @@ def test_a_converters_floor_for_tiny_weights_is_no_fault():
         return op.model({"y": [16, 32]})
 
     case = Case("model", scaled(1e-6), against=scaled(1e-9))
-    assert SourceSteps(case, original_of(case), Precision.FP16).judge(SAMPLES[0].inputs).passed
+    assert SourceTensors(case, original_of(case), Precision.FP16).judge(SAMPLES[0].inputs).passed
 
 
 def test_a_golden_is_stale_when_the_source_changes(tmp_path):

@@ -56,9 +56,9 @@ def check(name, samples=SAMPLES, fields=None, reference=ramp, **options):
 
 @pytest.mark.parametrize(
     ("name", "unchecked"),
-    [("HonestInPlace", set()), ("HonestLikeTheSamples", {Rule.CUDA_GRAPH}), ("HonestV2", {Rule.ALIASING})],
+    [("CorrectInPlace", set()), ("CorrectLikeTheSamples", {Rule.CUDA_GRAPH}), ("CorrectV2", {Rule.ALIASING})],
 )
-def test_an_honest_plugin_keeps_every_rule(kept_workers, name, unchecked):
+def test_an_correct_plugin_keeps_every_rule(kept_workers, name, unchecked):
     report = check(name)
     assert report.passed
     assert 0 < report.headroom < 1
@@ -138,18 +138,18 @@ def test_shape_inputs_and_sizes_that_depend_on_the_data(kept_workers, name, brok
 
 
 def test_one_shape_is_not_enough_for_some_rules(kept_workers):
-    assert {Rule.SHAPES, Rule.LEAKS} < set(check("HonestInPlace", SAMPLES[:1]).not_checked)
+    assert {Rule.SHAPES, Rule.LEAKS} < set(check("CorrectInPlace", SAMPLES[:1]).not_checked)
 
 
 def test_bad_requests_are_refused(kept_workers):
     with pytest.raises(InputError, match="names no field 'typo'"):
-        check("Honest", fields={"factor": 2.0, "typo": 1})
+        check("Correct", fields={"factor": 2.0, "typo": 1})
     with pytest.raises(InputError, match="at least one sample"):
-        check("Honest", [])
+        check("Correct", [])
     with pytest.raises(InputError, match="no Plugin with a reference"):
         check_plugin(Plugin("Ramp"), SAMPLES, device=DEVICE)
-    with pytest.raises(InputError, match=r"reference of Honest version 1 raised TypeError.*factor"):
-        check("Honest", fields={"other": 1})
+    with pytest.raises(InputError, match=r"reference of Correct version 1 raised TypeError.*factor"):
+        check("Correct", fields={"other": 1})
 
 
 def test_a_crash_breaks_the_rule_of_its_step(kept_workers, two_executors):

@@ -21,10 +21,10 @@ from trtconform.graph.weights import Converted
 from trtconform.ops.blocks import shape_in_blocks
 from trtconform.ops.families.attention import attention
 from trtconform.ops.operands import Operands
-from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.kernels import Kernel
+from trtconform.reference.rounding import RoundedRun
 
 PLACES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 UNARY = """Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sin Sqrt Tanh IsNaN Swish HardSwish
@@ -246,14 +246,14 @@ def test_an_einsum_that_mixes_rows_is_not_split(equation):
 def test_neither_the_oracle_nor_the_rounded_run_holds_the_scores(style):
     model, inputs = spelled_out(style, 400)
     oracle = Oracle(model)
-    rounded = Baseline(retype(model, "bf16").graph, Precision.BF16)
+    rounded = RoundedRun(retype(model, "bf16").graph, Precision.BF16)
     tracemalloc.start()
     evaluation = oracle.evaluate(inputs, device=with_block(devices.HOST, 20_000))
     runs = rounded.runs(inputs, evaluation)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 6 * 400 * 400 * 4
-    np.testing.assert_allclose(tensors.wide(runs.baseline["y"]), evaluation.values["y"], atol=0.1)
+    np.testing.assert_allclose(tensors.wide(runs.rounded["y"]), evaluation.values["y"], atol=0.1)
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -268,9 +268,9 @@ def test_the_rounded_run_has_the_same_noise_in_torch(precision, place):
     errors = []
     for device in (devices.HOST, devices.in_torch(place)):
         evaluation = Oracle(model).evaluate(inputs, device=device)
-        runs = Baseline(retype(model, precision).graph, precision).runs(inputs, evaluation)
+        runs = RoundedRun(retype(model, precision).graph, precision).runs(inputs, evaluation)
         assert runs.device is device
-        outputs = [tensors.wide(run["y"]) for run in (runs.baseline, *runs.repeats, *runs.truncated)]
+        outputs = [tensors.wide(run["y"]) for run in (runs.rounded, *runs.repeats, *runs.truncated)]
         errors.append([np.std(output / evaluation.values["y"]) for output in outputs])
     np.testing.assert_allclose(*errors, rtol=0.5 if precision == Precision.FP32 else 0.15)
 
@@ -286,7 +286,7 @@ def test_a_weight_is_rounded_on_the_device_as_on_the_host(half, place):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_large_output_is_judged_alike_with_its_runs_left_on_the_device(place, monkeypatch):
-    monkeypatch.setattr("trtconform.reference.baseline._MEASURED_ON_THE_DEVICE_FROM", 256)
+    monkeypatch.setattr("trtconform.reference.rounding._MEASURED_ON_THE_DEVICE_FROM", 256)
     monkeypatch.setattr(devices, "choose", lambda *_: devices.in_torch(place))
     model, inputs = spelled_out("causal", 20)
     outputs = open_engine(retype(model, "fp16").graph, Precision.FP16).run(inputs)

@@ -19,7 +19,7 @@ import trtconform
 from trtconform import Case, CaseResult, GraphBuilder, Precision, Sample, Status, Tolerance, retype, seeded
 from trtconform._util.cache import Cache
 from trtconform.backends import choice
-from trtconform.backends.base import BuildOptions, KernelTrace, Trace
+from trtconform.backends.base import BuildOptions
 from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.cli.main import main
 from trtconform.compare.verdict import OutputVerdict, Verdict
@@ -29,9 +29,10 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.signature import Signature
 from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
+from trtconform.model.recording import KernelTrace, Trace
 from trtconform.processes.world import World
 from trtconform.reference.kernels.arrangements import layouts, samples_of
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_named, judge_trace
 from trtconform.reporting.results import make_entry
 from trtconform.runner.worker import run_here
@@ -43,16 +44,16 @@ INPUTS = TRANSFORMER.samples[0].inputs
 
 
 def on_cpu(model, inputs, precision):
-    """An honest run, with every node's result."""
+    """A correct run, with every node's result."""
     precision = Precision.parse(precision)
     typed = retype(model, precision).graph
     backend = CpuBackend()
-    plan = backend.compile(typed, BuildOptions(precision, watched=True))
+    plan = backend.compile(typed, BuildOptions(precision, debug=True))
     return backend.load(plan, Signature.of(typed), precision, World()).trace(inputs)
 
 
 def steps_of(model, precision):
-    return StepGraph(retype(model, precision).graph, Precision.parse(precision), TENSOR_CORES)
+    return KernelGraph(retype(model, precision).graph, Precision.parse(precision), TENSOR_CORES)
 
 
 def with_weights(model, node_name, change):
@@ -66,9 +67,9 @@ FAULTS = {"scaled": lambda weights: weights * 1.05, "rolled": lambda weights: np
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
-def test_honest_layers_pass_and_a_wrong_node_is_named(precision):
-    honest = on_cpu(TRANSFORMER.graph, INPUTS, precision)
-    verdict = trtconform.judge(TRANSFORMER.graph, INPUTS, honest.outputs, precision, layers=honest.named)
+def test_correct_layers_pass_and_a_wrong_node_is_named(precision):
+    correct = on_cpu(TRANSFORMER.graph, INPUTS, precision)
+    verdict = trtconform.judge(TRANSFORMER.graph, INPUTS, correct.outputs, precision, layers=correct.named)
     assert verdict.passed, str(verdict)
     assert verdict.layers.share == 1
 
@@ -113,7 +114,7 @@ def test_a_long_sum_inside_an_if_is_allowed_its_roundings():
     op("If", op.input("flag", [], bool), then_branch=branch, else_branch=branch, name="y")
     inputs = {"x": seeded.normal("x", (1, 1, 16500)), "taps": taps, "flag": np.array(True)}
     in_sequence = (np.lib.stride_tricks.sliding_window_view(inputs["x"], 16000, 2) * taps).cumsum(-1)[..., -1]
-    graph = StepGraph(load_graph(op.model({"y": [1, 1, 501]})), Precision.FP32, Arithmetic.ieee())
+    graph = KernelGraph(load_graph(op.model({"y": [1, 1, 501]})), Precision.FP32, Arithmetic.ieee())
     assert not judge_named(graph, inputs, {"y": in_sequence}).first_wrong
     assert judge_named(graph, inputs, {"y": in_sequence + np.float32(0.02)}).first_wrong
 
@@ -124,19 +125,19 @@ def test_half_precision_inside_an_fp32_engine_is_a_wrong_step():
 
 
 def test_a_step_that_spans_the_graph_does_not_count_as_judged():
-    honest = on_cpu(TRANSFORMER.graph, INPUTS, "fp16")
-    layers = trtconform.judge(TRANSFORMER.graph, INPUTS, honest.outputs, "fp16", layers={}).layers
+    correct = on_cpu(TRANSFORMER.graph, INPUTS, "fp16")
+    layers = trtconform.judge(TRANSFORMER.graph, INPUTS, correct.outputs, "fp16", layers={}).layers
     assert layers.passed
     assert layers.share == 0
     assert not layers.vouches
 
 
 def test_layers_that_are_not_the_graphs_are_refused_or_wrong():
-    honest = on_cpu(TRANSFORMER.graph, INPUTS, "fp16")
+    correct = on_cpu(TRANSFORMER.graph, INPUTS, "fp16")
     graph = steps_of(TRANSFORMER.graph, "fp16")
     with pytest.raises(InputError, match="has no tensor 'q7'"):
-        judge_named(graph, INPUTS, {"q7": honest.named["q0"]})
-    assert "has shape (16, 64)" in judge_named(graph, INPUTS, {"q0": honest.named["q0"][0]}).first_wrong.problem
+        judge_named(graph, INPUTS, {"q7": correct.named["q0"]})
+    assert "has shape (16, 64)" in judge_named(graph, INPUTS, {"q0": correct.named["q0"][0]}).first_wrong.problem
 
 
 def test_a_mask_widens_no_budget_but_its_own():
@@ -242,7 +243,7 @@ def chain():
 
 
 def as_kernels(run, **changes):
-    """A kernel for each node of an honest run, with nameless tensors of which some are changed."""
+    """A kernel for each node of a correct run, with nameless tensors of which some are changed."""
     changed = {name: changes.get(name, np.asarray)(values) for name, values in run.named.items() if name != "y"}
     kernels = [KernelTrace(f"kernel of {name}", [name], {f"_{name}": values}) for name, values in changed.items()]
     return Trace(run.outputs, [*kernels, KernelTrace("kernel of y", ["y"], {"y": run.outputs["y"]})])
@@ -426,8 +427,8 @@ def test_the_gate_fails_a_test_that_is_no_longer_watched_and_none_that_newly_is(
 @pytest.mark.builder
 def test_tensorrt_builds_a_watched_plan_that_names_the_nodes():
     builder = choice.open_builder()
-    assert builder.why_not_watched(TRANSFORMER.graph) is None
-    plain, watched = (builder.compile(TRANSFORMER.graph, BuildOptions(Precision.FP32, watched=on)) for on in (0, 1))
+    assert builder.why_no_debug_engine(TRANSFORMER.graph) is None
+    plain, watched = (builder.compile(TRANSFORMER.graph, BuildOptions(Precision.FP32, debug=on)) for on in (0, 1))
     assert b"[ONNX Layer: softmax1]" in bytes(watched.data)
     assert watched.origin == "built"
     assert bytes(watched.data) != bytes(plain.data)
@@ -436,7 +437,7 @@ def test_tensorrt_builds_a_watched_plan_that_names_the_nodes():
 @pytest.mark.builder
 def test_a_plan_that_is_built_apart_is_cached_as_any_other(tmp_path):
     builder = choice.open_builder(Cache(tmp_path))
-    options = BuildOptions(Precision.FP32, watched=True)
+    options = BuildOptions(Precision.FP32, debug=True)
     apart = builder.compile(TRANSFORMER.graph, dataclasses.replace(options, apart=True))
     assert apart.origin == "built"
     assert b"[ONNX Layer: softmax1]" in bytes(apart.data)

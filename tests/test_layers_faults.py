@@ -8,9 +8,9 @@ import zoo
 from test_layers import as_kernels, on_cpu, steps_of, with_weights
 
 from trtconform import GraphBuilder, seeded
-from trtconform.backends.base import KernelTrace, Trace
 from trtconform.graph.loading import load_graph
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict, of_ranks
+from trtconform.model.recording import KernelTrace, Trace
 from trtconform.parallel.collectives import OP_TYPE
 from trtconform.reference.kernels import blocks
 from trtconform.reference.kernels.exchanges import between_exchanges, with_exchanges
@@ -146,4 +146,4 @@ def test_the_ranks_vouch_only_together():
     wrong = LayersVerdict((StepVerdict("y", ("y",), ("Add",), "wrong", 3.0, 1e-2, 3e-3),), 1.0)
     assert of_ranks([right, right]).vouches
     assert not of_ranks([right, LayersVerdict(note="too large")]).vouches
-    assert "the steps of rank 1" in str(of_ranks([right, wrong]))
+    assert "the kernels of rank 1" in str(of_ranks([right, wrong]))

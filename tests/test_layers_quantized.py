@@ -9,8 +9,8 @@ from recorded import debug_engine
 from test_layers import on_cpu, steps_of
 
 from trtconform import Case, GraphBuilder, Precision, Sample, seeded
+from trtconform.ops.families.quantization import quantize
 from trtconform.reference.kernels.judging import judge_named, judge_trace
-from trtconform.reference.oracle.quantization import quantize
 
 INPUTS = {"x": seeded.normal("x", (64, 64))}
 TYPES = {"int8": (np.int8, 2**-5), "fp8": (ml_dtypes.float8_e4m3fn, 2**-7)}

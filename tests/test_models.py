@@ -21,11 +21,11 @@ from trtconform.errors import InputError, Mismatch
 from trtconform.graph.loading import load_graph
 from trtconform.model.record import Record
 from trtconform.model.settings import BuilderSettings
+from trtconform.ops.families.convolution import conv
 from trtconform.parallel.collectives import OPERATIONS, REDUCING, ROOTED, Collective
 from trtconform.parallel.unrolling import on_rank, unroll
 from trtconform.prepare.conversion import converted
 from trtconform.processes.world import World
-from trtconform.reference.oracle.convolution import conv
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.golden import Judge
 from trtconform.sources import arrays

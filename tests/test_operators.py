@@ -35,7 +35,7 @@ def judge(test, precision, constants, outputs):
     )
 
 
-def honest(test, precision):
+def correct(test, precision):
     case = forms.as_case(test, precision)
     return open_engine(retype(case.model, precision).model, precision).run(case.samples[0].inputs)
 
@@ -67,7 +67,7 @@ def test_what_onnx_expects_passes_and_anything_else_does_not(named):
 @pytest.mark.parametrize("precision", [FP16, BF16])
 @pytest.mark.parametrize("name", ["floor", "matmul_3d", "cumsum_2d_axis_0", "softmax_axis_1", "max_float16"])
 def test_a_retyped_test_is_held_to_the_budget(named, name, precision):
-    ((output, values),) = (outputs := honest(named[name], precision)).items()
+    ((output, values),) = (outputs := correct(named[name], precision)).items()
     assert values.dtype == precision.dtype and judge(named[name], precision, (), outputs).status == Status.PASSED
     scaled = tensors.convert(tensors.wide(values) * 1.05, precision.dtype)
     assert judge(named[name], precision, (), {output: scaled}).status == Status.WRONG_VALUES
@@ -75,7 +75,7 @@ def test_a_retyped_test_is_held_to_the_budget(named, name, precision):
 
 def test_an_own_half_type_may_be_a_rounding_away_from_onnx(named):
     test = named["attention_4d_causal_bf16_expanded"]
-    outputs = honest(test, FP32)
+    outputs = correct(test, FP32)
     assert outputs["Y"].dtype == ml_dtypes.bfloat16 and judge(test, FP32, (), outputs).status == Status.PASSED
 
 
@@ -88,7 +88,7 @@ def test_an_operator_that_onnx_runtime_lacks_is_still_judged(named):
 def test_what_cannot_be_judged_never_passes(named):
     assert judge(named["bernoulli"], FP32, (), named["bernoulli"].data()[1]).status == Status.NOT_JUDGED
     test = named["reduce_prod_default_axes_keepdims_example"]
-    assert "overflows" in judge(test, FP16, (), honest(test, FP16)).message
+    assert "overflows" in judge(test, FP16, (), correct(test, FP16)).message
     assert judge(named["abs"], FP16, (), named["abs"].data()[1]).status == Status.UNSUPPORTED
 
 

@@ -8,8 +8,8 @@ from onnx import helper
 from trtconform import GraphBuilder, Precision
 from trtconform.graph.loading import load_graph
 from trtconform.graph.runtime import open_session
-from trtconform.reference.baseline import Baseline
 from trtconform.reference.oracle.evaluate import evaluate
+from trtconform.reference.rounding import RoundedRun
 
 DRAWS = 40
 
@@ -64,10 +64,10 @@ def unevenly_padded_pool(op):
 
 
 @pytest.mark.parametrize("graph", [clipped_lstm, unevenly_padded_pool])
-def test_the_baseline_is_right_where_onnx_runtime_is_not(graph):
+def test_the_rounded_run_is_right_where_onnx_runtime_is_not(graph):
     op = GraphBuilder("wrong", opset=19)
     x, expected = graph(op)
     model = load_graph(op.model({"y": expected.shape}))
     exact = evaluate(model, {"x": x})
     np.testing.assert_allclose(exact.values["y"], expected, 1e-12)
-    np.testing.assert_allclose(Baseline(model, Precision.FP32).runs({"x": x}, exact).baseline["y"], expected, 1e-6)
+    np.testing.assert_allclose(RoundedRun(model, Precision.FP32).runs({"x": x}, exact).rounded["y"], expected, 1e-6)

@@ -91,7 +91,7 @@ def build(case):
 
 
 def test_attributes_become_the_fields_that_tensorrts_parser_makes():
-    from rule_breakers import Honest
+    from rule_breakers import Correct
 
     from trtconform.backends.tensorrt.compat import trt
     from trtconform.backends.tensorrt.plugins.creator import Creator
@@ -103,7 +103,7 @@ def test_attributes_become_the_fields_that_tensorrts_parser_makes():
         trt.IPluginCreatorV3One,
         "Ramp",
         values,
-        lambda self, name, fields, phase: seen.append(fields and from_tensorrt(fields)) or Honest(),
+        lambda self, name, fields, phase: seen.append(fields and from_tensorrt(fields)) or Correct(),
     )
     case = one_node(Plugin("Ramp", creator=make), **values, unnamed=1)
     build(case)

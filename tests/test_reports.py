@@ -70,8 +70,8 @@ def test_a_real_failure_shows_its_shard_and_the_command_that_reruns_it(project, 
     def colour(x, y):
         return tab.evaluate(f"[...document.querySelector('canvas').getContext('2d').getImageData({x}, {y}, 1, 1).data]")
 
-    honest, border = [238, 241, 244, 255], [11, 87, 208, 255]
-    assert colour(10, 60) == colour(100, 180) == honest != colour(10, 180) and colour(2, 120) == border
+    correct, border = [238, 241, 244, 255], [11, 87, 208, 255]
+    assert colour(10, 60) == colour(100, 180) == correct != colour(10, 180) and colour(2, 120) == border
     command = tab.inner_text(".rerun")
     assert command == "pytest 'suites/test_wrong.py::test_wrong_shard[fp16-2ranks]' --precision=fp16 --ranks=2"
     suite = ElementTree.parse(project.folder / "reports/junit.xml").find("testsuite")

@@ -234,7 +234,7 @@ def test_bad_arguments_are_refused(arguments, words):
 
 @pytest.mark.builder
 def test_a_worker_takes_the_same_plugin_twice():
-    plugin = Plugin("Ramp", creator="rule_breakers:CreatorOfHonest", reference=lambda x: x)
+    plugin = Plugin("Ramp", creator="rule_breakers:CreatorOfCorrect", reference=lambda x: x)
     op = GraphBuilder("ramp")
     op.nodes.append(plugin.node([op.input("x", [2, 3, 4, 8])], ["y"]))
     case = Case("ramp", op.model({"y": [2, 3, 4, 8]}), plugins=[plugin])

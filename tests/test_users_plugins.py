@@ -69,8 +69,8 @@ def test_a_v2_plugin_runs_between_engines_where_tensorrt_takes_none():
     from trtconform.backends.tensorrt import compat
 
     plugin = Plugin(
-        "HonestV2",
-        creator="rule_breakers:NamedCreatorOfHonestV2",
+        "CorrectV2",
+        creator="rule_breakers:NamedCreatorOfCorrectV2",
         reference=lambda x, factor: x * factor + np.arange(3, dtype=x.dtype)[:, None, None],
     )
     op = GraphBuilder("old")
@@ -80,7 +80,7 @@ def test_a_v2_plugin_runs_between_engines_where_tensorrt_takes_none():
     on_gpu = choice.resolve("auto") == "tensorrt"
     result = run_here(case, Precision.FP16, "tensorrt" if on_gpu else BUILD_ONLY)
     assert result.status == (Status.PASSED if on_gpu else Status.BUILT), str(result)
-    assert (result.builds[0].plugins == {"HonestV2": "between engines"}) != compat.TAKES_V2_PLUGINS
+    assert (result.builds[0].plugins == {"CorrectV2": "between engines"}) != compat.TAKES_V2_PLUGINS
 
 
 def detections(seed, batch=2, count=40, classes=3):

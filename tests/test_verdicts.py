@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 from fixtures.attention.case import attention_case
-from fixtures.proof.honest import honest_outputs
+from fixtures.proof.correct import correct_outputs
 from fixtures.proof.subjects import DELICATE, HELD_OUT, Layers, score
 from fixtures.proof.trial import Trial
 from trtconform import Arithmetic, Case, Expected, GraphBuilder, Precision, Tolerance, judge, retype, seeded
@@ -25,7 +25,7 @@ from trtconform.reference.expectation import expect
 FP16 = Precision.FP16
 
 
-def honest(case, inputs, precision=FP16):
+def correct(case, inputs, precision=FP16):
     return open_engine(retype(case.model, precision, keep_fp32=case.keep_fp32).model, precision).run(inputs)
 
 
@@ -37,7 +37,7 @@ def attention(form, precision=FP16):
     if form == "sketch":
         expectation = expectation.compact()
         assert expectation.outputs["output"].values is None
-    return honest(case, case.samples[-1].inputs, precision)["output"], expectation
+    return correct(case, case.samples[-1].inputs, precision)["output"], expectation
 
 
 forms = pytest.mark.parametrize("form", ["whole", "sketch"])
@@ -98,7 +98,7 @@ def test_a_sketch_of_very_many_rows_groups_them():
     op, x = GraphBuilder("tall"), {"x": seeded.normal("tall", (120_001, 16))}
     op("Tanh", op.input("x", x["x"].shape), name="y")
     case = Case("tall", op.model({"y": x["x"].shape}))
-    expectation, y = expect(case, x, FP16).compact(), honest(case, x)["y"]
+    expectation, y = expect(case, x, FP16).compact(), correct(case, x)["y"]
     assert len(expectation.outputs["y"].sketch.projections) == 40_001
     assert assess({"y": y}, expectation)
     y[[70_000, 70_001]] = y[[70_001, 70_000]]
@@ -173,12 +173,12 @@ def test_an_exact_baseline_leaves_a_floor_of_a_rounding():
 
 def test_small_probabilities_are_judged_too():
     case, x = Case("softmax", unary("Softmax", [8, 500])), {"x": seeded.normal("logits", (8, 500), 3)}
-    y = honest(case, x, Precision.BF16)["y"]
+    y = correct(case, x, Precision.BF16)["y"]
     assert judge(case.model, x, {"y": y}, "bf16")
     assert not judge(case.model, x, {"y": np.where(y < 1e-5, y + y, y)}, "bf16")
 
 
-def test_large_logits_amplify_an_honest_truncation_without_an_alarm():
+def test_large_logits_amplify_an_correct_truncation_without_an_alarm():
     net = Layers("logits")
     case = net.case(net.op("Softmax", net.op("Mul", net.linear(net.input(16, 512), 512, 200), 8.0), axis=-1), 2)
     assert Trial.of(case, 0, Precision.FP32).false_alarms() == {}
@@ -250,9 +250,9 @@ def chain(*steps):
 )
 def test_a_graph_that_fails_in_a_precision_never_passes_and_is_explained(steps, scale, explanation):
     case, x = chain(*steps), {"x": seeded.normal("x", (64,), scale)}
-    verdict = judge(case.model, x, honest(case, x))
+    verdict = judge(case.model, x, correct(case, x))
     assert not verdict and explanation in str(verdict)
-    assert judge(case.model, x, honest(case, x, Precision.FP32), "fp32")
+    assert judge(case.model, x, correct(case, x, Precision.FP32), "fp32")
 
 
 def test_the_ceiling_holds_however_wide_the_budget_is():
@@ -307,7 +307,9 @@ def test_a_lucky_baseline_on_a_tiny_output_raises_no_false_alarm():
     for seed in range(30):
         inputs = {"input": seeded.normal(f"lucky/{seed}", (2, 256))}
         expectation = expect(case, inputs, FP16)
-        fused = honest(case, {"input": inputs["input"].astype(np.float16)}, Precision.FP32)["output"].astype(np.float16)
+        fused = correct(case, {"input": inputs["input"].astype(np.float16)}, Precision.FP32)["output"].astype(
+            np.float16
+        )
         assert assess({"output": fused}, expectation), seed
 
 
@@ -326,7 +328,7 @@ def test_sound_variants_of_delicate_graphs_pass(name):
     inputs = case.samples[1].inputs
     for precision in (Precision.FP32, FP16, Precision.BF16):
         expectation = expect(case, inputs, precision)
-        for _, output in honest_outputs(case, inputs, precision):
+        for _, output in correct_outputs(case, inputs, precision):
             assess({"output": output}, expectation).require(f"{name} in {precision}")
 
 
@@ -372,7 +374,7 @@ def test_a_small_sigmoid_is_no_fault_of_the_model():
 @pytest.mark.parametrize(("name", "small"), [("masked-logits", np.s_[20:, :28]), ("boxes-and-scores", np.s_[..., 4:])])
 def test_large_values_do_not_hide_their_small_neighbours(name, small, precision):
     case = DELICATE[name]()
-    output = honest(case, case.samples[0].inputs, precision)["output"]
+    output = correct(case, case.samples[0].inputs, precision)["output"]
     output[small] *= 1 + 32 * max(precision.roundoff, 1e-5)
     assert "far smaller than their neighbours" in str(
         judge(case.model, case.samples[0].inputs, {"output": output}, precision)
@@ -392,10 +394,10 @@ def test_a_deep_fp32_model_allows_truncation_but_no_lower_precision():
     case = deep_mlp()
     inputs = case.samples[0].inputs
     expected = Expected(case.model, inputs, "fp32")
-    truncated = {"output": dict(honest_outputs(case, inputs, Precision.FP32))["truncating accumulator"]}
+    truncated = {"output": dict(correct_outputs(case, inputs, Precision.FP32))["truncating accumulator"]}
     assert expected.judge(truncated)
     for lower in (Precision.TF32, FP16):
-        assert not expected.judge({"output": honest(case, inputs, lower)["output"].astype(np.float32)})
+        assert not expected.judge({"output": correct(case, inputs, lower)["output"].astype(np.float32)})
 
 
 @pytest.mark.parametrize(
@@ -404,7 +406,7 @@ def test_a_deep_fp32_model_allows_truncation_but_no_lower_precision():
 def test_an_accumulator_is_allowed_only_to_an_arithmetic_that_has_it(precision, variant):
     net = Layers("long")
     case = net.case(net.linear(net.input(8, 4096), 4096, 32), 2)
-    outputs = dict(honest_outputs(case, case.samples[0].inputs, precision))
+    outputs = dict(correct_outputs(case, case.samples[0].inputs, precision))
     expected = pickle.loads(pickle.dumps(Expected(case.model, case.samples[0].inputs, precision)))
     assert expected.judge({"output": outputs[variant]})
     assert not expected.judge({"output": outputs[variant]}, arithmetic=Arithmetic.ieee())

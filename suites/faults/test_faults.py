@@ -1,4 +1,4 @@
-"""The verdict on trial: it must pass the engine and every honest variant, and fail every injected fault."""
+"""The verdict on trial: it must pass the engine and every correct variant, and fail every injected fault."""
 
 import pytest
 

@@ -48,7 +48,7 @@ class Cache:
         self.limit = limit if limit is not None else _limit_from_environment()
 
     def fetch(self, key: Mapping[str, Any], make: Callable[[], memoryview]) -> Entry:
-        """The entry for `key`, made by `make` if there is no sound one. Of several processes, only one makes it."""
+        """The entry for `key`, made by `make` if there is no intact one. Of several processes, only one makes it."""
         name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         path = self.folder / f"{name}.entry"
         with self._lock(name[:2]):

@@ -14,8 +14,7 @@ from trtconform.errors import RunError, Unavailable
 from trtconform.graph.signature import Profile, Signature, ValueRange
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.precision import Precision
-from trtconform.model.recording import KernelTrace as KernelTrace
-from trtconform.model.recording import Trace as Trace
+from trtconform.model.recording import Trace
 from trtconform.model.settings import BuilderSettings
 from trtconform.processes.world import World
 
@@ -34,8 +33,8 @@ class BuildOptions:
     name: str = ""
     settings: BuilderSettings = field(default_factory=BuilderSettings)
     values: Mapping[str, ValueRange] = field(default_factory=dict)
-    watched: bool = False
-    """Whether the engine is to hand over its inner tensors. Ask `Backend.why_not_watched` first, and never time it."""
+    debug: bool = False
+    """Whether the engine hands over its inner tensors. Ask `Backend.why_no_debug_engine` first; never time it."""
     anew: bool = False
     """Whether to build even if the plan cache has the plan."""
     timing_cache: str | None = None
@@ -161,8 +160,8 @@ class Engine(ABC):
         return False
 
     def trace(self, inputs: tensors.Tensors, *, profile: int = 0, most_bytes: int = 1 << 40) -> Trace:
-        """Run an engine that was built `watched`. It is a `RunError` if its tensors take more than `most_bytes`."""
-        raise RunError("this engine cannot be watched.")
+        """Run an engine that was built with `debug`. It is a `RunError` if its tensors take more than `most_bytes`."""
+        raise RunError("this engine is no debug engine.")
 
     def lifecycle(self) -> Lifecycle:
         """Raises `Unavailable` unless this is one of TensorRT's engines."""
@@ -189,10 +188,10 @@ class Backend(Builder, Protocol):
     arithmetic: Arithmetic
     """The allowances that its engines get in their error budgets."""
 
-    watches_by_default: bool
+    judges_kernels_by_default: bool
     """Whether models and case files are judged kernel by kernel unless they say otherwise."""
 
-    def why_not_watched(self, model: ir.Model) -> str | None:
+    def why_no_debug_engine(self, model: ir.Model) -> str | None:
         """Why an engine of this graph cannot hand over its inner tensors, or None if it can."""
 
     def enter(self, world: World) -> bool:
@@ -204,7 +203,7 @@ class Backend(Builder, Protocol):
     def open_plan(self, path: Path) -> tuple[Plan, Signature]:
         """A plan that was built elsewhere, with the types and profiles that it was built for."""
 
-    def is_sound(self) -> bool:
+    def is_usable(self) -> bool:
         """False once this process can run no more engines, as after some CUDA errors."""
 
     def connect(self, engine: Engine) -> None:

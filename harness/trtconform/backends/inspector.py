@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trtconform.backends.base import KernelTrace
+from trtconform.model.recording import KernelTrace
 
 _NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|$)")
 

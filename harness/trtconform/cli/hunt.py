@@ -118,8 +118,8 @@ class _Report:
         folder = self._folder / file_name(
             f"trial{trial.number}-{'-'.join(fault.operators[:4])}-{fault.recipe.precision}"
         )
-        twin = fault.control
-        control = bug_report.Control(realize(twin)[1], twin.precision, str(twin)) if twin else None
+        passing = fault.control
+        control = bug_report.Control(realize(passing)[1], passing.precision, str(passing)) if passing else None
         bug_report.write(folder, fault.case, fault.recipe.precision, fault.result, self._backend, control)
         nodes = plural(len(fault.case.graph.graph), "node") + ("" if fault.smallest else ", and fewer may do")
         lines = [

@@ -69,7 +69,7 @@ def _compile(builder: Builder, prepared: PreparedBuild, world: World) -> Built:
         ranks=world.size if collectives(prepared.graph) else 1,
     )
     with ThreadPoolExecutor(1, "losses") as pool:  # counting them reads every weight, and only the engine's are shown
-        losses = pool.submit(lambda: ({}, {}) if options.watched else (typed.clamped, typed.flushed))
+        losses = pool.submit(lambda: ({}, {}) if options.debug else (typed.clamped, typed.flushed))
         start = time.perf_counter()
         plan = builder.compile(typed.graph, options)
         seconds = time.perf_counter() - start

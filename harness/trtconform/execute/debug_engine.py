@@ -112,7 +112,7 @@ def _weight_count(build: PreparedBuild) -> int:
 def _obstacle_to(model: ir.Model, backend: Backend) -> str | None:
     if len(collectives(model)) > sum(node.op_type == OP_TYPE for node in model.graph):
         return "the graph has a collective inside an If, Loop or Scan"
-    return backend.why_not_watched(model)
+    return backend.why_no_debug_engine(model)
 
 
 def _too_many_scores(model: ir.Model, sample: Sample) -> str | None:

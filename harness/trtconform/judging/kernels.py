@@ -16,7 +16,7 @@ from trtconform.prepare.build import PreparedBuild
 from trtconform.reference import instability
 from trtconform.reference.kernels.blocks import TooManyScores
 from trtconform.reference.kernels.exchanges import between_exchanges
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_trace
 from trtconform.reference.quantized_outputs import judge_as_one_kernel
 from trtconform.reference.sharding.exchanges import with_collectives
@@ -35,9 +35,9 @@ class KernelJudge:
         return self._context.prepared.build
 
     @functools.cached_property
-    def _graph(self) -> StepGraph:
+    def _graph(self) -> KernelGraph:
         typed = self._build.for_debugging.typed.graph
-        return StepGraph(between_exchanges(typed), self._context.prepared.precision, self._context.arithmetic)
+        return KernelGraph(between_exchanges(typed), self._context.prepared.precision, self._context.arithmetic)
 
     def verdict(self, sample: Sample, debug: DebugRun) -> LayersVerdict:
         """The verdict on one run of the debug engine, for the worst rank. All ranks call this."""

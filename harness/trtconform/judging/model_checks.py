@@ -15,7 +15,7 @@ from trtconform.model.kernel_verdict import LayersVerdict
 from trtconform.model.samples import Sample
 from trtconform.prepare.converted import ConvertedCase
 from trtconform.prepare.prepared import PreparedCase
-from trtconform.reference.against import SourceSteps
+from trtconform.reference.against import SourceTensors
 from trtconform.reference.shape_trial import ShapeTrial, describe_shapes, refusal_in
 from trtconform.reference.source_model import source_of
 from trtconform.status import Status
@@ -111,7 +111,7 @@ def _refusal(trial: ShapeTrial, sample: Sample) -> str | None:
 
 def _tensors(context: Context, item: Item, source: Case) -> Iterator[Check]:
     prepared = context.prepared
-    steps = SourceSteps(prepared.case, source, prepared.precision)
+    steps = SourceTensors(prepared.case, source, prepared.precision)
     for position, sample in _samples(prepared, item):
         progress.report(f"{source.name}: holding its tensors to its source's, on the sample {sample.name}")
         try:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import progress, tensors
 from trtconform.case import Case
 from trtconform.compare import similarity
 from trtconform.compare.hidden_error import HiddenError
 from trtconform.graph import fp32_regions, walk
-from trtconform.graph.qdq import PRODUCTS
 from trtconform.model.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
 from trtconform.model.samples import Sample
 from trtconform.reference.oracle.evaluate import evaluate
@@ -22,8 +22,6 @@ _MOST_LAYERS = 5
 _WORTH_SHOWING = 1.1
 """Times the error of the whole output."""
 _ON_RANK = "@rank"
-_MOVE_VALUES = ("Cast", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
-_BEFORE_AN_OUTPUT = (*_MOVE_VALUES, "QuantizeLinear", "DequantizeLinear")
 
 
 @functools.lru_cache(maxsize=1)  # it is the same in every precision
@@ -104,7 +102,7 @@ def _mean(parts: Sequence[np.ndarray]) -> float | None:
 
 def _ranked_axis(output: ir.Value) -> int | None:
     """For the indices of a TopK, its axis."""
-    node = _source(output, ("Cast", "Identity"))
+    node = _source(output, lambda info: info.casts or info is ops.named("Identity"))
     return node.attributes.get_int("axis", -1) if node and node.op_type == "TopK" else None
 
 
@@ -112,44 +110,56 @@ def _are_logits(output: ir.Value) -> bool:
     """By its name, or because it comes straight from a linear layer."""
     if "logit" in walk.name_of(output).lower():
         return True
-    node = _source(output, _BEFORE_AN_OUTPUT)
+    node = _source(output, _may_precede_an_output)
     if node and node.op_type == "Add" and any(value.is_initializer() for value in walk.reads(node)):
-        node = next(filter(None, (_source(value, _BEFORE_AN_OUTPUT) for value in walk.reads(node))), None)
+        node = next(filter(None, (_source(value, _may_precede_an_output) for value in walk.reads(node))), None)
     return (
-        node is not None and node.op_type in ("MatMul", "Gemm") and _source(node.inputs[1], _BEFORE_AN_OUTPUT) is None
+        node is not None
+        and node.op_type in ("MatMul", "Gemm")
+        and _source(node.inputs[1], _may_precede_an_output) is None
     )
 
 
-def _source(value: ir.Value | None, skipped: Sequence[str]) -> ir.Node | None:
+def _keeps_values(info: ops.OpInfo) -> bool:
+    return info.rearranges or info.casts
+
+
+def _may_precede_an_output(info: ops.OpInfo) -> bool:
+    return _keeps_values(info) or info.scales
+
+
+def _source(value: ir.Value | None, skipped: Callable[[ops.OpInfo], bool]) -> ir.Node | None:
     """The node that makes a value, looking through some operators."""
     node = value.producer() if value is not None else None
-    return _source(node.inputs[0], skipped) if node and node.op_type in skipped else node
+    return _source(node.inputs[0], skipped) if node and skipped(ops.of(node)) else node
 
 
 def _layer_losses(model: ir.Model, parent: ir.Model, sample: Sample) -> tuple[LayerLoss, ...]:
     """Each quantized product's result is replaced by the float model's, so that no loss is handed on."""
-    by_result = {walk.name_of(node.outputs[0]): node for node in parent.graph if node.op_type in PRODUCTS}
+    by_result = {walk.name_of(node.outputs[0]): node for node in parent.graph if ops.of(node).linear_layer}
     by_label = {walk.label(node): node for node in by_result.values()}
-    twins = {}
+    originals = {}
     for node in model.graph:
-        sources = [_source(value, _MOVE_VALUES) for value in node.inputs[:2]] if node.op_type in PRODUCTS else []
+        sources = [_source(value, _keeps_values) for value in node.inputs[:2]] if ops.of(node).linear_layer else []
         if any(source and source.op_type.endswith("DequantizeLinear") for source in sources):
             result = walk.name_of(node.outputs[0])
-            if twin := by_result.get(result) or by_label.get(walk.label(node)):
-                twins[result] = twin
-    if not twins:
+            if original := by_result.get(result) or by_label.get(walk.label(node)):
+                originals[result] = original
+    if not originals:
         return ()
-    exact = evaluate(parent, sample.inputs, also=[walk.name_of(twin.outputs[0]) for twin in twins.values()]).values
+    exact = evaluate(
+        parent, sample.inputs, also=[walk.name_of(original.outputs[0]) for original in originals.values()]
+    ).values
     losses = []
 
     def hook(node: ir.Node, inputs: Sequence[Any], compute: Callable[[Sequence[Any]], Sequence[Any]]) -> Sequence[Any]:
         results = compute(inputs)
-        twin = twins.get(walk.name_of(node.outputs[0]))
-        if twin is None or (expected := exact[walk.name_of(twin.outputs[0])]).shape != results[0].shape:
+        original = originals.get(walk.name_of(node.outputs[0]))
+        if original is None or (expected := exact[walk.name_of(original.outputs[0])]).shape != results[0].shape:
             return results
-        module = "".join(path for path, _ in fp32_regions.modules(twin)[-1:])
+        module = "".join(path for path, _ in fp32_regions.modules(original)[-1:])
         losses.append(
-            LayerLoss(walk.label(twin), twin.op_type, module, similarity.relative_error(results[0], expected))
+            LayerLoss(walk.label(original), original.op_type, module, similarity.relative_error(results[0], expected))
         )
         return [expected]
 

@@ -49,7 +49,7 @@ class PreparedBuild:
     @cached_property
     def for_debugging(self) -> "PreparedBuild":
         """That of the debug engine, which also returns both ends of each collective."""
-        options = dataclasses.replace(self.options, watched=True)
+        options = dataclasses.replace(self.options, debug=True)
         return dataclasses.replace(self, graph=with_exchanges(self.graph), options=options, save_as=None)
 
 

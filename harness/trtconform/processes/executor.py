@@ -129,7 +129,7 @@ class Executor:
 
     def _put_back(self, worker: "_Worker") -> None:
         with self._lock:
-            if worker.sound:
+            if worker.is_usable:
                 self._idle.append(worker)
                 return
             self._workers.remove(worker)
@@ -160,7 +160,7 @@ class _Worker:
 
     def __init__(self, ranks: int, processes: int, environment: Mapping[str, str], python: str | None) -> None:
         self.started = False
-        self.sound = False
+        self.is_usable = False
         self._python = python
         self._last_was_clean = False
         if python is None:
@@ -182,7 +182,7 @@ class _Worker:
             if prepare:
                 self.call(prepare, (), _START_SECONDS)
         except Exception as error:
-            self.sound = False
+            self.is_usable = False
             if isinstance(error, SetupError):
                 raise
             if self._python:
@@ -206,10 +206,10 @@ class _Worker:
         transcript: Transcript | None = None,
     ) -> list[R]:
         path = self._folder / "job"
-        self.sound = True
+        self.is_usable = True
         try:
             _write(path, (function, arguments))
-            self.sound = False
+            self.is_usable = False
             self.pool.send(
                 "job", job=path, path=self._search_path(), folder=Path.cwd(), last_was_clean=self._last_was_clean
             )
@@ -225,7 +225,7 @@ class _Worker:
         if outcome.failure == Status.CRASHED:
             raise _loss(outcome, self.pool.size)
         endings = {rank: outcome.of_kind(rank, "done")[0] for rank in sorted(outcome.done)}
-        self.sound = not outcome.fault and not any(ending["retired"] for ending in endings.values())
+        self.is_usable = not outcome.fault and not any(ending["retired"] for ending in endings.values())
         errors = [_read(f"{job}.{rank}") for rank, ending in endings.items() if ending["raised"]]
         self._last_was_clean = not errors and not outcome.troubled
         for error in errors:

@@ -47,7 +47,7 @@ def world() -> World:
 
 
 def retire() -> None:
-    """Have this process replaced after the job, because it is no longer sound, as after a CUDA error."""
+    """Have this process replaced after the job, because it is no longer usable, as after a CUDA error."""
     if _running:
         _running[-1].retired = True
 

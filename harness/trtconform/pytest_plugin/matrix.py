@@ -58,8 +58,8 @@ def _precisions(metafunc: pytest.Metafunc) -> list[object]:
 def _counts(marker: pytest.Mark) -> tuple[tuple[int, ...], tuple[int, ...]]:
     extra = marker.kwargs.get("on_request", ())
     extra = tuple(extra) if isinstance(extra, list | tuple) else (extra,)
-    sound = all(type(count) is int and 1 <= count <= MOST_RANKS for count in (*marker.args, *extra))
-    if not (sound and marker.args) or marker.kwargs.keys() - {"on_request"}:
+    are_counts = all(type(count) is int and 1 <= count <= MOST_RANKS for count in (*marker.args, *extra))
+    if not (are_counts and marker.args) or marker.kwargs.keys() - {"on_request"}:
         pytest.fail(
             f"@pytest.mark.ranks got {marker.args} and {marker.kwargs}. Give rank counts from 1 to {MOST_RANKS}, as in "
             "ranks(2, 4) or ranks(2, 4, on_request=8).",

@@ -16,7 +16,7 @@ from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
 from trtconform.model.precision import Precision
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_named
 from trtconform.reference.kernels.observed import ObservedTensors
 from trtconform.reference.oracle.evaluate import evaluate
@@ -47,7 +47,7 @@ def held_to(source: Expectation, own: Expectation) -> Expectation:
     return Expectation(own.precision, outputs, f"the source model: {source.oracle}", own.unstable)
 
 
-class SourceSteps:
+class SourceTensors:
     """Judges each tensor of a model by the nodes that make the tensor of the same name in its source.
 
     The model runs in float64 on the precision's weights, so no engine and no backend has a part in the verdict.
@@ -56,7 +56,7 @@ class SourceSteps:
     def __init__(self, case: Case, original: Case, precision: Precision) -> None:
         self._roundoff = precision.roundoff
         self._model = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
-        self._source = StepGraph(retype(original.graph, precision).graph, precision, TENSOR_CORES)
+        self._source = KernelGraph(retype(original.graph, precision).graph, precision, TENSOR_CORES)
         types = {value.name: dtype for value, dtype in element_types(self._model).items() if value.producer()}
         nodes = self._source.nodes_before(self._source.model.graph.outputs, ())
         self._shared = [

@@ -1,4 +1,4 @@
-"""Working out what to expect of a case, from its oracle and its baseline."""
+"""Working out what to expect of a case, from its oracle and its rounded run."""
 
 import dataclasses
 import functools
@@ -22,11 +22,11 @@ from trtconform.model.precision import Precision
 from trtconform.model.summation import Summation
 from trtconform.reference import instability
 from trtconform.reference.against import held_to
-from trtconform.reference.baseline import Baseline, Runs
 from trtconform.reference.near_ties.allowing import with_outcomes
 from trtconform.reference.near_ties.bounds import Margins
 from trtconform.reference.near_ties.outcomes import Decisions, NearTies
 from trtconform.reference.oracle.evaluate import Evaluation, Oracle
+from trtconform.reference.rounding import RoundedRun, Runs
 from trtconform.reference.source_model import original_of
 
 _KEPT_VALUES = 1 << 25
@@ -37,7 +37,7 @@ _oracles: WeakKeyDictionary[Case, tuple[Oracle, dict[str, Evaluation]]] = WeakKe
 @dataclasses.dataclass(frozen=True)
 class _Results:
     exact: tensors.Tensors
-    """What the baseline's noise is measured against."""
+    """What the rounding error is measured against."""
     runs: Runs
     oracle: tensors.Tensors
     source: str
@@ -48,7 +48,7 @@ class _Results:
 class _Graphs:
     """What all samples of a case share in one precision.
 
-    The baseline takes the oracle's decisions, so that its errors are those of rounding alone.
+    The rounded run takes the oracle's decisions, so that its errors are those of rounding alone.
     """
 
     def __init__(self, case: Case, precision: Precision) -> None:
@@ -65,8 +65,8 @@ class _Graphs:
             self._decided = freeze(self.typed, self.decisions.results)
 
     @functools.cached_property
-    def baseline(self) -> Baseline:
-        return Baseline(self.typed, self.precision)
+    def rounded(self) -> RoundedRun:
+        return RoundedRun(self.typed, self.precision)
 
     def evaluation(self, inputs: tensors.Tensors) -> Evaluation:
         """It is the same in every precision, so it is kept while there is room."""
@@ -89,7 +89,7 @@ class _Graphs:
         # The graph's noise is measured against the graph itself: against a reference, a bug in it would pass for noise.
         evaluation = self.evaluation(inputs)
         decided = {port: evaluation.values[result] for result, port in self._decided.items()}
-        runs = self.baseline.runs({**inputs, **decided}, evaluation, in_place=not self.decisions)
+        runs = self.rounded.runs({**inputs, **decided}, evaluation, in_place=not self.decisions)
         if own:
             return _Results(evaluation.values, runs, own.oracle(inputs), own.description, own.summation(inputs))
         return _Results(evaluation.values, runs, evaluation.values, evaluation.description, evaluation.summation)
@@ -116,7 +116,7 @@ def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explai
     for value in case.graph.graph.outputs:
         name = walk.name_of(value)
         outputs[name] = _expected_output(graphs, results, name, walk.axis_names(value))
-        shape = tuple(results.runs.baseline[name].shape)
+        shape = tuple(results.runs.rounded[name].shape)
         if shape != outputs[name].shape:
             symptoms.append(f"in {precision} the graph gives {name!r} the shape {shape}, not {outputs[name].shape}")
     budgets = [output.budget for output in outputs.values() if output.budget]
@@ -144,15 +144,15 @@ def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explai
 
 def _expected_output(graphs: _Graphs, results: _Results, name: str, axes: tuple[str, ...]) -> ExpectedOutput:
     oracle = results.oracle
-    baseline = results.runs.baseline
-    if name not in oracle or name not in baseline or oracle[name].shape != results.exact[name].shape:
+    rounded = results.runs.rounded
+    if name not in oracle or name not in rounded or oracle[name].shape != results.exact[name].shape:
         raise InputError(
             f"the reference of case {graphs.case.name!r} lacks {name!r}, or gives it another shape. Correct it."
         )
     shape = tuple(oracle[name].shape)
     dtype = graphs.ports[name].dtype
     budget = None
-    if tuple(baseline[name].shape) == shape and tensors.is_float(dtype) and math.prod(shape):
+    if tuple(rounded[name].shape) == shape and tensors.is_float(dtype) and math.prod(shape):
         ceiling = graphs.ceiling if name in graphs.noisy else None
         budget = results.runs.budget(name, results.exact[name], dtype, results.summation, ceiling)
     return ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)

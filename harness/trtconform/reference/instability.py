@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform._util.percent import percent
 from trtconform.compare.budget import Budget
@@ -90,7 +91,7 @@ def first_cause(
     typed = retype(model, precision, keep_fp32=keep_fp32)
     present = walk.defined(typed.graph.graph)
     floats = {value for value, dtype in element_types(model).items() if tensors.is_float(numpy_type(dtype))}
-    nodes = [node for node in model.graph if node.op_type != "Constant" and "Sequence" not in node.op_type]
+    nodes = [node for node in model.graph if node.op_type != "Constant" and not ops.of(node).containers]
     names = [
         walk.name_of(value) for node in nodes for value in node.outputs if value in floats and value.name in present
     ]

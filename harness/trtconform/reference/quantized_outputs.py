@@ -14,7 +14,7 @@ from trtconform.graph.retype import retype
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.kernel_verdict import LayersVerdict
 from trtconform.model.precision import Precision
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_named
 
 _MOST_QUANTIZERS = 6
@@ -35,7 +35,7 @@ def judge_as_one_kernel(
     arithmetic: Arithmetic,
 ) -> LayersVerdict:
     """The verdict on the outputs of a graph that `is_shallow`."""
-    graph = StepGraph(retype(model, precision, keep_fp32=keep_fp32).graph, precision, arithmetic)
+    graph = KernelGraph(retype(model, precision, keep_fp32=keep_fp32).graph, precision, arithmetic)
     ports = graph.signature.outputs
     returned = {name: tensors.to_host(outputs[name]) for name in ports if name in outputs}
     if any(array.dtype.itemsize < ports[name].dtype.itemsize for name, array in returned.items()):

@@ -25,7 +25,7 @@ from trtconform.prepare.converted import ConvertedCase
 from trtconform.prepare.preparing import prepare
 from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_named
 from trtconform.runner.fp32_search import in_precision
 
@@ -93,7 +93,7 @@ class Expected:
         kernels = None
         if layers is not None:
             typed = retype(case.graph, self._precision, keep_fp32=case.keep_fp32).graph
-            graph = StepGraph(typed, self._precision, arithmetic)
+            graph = KernelGraph(typed, self._precision, arithmetic)
             returned = {name: outputs[name] for name in graph.signature.outputs if name in outputs}
             kernels = judge_named(graph, sample.inputs, {**layers, **returned})
         verdict = judge_outputs(context, self._expectation, outputs, kernels=kernels).verdict

@@ -57,7 +57,7 @@ class RunCase:
             in_precision(case, build.precision),
             build.precision,
             build.world,
-            kernels_by_default=backend.watches_by_default,
+            kernels_by_default=backend.judges_kernels_by_default,
             workspace=build.workspace,
             steps=steps,
         )

@@ -81,7 +81,7 @@ def _through_the_pipeline(
         return pipeline.run(prepare_to_build(case, precision, world), builder, world, options)
     runs_on = cast(Backend, builder)
     shared_gpu = runs_on.enter(world)
-    prepared = prepare(case, precision, world, kernels_by_default=runs_on.watches_by_default)
+    prepared = prepare(case, precision, world, kernels_by_default=runs_on.judges_kernels_by_default)
     result = pipeline.run(prepared, runs_on, world, options)
     return result.replace(shared_gpu=True).with_notes(SHARED_GPU) if shared_gpu else result
 
@@ -95,5 +95,5 @@ def _retire_if_broken(result: CaseResult, builder: Builder, world: World) -> Non
         job.retire()
     elif error.kind in (PluginError.__name__, RunError.__name__) or error.failure == Status.RUN_ERROR:
         job.give_up("failed")
-        if world.size > 1 or error.kind != RunError.__name__ or not cast(Backend, builder).is_sound():
+        if world.size > 1 or error.kind != RunError.__name__ or not cast(Backend, builder).is_usable():
             job.retire()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from trtconform import seeded
+from trtconform import ops, seeded
 from trtconform._util import tensors
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
@@ -18,8 +18,6 @@ from trtconform.sources.spec import Recipe
 from trtconform.sources.tokens import OF_DECODERS
 
 ASK = "Give inputs with --inputs or, in a case file, with samples or [inputs.NAME]."
-_NEED_POSITIVE = {"Log", "Sqrt", "Pow", "Reciprocal"}
-_NEED_FRACTION = {"Asin", "Acos", "Atanh"}
 _STEPS = 1 << 24
 
 
@@ -70,15 +68,16 @@ class Generator:
             known |= inner_shapes(self._model, shapes)
         limits = [known[table][axis] if table in known else 0 for table, axis in use.tables]
         if use.exacting or 0 in limits:
-            user = use.exacting or f"a lookup in {use.tables[limits.index(0)][0]!r}"
-            raise InputError(f"input {name!r} decides a size or an index in {user}, so it cannot be made up. {ASK}")
+            place = use.exacting or f"a lookup in {use.tables[limits.index(0)][0]!r}"
+            raise InputError(f"input {name!r} decides a size or an index in {place}, so it cannot be made up. {ASK}")
         if limits:
             return Recipe(between=(0, min(*limits, 2**24 if floating else np.iinfo(dtype).max + 1) - 1))
         if not floating:
             return Recipe(between=(0, 255) if dtype == np.uint8 else (1, 7))
-        if use.operators & _NEED_FRACTION:
+        users = [ops.named(operator) for operator in use.operators]
+        if any(user.needs_fraction for user in users):
             return Recipe(between=(0.05, 0.95))
-        return Recipe(between=(0.25, 4.0)) if use.operators & _NEED_POSITIVE else Recipe()
+        return Recipe(between=(0.25, 4.0)) if any(user.needs_positive for user in users) else Recipe()
 
     def _make(self, name: str, shape: Shape, recipe: Recipe) -> np.ndarray:
         dtype = self._ports[name].dtype

@@ -20,7 +20,7 @@ _BYTES_PER_VALUE = 8
 _BYTES_PER_INPUT = 12
 """As it was given, and in float64."""
 _BYTES_PER_OUTPUT = 24
-"""The oracle's, and those of the baseline's fewest runs."""
+"""The oracle's, and those of the fewest rounded runs."""
 _BYTES_IN_THE_CPU_BACKEND = 8
 """A value in float32, and its rounded copy."""
 

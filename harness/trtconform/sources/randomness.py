@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform.backends.base import Engine
 from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.model.samples import Step
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _RUNS = 4
 
 
 def random_nodes(model: ir.Model) -> list[ir.Node]:
     """Those whose results differ from run to run."""
-    return [node for node in walk.all_nodes(model.graph) if node.op_type.startswith(_RANDOM)]
+    return [node for node in walk.all_nodes(model.graph) if ops.of(node).is_random(node)]
 
 
 def require_no_effect(model: ir.Model, engine: Engine, steps: Sequence[Step]) -> None:

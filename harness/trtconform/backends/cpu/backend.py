@@ -12,7 +12,7 @@ import onnxruntime
 
 from trtconform import ops
 from trtconform._util import resources, tensors
-from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch, Trace
+from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch
 from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
 from trtconform.errors import InputError, RunError, SetupError
@@ -25,6 +25,7 @@ from trtconform.graph.types import HALF_TYPES, element_types
 from trtconform.graph.widen import emulate, emulation_inputs
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.precision import Precision
+from trtconform.model.recording import Trace
 from trtconform.model.result import BY_REFERENCE
 from trtconform.plugins import catalog
 from trtconform.processes.world import World
@@ -37,19 +38,19 @@ class CpuBackend:
 
     name = "cpu"
     arithmetic = Arithmetic.ieee()
-    watches_by_default = False
+    judges_kernels_by_default = False
 
     def identity(self) -> Mapping[str, Any]:
         return {"onnxruntime": onnxruntime.__version__}
 
     def compile(self, model: ir.Model, options: BuildOptions) -> Plan:
-        if options.watched:
+        if options.debug:
             model = mark_outputs(model, _inner_tensors(model))
         emulation = _emulation(model, options.precision)
         referred = [node.op_type for node in walk.all_nodes(model.graph) if catalog.needs_reference(node)]
         return Plan(packing.pack(emulation), plugins=dict.fromkeys(referred, BY_REFERENCE))
 
-    def why_not_watched(self, model: ir.Model) -> str | None:
+    def why_no_debug_engine(self, model: ir.Model) -> str | None:
         return None
 
     def enter(self, world: World) -> bool:
@@ -61,7 +62,7 @@ class CpuBackend:
     def open_plan(self, path: Path) -> tuple[Plan, Signature]:
         raise SetupError(f"{path.name} is a plan, which runs only on the tensorrt backend, with a GPU.")
 
-    def is_sound(self) -> bool:
+    def is_usable(self) -> bool:
         return True
 
     def connect(self, engine: Engine) -> None:

@@ -23,7 +23,7 @@ class TensorRTBackend(TensorRTBuilder):
 
     name = "tensorrt"
     arithmetic = TENSOR_CORES
-    watches_by_default = True
+    judges_kernels_by_default = True
 
     def __init__(self, cache: Cache | None = None, *, lazy: bool = False) -> None:
         self._has_torch = False
@@ -82,7 +82,7 @@ class TensorRTBackend(TensorRTBuilder):
         if isinstance(engine, TensorRTEngine) and engine.signature.ranks > 1:
             engine.set_communicator(self.communicators.of(engine.world))
 
-    def is_sound(self) -> bool:
+    def is_usable(self) -> bool:
         """After some errors CUDA does nothing more for this process."""
         import torch
 

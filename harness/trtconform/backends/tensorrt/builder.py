@@ -41,7 +41,7 @@ class TensorRTBuilder:
             "tf32": tf32.enabled(),
         }
 
-    def why_not_watched(self, model: ir.Model) -> str | None:
+    def why_no_debug_engine(self, model: ir.Model) -> str | None:
         """Why a plan of this graph cannot hand over the tensors between its kernels, or None if it can."""
         if not hasattr(compat.trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"):
             return f"{compat.NAME} {compat.VERSION} does not hand over the tensors between kernels. Use a later one"

@@ -85,7 +85,7 @@ def build(model: ir.Model, options: BuildOptions) -> memoryview:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     _apply(options.settings, config)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # so that each kernel names its ONNX nodes
-    if options.watched and not draft.network.mark_unfused_tensors_as_debug_tensors():
+    if options.debug and not draft.network.mark_unfused_tensors_as_debug_tensors():
         raise BuildError(explain(f"{compat.NAME} would not mark the tensors between its kernels."))
     inputs = map(draft.network.get_input, range(draft.network.num_inputs))
     shapes = [tensor.name for tensor in inputs if tensor.is_shape_tensor]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trtconform._util import tensors
-from trtconform.backends.base import Bindings, Engine, Lifecycle, Plan, Stopwatch, Trace
+from trtconform.backends.base import Bindings, Engine, Lifecycle, Plan, Stopwatch
 from trtconform.backends.tensorrt import profiling
 from trtconform.backends.tensorrt.buffers import Buffer
 from trtconform.backends.tensorrt.context import Context, require
@@ -22,6 +22,7 @@ from trtconform.backends.tensorrt.stopwatch import GpuStopwatch
 from trtconform.backends.tensorrt.watching import watch
 from trtconform.errors import PluginError, RunError
 from trtconform.graph.signature import Signature
+from trtconform.model.recording import Trace
 from trtconform.processes.world import World
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from trtconform.backends.base import Trace
 from trtconform.backends.inspector import read_kernels
 from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.context import Context, require
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.errors import RunError
+from trtconform.model.recording import Trace
 
 _PACKED = ("FP4", "INT4")
 

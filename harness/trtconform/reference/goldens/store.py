@@ -124,7 +124,7 @@ def read_array(folder: Path, entry: Json) -> np.ndarray:
 
 
 def referenced_files(sample_folder: Path) -> set[Path]:
-    """The arrays that the sound manifests in a folder name."""
+    """The arrays that the intact manifests in a folder name."""
     found: set[Path] = set()
     for path in sample_folder.glob("*.json"):
         with contextlib.suppress(GoldenError):

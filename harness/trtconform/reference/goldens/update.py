@@ -52,7 +52,7 @@ def _staleness(golden: GoldenFile) -> str | None:
 
 
 def _difference(old: Expectation, new: Expectation) -> str | None:
-    """Machines differ in the oracle's last bits and in how the baseline's roundings fall. Neither is a change."""
+    """Machines differ in the oracle's last bits and in how the roundings fall. Neither is a change."""
     if old.outputs.keys() != new.outputs.keys() or bool(old.unstable) != bool(new.unstable):
         return "the outputs changed"
     for name, was in old.outputs.items():

@@ -15,7 +15,7 @@ from trtconform.model.precision import Precision
 from trtconform.reference.kernels.operators import Operator
 
 
-class StepGraph:
+class KernelGraph:
     """A graph that is already in its precision, ready to be judged kernel by kernel."""
 
     def __init__(self, typed: ir.Model, precision: Precision, arithmetic: Arithmetic) -> None:

@@ -23,14 +23,14 @@ import onnx_ir as ir
 
 from trtconform import ops
 from trtconform._util import tensors
-from trtconform.backends.base import KernelTrace, Trace
 from trtconform.graph import walk
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
+from trtconform.model.recording import KernelTrace, Trace
 from trtconform.ops.arrays import is_array
 from trtconform.ops.estimates import Estimate, is_continuous
 from trtconform.reference.kernels.arrangements import Layout, Shape, can_hold, layouts, samples_of
 from trtconform.reference.kernels.fit import RMS_LIMIT
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.observed import Entry, ObservedTensors
 from trtconform.reference.kernels.suspects import Suspect, are_harmless
 from trtconform.reference.kernels.unscaled import Scaling, scaling_of
@@ -67,7 +67,7 @@ class _Match:
 class KernelSearch:
     """Judges the kernels of one run of a debug engine that was built from `graph`. Visit each, and then finish."""
 
-    def __init__(self, graph: StepGraph, inputs: tensors.Tensors, trace: Trace, device: Device) -> None:
+    def __init__(self, graph: KernelGraph, inputs: tensors.Tensors, trace: Trace, device: Device) -> None:
         self._graph = graph
         self._trace = trace
         self.observed = ObservedTensors(graph, inputs, device)
@@ -114,7 +114,7 @@ class KernelSearch:
                 self.observed.enter(value, entry.array)
         return self.verdict()
 
-    def resumed(self, graph: StepGraph) -> Self:
+    def resumed(self, graph: KernelGraph) -> Self:
         """A search that goes on from here by itself, with a graph that has other operators for the same nodes."""
         fork = copy.copy(self)
         fork._graph = graph

@@ -1,11 +1,11 @@
 """Judging an engine's inner tensors, whether their names in the graph are known or not."""
 
 from trtconform._util import resources, tensors
-from trtconform.backends.base import Trace
 from trtconform.errors import InputError
 from trtconform.model.kernel_verdict import LayersVerdict
+from trtconform.model.recording import Trace
 from trtconform.ops.arrays import is_array
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.identify import KernelSearch
 from trtconform.reference.kernels.observed import ObservedTensors
 from trtconform.reference.oracle import devices
@@ -14,7 +14,7 @@ _BYTES_PER_VALUE = 128
 """What judging a step takes for each value of its result, with the noise and the temporaries."""
 
 
-def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
+def judge_trace(graph: KernelGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
     """Judge one run of a debug engine that was built from `graph`."""
     if trace.named is not None:
         return judge_named(graph, inputs, trace.named)
@@ -34,7 +34,7 @@ def judge_trace(graph: StepGraph, inputs: tensors.Tensors, trace: Trace) -> Laye
     return devices.compute(devices.choose(graph.model, inputs), judge)
 
 
-def judge_named(graph: StepGraph, inputs: tensors.Tensors, layers: tensors.Tensors) -> LayersVerdict:
+def judge_named(graph: KernelGraph, inputs: tensors.Tensors, layers: tensors.Tensors) -> LayersVerdict:
     """Judge each of `layers`, by its name in the graph, from the nearest ones before it.
 
     Give the outputs among them, or the nodes after the last are left out. Inputs and weights are passed over.

@@ -21,7 +21,7 @@ from trtconform.ops.arrays import narrowed, wrap
 from trtconform.ops.estimates import Estimate, is_continuous, rounding_of, storage_of, underflow_of
 from trtconform.reference.kernels import blocks, probes
 from trtconform.reference.kernels.fit import Fit, fit, percent
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.noise import estimate
 from trtconform.reference.kernels.operators import Operator
 from trtconform.reference.oracle.devices import HOST, Device
@@ -49,7 +49,7 @@ class Entry:
 class ObservedTensors:
     """Estimates any tensor of the graph from the nearest ones that were entered."""
 
-    def __init__(self, graph: StepGraph, inputs: tensors.Tensors, device: Device = HOST) -> None:
+    def __init__(self, graph: KernelGraph, inputs: tensors.Tensors, device: Device = HOST) -> None:
         self.graph = graph
         self._device = device
         self.entries: dict[ir.Value, Entry] = {}
@@ -132,7 +132,7 @@ class ObservedTensors:
         fork.entries = {value: entry for value, entry in self.entries.items() if value not in gone}
         return fork
 
-    def on(self, graph: StepGraph) -> Self:
+    def on(self, graph: KernelGraph) -> Self:
         """The same entries, with a graph that has other operators for the same nodes."""
         fork = self.without([])
         fork.graph = graph
@@ -287,26 +287,26 @@ def _bytes(made: Estimate) -> int:
     return int(getattr(made.values, "nbytes", 0) + getattr(made.noise, "nbytes", 0) * (4 if made.unrounded else 1))
 
 
-def _compute(graph: StepGraph, operator: Operator, saturating: bool, inputs: Sequence[Estimate]) -> list[Estimate]:
+def _compute(graph: KernelGraph, operator: Operator, saturating: bool, inputs: Sequence[Estimate]) -> list[Estimate]:
     results = estimate(operator, inputs, graph.arithmetic, tf32=graph.tf32)
     if not saturating:
         return results
     return [_saturated(graph, value, made) for value, made in zip(operator.outputs, results, strict=False)]
 
 
-def _beyond(graph: StepGraph, value: ir.Value, values: np.ndarray) -> np.ndarray:
+def _beyond(graph: KernelGraph, value: ir.Value, values: np.ndarray) -> np.ndarray:
     largest = float(ml_dtypes.finfo(storage_of(graph.types.get(value))).max)
     return np.isfinite(values) & (np.abs(values) > largest)
 
 
-def _excess(graph: StepGraph, value: ir.Value, made: Estimate) -> float:
+def _excess(graph: KernelGraph, value: ir.Value, made: Estimate) -> float:
     """The largest element, if that does not fit the tensor's type, and else 0."""
     if not is_continuous(made.values) or not made.values.size:
         return 0.0
     return float(np.where(_beyond(graph, value, made.values), np.abs(made.values), 0.0).max())
 
 
-def _saturated(graph: StepGraph, value: ir.Value, made: Estimate) -> Estimate:
+def _saturated(graph: KernelGraph, value: ir.Value, made: Estimate) -> Estimate:
     if not is_continuous(made.values):
         return made
     return Estimate(np.where(_beyond(graph, value, made.values), np.copysign(np.inf, made.values), made.values))

@@ -19,7 +19,7 @@ from trtconform.ops.blocks import Compute
 from trtconform.ops.estimates import Estimate, is_continuous
 from trtconform.reference.kernels import blocks
 from trtconform.reference.kernels.fit import Fit
-from trtconform.reference.kernels.graph import StepGraph
+from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.operators import Operator
 
 _GAIN = 0.05
@@ -92,7 +92,9 @@ def project(found: Fit, change: Any) -> Projection:
     return Projection(share, math.sqrt(energy / direction.size), rest, rows, energy**2 / float(fourths.sum()))
 
 
-def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fit, lookup: Lookup) -> tuple[float, str]:
+def worst(
+    graph: KernelGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fit, lookup: Lookup
+) -> tuple[float, str]:
     """The usage of the probe that best fits the errors of `value`, which `nodes` make, and what that probe says.
 
     `lookup` gives the estimate of any tensor in the step.
@@ -116,7 +118,7 @@ def worst(graph: StepGraph, nodes: Sequence[ir.Node], value: ir.Value, found: Fi
     return max(usages)
 
 
-def _probes(graph: StepGraph, nodes: Sequence[ir.Node], lookup: Lookup) -> Iterator[_Probe]:
+def _probes(graph: KernelGraph, nodes: Sequence[ir.Node], lookup: Lookup) -> Iterator[_Probe]:
     for node in nodes:
         operator = graph.operators[node]
         if node in graph.arithmetic_nodes and operator.kind != "QuantizeLinear" and not _passes_on(node, nodes):
@@ -143,7 +145,7 @@ def _scaled(estimate: Estimate) -> Estimate:
 
 
 def _propagated(
-    graph: StepGraph, nodes: Sequence[ir.Node], changed: dict[ir.Value, Estimate], lookup: Lookup
+    graph: KernelGraph, nodes: Sequence[ir.Node], changed: dict[ir.Value, Estimate], lookup: Lookup
 ) -> dict[ir.Value, Estimate]:
     """Add the floats that follow from those which are `changed`. Indices and decisions stay as they were."""
     for node in nodes:

@@ -12,8 +12,8 @@ from trtconform.compare.limits import CEILINGS
 from trtconform.compare.scan import Noise, as_rows, scan
 from trtconform.model.precision import Precision
 from trtconform.model.summation import Summation
-from trtconform.reference.baseline import Runs
 from trtconform.reference.near_ties.outcomes import Outcomes
+from trtconform.reference.rounding import Runs
 
 
 def with_outcomes(
@@ -48,7 +48,7 @@ def _widened(budget: Budget, spread: np.ndarray) -> Budget:
 def _by_field(output: ExpectedOutput, records: Records, runs: Runs, least: np.ndarray | float) -> ExpectedOutput:
     """A record may come in any slot, so all slots get the same noise."""
     assert output.budget is not None
-    (plain,) = runs.baseline.values()
+    (plain,) = runs.rounded.values()
     rounded = [plain, *(array for run in runs.repeats for array in run.values())]
     exact = records.split(output.values)
     with np.errstate(invalid="ignore"):

@@ -16,8 +16,8 @@ from trtconform.graph.quantized import after_quantizers
 from trtconform.graph.retype import clamp
 from trtconform.model.precision import Precision
 from trtconform.model.summation import Summation
-from trtconform.reference.baseline import Runs
 from trtconform.reference.oracle.kernels import Kernel
+from trtconform.reference.rounding import Runs
 
 _MASK_FROM = 1e8
 
@@ -124,16 +124,16 @@ class Margins:
 
     def _measure(self, value: ir.Value, exact: np.ndarray) -> np.ndarray:
         name = walk.name_of(value)
-        if self._runs.baseline[name].shape != exact.shape:
+        if self._runs.rounded[name].shape != exact.shape:
             return np.zeros(exact.shape)
         masked = np.abs(exact) >= _MASK_FROM  # a mask's fill is clamped, and stays far from every other value
         runs = self._runs.only(name, lambda values: np.where(masked, np.zeros((), values.dtype), values))
         values = np.where(masked, 0.0, exact)
         budget = self.budgets[value] = runs.budget(
-            name, values, runs.baseline[name].dtype, self._summation, self._ceilings.get(name)
+            name, values, runs.rounded[name].dtype, self._summation, self._ceilings.get(name)
         )
         margin = _element_limits(as_rows(values), budget, self._precision).reshape(exact.shape)
-        certain = np.all([run[name] == values for run in (runs.baseline, *runs.repeats)], 0)
+        certain = np.all([run[name] == values for run in (runs.rounded, *runs.repeats)], 0)
         return np.where(certain, 0.0, margin)
 
 

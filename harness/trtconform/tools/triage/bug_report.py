@@ -78,7 +78,7 @@ def _passing(control: Control, backend: str) -> CaseResult:
     return result
 
 
-def _baseline(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
+def _rounded(case: Case, precision: Precision, inputs: tensors.Tensors) -> tensors.Tensors | None:
     """Dithered, as in the budget: a correct engine does not compute a quantized graph exactly."""
     try:
         typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
@@ -87,12 +87,12 @@ def _baseline(case: Case, precision: Precision, inputs: tensors.Tensors) -> tens
         return None
 
 
-def _generous(expected: np.ndarray, baseline: np.ndarray, precision: Precision) -> float:
+def _generous(expected: np.ndarray, rounded: np.ndarray, precision: Precision) -> float:
     """For a control, which the error budget has passed, and the script cannot hold to that."""
     if not tensors.is_float(expected.dtype):
         return 0.5
     largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return min(100 * largest_error(baseline, expected) or math.inf, CEILINGS[precision] * largest)
+    return min(100 * largest_error(rounded, expected) or math.inf, CEILINGS[precision] * largest)
 
 
 def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, backend: str) -> dict[str, "_Errors"]:
@@ -109,17 +109,17 @@ def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, ba
     limits: dict[str, float | None] = {}
     if evidence := result.evidence:
         expected = evidence.expected
-        baseline = _baseline(unrolled(case), precision, inputs) or expected
+        rounded = _rounded(unrolled(case), precision, inputs) or expected
         _save(folder / "expected.npz", expected)
         if result.failed:
             _save(folder / "actual.npz", {name: evidence.outputs[name] for name in expected})
             errors = {
-                name: _Errors(largest_error(evidence.outputs[name], wanted), largest_error(baseline[name], wanted))
+                name: _Errors(largest_error(evidence.outputs[name], wanted), largest_error(rounded[name], wanted))
                 for name, wanted in expected.items()
             }
             limits = {name: error.limit if name in evidence.wrong else None for name, error in errors.items()}
         else:
-            limits = {name: _generous(wanted, baseline[name], precision) for name, wanted in expected.items()}
+            limits = {name: _generous(wanted, rounded[name], precision) for name, wanted in expected.items()}
     settings = {
         "module": machine.tensorrt_module(),
         "inputs": list(inputs),
@@ -141,14 +141,14 @@ class _Errors(NamedTuple):
     """An output's largest."""
 
     engine: float
-    baseline: float
+    rounded: float
 
     @property
     def limit(self) -> float:
         """Between the two."""
         return (
-            min(math.sqrt(self.baseline * self.engine), 100 * self.baseline)
-            if self.baseline
+            min(math.sqrt(self.rounded * self.engine), 100 * self.rounded)
+            if self.rounded
             else min(self.engine / 2, 0.5)
         )
 
@@ -170,7 +170,7 @@ def _story(
     yield block("\n".join(f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in model.graph.node[:40]))
     yield block(result.message)
     if errors:
-        rows = [f"| {plain(name)} | {each.engine:.3g} | {each.baseline:.3g} |" for name, each in errors.items()]
+        rows = [f"| {plain(name)} | {each.engine:.3g} | {each.rounded:.3g} |" for name, each in errors.items()]
         yield "\n".join(
             ["| Output | TensorRT's largest error | That of rounding each node's result |", "|---|---|---|", *rows]
         )

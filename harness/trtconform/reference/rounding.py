@@ -50,7 +50,7 @@ _PEAK = math.sqrt(2)
 class Runs:
     """The outputs of the rounded runs of one sample. `measure_budget` says what each kind is for."""
 
-    baseline: tensors.Tensors
+    rounded: tensors.Tensors
     repeats: list[Arrays] = field(default_factory=list)
     truncated: list[Arrays] = field(default_factory=list)
     least_noise: Mapping[str, float] = field(default_factory=dict)
@@ -59,12 +59,12 @@ class Runs:
 
     def only(self, name: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> "Runs":
         """The runs of one output, without those that gave it another shape."""
-        shape = self.baseline[name].shape
+        shape = self.rounded[name].shape
         repeats, truncated = (
             [{name: change(run[name])} for run in runs if run[name].shape == shape]
             for runs in (self.repeats, self.truncated)
         )
-        return Runs({name: change(self.baseline[name])}, repeats, truncated, self.least_noise, self.device)
+        return Runs({name: change(self.rounded[name])}, repeats, truncated, self.least_noise, self.device)
 
     def budget(
         self, name: str, oracle: tensors.Tensor, dtype: np.dtype, summation: Summation, ceiling: float | None
@@ -77,7 +77,7 @@ class Runs:
 
             return measure_budget(
                 device.put(oracle),
-                device.put(self.baseline[name]),
+                device.put(self.rounded[name]),
                 dtype,
                 summation,
                 self.least_noise.get(name, 0.0),
@@ -93,7 +93,7 @@ def _is_large(exact: tensors.Tensor) -> bool:
     return isinstance(exact, np.ndarray) and exact.size >= _MEASURED_ON_THE_DEVICE_FROM and exact.dtype == np.float64
 
 
-class Baseline:
+class RoundedRun:
     """A graph in its precision, with each node's result rounded. Its plain run is that of the cpu backend."""
 
     def __init__(self, typed: ir.Model, precision: Precision) -> None:

@@ -1,3 +1,0 @@
-"""Where tests/test_models.py finds the oracle's Conv."""
-
-from trtconform.ops.families.convolution import conv as conv
