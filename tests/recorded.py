@@ -1,18 +1,27 @@
-"""Watched runs of real TensorRT engines, for tests that have no GPU. ``python tests/recorded.py`` records them anew."""
+"""Runs of real TensorRT engines, for tests that have no GPU. ``python tests/recorded.py`` records them anew."""
 
 import json
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import planted
 import zoo
 
 from fixtures.patterns.findings import FINDINGS
 from trtconform import Case, GraphBuilder, Precision, Sample, seeded
-from trtconform.backends.base import Trace
 from trtconform.backends.inspector import read_kernels
+from trtconform.model.recording import Trace
 
 FOLDER = Path(__file__).parent / "traces"
+WHOLE = FOLDER / "decoder.zip"
+"""The recording of `whole_case`. The other files hold one run of a debug engine, with the inspector's own text."""
+
+
+def whole_case():
+    """A decoder, prepared with all that a recording can hold."""
+    chosen = planted.Options("fp16", layers=True, decode=3, held_to="source", lifecycle=True, keep_fp32=())
+    return planted.prepared_for(chosen.case(planted.decoder()), chosen.precision)
 
 
 def transformer():
@@ -112,7 +121,18 @@ def record(name):
     np.savez_compressed(FOLDER / f"{name}.npz", facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **raw)
 
 
+def record_whole():
+    from trtconform.execute import storage
+    from trtconform.execute.executing import execute
+    from trtconform.processes.world import World
+    from trtconform.runner.worker import opened
+
+    prepared = whole_case()
+    storage.save(execute(prepared, opened("tensorrt"), World()), prepared, WHOLE)
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
+    record_whole()
     for run in RUNS:
         record(run)

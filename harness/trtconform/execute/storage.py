@@ -7,6 +7,7 @@ its arrays. Both ways it streams, an entry at a time, and nothing in it is execu
 import dataclasses
 import json
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -27,7 +28,8 @@ FORMAT = 1
 
 _HEADER = "recording.json"
 _TYPES = {kind.__name__: kind for kind in (*get_args(Entry), Arithmetic, Build, DebugRun, Error, KernelTrace, Trace)}
-_DAMAGE = (zipfile.BadZipFile, KeyError, TypeError, ValueError, AttributeError, EOFError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, RuntimeError, OSError, EOFError)
+_NONSENSE = (KeyError, TypeError, ValueError, AttributeError)
 
 
 def save(recording: Recording, prepared: PreparedCase, path: Path) -> None:
@@ -52,7 +54,7 @@ def load(prepared: PreparedCase, path: Path) -> Iterator[Entry]:
             _require_own(header, prepared, path)
             for count in range(1, header["entries"] + 1):
                 yield _read_entry(archive, count)
-    except _DAMAGE as error:
+    except (*_DAMAGE, *_NONSENSE) as error:
         raise InputError(f"{path} is truncated or is no recording ({error!s:.120}). Copy it again.") from None
 
 
