@@ -1,4 +1,4 @@
-"""Confirms docs/findings.md without the harness: ``python -m benchmarks.confirm_findings [NAME]...``, on a GPU.
+"""Confirms the findings without the harness: ``python -m benchmarks.confirm_findings [NAME]...``, on a GPU.
 
 It writes the bug report of each finding, and runs its standalone script on the graph and on the control. A fault is
 confirmed if the harness and the script both fail the graph, and both pass the control.

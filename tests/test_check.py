@@ -48,7 +48,7 @@ def test_a_model_is_checked_in_all_three_precisions(command, tmp_path):
 def test_an_overflow_fails_and_triage_names_what_mends_it(command, tmp_path):
     model = zoo.saved(zoo.overflowing(), tmp_path)
     code, said = command("check", model, "--precision", "FP16", "--triage", "--no-build")
-    assert code == 1 and "node 'square'" in said and "the fault is in the model in this precision" in said
+    assert code == 1 and "node 'square'" in said and "the fault is in the precision" in said
     assert 'keep_fp32 = ["square", "mean", "root"]' in said and "with this, every sample passes" in said
     keep = [f"--keep-fp32={name}" for name in ("square", "mean", "root")]
     assert command("check", model, "--precision", "fp16", "--no-build", *keep)[0] == 0

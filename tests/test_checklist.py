@@ -37,7 +37,7 @@ def failed_subjects(result):
 def test_a_model_that_is_not_its_source_or_its_reference_never_passes(chosen):
     result = result_of(chosen.case(decoder(gain=GAIN)), chosen.precision)
     assert result.failed
-    assert result.cause in (Cause.CONVERSION, Cause.GRAPH), str(result)
+    assert result.cause == (Cause.CONVERSION if chosen.held_to == "source" else Cause.GRAPH), str(result)
 
 
 @FEW
@@ -118,14 +118,16 @@ def test_every_option_is_on_the_checklist():
     outputs = ["logits", "present.key", "present.value", "hidden"]
     assert set(items) == {
         "engine",
-        *(f"source {part!r} against the source model" for part in ("outputs", "shapes", "inner tensors")),
+        "the source model's outputs",
+        "the source model's shapes",
+        "inner tensors against the source model",
         *(f"output {name!r} against the source model" for name in outputs),
-        "decoding 'every token'",
+        "every token",
         *(f"decoding {name!r} against the source model's long prefill" for name in outputs),
         "kernels against the inputs of each kernel",
         "lifecycle 'rebuild' against the engine's first answers",
     }
-    assert items["decoding 'every token'"].tokens == 3
+    assert items["every token"].tokens == 3
     assert items["output 'logits' against the source model"].samples == ("prompt5", "prompt9")
 
 

@@ -32,7 +32,10 @@ def collective(world, *arguments, **keywords):
 @pytest.mark.parametrize("on_device", [False, True])
 def test_every_plain_type_goes_in_and_comes_out(build_engine, dtype, on_device):
     x = (np.arange(15).reshape(3, 5) % 7).astype(dtype)
-    y = build_engine(one_node("Identity", [3, 5], dtype)).run({"x": x}, on_device=on_device)["y"]
+    op = GraphBuilder("identity", opset=23)
+    op("Identity", op.input("x", [3, 5], dtype), name="y")
+    op("Neg", op.constant(np.ones(128, np.float32)), name="z")  # a model that is all in a half type would be widened
+    y = build_engine(op.model({"y": [3, 5], "z": [128]}, {"y": dtype})).run({"x": x}, on_device=on_device)["y"]
     assert tensors.is_torch(y) == on_device
     assert tensors.dtype_of(y) == dtype
     assert tensors.to_host(y).tobytes() == x.tobytes()

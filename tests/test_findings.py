@@ -41,12 +41,12 @@ def test_the_shipped_file_names_real_tests_and_every_finding_is_in_it_and_in_the
         *(f"test_pattern[{each}]" for each in COMPOSED),
         *(f"test_fault[{each.name}]" for each in FINDINGS),
     }
-    manual = (CHECKOUT / "docs/findings.md").read_text()
+    manual = (CHECKOUT / "docs/evidence/findings.md").read_text()
     anchors = {"-".join(re.findall(r"\w+", each.lower())) for each in re.findall("^## (.*)", manual, re.MULTILINE)}
     for issue in issues:
         assert {each for each in issue.tests if each.startswith(("test_op", "test_pa", "test_fa"))} == set(
             issue.names(names)
         )
-        assert issue.link.startswith("https://") or issue.link.removeprefix("docs/findings.md#") in anchors
+        assert issue.link.startswith("https://") or issue.link.removeprefix("docs/evidence/findings.md#") in anchors
     for name in (*(each.name for each in FINDINGS), *BY_NODE_TESTS):
         assert name in {issue.name for issue in issues} and f"`{name}`" in manual

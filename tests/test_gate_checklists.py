@@ -114,11 +114,11 @@ def test_accepting_a_part_of_the_tests_keeps_the_others(tmp_path):
     }
 
 
-def unexplained(checks, **keys):
+def unexplained(checks, failure=("wrong values",), **keys):
     record = Record()
     for check in checks:
         record.add_check(check)
-    issue = known_issues.Issue(name="a", file=Path(), tests=("*",), failure=("wrong values",), reason="r", **keys)
+    issue = known_issues.Issue(name="a", file=Path(), tests=("*",), failure=failure, reason="r", **keys)
     found = known_issues.failures(record.result.as_json(), "wrong values", "text")
     return [failure.subject for failure in found if not issue.explains(failure)]
 
@@ -138,6 +138,12 @@ WRONG = Check.on(Subject.OUTPUT, "y", problem="output 'y' is 5% off", sample="on
 def test_an_issue_about_outputs_covers_no_other_item(other):
     assert unexplained([WRONG]) == []
     assert unexplained([WRONG, other]) == [other.subject]
+
+
+def test_no_issue_covers_what_was_not_judged():
+    stage = Check.not_judged(Subject.LIFECYCLE, "threads", why="no GPU")
+    assert unexplained([WRONG, stage], known_issues.KINDS, subjects=("output", "lifecycle")) == ["lifecycle"]
+    assert known_issues.kind_of("not judged") not in known_issues.KINDS
 
 
 def test_an_issue_may_name_its_subject_or_quote_it():

@@ -460,4 +460,4 @@ def test_a_plan_from_elsewhere_says_that_it_is_not_watched(tmp_path):
     (tmp_path / "model.plan").write_bytes(plan.data)
     result = trtconform.run(TRANSFORMER.replace(engine=tmp_path / "model.plan", layers=None), "fp32")
     assert result.passed, str(result)
-    assert "not judged step by step: a plan that was built elsewhere" in str(result)
+    assert "not judged kernel by kernel: a plan that was built elsewhere" in str(result)

@@ -21,6 +21,7 @@ from trtconform.backends.cpu.backend import open_engine
 from trtconform.cli.main import main
 from trtconform.errors import InputError
 from trtconform.runner.worker import run_here
+from trtconform.tools.triage.triage import Triage
 
 X = seeded.normal("x", (4, 32))
 CASE = "model = 'model.onnx'\nprecisions = ['fp32']\n"
@@ -85,9 +86,25 @@ def test_an_option_that_could_have_no_effect_is_refused(command, arguments, word
 def test_a_second_value_does_not_replace_the_first(command, capsys):
     assert check(command, "model.onnx --inputs x.npy --precision fp32 --precision bf16")[0] == 0
     assert len(json.loads(Path("reports/results.json").read_text())["tests"]) == 2
-    with pytest.raises(SystemExit, match="2"):
-        check(command, "model.onnx --against a.onnx --against b.onnx")
-    assert "--against is given twice" in capsys.readouterr().err
+    for words in ("check model.onnx --against", "check model.onnx --only", "hunt --precision", "ab a.onnx --precision"):
+        flag = words.split()[-1]
+        with pytest.raises(SystemExit, match="2"):
+            main([*words.split(), "fp16", flag, "bf16"])
+        assert f"{flag} is given twice" in capsys.readouterr().err
+
+
+def test_the_results_have_the_commands_exit_code(command):
+    Path("a.trtconform.toml").write_text(f'{CASE}goldens = false\nlifecycle = ["threads"]')
+    code, _ = check(command, "a.trtconform.toml")
+    assert code == json.loads(Path("reports/results.json").read_text())["exit_code"] == 3
+
+
+def test_triage_obeys_its_timeout(command, monkeypatch):
+    timeouts = []
+    monkeypatch.setattr(Triage, "run", lambda self: timeouts.append(self.timeout))
+    for words in ([], ["--timeout", "900"]):
+        main(["triage", "model.onnx", "--precision", "fp32", *words])
+    assert timeouts == [120, 900]
 
 
 def test_recipes_are_refused_where_nothing_is_generated(command):

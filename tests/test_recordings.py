@@ -25,8 +25,8 @@ from trtconform.processes.world import World
 PLAIN = Options("fp16", layers=False, decode=0, held_to="itself", lifecycle=False, keep_fp32=())
 
 
-def judged(prepared, recording):
-    return pipeline.judge_recording(prepared, recording, "cpu", World())
+def judged(prepared, recording, backend="cpu"):
+    return pipeline.judge_recording(prepared, recording, backend, World())
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_a_recording_without_what_the_checklist_asks_for_is_no_pass(stored):
 
 def test_tensorrts_recording_of_a_decoder_passes_in_every_subject():
     prepared = recorded.whole_case()
-    result = judged(prepared, storage.load(prepared, recorded.WHOLE))
+    result = judged(prepared, storage.load(prepared, recorded.WHOLE), "tensorrt")
     assert result.passed, str(result)
     subjects = {Subject.OUTPUT, Subject.SOURCE, Subject.DECODING, Subject.KERNELS, Subject.LIFECYCLE}
     assert subjects <= {check.subject for check in result.checks if check.judged}
@@ -128,5 +128,5 @@ def test_tensorrts_recording_fails_with_one_wrong_token_though_all_kernels_are_r
         return dataclasses.replace(entry, outputs={**entry.outputs, "logits": entry.outputs["logits"] * 1.05})
 
     prepared = recorded.whole_case()
-    result = judged(prepared, map(spoilt, storage.load(prepared, recorded.WHOLE)))
+    result = judged(prepared, map(spoilt, storage.load(prepared, recorded.WHOLE)), "tensorrt")
     assert (result.status, result.cause) == (Status.WRONG_VALUES, Cause.TENSORRT), str(result)

@@ -73,6 +73,7 @@ def test_all_changed_constants_take_one_line():
 def test_a_plain_test_does_not_make_a_run_pass():
     assert digest.verdict(run(entry(), plain_test())) == "passed"
     assert digest.verdict(run(entry(outcome="skipped"), plain_test())) == "checked nothing"
+    assert digest.verdict(run(entry(outcome="xfailed"), plain_test())) == "only known issues"
 
 
 def test_a_table_is_plain_text_when_piped_and_takes_no_markup():

@@ -18,7 +18,7 @@ class _Once(argparse.Action):
     """For an option that names one thing. A second would otherwise take the place of the first in silence."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
-        if getattr(namespace, self.dest) not in (None, value):
+        if getattr(namespace, self.dest) not in (self.default, value):
             parser.error(f"{flag} is given twice, and takes one value. Drop one.")
         setattr(namespace, self.dest, value)
 
@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
     _check(command("check", "build, run and judge a model of your own"))
     init = _one_model(command("init", "write a case file for pytest, with its goldens"))
     init.add_argument("--force", action="store_true", help="replace the case file")
-    triage = _running(_one_model(command("triage", "find whose fault a failure is, and cut it down")))
+    triage = _running(_one_model(command("triage", "find whose fault a failure is, and cut it down")), timeout=120)
     triage.add_argument(
         "--seconds", type=_seconds, default=100, help="when to stop searching (default 100 a precision)"
     )
@@ -94,22 +94,21 @@ def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return own
 
 
-def _running(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _running(own: argparse.ArgumentParser, timeout: int = 3600) -> argparse.ArgumentParser:
     own.add_argument("--backend", choices=BACKENDS, type=str.lower, default="auto")
     own.add_argument(
         "--layers", action=argparse.BooleanOptionalAction, help="judge kernel by kernel too (default: on TensorRT)"
     )
     own.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
-    own.add_argument(
-        "--timeout", metavar="SECONDS", type=_seconds, default=3600, help="for a build or a sample (default 3600)"
-    )
+    hung = f"for a build or a sample (default {timeout})"
+    own.add_argument("--timeout", metavar="SECONDS", type=_seconds, default=timeout, help=hung)
     return own
 
 
 def _check(own: argparse.ArgumentParser) -> None:
     add = _running(_one_model(own)).add_argument
     add("-v", "--verbose", action="store_true", help="also print the checklist, and each limit of a failed output")
-    add("--only", metavar="ID", help="run just this precision and rank count of those asked for, as in fp16-2ranks")
+    add("--only", metavar="ID", action=_Once, help="run just this one of the runs asked for, as in fp16-2ranks")
     add("--outputs", metavar="[NAME=]FILE", **_SEVERAL, help="judge these, made elsewhere from --inputs")
     add("--engine", metavar="PLAN", action=_Once, help="run this plan, built elsewhere")
     add("--save-model", metavar="DIR", action=_Once, help="write the ONNX graphs that are checked, one for each rank")
@@ -122,7 +121,7 @@ def _check(own: argparse.ArgumentParser) -> None:
 
 def _hunt(own: argparse.ArgumentParser) -> None:
     def add(flag: str, metavar: str, parse: Any, help: str, default: Any = None) -> None:
-        own.add_argument(flag, metavar=metavar, type=for_argparse(parse), default=default, help=help)
+        own.add_argument(flag, metavar=metavar, type=for_argparse(parse), action=_Once, default=default, help=help)
 
     number = functools.partial(parse_count, least=0)
     add("--minutes", "N", functools.partial(parse_time, unit="minutes"), "default 5, or as long as --trials takes")
@@ -145,7 +144,7 @@ def _ab(own: argparse.ArgumentParser) -> None:
     add("--seconds", type=_seconds, default=20, help="how long to go on while the answer is not clear (default 20)")
     add("--python-a", metavar="PYTHON", help="run A in this environment")
     add("--python-b", metavar="PYTHON", help="run B in this environment")
-    add("--precision", help="fp32, tf32, fp16 or bf16 (default: each model's own)")
+    add("--precision", action=_Once, help="fp32, tf32, fp16 or bf16 (default: each model's own)")
     add("--backend", choices=BACKENDS, type=str.lower, default="auto")
     add("--flush-l2", action="store_true", help="flush the GPU's L2 cache before each round")
     add("--allow-host-code", action="store_true", help=_HOST_CODE)

@@ -74,17 +74,20 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
             results.tests[index] = _entry(model, test, result, options)
             codes.add(code)
     results.finished = True
-    results.exit_code = int(any(codes))
+    results.exit_code = code = min(codes - {0}, default=0)
     views.publish(results, folder)
     print("\n".join(tabulate(results.as_json(), describe(model), verbose=options.verbose)))
     print(f"reports: {folder / 'report.html'}, and results.json, summary.md and junit.xml beside it")
-    return min(codes - {0}, default=0)
+    return code
 
 
 def describe(model: LoadedModel) -> str:
     """Its size, the ranges of its axes and its samples, in a line."""
     size = f"{model.spec.title}: {plural(len(model.files.graph.graph), 'node')}"
-    ranges = [", ".join(f"{name} {low} to {high}" for name, (low, _, high) in own.items()) for own in model.ranges]
+    ranges = [
+        ", ".join(f"{name} {low}" + (f" to {high}" if high != low else "") for name, (low, _, high) in own.items())
+        for own in model.ranges
+    ]
     samples = ", ".join(dict.fromkeys(step.sample.name for step in model.steps))
     return "; ".join([size, *filter(None, ranges), f"samples {samples}"])
 
@@ -117,7 +120,8 @@ def _run(runner: Runner, model: LoadedModel, test: _Test, options: argparse.Name
         return CaseResult(ranks=test.ranks, error=Error.of(error), **facts), 2 if isinstance(error, _BAD_INPUT) else 1
     if result.error and result.failed and options.triage and result.status != Status.EXCESSIVE_LOSS:
         backend = "tensorrt" if test.backend == "tensorrt" else "cpu"
-        triage = Triage(case, test.precision, backend, Path(options.report_dir) / "triage", test.ranks)
+        folder = Path(options.report_dir) / "triage"
+        triage = Triage(case, test.precision, backend, folder, test.ranks, timeout=options.timeout or math.inf)
         text = f"{result.message}\ntriage: {triage.explain()}"
         result = result.replace(error=dataclasses.replace(result.error, text=text))
     if result.status == Status.NOT_JUDGED and not _skipped(result):

@@ -37,7 +37,9 @@ def accept(options: argparse.Namespace) -> int:
     runs = [_read(name) for name in options.results or ["reports/results.json"]]
     choices = {"add": options.add, "force": options.force, "replace": options.replace}
     path, count, kept = baselines.accept(runs, Path(options.baselines), **choices)
-    print(f"wrote {path}: {digest.tally(runs[-1])}, with the times of {plural(count, 'run')}. Commit it.")
+    is_timed = any(test["timing"] for test in runs[-1]["tests"])
+    times = f", with the times of {plural(count, 'run')}" if is_timed else ""
+    print(f"wrote {path}: {digest.tally(runs[-1])}{times}. Commit it.")
     if kept:
         print(f"kept as pinned: {plural(kept, 'test')} that this run lacks, skipped or did not time (see --replace).")
     return 0

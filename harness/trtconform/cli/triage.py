@@ -1,6 +1,7 @@
 """``trtconform triage``."""
 
 import argparse
+import math
 from pathlib import Path
 
 from trtconform._util import progress
@@ -21,10 +22,9 @@ def triage(options: argparse.Namespace) -> int:
     with progress.shown():
         model = validate_model(spec)
         print(f"{check.describe(model)}\n{headline(describe(backend))}", flush=True)
+        ranks, timeout = max(model.ranks), options.timeout or math.inf
         for precision in spec.precisions:
-            finding = Triage(
-                model.case(max(model.ranks)), precision, backend, folder, max(model.ranks), options.seconds
-            ).run()
+            finding = Triage(model.case(ranks), precision, backend, folder, ranks, options.seconds, timeout).run()
             print(f"{precision}: {finding or 'nothing fails'}", flush=True)
             found |= finding is not None
     return int(found)

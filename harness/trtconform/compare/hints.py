@@ -94,5 +94,5 @@ def tf32_inside(precision: Precision, relative_rms: float, bad_rows: np.ndarray,
     """A hint, for errors that are spread evenly and of the size of TF32's."""
     diffuse = bad_rows.mean() > 0.9 and abs(gain) < 0.95 * relative_rms
     if precision == Precision.FP32 and diffuse and _TF32_ERRORS[0] < relative_rms < _TF32_ERRORS[1]:
-        return ["errors of the size that TF32 or fp16 inside an fp32 engine gives; try NVIDIA_TF32_OVERRIDE=0"]
+        return ["errors of the size that TF32 or fp16 inside an fp32 engine gives (NVIDIA_TF32_OVERRIDE=0 ends TF32)"]
     return []

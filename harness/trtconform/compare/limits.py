@@ -1,4 +1,4 @@
-"""The multiples that turn a budget into limits. docs/verdicts.md says how they were calibrated."""
+"""The multiples that turn a budget into limits. docs/evidence/verdicts.md says how they were calibrated."""
 
 import math
 from dataclasses import dataclass, replace

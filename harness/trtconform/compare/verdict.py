@@ -69,7 +69,7 @@ class OutputVerdict:
     def describe(self) -> str:
         """What is wrong with it, without the advice."""
         if self.unstable and self.usage == {} and not self.misshapen:
-            return f"{self.problems[0]} So output {self.name!r} cannot be judged."
+            return f"{self.problems[0]} No engine can get output {self.name!r} right."
         return f"output {self.name!r} " + "\n  ".join(self.problems)
 
     def __str__(self) -> str:

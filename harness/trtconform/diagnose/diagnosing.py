@@ -15,7 +15,7 @@ from trtconform.judging.context import Context
 from trtconform.judging.judging import judge
 from trtconform.judging.received import as_received
 from trtconform.judging.references import References
-from trtconform.model.checklist import ORACLE, Check, Subject
+from trtconform.model.checklist import ORACLE, SOURCE_MODEL, Check, Subject
 from trtconform.model.precision import Precision
 from trtconform.model.result import Cause
 from trtconform.model.samples import Sample
@@ -50,11 +50,6 @@ _BY_SUBJECT = {
     Subject.SOURCE: Diagnosis(
         Cause.CONVERSION, f"the conversion from the source: no engine had a part. {_NOT_TENSORRT}"
     ),
-    Subject.FLOAT_MODEL: Diagnosis(
-        Cause.GRAPH,
-        f"the model's graph: it was run in ONNX Runtime. {_NOT_TENSORRT}",
-        "check it in fp32 first",
-    ),
     Subject.SHARDING: Diagnosis(Cause.SHARDING, f"the sharding: all ranks were computed in float64. {_NOT_TENSORRT}"),
     Subject.LOSS: Diagnosis(Cause.QUANTIZATION, f"the quantization: both were computed in float64. {_NOT_TENSORRT}"),
 }
@@ -70,6 +65,8 @@ def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagn
     if first.by_rounding:
         reason = f"the precision: a correct {prepared.precision} engine fails too."
         return Diagnosis(Cause.PRECISION, f"{reason} {_NOT_TENSORRT}", instability.remedy(prepared.precision))
+    if first.subject == Subject.FLOAT_MODEL:
+        return _of_the_float_model(prepared, first)
     if first.subject in _BY_SUBJECT:
         return _BY_SUBJECT[first.subject]
     if first.subject in (Subject.OUTPUT, Subject.DECODING):
@@ -82,6 +79,13 @@ def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagn
 def of_a_lost_worker(backend: str) -> Diagnosis:
     """For a crash or a hang, which leaves no checks."""
     return Diagnosis() if backend == "cpu" else Diagnosis(Cause.TENSORRT)
+
+
+def _of_the_float_model(prepared: PreparedCase, failure: Check) -> Diagnosis:
+    is_of_a_token = failure.sample not in (None, *(step.sample.name for step in prepared.steps))
+    cause = Cause.CONVERSION if failure.against == SOURCE_MODEL and not is_of_a_token else Cause.GRAPH
+    reason = f"{cause}: the float model fails in ONNX Runtime. {_NOT_TENSORRT}"
+    return Diagnosis(cause, reason, "check it in fp32 first")
 
 
 def _of_a_refusal(prepared: PreparedCase, failure: Check, backend: str) -> Diagnosis:

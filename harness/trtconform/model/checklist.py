@@ -172,12 +172,14 @@ class Check:
 
 def describe(subject: str, name: str, against: str) -> str:
     """An item in words, as in ``output 'y' against the source model``."""
-    words = [str(subject)]
-    if name:
-        words.append(repr(name))
-    if against:
-        words.append(f"against the {against}")
-    return " ".join(words)
+    if subject == Subject.SOURCE and name in (INTERFACE, SHAPES):
+        return f"the source model's {name}"
+    what = f"{subject} {name!r}" if name else str(subject)
+    if subject == Subject.FLOAT_MODEL:
+        what = f"the float model's {name}"
+    elif (subject, name) in ((Subject.SOURCE, TENSORS), (Subject.DECODING, TOKENS), (Subject.KERNELS, AS_ONE_KERNEL)):
+        what = name
+    return f"{what} against the {against}" if against else what
 
 
 def open_items(checklist: Iterable[Item], checks: Iterable[Check], only_rank: int | None = None) -> list[Item]:

@@ -44,10 +44,10 @@ class Cause(StrEnum):
     """
 
     EXPORT = "the export"
-    CONVERSION = "the making of the model from its source"
+    CONVERSION = "the conversion from the source"
     GRAPH = "the model's graph"
     SHARDING = "the sharding"
-    PRECISION = "the model in this precision"
+    PRECISION = "the precision"
     QUANTIZATION = "the quantization"
     PLUGIN = "a plugin"
     TENSORRT = "TensorRT"

@@ -59,6 +59,9 @@ def prepare(
     kernels = case.layers
     if kernels is None:  # the budget of a quantized graph's outputs is as wide as its loss
         kernels = kernels_by_default or bool(quantizers(case.graph))
+    if kernels and case.engine and not case.outputs:
+        note = f"{case.name} is not judged kernel by kernel: a plan that was built elsewhere shows only its outputs"
+        prepared = dataclasses.replace(prepared, notes=(*prepared.notes, note))
     return dataclasses.replace(prepared, checklist=write_checklist(prepared, kernels=kernels))
 
 

@@ -15,7 +15,7 @@ from trtconform.reporting.environment import describe
 from trtconform.reporting.results import Json, result_of
 from trtconform.status import Status
 from trtconform.tools import known_issues
-from trtconform.tools.known_issues import OTHER, Issue, Setting, spellings
+from trtconform.tools.known_issues import Issue, Setting, spellings
 
 
 def _files(config: pytest.Config, items: Sequence[pytest.Item]) -> list[Path]:
@@ -88,7 +88,7 @@ def _ending(report: pytest.TestReport, record: Json) -> str | None:
     """None if the test has not come to an end, or checked nothing."""
     if report.failed:
         kind = getattr(report, FAILURE_ATTRIBUTE, None) or (record.get("error") or {}).get("failure")
-        return kind if kind in known_issues.KINDS else OTHER
+        return known_issues.kind_of(kind)
     if report.skipped:
         return Status.UNSUPPORTED if result_of(record) == Status.UNSUPPORTED else None
     return Status.PASSED if report.when == "call" else None

@@ -20,7 +20,8 @@ def rows(test: Json) -> list[list[str]]:
         extent += [plural(len(item["profiles"]), "profile")] if item.get("profiles") else []
         answer = _answer(item, answers.get((item["subject"], item["name"]), []))
         title = describe(item["subject"], item["name"], item["against"])
-        found.append([title, ", ".join(extent), item.get("limit", ""), answer])
+        limit = item.get("limit", "")
+        found.append([title, ", ".join(extent), "none" if limit == "inf" else limit, answer])
     return found
 
 

@@ -30,7 +30,7 @@ def relative_error(error: float) -> str:
 
 
 def verdict(results: Json) -> str:
-    """In one word or two. A run in which no test of trtconform's passed has not passed."""
+    """In a few words. A run in which no test of trtconform's passed has not passed."""
     tests = results["tests"]
     if not results["finished"]:
         return "did not finish"
@@ -38,7 +38,9 @@ def verdict(results: Json) -> str:
         return "failed"
     if results.get("gate") and results["gate"]["verdict"] != "passed":
         return results["gate"]["verdict"]
-    return "passed" if evidence.checked(tests) else "checked nothing"
+    if evidence.checked(tests):
+        return "passed"
+    return "only known issues" if evidence.checked(tests, ("xfailed",)) else "checked nothing"
 
 
 def tally(results: Json) -> str:

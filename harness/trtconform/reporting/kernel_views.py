@@ -1,4 +1,4 @@
-"""What the reports say of an engine's steps."""
+"""What the reports say of an engine's kernels."""
 
 from trtconform.reporting.results import Json
 
@@ -12,8 +12,10 @@ def judged(test: Json) -> Json | None:
 
 
 def cell(test: Json) -> str:
-    """In a table: whether the engine is right, step by step."""
+    """In a table: whether the engine is right, kernel by kernel, unless the model differs from its source."""
     if not (layers := judged(test)):
+        return ""
+    if layers.get("of_source"):
         return ""
     steps = layers["steps"]
     for status, words in (("wrong", "WRONG"), ("overflow", "overflow")):

@@ -182,8 +182,10 @@ class LoadedModel:
         spec = self.spec
         if not spec.outputs:
             return []
-        if not spec.samples or self.ranges or spec.engine or self.ranks != (1,):
-            raise InputError("outputs made elsewhere need the inputs that made them, and no shapes, ranks or engine.")
+        if not spec.samples:
+            raise InputError("outputs made elsewhere need the inputs that made them. Give those with --inputs.")
+        if self.ranges or spec.engine or self.ranks != (1,):
+            raise InputError("outputs made elsewhere need no engine. Drop --shape, --engine, --ranks and --shard.")
         names = list(self.signature.outputs)
         sets = arrays.read(spec, spec.outputs, names, "output")
         if len(sets) != len(self.steps):

@@ -138,6 +138,11 @@ class Failure:
         return f"{self.kind} in {self.place}" if self.place else self.kind
 
 
+def kind_of(status: str | None) -> str:
+    """The kind of a failure. What was not judged is of none of the `KINDS`, so no issue covers it."""
+    return status if status and status in (*KINDS, Status.NOT_JUDGED) else OTHER
+
+
 def failures(record: dict[str, Any], ending: str, text: str) -> list[Failure]:
     """Each check that did not pass in a test, and its `ending` with its `text`, unless that only sums those up.
 
@@ -155,7 +160,7 @@ def failures(record: dict[str, Any], ending: str, text: str) -> list[Failure]:
         if subject == Subject.OUTPUT and sample in kernels:
             lines.append(kernels[sample])
         place = describe(subject, check["output"], "") + (f" of the sample {sample}" if sample else "")
-        kind = check["failure"] if check["failure"] in KINDS else OTHER
+        kind = kind_of(check["failure"])
         found.append(Failure(kind, text if subject == Subject.ENGINE else "\n".join(lines), subject, place))
     if all(failure.kind != ending for failure in found):
         found.append(Failure(ending, text))

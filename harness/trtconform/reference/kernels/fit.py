@@ -14,7 +14,7 @@ from trtconform.ops.arrays import as_array, fetched
 from trtconform.ops.estimates import REACH, Estimate, is_continuous, rounding_of, storage_of, underflow_of
 
 RMS_LIMIT = 1.5
-"""In units of the noise. docs/layers.md says how this and the others were calibrated."""
+"""In units of the noise. docs/evidence/kernels.md says how this and the others were calibrated."""
 _SLICE_LIMIT = 4.0
 _SAMPLED = 4096
 

@@ -61,6 +61,8 @@ class Triage:
     ranks: int = 1
     seconds: float = 100.0
     """After this, the search returns what it has."""
+    timeout: float = _SECONDS_FOR_ONE_STEP
+    """After this, the build or a sample of the whole case counts as hung."""
 
     def run(self, *, fails_on_ranks: bool = False) -> Finding | None:
         """None if nothing fails. With `fails_on_ranks` that is known, and no ranks are started."""
@@ -109,8 +111,8 @@ class Triage:
     def _report(self, doing: str) -> None:
         progress.report(f"{self.case.name} in {self.precision}: {doing}")
 
-    def _attempt(self, runner: Runner, case: Case, timeout: float = _SECONDS_FOR_ONE_STEP) -> CaseResult:
-        return runner.run(case, self.precision, timeout=timeout)
+    def _attempt(self, runner: Runner, case: Case, timeout: float | None = None) -> CaseResult:
+        return runner.run(case, self.precision, timeout=timeout or self.timeout)
 
     def _precision(self, runner: Runner | None, case: Case, on_cpu: CaseResult, deadline: float) -> Finding:
         lines = [f"with no TensorRT: {on_cpu.message}"]
@@ -147,14 +149,14 @@ class Triage:
             lines = [f"{right}: look at its collectives and NCCL"]
             return Finding(Cause.TENSORRT, lines) if self.backend == "tensorrt" else None
         with Runner(self.backend) as runner:
-            result = runner.run(case, self.precision, ranks=self.ranks, timeout=_SECONDS_FOR_ONE_STEP)
+            result = runner.run(case, self.precision, ranks=self.ranks, timeout=self.timeout)
         if result.passed:
             return None
         cause = Cause.TENSORRT if self.backend == "tensorrt" else Cause.SHARDING
         return Finding(cause, [f"{right}, but on {self.ranks} ranks: {result.message}"])
 
     def _engine(self, runner: Runner, case: Case, failure: CaseResult, deadline: float) -> Finding:
-        timeout = max(30.0, min(_SECONDS_FOR_ONE_STEP, 3 * failure.seconds))
+        timeout = min(self.timeout, _SECONDS_FOR_ONE_STEP, max(30.0, 3 * failure.seconds))
         attempt = functools.partial(self._attempt, runner, timeout=timeout)
         in_parallel = runner.executor(self.precision).map
         reduced = reduce(attempt, case, failure, deadline, in_parallel, runner.workers, self._report)
