@@ -1,6 +1,7 @@
 # `make run ARGS="--precision fp16"` passes options on to pytest. ARGS=-v prints every table.
 PYTHON ?= python3
 ARGS ?=
+SYSTEM_PYTHON := /usr/bin/python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 # Modules are compiled when they are first imported, and kept for the hundreds of processes that follow.
@@ -8,8 +9,17 @@ export PYTHONDONTWRITEBYTECODE :=
 
 # NVIDIA lists TensorRT-RTX only for RTX GPUs. Any other gets TensorRT, or TensorRT-RTX if that does not install.
 # With no GPU, TensorRT-RTX only builds. EXTRAS=mpi,tensorrt or EXTRAS=mpi,rtx makes the choice yourself.
-GPU := $(shell nvidia-smi --query-gpu=name,compute_cap --format=csv,noheader 2>/dev/null | grep -m1 ', [0-9]')
-EXTRAS ?= mpi,$(if $(GPU),$(if $(findstring RTX,$(GPU)),rtx,tensorrt),builder)
+GPU := $(or $(shell nvidia-smi --query-gpu=name,compute_cap --format=csv,noheader 2>/dev/null | grep -m1 ', [0-9]'),$(wildcard /etc/nv_tegra_release))
+# A TensorRT that is installed already, as in NVIDIA's containers and on a Jetson, is the one to test, and none is added.
+FOLDER_OF_TENSORRT = $(shell $(1) -c "import pathlib, tensorrt; print(pathlib.Path(tensorrt.__file__).parents[1])" 2>/dev/null)
+OWN_TENSORRT := $(if $(GPU),$(call FOLDER_OF_TENSORRT,$(PYTHON)))
+# JetPack's bindings are for a Python that is too old for trtconform. That Python then builds and runs the engines.
+TENSORRT_PYTHON ?= $(if $(OWN_TENSORRT),,$(if $(and $(GPU),$(call FOLDER_OF_TENSORRT,$(SYSTEM_PYTHON))),$(SYSTEM_PYTHON)))
+ifneq ($(TENSORRT_PYTHON),)
+export TRTCONFORM_TENSORRT_PYTHON := $(TENSORRT_PYTHON)
+EXTRAS ?= mpi
+endif
+EXTRAS ?= mpi,$(if $(OWN_TENSORRT),gpu,$(if $(GPU),$(if $(findstring RTX,$(GPU)),rtx,tensorrt),builder))
 MAY_FALL_BACK := $(and $(filter file,$(origin EXTRAS)),$(findstring tensorrt,$(EXTRAS)))
 # TensorRT-RTX 1.7 loads no plan on Hopper.
 INSTALL = $(BIN)/pip install --quiet --no-compile -e ".[$(1)]" $(if $(and $(filter 9.0,$(GPU)),$(findstring rtx,$(1))),tensorrt-rtx==1.6.1.120)
@@ -64,6 +74,7 @@ lint: .venv/installed-$(EXTRAS),dev
 
 .venv/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(if $(findstring gpu,$*),echo "$(OWN_TENSORRT)" >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/installed-tensorrt.pth")
 	$(call INSTALL,$*) $(if $(MAY_FALL_BACK),|| { echo "TensorRT did not install: taking TensorRT-RTX."; $(call INSTALL,$(subst tensorrt,rtx,$*)); })
-	@$(BIN)/python -c "from trtconform.backends import machine; print('Installed', machine.tensorrt_module() or 'no TensorRT', machine.tensorrt_version() or '')"
+	@$(BIN)/python -c "from trtconform.backends import sessions; print('Installed, with', sessions.release() or 'no TensorRT')"
 	touch $@

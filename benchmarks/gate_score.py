@@ -17,9 +17,10 @@ from benchmarks.workloads import chain
 from trtconform import Precision
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.processes.world import World
+from trtconform.target.rounds import Effort
 from trtconform.tools.gate import latency
 from trtconform.tools.gate.verdict import Thresholds
-from trtconform.tools.timing.latency import Effort, time_launch
+from trtconform.tools.timing.latency import time_launch
 
 SIZES = ((32, 128), (64, 192), (128, 256))
 SECONDS = 0.25

@@ -23,13 +23,14 @@ import numpy as np
 from fixtures.proof.subjects import DECIDING, DELICATE, SUBJECTS
 from trtconform import Case, Precision, Sample, retype
 from trtconform._util import resources
-from trtconform.backends import choice, tf32
+from trtconform.backends import choice
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
 from trtconform.execute import building
 from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.runner.builders import plan_for
+from trtconform.target import tf32
 
 CALIBRATION = "bert-wide bert gpt2 llama t5 dinov2 segformer resnet mobilenetv3 convnext swin gemma2 squeezenet"
 HELD_OUT = "distilbert gpt-neox bart clip-vision mixer densenet"

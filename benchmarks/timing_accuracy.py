@@ -15,7 +15,8 @@ from trtconform.backends.choice import open_backend
 from trtconform.execute import building
 from trtconform.processes.world import World
 from trtconform.runner.builders import plan_for
-from trtconform.tools.timing.latency import Effort, time_launch
+from trtconform.target.rounds import Effort
+from trtconform.tools.timing.latency import time_launch
 
 SIZES = [
     (8, 256, 512),

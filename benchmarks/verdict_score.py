@@ -15,11 +15,12 @@ from fixtures.proof.faults import SIZED
 from fixtures.proof.subjects import CALIBRATION, HELD_OUT
 from fixtures.proof.trial import Trial
 from trtconform import Precision
-from trtconform.backends import choice, tf32
+from trtconform.backends import choice
 from trtconform.execute import building
 from trtconform.processes.world import World
 from trtconform.reporting.environment import describe, headline
 from trtconform.runner.builders import plan_for
+from trtconform.target import tf32
 
 TORCH_RTOL = {"fp32": 1.3e-6, "tf32": 1.3e-6, "fp16": 1e-3, "bf16": 1.6e-2}
 

@@ -10,7 +10,7 @@ import zoo
 
 from fixtures.patterns.findings import FINDINGS
 from trtconform import Case, GraphBuilder, Precision, Sample, seeded
-from trtconform.backends.inspector import read_kernels
+from trtconform.backends.tensorrt.traces import read_kernels
 from trtconform.model.recording import Trace
 
 FOLDER = Path(__file__).parent / "traces"
@@ -105,7 +105,7 @@ def debug_engine(case, precision):
 
 
 def record(name):
-    from trtconform.backends.tensorrt.compat import trt
+    from trtconform.target.compat import trt
 
     make, precision = RUNS[name]
     case = make()

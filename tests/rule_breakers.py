@@ -16,9 +16,9 @@ from fixtures.plugins.base import PythonCreator, PythonPlugin
 from fixtures.plugins.launching import TORCH_TYPES
 from trtconform import Field
 from trtconform.backends import machine
-from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins.fields import to_tensorrt
 from trtconform.plugins.plugin import Identity
+from trtconform.target.compat import trt
 
 DEVICE = "cuda" if machine.gpus() else "cpu"
 

@@ -69,7 +69,7 @@ def test_buffers_follow_the_shapes_across_profiles(build_engine):
 
 def test_outputs_can_be_allocated_while_the_engine_runs(build_engine, monkeypatch):
     """TensorRT-RTX 1.6 builds no graph whose shapes depend on data, so an ordinary output takes that path here."""
-    monkeypatch.setattr("trtconform.backends.tensorrt.context.depends_on_data", lambda shape: True)
+    monkeypatch.setattr("trtconform.target.context.depends_on_data", lambda shape: True)
     engine = build_engine(one_node("Neg", ["n"]), profiles=[{"x": ShapeRange((1,), (4,), (900,))}])
     for length in (3, 900, 1):
         assert engine.run({"x": np.arange(length)})["y"].tolist() == list(range(0, -length, -1))

@@ -14,15 +14,14 @@ from runs import ENVIRONMENT, check, entry, node_test, plain_test, released_chec
 from scipy import stats
 
 from trtconform.backends import machine
-from trtconform.backends.base import Iteration
 from trtconform.cli.main import main
 from trtconform.parallel.collectives import Collective
 from trtconform.processes.world import World
 from trtconform.runner.builders import plan_for
+from trtconform.target.rounds import Effort, Iteration, warm
 from trtconform.tools.gate import latency
 from trtconform.tools.timing.ab import time_in_turns
 from trtconform.tools.timing.bandwidth import bandwidth
-from trtconform.tools.timing.latency import Effort, warm
 from trtconform.tools.timing.statistics import median_interval
 
 

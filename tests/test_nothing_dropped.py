@@ -96,7 +96,7 @@ def test_a_second_value_does_not_replace_the_first(command, capsys):
 def test_the_results_have_the_commands_exit_code(command):
     Path("a.trtconform.toml").write_text(CASE)  # it has no goldens
     code, _ = check(command, "a.trtconform.toml")
-    assert code == json.loads(Path("reports/results.json").read_text())["exit_code"] == 3
+    assert code == json.loads(Path("reports/results.json").read_text())["exit_code"] == 2
 
 
 def test_triage_obeys_its_timeout(command, monkeypatch):

@@ -40,7 +40,7 @@ def test_on_a_version_that_was_never_measured_a_finding_is_named_and_a_pass_is_f
 
 @pytest.mark.builder
 def test_a_collective_that_the_bindings_lack_is_unavailable():
-    from trtconform.backends.tensorrt import compat
+    from trtconform.target import compat
 
     compat.require_collectives(["all_reduce", "all_to_all"])
     with pytest.raises(Unavailable, match="has no send"):
@@ -86,8 +86,8 @@ def test_a_bug_report_uses_the_loopback_only_for_ranks_that_share_a_gpu_on_one_m
 def test_a_bug_report_takes_outputs_that_are_allocated_while_the_engine_runs(tmp_path, monkeypatch):
     """TensorRT-RTX 1.6 builds no graph whose shapes depend on data, so an ordinary output takes that path here."""
     from trtconform.backends.tensorrt import building
-    from trtconform.backends.tensorrt.compat import trt
-    from trtconform.backends.tensorrt.log import LOG
+    from trtconform.target.compat import trt
+    from trtconform.target.log import LOG
 
     op = GraphBuilder("negate")
     op("Neg", op.input("x", [5]), name="y")

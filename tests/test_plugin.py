@@ -105,7 +105,7 @@ def test_pytests_own_features_pass_through_the_ranks(project):
         "test_it.py",
         """
         import os, time, unittest, warnings, pytest
-        from trtconform.backends import tf32
+        from trtconform.target import tf32
 
         @pytest.fixture(scope="module")
         def counted():

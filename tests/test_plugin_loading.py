@@ -34,8 +34,8 @@ def test_numbers_of_every_type_go_to_tensorrt_and_back(kind, data):
 
 
 def test_text_bytes_and_shapes_too_and_they_outlive_their_makers():
-    from trtconform.backends.tensorrt.compat import trt
     from trtconform.backends.tensorrt.plugins.fields import from_tensorrt, to_tensorrt
+    from trtconform.target.compat import trt
 
     assert {name: int(kind) for name, kind in trt.PluginFieldType.__members__.items()} == {
         name: number for number, name in enumerate(TYPES)
@@ -93,9 +93,9 @@ def build(case):
 def test_attributes_become_the_fields_that_tensorrts_parser_makes():
     from rule_breakers import Correct
 
-    from trtconform.backends.tensorrt.compat import trt
     from trtconform.backends.tensorrt.plugins.creator import Creator
     from trtconform.backends.tensorrt.plugins.fields import from_tensorrt
+    from trtconform.target.compat import trt
 
     seen = []
     values = {"a": 1, "b": 1.5, "c": "text", "d": [1, 2], "e": [0.1, 2.0], "f": np.float16([1, 2]), "g": np.int32([3])}
@@ -111,7 +111,7 @@ def test_attributes_become_the_fields_that_tensorrts_parser_makes():
 
 
 def test_creators_are_registered_once_and_clashes_are_named():
-    from trtconform.backends.tensorrt import compat
+    from trtconform.target import compat
 
     first, second = (creator_class(compat.trt.IPluginCreatorV3One, "Twice") for _ in range(2))
     for each in (first, first, first()):
@@ -130,7 +130,7 @@ def test_creators_are_registered_once_and_clashes_are_named():
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    from trtconform.backends.tensorrt import compat
+    from trtconform.target import compat
 
     path = tmp_path_factory.mktemp("a library") / "librepeat.so"
     name = "libtensorrt_rtx.so.1" if compat.IS_RTX else f"libnvinfer.so.{compat.VERSION.partition('.')[0]}"

@@ -46,7 +46,7 @@ def test_a_plan_is_cached_under_everything_that_decides_it(build, monkeypatch):
         assert build(**change).record.origin == "built"
     monkeypatch.setenv("TRTCONFORM_TF32", "1")
     assert build(precision=Precision.BF16).record.origin == "built"
-    monkeypatch.setattr("trtconform.backends.tensorrt.compat.VERSION", "99")
+    monkeypatch.setattr("trtconform.target.compat.VERSION", "99")
     assert build(precision=Precision.BF16).record.origin == "built"
 
 
@@ -73,11 +73,11 @@ def test_tf32_is_refused_in_a_process_that_has_it_off(build):
 @pytest.mark.skipif(not (machine.tensorrt_version() or "").startswith("1.7"), reason="needs TensorRT-RTX 1.7's plugins")
 def test_a_plugins_source_is_part_of_the_key(tmp_path, monkeypatch):
     from trtconform.backends.tensorrt.builder import _plugin_versions
-    from trtconform.backends.tensorrt.compat import trt
+    from trtconform.target.compat import trt
 
     source = tmp_path / "my_plugin.py"
     source.write_text(
-        "from trtconform.backends.tensorrt.compat import trt\n"
+        "from trtconform.target.compat import trt\n"
         "class Creator(trt.IPluginCreatorV3One):\n"
         "    def __init__(self):\n"
         "        trt.IPluginCreatorV3One.__init__(self)\n"
@@ -100,7 +100,8 @@ def test_a_plugins_source_is_part_of_the_key(tmp_path, monkeypatch):
 
 def test_there_is_a_buffer_for_every_tensorrt_type():
     from trtconform.backends.tensorrt.buffers import DTYPES, Buffer
-    from trtconform.backends.tensorrt.compat import trt
+
+    from trtconform.target.compat import trt
 
     assert set(trt.DataType.__members__) <= set(DTYPES)
     for name, dtype in DTYPES.items():

@@ -66,7 +66,7 @@ def test_a_file_that_imports_tensorrt_loads_and_a_domain_serves_as_its_namespace
 
 @pytest.mark.builder
 def test_a_v2_plugin_runs_between_engines_where_tensorrt_takes_none():
-    from trtconform.backends.tensorrt import compat
+    from trtconform.target import compat
 
     plugin = Plugin(
         "CorrectV2",

@@ -213,6 +213,11 @@ class Case:
         return len(self.graphs) > 1 or bool(collectives(self.graph))
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether each layer may compute in fp32 in place of the precision: no graph of ours has fixed its type."""
+        return bool(self.builder.weakly_typed or self.engine or self.outputs)
+
+    @property
     def all_steps(self) -> list[Step]:
         """`steps`, or else each sample once."""
         return list(self.steps or map(Step, self.samples))

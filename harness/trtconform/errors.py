@@ -1,6 +1,8 @@
 """The errors trtconform raises. Each message gives the cause, then the remedy."""
 
-from trtconform.status import Status
+from __future__ import annotations
+
+from .status import Status
 
 
 class TrtconformError(Exception):
@@ -41,6 +43,10 @@ class Unavailable(SetupError):
 
 class NeedsGpu(Unavailable):
     """TensorRT-RTX builds most plans without a GPU, and not this one."""
+
+
+class PrecisionUnavailable(Unavailable):
+    """This TensorRT or this GPU does not have the precision."""
 
 
 class ShardingError(TrtconformError):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtconform.backends import sessions
 from trtconform.backends.base import Builder
 from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.diagnose.diagnosing import Diagnosis, diagnose
@@ -89,7 +90,7 @@ def judge_recording(
         with references.working_ahead(samples) if working_ahead else contextlib.nullcontext():
             first = list(itertools.islice(entries, 1))
         if first and isinstance(started := first[0], Started):
-            context = dataclasses.replace(context, arithmetic=started.arithmetic)
+            context = dataclasses.replace(context, arithmetic=started.arithmetic, started=started)
             result = result.replace(builds=(started.build,) if started.build else ()).with_notes(*started.notes)
         checks += judge(context, itertools.chain(first, entries), options.judge_run)
     result = conclude(result.replace(oracle=references.oracle), context, checks)
@@ -139,7 +140,7 @@ def with_goldens(result: CaseResult, context: Context, options: Options) -> Case
     prepared = context.prepared
     case = prepared.whole
     folder = case.goldens or options.goldens
-    if options.ignores_goldens or not folder:
+    if options.ignores_goldens or prepared.calibrated or not folder:
         return result
     samples = list(dict.fromkeys(step.sample for step in prepared.steps))
     notes, changes = context.references.load_goldens(Path(folder), samples, updating=options.updates_goldens)
@@ -203,7 +204,5 @@ def _is_worth_working_ahead(prepared: PreparedCase, builder: Builder, world: Wor
         return False
     if case.plugins or catalog.candidates(case.graph) or "tensorrt" not in builder.identity():
         return False
-    from trtconform.backends.tensorrt import compat
-
     is_heavy = any(devices.is_heavy(case.graph, step.sample.inputs) for step in prepared.steps)
-    return is_heavy and not compat.TIMES_TACTICS
+    return is_heavy and not sessions.times_tactics()

@@ -1,9 +1,9 @@
 """The ways in which building and running a graph can end."""
 
-from enum import StrEnum
+from enum import Enum
 
 
-class Status(StrEnum):
+class Status(str, Enum):  # it goes to the device with target/, and Python 3.8 has no StrEnum
     """How building and running a graph ended. It equals its text, such as ``"wrong values"``.
 
     Example:
@@ -21,6 +21,9 @@ class Status(StrEnum):
     CRASHED = "crashed"
     TIMED_OUT = "timed out"
     NOT_JUDGED = "not judged"
+
+    def __str__(self) -> str:
+        return self.value
 
     @property
     def failed(self) -> bool:

@@ -19,6 +19,9 @@ def test_decoding(run_case):
 @pytest.mark.precisions("fp16", by_default=True)
 def test_decoding_in_place(run_case):
     """The cache has a fixed size, and TensorScatter writes into it."""
+    release = getattr(run_case.build_engine.builder, "release", None)
+    if release and not release.has_tensor_scatter:
+        pytest.skip(f"{release} has no TensorScatter, which came with TensorRT 10.15")
     run_case(decoder_case(in_place=True))
 
 

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from trtconform._util import resources
+from trtconform.target.tensors import fill_byte
 
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = Mapping[str, Tensor]
@@ -85,14 +86,9 @@ def chunks(tensor: Tensor) -> Iterator[slice]:
         yield slice(start, min(start + step, tensor.shape[0]))
 
 
-def fill_byte(dtype: np.dtype) -> int:
-    """What outputs are filled with before a run: for floats a NaN that arithmetic does not produce."""
-    return 0xFF if is_float(dtype) else 0xA5
-
-
 def unwritten(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that looks like an output which nothing has written."""
-    return np.full(int(np.prod(shape)) * dtype.itemsize, fill_byte(dtype), np.uint8).view(dtype).reshape(shape)
+    return np.full(int(np.prod(shape)) * dtype.itemsize, fill_byte(dtype.name), np.uint8).view(dtype).reshape(shape)
 
 
 def count_unwritten(tensor: Tensor) -> int:

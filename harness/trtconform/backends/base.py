@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -15,8 +15,10 @@ from trtconform.graph.signature import Profile, Signature, ValueRange
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.precision import Precision
 from trtconform.model.recording import Trace
+from trtconform.model.samples import Sample
 from trtconform.model.settings import BuilderSettings
 from trtconform.processes.world import World
+from trtconform.target.rounds import Stopwatch
 
 GIVEN_PLAN = "given"
 """The origin of a plan that was built elsewhere."""
@@ -35,6 +37,12 @@ class BuildOptions:
     values: Mapping[str, ValueRange] = field(default_factory=dict)
     debug: bool = False
     """Whether the engine hands over its inner tensors. Ask `Backend.why_no_debug_engine` first; never time it."""
+    debug_outputs: Sequence[str] = ()
+    """For a TensorRT that hands over no inner tensors: those that the debug engine is to have as outputs."""
+    keep_fp32: Sequence[str] = ()
+    """For a weakly typed network, whose graph does not say which nodes those are."""
+    calibration: Sequence[Sample] | None = None
+    """For int8 by TensorRT's own calibration, the samples. A calibration cache among the `settings` goes first."""
     anew: bool = False
     """Whether to build even if the plan cache has the plan."""
     timing_cache: str | None = None
@@ -54,6 +62,10 @@ class Plan:
     """By name, how each plugin of the graph runs."""
     kernels: dict[int, bytes] | None = None
     """For a plan that is loaded many times: where its engines leave what they compiled, for the next load."""
+    calibration_cache: str = ""
+    """The scales that TensorRT's calibration gave it."""
+    may_be_stripped: bool = False
+    """For one from elsewhere: it can be refitted, and TensorRT does not say whether it has its weights."""
 
 
 class Builder(Protocol):
@@ -63,30 +75,6 @@ class Builder(Protocol):
         """Everything besides graph and options that decides what a plan is: versions and hardware."""
 
     def compile(self, model: ir.Model, options: BuildOptions) -> Plan: ...
-
-
-class Iteration(NamedTuple):
-    """The times of one run."""
-
-    seconds: float
-    enqueue: float
-    """The host's seconds to queue the engine; 0 where nothing is queued."""
-
-
-class Stopwatch(Protocol):
-    """Times an engine whose inputs are in place."""
-
-    def iterate(self) -> Iteration:
-        """Run the engine once more. On several ranks, all call this."""
-
-    def control(self) -> float:
-        """The seconds of a fixed workload, which show how fast the machine is just now."""
-
-    def state(self) -> dict[str, Any]:
-        """The device's clocks and throttling."""
-
-    def facts(self) -> dict[str, Any]:
-        """How it measures, and the engine's device memory."""
 
 
 class Bindings(Protocol):
@@ -163,6 +151,10 @@ class Engine(ABC):
         """Run an engine that was built with `debug`. It is a `RunError` if its tensors take more than `most_bytes`."""
         raise RunError("this engine is no debug engine.")
 
+    def layers(self) -> str:
+        """What TensorRT's inspector says of it, as JSON."""
+        return "{}"
+
     def lifecycle(self) -> Lifecycle:
         """Raises `Unavailable` unless this is one of TensorRT's engines."""
         raise Unavailable("only the tensorrt backend has execution contexts, streams and refitting")
@@ -200,8 +192,8 @@ class Backend(Builder, Protocol):
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
         """`signature.ranks` is 1 for a graph without collectives, whatever the size of `world`."""
 
-    def open_plan(self, path: Path) -> tuple[Plan, Signature]:
-        """A plan that was built elsewhere, with the types and profiles that it was built for."""
+    def open_plan(self, path: Path, model: Signature) -> tuple[Plan, Signature]:
+        """A plan that was built elsewhere, with the types and profiles that it was built for, by the model's names."""
 
     def is_usable(self) -> bool:
         """False once this process can run no more engines, as after some CUDA errors."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trtconform.backends import machine
+from trtconform.backends import machine, sessions
 from trtconform.errors import InputError, SetupError
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ def resolve(name: str) -> str:
     """``tensorrt`` or ``cpu``. A GPU that cannot be used is an error, so that no run falls back unnoticed."""
     if name not in BACKENDS:
         raise InputError(f"unknown backend {name!r}. Use one of {', '.join(BACKENDS)}.")
+    if name == "auto" and sessions.other_python() and not machine.gpus() and (reason := why_no_builder()):
+        raise SetupError(f"{reason}. Run where there is one, or judge that machine's engines by `trtconform pack`.")
     if name == "cpu" or (name == "auto" and not machine.gpus()):
         return "cpu"
     if not machine.gpus():
@@ -25,10 +27,13 @@ def resolve(name: str) -> str:
             "the tensorrt backend needs an NVIDIA GPU, and none was found. Check the driver and CUDA_VISIBLE_DEVICES, "
             "or pass --backend cpu, which does not check TensorRT's numbers."
         )
+    if sessions.other_python():
+        return "tensorrt"
     needs = {"TensorRT": machine.tensorrt_module(), "torch": machine.installed("torch")}
     if missing := [need for need, found in needs.items() if not found]:
         raise SetupError(
             f"there is a GPU, but no {' and no '.join(missing)}. Install trtconform's [tensorrt] or [rtx] extra, "
+            "name a Python that has TensorRT with --tensorrt-python, "
             "or pass --backend cpu, which does not check TensorRT's numbers."
         )
     return "tensorrt"
@@ -47,9 +52,11 @@ def open_backend(name: str, cache: Cache | None = None, *, lazy: bool = False) -
 
 def why_no_builder() -> str | None:
     """Why TensorRT cannot build plans here, or None if it can. Only TensorRT-RTX builds without a GPU."""
-    module = machine.tensorrt_module()
-    if module == "tensorrt_rtx" or (module and machine.gpus()):
+    release = sessions.release()
+    if release and (release.is_rtx or machine.gpus()):
         return None
+    if sessions.other_python():
+        return f"{release} of {sessions.other_python()} needs a GPU, and none was found"
     return "no TensorRT that can build here; install trtconform's [builder] extra"
 
 

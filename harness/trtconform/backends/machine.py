@@ -1,7 +1,6 @@
 """What this machine has, found without importing torch or TensorRT."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.metadata
 import importlib.util
@@ -13,10 +12,7 @@ from pathlib import Path
 
 import pynvml
 
-from trtconform.errors import RunError
-
-TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx")
-_COMPUTE_CAPABILITY = (75, 76)  # CUdevice_attribute: major, minor
+from trtconform.target import cuda, release
 
 
 @dataclass(frozen=True)
@@ -28,45 +24,14 @@ class Gpu:
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL | None:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    return driver if driver.cuInit(0) == 0 else None
-
-
-@functools.cache
 def gpus() -> tuple[Gpu, ...]:
     """The GPUs that CUDA shows this process. NVML would list those that CUDA_VISIBLE_DEVICES hides, too."""
-    driver = _driver()
-    count = ctypes.c_int()
-    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return ()
-    found = []
-    for index in range(count.value):
-        name = ctypes.create_string_buffer(256)
-        major = ctypes.c_int()
-        minor = ctypes.c_int()
-        failed = driver.cuDeviceGetName(name, len(name), index)
-        for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
-            failed |= driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, index)
-        found.append(Gpu("unknown", "unknown") if failed else Gpu(name.value.decode(), f"{major.value}.{minor.value}"))
-    return tuple(found)
+    return tuple(Gpu(gpu.name, gpu.capability) for gpu in map(cuda.Gpu, range(cuda.gpu_count())))
 
 
 def gpu_memory() -> int:
     """The bytes of the first GPU; 0 without one."""
-    driver = _driver()
-    size = ctypes.c_size_t()
-    return 0 if driver is None or driver.cuDeviceTotalMem_v2(ctypes.byref(size), 0) else size.value
-
-
-def copy_on_stream(target: int, source: int, size: int, stream: int) -> None:
-    """Between device addresses. It is queued sooner than torch would."""
-    driver = _driver()
-    if driver is None or (code := driver.cuMemcpyDtoDAsync_v2(*map(ctypes.c_uint64, (target, source, size, stream)))):
-        raise RunError(f"CUDA could not copy {size:,} bytes (error {driver and code}). Check the GPU with nvidia-smi.")
+    return cuda.Gpu().total_bytes if gpus() else 0
 
 
 @functools.cache
@@ -90,14 +55,12 @@ def processor() -> str:
 
 def installed(module: str) -> bool:
     """Whether `module` can be found. It is not imported."""
-    spec = importlib.util.find_spec(module)
-    return spec is not None and spec.name == module  # TensorRT-RTX may stand in for ``tensorrt``
+    return release.is_installed(module)
 
 
 def tensorrt_module() -> str | None:
-    """``tensorrt`` if installed, else ``tensorrt_rtx``. TRTCONFORM_TENSORRT picks one where both are."""
-    chosen = os.environ.get("TRTCONFORM_TENSORRT")
-    return next((name for name in TENSORRT_MODULES if chosen in (None, "", name) and installed(name)), None)
+    """This interpreter's. `sessions.release` is that of the engines."""
+    return release.installed_module()
 
 
 def version(*distributions: str) -> str | None:

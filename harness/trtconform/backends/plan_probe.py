@@ -3,10 +3,12 @@
 import functools
 from pathlib import Path
 
-from trtconform.backends import tf32
+from trtconform._util.files import open_error
+from trtconform.backends import sessions
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.errors import TrtconformError
 from trtconform.processes.executor import Executor
+from trtconform.target import plan_files, tf32
 
 _USUAL_SECONDS = 600.0
 
@@ -18,7 +20,7 @@ def was_built_with_tf32(path: Path, plugins: PortablePlugins, timeout: float = _
     of its own: TensorRT goes on computing by the first setting that it saw. A plan that crashes or hangs there counts
     as a usual one, and shows its fault when it is run.
     """
-    with Executor(environment={tf32.REQUEST: "1"}) as executor:
+    with Executor(environment=tf32.environment(True)) as executor:
         try:
             return executor.call(_fits_this_process, path, plugins, timeout=timeout)[0]
         except TrtconformError:
@@ -32,7 +34,5 @@ def case_was_built_with_tf32(path: Path, sources: tuple[tuple[str, Path], ...]) 
 
 
 def _fits_this_process(path: Path, plugins: PortablePlugins) -> bool:
-    from trtconform.backends.tensorrt import prebuilt
-
     plugins.load()
-    return prebuilt.fits_this_process(path)
+    return not open_error(path) and sessions.session().fits_this_process(plan_files.split(path.read_bytes())[1])

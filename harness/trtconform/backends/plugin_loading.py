@@ -13,8 +13,8 @@ from typing import Any
 import cloudpickle
 import onnx_ir as ir
 
-from trtconform.backends import machine
-from trtconform.errors import SetupError, TrtconformError
+from trtconform.backends import machine, sessions
+from trtconform.errors import SetupError, TrtconformError, Unavailable
 from trtconform.plugins import catalog, sources
 from trtconform.plugins.network import Network
 from trtconform.plugins.plugin import Library, Plugin
@@ -22,6 +22,7 @@ from trtconform.plugins.standard import STANDARD
 
 _named: dict[tuple[str, Path], None] = {}
 """The texts that were loaded, each with the folder that it is relative to."""
+_for_a_device: list[Library | str] = []
 
 
 def load_plugin(source: Any, folder: Path | None = None) -> None:
@@ -38,7 +39,7 @@ def load_plugin(source: Any, folder: Path | None = None) -> None:
     found = source
     if isinstance(source, str | Path):
         if machine.tensorrt_module() == "tensorrt_rtx":
-            from trtconform.backends.tensorrt import compat
+            from trtconform.target import compat
 
             compat.stand_in_for_tensorrt()
         found = sources.resolve(str(source), folder)
@@ -46,6 +47,8 @@ def load_plugin(source: Any, folder: Path | None = None) -> None:
         catalog.register(*(each for each in vars(found).values() if isinstance(each, Plugin)))
     elif isinstance(found, Plugin):
         catalog.register(found)
+    elif sessions.other_python():
+        load_in_other_python(found)
     elif machine.tensorrt_module() is None:
         raise SetupError(f"loading {source} needs TensorRT. Install trtconform's [tensorrt], [rtx] or [builder] extra.")
     else:
@@ -56,12 +59,54 @@ def load_plugin(source: Any, folder: Path | None = None) -> None:
         _named[str(source), (folder or Path.cwd()).absolute()] = None
 
 
+def call_that_loads(creator: Any) -> tuple[str, ...]:
+    """The method of a `Session`, and its arguments, by which another Python gets a library or a file's creator."""
+    if isinstance(creator, str):
+        file, _, name = creator.rpartition(":") if ".py:" in creator else (creator, "", "")
+        if file.endswith(".py"):
+            return "load_file", str(Path(file).expanduser().absolute()), name
+        creator = sources.library_in(creator) or creator
+    if not isinstance(creator, Library):
+        raise Unavailable(
+            "a Python plugin runs in another Python only from a file of its own. Give its creator as "
+            "'FILE.py:NAME', or give a shared library."
+        )
+    return "load_library", str(Path(creator.path).resolve()), creator.init or "", creator.namespace
+
+
+def calls_that_load(graph: ir.Model) -> list[tuple[str, ...]]:
+    """`call_that_loads` for the libraries and creators that were named, and for the plugins of a graph."""
+    if not catalog.candidates(graph):
+        return []
+    creators = [plugin.creator for plugin in filter(None, map(catalog.find, catalog.candidates(graph)))]
+    return list(dict.fromkeys(call_that_loads(creator) for creator in (*_for_a_device, *creators) if creator))
+
+
+def load_references(source: str, folder: Path | None = None) -> None:
+    """Register only the Plugins that a text names, and keep its libraries and creators for a job."""
+    library = sources.library_in(source, folder)
+    found = library or sources.resolve(source, folder)
+    plugins = [
+        each for each in (vars(found).values() if inspect.ismodule(found) else [found]) if isinstance(each, Plugin)
+    ]
+    catalog.register(*plugins)
+    if not plugins:
+        _for_a_device.append(library or str((folder or Path.cwd()) / source))
+
+
+def load_in_other_python(creator: Any) -> None:
+    """Register a library, or the creator in a file, with the TensorRT of ``--tensorrt-python``."""
+    sessions.load_plugins(*call_that_loads(creator))
+
+
 def portable_sources(plugins: Iterable[Plugin]) -> list[Library | str]:
     """What another process has to load to have these plugins. Their code is not run here, unless it already was."""
     registry = sys.modules.get("trtconform.backends.tensorrt.plugins.registry")
     found: list[Library | str] = [*registry.libraries] if registry else []
     for plugin in plugins:
         creator = plugin.creator
+        if creator is None and sessions.other_python():
+            continue
         if creator is None:
             from trtconform.backends.tensorrt.plugins.registry import require
 
@@ -94,7 +139,7 @@ class PortablePlugins:
             return cls()
         found = set(map(catalog.find, nodes)).difference(STANDARD)
         used = [plugin for plugin in found if plugin and not isinstance(plugin, Network)]
-        bare = [dataclasses.replace(plugin, creator=None) for plugin in used]
+        bare = used if sessions.other_python() else [dataclasses.replace(plugin, creator=None) for plugin in used]
         return cls(tuple(_named), tuple(portable_sources(used) if creators else ()), cloudpickle.dumps(bare))
 
     def load(self) -> None:
@@ -102,7 +147,7 @@ class PortablePlugins:
         for text, folder in self.named:
             with contextlib.suppress(TrtconformError):  # it may be another case's; a plugin that is lacking is named
                 _load_once(text, folder)
-        for creator in self.creators:
+        for creator in () if sessions.other_python() else self.creators:  # there, each build loads its own
             _load_once(creator)
         if self.pickled:
             catalog.register(*cloudpickle.loads(self.pickled))

@@ -16,8 +16,7 @@ from trtconform._util import progress, tensors
 from trtconform._util.files import open_error
 from trtconform._util.parsing import parse_share
 from trtconform._util.percent import percent
-from trtconform.backends import choice, tf32
-from trtconform.backends.plan_files import is_plan
+from trtconform.backends import choice
 from trtconform.backends.plan_probe import case_was_built_with_tf32
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
@@ -35,6 +34,8 @@ from trtconform.runner.worker import run_here
 from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model
+from trtconform.target import tf32
+from trtconform.target.plan_files import is_plan
 from trtconform.tools.timing.ab import CONFIDENCE, ABResult, time_in_turns
 from trtconform.tools.timing.candidates import Entry, Local, Remote
 from trtconform.tools.timing.kernels import slowdown
@@ -162,13 +163,13 @@ def _plan(
 
     for source in spec.plugins:
         load_plugin(source)
-    _, signature = open_plan(path)
+    signature = open_plan(path).signature
     if shared is not None and _takes(signature, shared):
         return path, shared, precision
     if spec.samples:
         return (
             path,
-            signature.conform(arrays.read(spec, spec.samples, list(signature.inputs), "input")[0].values),
+            signature.conform(arrays.read(spec, spec.samples, signature.inputs, "input")[0].values),
             precision,
         )
     if exact := [name for name, port in signature.inputs.items() if not tensors.is_float(port.dtype)]:

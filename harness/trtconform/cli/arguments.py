@@ -43,7 +43,8 @@ def parser() -> argparse.ArgumentParser:
         return own
 
     command("run", "run the shipped suites; takes pytest's arguments")
-    _check(command("check", "build, run and judge a model of your own"))
+    _check(command("check", "build, run and judge a model of your own, or judge a job"))
+    _pack(command("pack", "write a job that another machine runs with only TensorRT and NumPy"))
     init = _one_model(command("init", "write a case file for pytest, with its goldens"))
     init.add_argument("--force", action="store_true", help="replace the case file")
     triage = _running(_one_model(command("triage", "find whose fault a failure is, and cut it down")), timeout=120)
@@ -62,13 +63,28 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("expected", metavar="EXPECTED.npy")
     compare.add_argument("--rtol", type=float, default=0.0, help="relative tolerance (default 0)")
     compare.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (default 0)")
-    command("doctor", "show what this machine has, and what to install for the rest")
+    _tensorrt_python(command("doctor", "show what this machine has, and what to install for the rest"))
     return top
+
+
+def _tensorrt_python(own: argparse.ArgumentParser) -> None:
+    help = "the Python whose TensorRT builds and runs the engines (default: this one)"
+    own.add_argument("--tensorrt-python", metavar="PATH", action=_Once, help=help)
+
+
+def _backend(own: argparse.ArgumentParser) -> None:
+    own.add_argument("--backend", choices=BACKENDS, type=str.lower, default="auto")
+    _tensorrt_python(own)
+
+
+def _layers(own: argparse.ArgumentParser) -> None:
+    help = "judge kernel by kernel too (default: on TensorRT)"
+    own.add_argument("--layers", action=argparse.BooleanOptionalAction, help=help)
 
 
 def _building(own: argparse.ArgumentParser) -> None:
     add = own.add_argument
-    add("--inputs", metavar="[NAME=]FILE", **_SEVERAL, help=".npy, .npz, Polygraphy's JSON, or ONNX's test data")
+    add("--inputs", metavar="[NAME=]FILE", **_SEVERAL, help=".npy, .npz, JSON, raw .bin, or ONNX's test data")
     add("--shape", metavar="NAME=MIN,OPT,MAX", **_SEVERAL, help="of an axis (batch=1,2,8) or an input (x=1x3,2x3,8x3)")
     add("--keep-fp32", metavar="NODE", **_SEVERAL, help="auto, or nodes by name, operator or module; takes wildcards")
     add("--plugin", metavar="SOURCE", **_SEVERAL, help="MODULE[:NAME], FILE.py[:NAME] or LIB.so[:INIT[:NAMESPACE]]")
@@ -90,15 +106,17 @@ def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add("--decode", metavar="N", type=for_argparse(parse_count), **once, help="a prefill, then N tokens on the cache")
     add("--cache", metavar="PAST=PRESENT", **_SEVERAL, help="an input, and the output that it gets next")
     add("--skip", metavar="SAMPLE", type=str.lower, **_SEVERAL, help="a generated sample to leave out, such as largest")
+    weak = "let TensorRT choose each layer's precision, as trtexec --fp16 does (default: before TensorRT 10)"
+    add("--weakly-typed", action=argparse.BooleanOptionalAction, help=weak)
+    add("--calibration-cache", metavar="FILE", **once, help="the scales of int8 for a model without Q/DQ nodes")
+    add("--trtexec", metavar='"ARGS"', **once, help="build as this line does: its precisions, shapes and settings")
     _building(own)
     return own
 
 
 def _running(own: argparse.ArgumentParser, timeout: int = 3600) -> argparse.ArgumentParser:
-    own.add_argument("--backend", choices=BACKENDS, type=str.lower, default="auto")
-    own.add_argument(
-        "--layers", action=argparse.BooleanOptionalAction, help="judge kernel by kernel too (default: on TensorRT)"
-    )
+    _backend(own)
+    _layers(own)
     own.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
     hung = f"for a build or a sample (default {timeout})"
     own.add_argument("--timeout", metavar="SECONDS", type=_seconds, default=timeout, help=hung)
@@ -119,6 +137,14 @@ def _check(own: argparse.ArgumentParser) -> None:
     add("--triage", action="store_true", help="on a failure, find whose fault it is")
 
 
+def _pack(own: argparse.ArgumentParser) -> None:
+    add = _one_model(own).add_argument
+    _layers(own)
+    add("--engine", metavar="PLAN", action=_Once, help="run this plan, built for the device")
+    add("--out", metavar="JOB", action=_Once, required=True, help="the folder to write")
+    add("--force", action="store_true", help="replace that job, and its recordings")
+
+
 def _hunt(own: argparse.ArgumentParser) -> None:
     def add(flag: str, metavar: str, parse: Any, help: str, default: Any = None) -> None:
         own.add_argument(flag, metavar=metavar, type=for_argparse(parse), action=_Once, default=default, help=help)
@@ -130,9 +156,9 @@ def _hunt(own: argparse.ArgumentParser) -> None:
     add("--only", "LIST", list_of(number), "replay just these trials of the seed")
     add("--precision", "LIST", list_of(Precision.parse), "default fp32,fp16,bf16", DEFAULT_PRECISIONS)
     add("--ranks", "LIST", parse_ranks, "default 1,2")
-    add("--workers", "N", parse_count, "the most processes (default: one a core, up to 16)")
+    add("--workers", "N", parse_count, "the most processes (default: one a core up to 16; 1 on full TensorRT)")
     add("--timeout", "SECONDS", parse_time, "after which a graph counts as hung (default 60; 0: never)", 60)
-    own.add_argument("--backend", choices=BACKENDS, type=str.lower, default="auto")
+    _backend(own)
     own.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
 
 
@@ -145,7 +171,7 @@ def _ab(own: argparse.ArgumentParser) -> None:
     add("--python-a", metavar="PYTHON", help="run A in this environment")
     add("--python-b", metavar="PYTHON", help="run B in this environment")
     add("--precision", action=_Once, help="fp32, tf32, fp16 or bf16 (default: each model's own)")
-    add("--backend", choices=BACKENDS, type=str.lower, default="auto")
+    _backend(own)
     add("--flush-l2", action="store_true", help="flush the GPU's L2 cache before each round")
     add("--allow-host-code", action="store_true", help=_HOST_CODE)
     _building(own)

@@ -12,8 +12,16 @@ from trtconform._util import progress
 from trtconform._util.files import CASE_FILE_SUFFIX, file_name
 from trtconform._util.plurals import plural
 from trtconform.backends import choice
-from trtconform.cli.model_options import spec_from
-from trtconform.errors import GoldenError, InputError, NeedsGpu, SetupError, ShardingError, TrtconformError
+from trtconform.cli.model_options import names_precision, spec_from
+from trtconform.errors import (
+    GoldenError,
+    InputError,
+    NeedsGpu,
+    PrecisionUnavailable,
+    SetupError,
+    ShardingError,
+    TrtconformError,
+)
 from trtconform.model.precision import Precision
 from trtconform.model.result import BUILD_ONLY, CaseResult, Error
 from trtconform.processes.executor import Executor
@@ -32,13 +40,15 @@ from trtconform.tools.triage.triage import Triage
 _BAD_INPUT = (InputError, SetupError, ShardingError, GoldenError)
 
 
-class _Test(NamedTuple):
+class Test(NamedTuple):
     """One run of the model. It has the id that it has in the model's case file under pytest."""
 
     name: str
     backend: str
     precision: Precision
     ranks: int
+    is_optional: bool = False
+    """Its precision is only a default, and is skipped where TensorRT or the GPU lacks it."""
 
     @property
     def parameters(self) -> str:
@@ -54,7 +64,7 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
         spec = spec_from(options)
         backend = "cpu" if spec.outputs else choice.resolve(options.backend)
         results = Results(environment.describe(backend))
-        precision_given = bool(options.precision) or options.model.lower().endswith(".toml")
+        precision_given = names_precision(options)
         runners = {
             name: stack.enter_context(Runner(name, started=started if name == "tensorrt" else None))
             for name in (backend, BUILD_ONLY)
@@ -65,18 +75,28 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
             raise InputError("--allow-host-code is for a plan that was built elsewhere. Give one with --engine.")
         if options.no_gpu_sharing and not model.outputs:
             require_gpus(max(model.ranks), backend)
-        tests = _only(_tests(model, backend, builds=not options.no_build), options.only)
-        results.tests = [_entry(model, test, None, options) for test in tests]
+        tests = _tests(model, backend, builds=not options.no_build, are_optional=not precision_given)
+        chosen = only([test.parameters for test in tests], options.only)
+        tests = [test for test in tests if test.parameters in chosen]
+        results.tests = [entry(model.spec.title, test, None, options) for test in tests]
         views.publish(results, folder)
         codes = set()
         for index, test in enumerate(tests):
             result, code = _run(runners[test.backend], model, test, options)
-            results.tests[index] = _entry(model, test, result, options)
+            results.tests[index] = entry(model.spec.title, test, result, options)
             codes.add(code)
+    return finish(results, codes, describe(model), options)
+
+
+def finish(results: Results, codes: set[int], description: str, options: argparse.Namespace) -> int:
+    """Write and print the reports, and return the exit code for runs that have these."""
+    folder = Path(options.report_dir)
+    if all(test["outcome"] == "skipped" for test in results.tests):
+        codes = codes | {3}
     results.finished = True
     results.exit_code = code = min(codes - {0}, default=0)
     views.publish(results, folder)
-    print("\n".join(tabulate(results.as_json(), describe(model), verbose=options.verbose)))
+    print("\n".join(tabulate(results.as_json(), description, verbose=options.verbose)))
     print(f"reports: {folder / 'report.html'}, and results.json, summary.md and junit.xml beside it")
     return code
 
@@ -92,25 +112,27 @@ def describe(model: LoadedModel) -> str:
     return "; ".join([size, *filter(None, ranges), f"samples {samples}"])
 
 
-def _tests(model: LoadedModel, backend: str, *, builds: bool) -> list[_Test]:
+def _tests(model: LoadedModel, backend: str, *, builds: bool, are_optional: bool) -> list[Test]:
     kinds = [("test_given_outputs" if model.outputs else "test_outputs", backend)]
     if builds and backend == "cpu" and not model.outputs and not choice.why_no_builder():
         kinds.append(("test_builds", BUILD_ONLY))
     return [
-        _Test(*kind, precision, ranks) for kind in kinds for precision in model.spec.precisions for ranks in model.ranks
+        Test(*kind, precision, ranks, are_optional)
+        for kind in kinds
+        for precision in model.spec.precisions
+        for ranks in model.ranks
     ]
 
 
-def _only(tests: list[_Test], parameters: str | None) -> list[_Test]:
-    if parameters is None:
-        return tests
-    if chosen := [test for test in tests if test.parameters == parameters.lower()]:
-        return chosen
-    known = ", ".join(dict.fromkeys(test.parameters for test in tests))
-    raise InputError(f"--only {parameters!r} is none of the runs that are asked for. Use one of {known}.")
+def only(asked: list[str], chosen: str | None) -> list[str]:
+    """Of the parameters of the runs that are asked for, those that ``--only`` leaves."""
+    if chosen is not None and chosen.lower() not in asked:
+        known = ", ".join(dict.fromkeys(asked))
+        raise InputError(f"--only {chosen!r} is none of the runs that are asked for. Use one of {known}.")
+    return asked if chosen is None else [chosen.lower()]
 
 
-def _run(runner: Runner, model: LoadedModel, test: _Test, options: argparse.Namespace) -> tuple[CaseResult, int]:
+def _run(runner: Runner, model: LoadedModel, test: Test, options: argparse.Namespace) -> tuple[CaseResult, int]:
     """The result, and its exit code."""
     case = model.case(test.ranks, own_goldens=True)
     try:
@@ -124,22 +146,29 @@ def _run(runner: Runner, model: LoadedModel, test: _Test, options: argparse.Name
         triage = Triage(case, test.precision, backend, folder, test.ranks, timeout=options.timeout or math.inf)
         text = f"{result.message}\ntriage: {triage.explain()}"
         result = result.replace(error=dataclasses.replace(result.error, text=text))
-    if result.status == Status.NOT_JUDGED and not _skipped(result):
-        return result, 3
-    return result, int(result.failed)
+    return result, exit_code(result, is_optional=test.is_optional)
 
 
-def _skipped(result: CaseResult) -> bool:
-    return result.error is not None and result.error.kind == NeedsGpu.__name__
+def exit_code(result: CaseResult, *, is_optional: bool) -> int:
+    """That of one run."""
+    if result.status == Status.NOT_JUDGED and not _skipped(result, is_optional):
+        return 3
+    return int(result.failed)
 
 
-def _entry(model: LoadedModel, test: _Test, result: CaseResult | None, options: argparse.Namespace) -> Json:
-    test_id = f"{file_name(model.spec.title)}{CASE_FILE_SUFFIX}::{test.name}[{test.parameters}]"
-    words = ["trtconform", *options.arguments, *([] if options.only else [f"--only={test.parameters}"])]
+def _skipped(result: CaseResult, is_optional: bool) -> bool:
+    kind = result.error.kind if result.error else None
+    return kind == NeedsGpu.__name__ or (is_optional and kind == PrecisionUnavailable.__name__)
+
+
+def entry(title: str, test: Test, result: CaseResult | None, options: argparse.Namespace, only: str = "") -> Json:
+    """A run in results.json. `only` is what reruns it, if not its parameters."""
+    test_id = f"{file_name(title)}{CASE_FILE_SUFFIX}::{test.name}[{test.parameters}]"
+    words = ["trtconform", *options.arguments, *([] if options.only else [f"--only={only or test.parameters}"])]
     if result is None:
         blank = CaseResult(ranks=test.ranks, precision=test.precision)
         return make_entry(test_id, NOT_RUN, "the run ended first", 0.0, blank.as_json(), shlex.join(words))
     outcome = "passed"
     if result.status not in (Status.PASSED, Status.BUILT):
-        outcome = "skipped" if _skipped(result) else "failed"
+        outcome = "skipped" if _skipped(result, test.is_optional) else "failed"
     return make_entry(test_id, outcome, result.message or None, result.seconds, result.as_json(), shlex.join(words))

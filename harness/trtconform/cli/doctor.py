@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trtconform._util.cache import Cache
-from trtconform.backends import choice, machine
+from trtconform.backends import choice, machine, sessions
 from trtconform.errors import TrtconformError
 from trtconform.processes import launcher
 from trtconform.reporting.environment import describe, headline
@@ -69,6 +69,9 @@ def _gpu() -> Iterator[Finding]:
 
 
 def _tensorrt() -> Iterator[Finding]:
+    if python := sessions.other_python():
+        yield Finding("tensorrt", f"{sessions.release()}, of {python}")
+        return
     module = machine.tensorrt_module()
     name = describe("cpu")["tensorrt"]
     if module is None:

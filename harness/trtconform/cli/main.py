@@ -5,12 +5,15 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from trtconform._util.user_code import refusing_exit
+from trtconform.backends import sessions
 from trtconform.cli.arguments import parser
 from trtconform.cli.termination import run_until_terminated
 from trtconform.errors import TrtconformError
 from trtconform.processes.launched import refuse_torchrun
+from trtconform.target.job import MANIFEST
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
@@ -18,13 +21,28 @@ def _dispatch(arguments: Sequence[str]) -> int:
         from trtconform.cli.run import run
 
         return run(arguments[1:])
-    options = parser().parse_args(arguments)
+    options = parser().parse_args(_with_trtexec_joined(arguments))
     options.arguments = arguments
     with refusing_exit():
         return _carry_out(options)
 
 
+def _with_trtexec_joined(arguments: Sequence[str]) -> list[str]:
+    """argparse would take the line in ``--trtexec --fp16`` for an option."""
+    words = list(arguments)
+    while "--trtexec" in words[:-1]:
+        at = words.index("--trtexec")
+        words[at : at + 2] = [f"--trtexec={words[at + 1]}"]
+    return words
+
+
 def _carry_out(options: argparse.Namespace) -> int:
+    if options.command == "check" and Path(options.model, MANIFEST).is_file():
+        from trtconform.cli.check_job import check_job
+
+        return check_job(options)
+    if getattr(options, "tensorrt_python", None) is not None:
+        sessions.use_python(options.tensorrt_python)
     if options.command == "check":
         from trtconform.cli.head_start import head_start
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from trtconform._util.parsing import list_of, parse_bytes, parse_ranks
 from trtconform._util.toml import suggestion
-from trtconform.backends.plan_files import ALLOW_HOST_CODE
 from trtconform.errors import InputError
 from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.model.settings import BuilderSettings
@@ -18,6 +17,8 @@ from trtconform.parallel.placement import parse_placement
 from trtconform.sources import spec as case_file
 from trtconform.sources.opening import in_own_precision, with_hints_beside
 from trtconform.sources.spec import CaseSpec
+from trtconform.sources.trtexec import with_trtexec
+from trtconform.target.plan_files import ALLOW_HOST_CODE
 
 
 def spec_from(options: argparse.Namespace) -> CaseSpec:
@@ -53,12 +54,29 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         layers=getattr(options, "layers", None),
         lifecycle=getattr(options, "lifecycle", False),
         profiles=(_by_name("--shape", map(_shape, options.shape)),) if options.shape else (),
-        builder=BuilderSettings(workspace=None if options.workspace is None else parse_bytes(options.workspace)),
+        builder=BuilderSettings(
+            workspace=None if options.workspace is None else parse_bytes(options.workspace),
+            weakly_typed=getattr(options, "weakly_typed", None),
+            calibration_cache=getattr(options, "calibration_cache", None),
+        ),
     )
-    spec = _on_top(typed, options) if options.model.lower().endswith(".toml") else typed
-    if spec is typed and spec.against and not options.precision:
+    is_case_file = options.model.lower().endswith(".toml")
+    spec = _on_top(typed, options) if is_case_file else typed
+    if (line := getattr(options, "trtexec", None)) is not None:
+        if is_case_file or options.precision or spec.builder != BuilderSettings():
+            raise InputError(
+                "--trtexec gives the precision and the builder's settings, for a model. Drop the case file, "
+                "--precision, --workspace, --weakly-typed and --calibration-cache."
+            )
+        spec = with_trtexec(spec, line)
+    elif not is_case_file and spec.against and not options.precision:
         spec = in_own_precision(spec)
     return with_hints_beside(spec)
+
+
+def names_precision(options: argparse.Namespace) -> bool:
+    """Whether the user has chosen the precisions."""
+    return bool(options.precision) or options.trtexec is not None or options.model.lower().endswith(".toml")
 
 
 def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
@@ -68,7 +86,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
     names = ("ranks", "shard", "hints", "against", "samples", "outputs", "engine", "profiles", "save_model")
     replaced = {name: getattr(typed, name) for name in (*names, "decode", "cache")}
     precisions = typed.precisions if options.precision else base.precisions
-    workspace = base.builder.workspace if typed.builder.workspace is None else typed.builder.workspace
+    settings = {name: value for name, value in vars(typed.builder).items() if value not in (None, ())}
     other_goldens = typed.samples or typed.profiles or typed.keep_fp32 or typed.against or typed.decode
     return dataclasses.replace(
         base,
@@ -82,7 +100,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
         dropped_outputs=(*base.dropped_outputs, *typed.dropped_outputs),
         placements={**base.placements, **typed.placements},
         plugins=(*base.plugins, *typed.plugins),
-        builder=dataclasses.replace(base.builder, workspace=workspace),
+        builder=dataclasses.replace(base.builder, **settings),
         tokens=None if typed.profiles else base.tokens,
         goldens=base.goldens and not other_goldens and set(precisions) <= set(base.precisions),
     )

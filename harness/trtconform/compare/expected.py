@@ -160,6 +160,8 @@ class Expectation:
     """What computed the values."""
     unstable: str | None = None
     """Why the graph itself cannot be trusted in this precision."""
+    mixed: "Expectation | None" = None
+    """For such a graph, what to expect of an engine that may keep layers in fp32. It is not in a golden."""
 
     @classmethod
     def of_values(cls, precision: Precision, values: tensors.Tensors, oracle: str) -> "Expectation":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trtconform._util import progress, tensors
 from trtconform.backends import choice
 from trtconform.backends.cpu.backend import CpuBackend
+from trtconform.backends.tensorrt.parsing import refused_operators
 from trtconform.compare.assess import assess
 from trtconform.diagnose.made_elsewhere import advice_for_elsewhere
 from trtconform.errors import TrtconformError
@@ -19,6 +20,7 @@ from trtconform.model.checklist import ORACLE, SOURCE_MODEL, Check, Subject
 from trtconform.model.precision import Precision
 from trtconform.model.result import Cause
 from trtconform.model.samples import Sample
+from trtconform.model.settings import BuilderSettings
 from trtconform.plugins import catalog
 from trtconform.prepare.checklist import held_against
 from trtconform.prepare.converted import ON_ONE_DEVICE, trial_of
@@ -64,9 +66,13 @@ def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagn
         return _of_a_refusal(prepared, first, backend)
     if first.by_rounding:
         reason = f"the precision: a correct {prepared.precision} engine fails too."
+        if prepared.case.is_mixed:
+            reason = f"the precision: any engine fails that computes those nodes in {prepared.precision.compute}."
         return Diagnosis(Cause.PRECISION, f"{reason} {_NOT_TENSORRT}", instability.remedy(prepared.precision))
     if first.subject == Subject.FLOAT_MODEL:
         return _of_the_float_model(prepared, first)
+    if first.subject == Subject.LOSS and prepared.calibrated:
+        return _of_a_calibration(context)
     if first.subject in _BY_SUBJECT:
         return _BY_SUBJECT[first.subject]
     if first.subject in (Subject.OUTPUT, Subject.DECODING):
@@ -81,6 +87,13 @@ def of_a_lost_worker(backend: str) -> Diagnosis:
     return Diagnosis() if backend == "cpu" else Diagnosis(Cause.TENSORRT)
 
 
+def _of_a_calibration(context: Context) -> Diagnosis:
+    """For an engine that loses too much, and has kept the budget of its scales if they are known."""
+    if not (context.started.calibration_cache or context.prepared.calibration_cache):
+        return Diagnosis()
+    return Diagnosis(Cause.QUANTIZATION, "the quantization: the scales of the calibration explain that much.")
+
+
 def _of_the_float_model(prepared: PreparedCase, failure: Check) -> Diagnosis:
     is_of_a_token = failure.sample not in (None, *(step.sample.name for step in prepared.steps))
     cause = Cause.CONVERSION if failure.against == SOURCE_MODEL and not is_of_a_token else Cause.GRAPH
@@ -92,7 +105,7 @@ def _of_a_refusal(prepared: PreparedCase, failure: Check, backend: str) -> Diagn
     if backend == "cpu":
         return Diagnosis()
     is_half = prepared.precision in (Precision.FP16, Precision.BF16)
-    if failure.failure == Status.UNSUPPORTED and is_half and prepared.build and _parses_in_fp32(prepared):
+    if failure.failure == Status.UNSUPPORTED and is_half and not prepared.case.is_mixed and _parses_in_fp32(prepared):
         return Diagnosis(Cause.TENSORRT, advice="if TensorRT builds the graph in fp32, add --keep-fp32 auto")
     return Diagnosis(Cause.TENSORRT)
 
@@ -101,8 +114,6 @@ def _parses_in_fp32(prepared: PreparedCase) -> bool:
     graph = prepared.case.graph
     if choice.why_no_builder() or catalog.candidates(graph):
         return False
-    from trtconform.backends.tensorrt.refusals import refused_operators
-
     return devices.is_heavy(graph, {}) or not refused_operators(graph)
 
 
@@ -112,7 +123,7 @@ def _of_the_graph(context: Context, failure: Check, backend: str) -> Diagnosis |
     case = prepared.case
     sample = prepared.steps[failure.position].sample
     progress.report(f"{case.name} in {prepared.precision}: looking for the cause")
-    if held_against(prepared.whole) != ORACLE and _differs_in_float64(context, sample):
+    if held_against(prepared.whole) != ORACLE and not prepared.calibrated and _differs_in_float64(context, sample):
         if case.reference:
             reason = f"the graph: it differs from its reference in float64 too. {_NOT_TENSORRT}"
             return Diagnosis(Cause.GRAPH, reason, "correct the graph or the reference")
@@ -145,6 +156,8 @@ def _of_the_engine(context: Context, failures: Sequence[Check], backend: str) ->
         cleared.append("the graph decodes correctly in ONNX Runtime")
     whose = "TensorRT or a plugin" if catalog.candidates(prepared.case.graph) else "TensorRT"
     reason = f"{whose}: {', '.join([*cleared, 'and rounding' if cleared else 'rounding'])} does not explain it."
+    if prepared.calibrated:
+        return Diagnosis(Cause.TENSORRT, f"{whose}: the scales of the calibration do not explain it.")
     return Diagnosis(Cause.TENSORRT, reason, "" if first.subject == Subject.LIFECYCLE else _TRIAGE)
 
 
@@ -171,7 +184,7 @@ def _differs_in_float64(context: Context, sample: Sample) -> bool:
 def _decodes_wrongly(context: Context, failure: Check) -> bool:
     """Whether the failing prompt fails on the cpu backend too, on one rank."""
     prepared = context.prepared
-    case = trial_of(prepared.case, **ON_ONE_DEVICE, layers=False)
+    case = trial_of(prepared.case, **ON_ONE_DEVICE, layers=False, builder=BuilderSettings())
     alone = prepare(case, prepared.precision, World(), steps=[prepared.steps[failure.position]])
     backend = CpuBackend()
     replay = Context(alone, References(alone.whole, alone.precision, World()), backend.arithmetic)

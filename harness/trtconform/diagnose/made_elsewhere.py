@@ -1,7 +1,6 @@
 """Advice for outputs, or a plan, that were made elsewhere and fail."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from trtconform._util import tensors
 from trtconform.case import Case
@@ -14,8 +13,13 @@ from trtconform.model.precision import Precision
 from trtconform.model.result import Evidence
 from trtconform.model.samples import Precomputed, Sample
 from trtconform.reference.expectation import expect
+from trtconform.reference.mixed import with_mixed
 
 _FROM_HIGH_TO_LOW = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16)
+_STRIPPED = (
+    "this plan can be refitted. If it was built without its weights (STRIP_PLAN, or trtexec's --stripWeights), "
+    "refit it, serialize it with its weights, and give that plan"
+)
 
 
 def advice_for_elsewhere(context: Context, failures: Sequence[Check]) -> str:
@@ -25,6 +29,8 @@ def advice_for_elsewhere(context: Context, failures: Sequence[Check]) -> str:
     """
     prepared = context.prepared
     case = prepared.whole
+    if prepared.calibrated:
+        return "make sure that the calibration cache is the one that this engine was built with"
     runs: dict[Sample, Precomputed] = {}
     for check in failures:
         sample = prepared.steps[check.position].sample
@@ -37,7 +43,7 @@ def advice_for_elsewhere(context: Context, failures: Sequence[Check]) -> str:
         if all(_fits(case, precision, sample, received) for sample, received in runs.items()):
             fitting.append(precision)
     if not fitting:
-        return _for_a_plan(Path(case.engine)) if case.engine else ""
+        return _STRIPPED if context.started.may_be_stripped else ""
     # tf32 and fp16 round alike. Only results in fp16 have nothing but values of that type.
     if len(fitting) > 1 and all(_are_fp16(received.values) for received in runs.values()):
         fitting = [Precision.FP16]
@@ -45,24 +51,14 @@ def advice_for_elsewhere(context: Context, failures: Sequence[Check]) -> str:
     return f"these results fit the budget of {' and of '.join(fitting)}. If they were computed so, pass {options}"
 
 
-def _for_a_plan(plan: Path) -> str:
-    """Not every TensorRT tells a plan without weights from one that has them."""
-    from trtconform.backends.tensorrt.prebuilt import may_be_stripped
-
-    if not may_be_stripped(plan):
-        return ""
-    return (
-        "this plan can be refitted. If it was built without its weights (STRIP_PLAN, or trtexec's --stripWeights), "
-        "refit it, serialize it with its weights, and give that plan"
-    )
-
-
 def _fits(case: Case, precision: Precision, sample: Sample, received: Precomputed) -> bool:
     try:
-        expectation = as_received(expect(case, sample.inputs, precision, explain=False), *received)
+        expectation = with_mixed(expect(case, sample.inputs, precision, explain=False), case, sample.inputs)
     except TrtconformError:  # the model cannot be computed in that precision
         return False
-    return assess(received.values, expectation, tolerances=case.tolerances).passed
+    return assess(
+        received.values, as_received(expectation.mixed or expectation, *received), tolerances=case.tolerances
+    ).passed
 
 
 def _are_fp16(outputs: tensors.Tensors) -> bool:

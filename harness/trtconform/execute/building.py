@@ -9,7 +9,6 @@ from pathlib import Path
 
 from trtconform._util import progress
 from trtconform._util.files import file_name, replacing
-from trtconform.backends import tf32
 from trtconform.backends.base import Backend, Builder, Engine, Plan
 from trtconform.execute.placed import PlacedEngine
 from trtconform.graph.fingerprint import fingerprint
@@ -20,6 +19,7 @@ from trtconform.plugins.plugin import BETWEEN_ENGINES
 from trtconform.prepare import saved_models
 from trtconform.prepare.build import PreparedBuild
 from trtconform.processes.world import World
+from trtconform.target import tf32
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,18 @@ def build_plan(builder: Builder, prepared: PreparedBuild, world: World) -> Built
         world.each(lambda: saved_models.save(prepared.typed.graph, path))
     held: dict[int, memoryview] = {}
 
-    def build_if_owner() -> tuple[Signature, Build] | None:
+    def build_if_owner() -> tuple[Signature, Build, str] | None:
         if owners[world.rank] != world.rank:
             return None
         built = _compile(builder, prepared, world)
         held[world.rank] = built.plan.data
-        return built.signature, built.record
+        return built.signature, built.record, built.plan.calibration_cache
 
     described = world.each(build_if_owner)[owners[world.rank]]
     assert described is not None
-    signature, record = described
+    signature, record, calibration_cache = described
     data = world.deliver(owners, {owner: owner for owner in owners}, held)
-    plan = Plan(data, record.origin, record.plugins)
+    plan = Plan(data, record.origin, record.plugins, calibration_cache=calibration_cache)
     return Built(plan, signature, dataclasses.replace(record, rank=world.rank), prepared)
 
 

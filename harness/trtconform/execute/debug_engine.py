@@ -5,15 +5,19 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import onnx_ir as ir
 
 from trtconform._util import resources, tensors
-from trtconform.backends.base import Backend
+from trtconform.backends import sessions
+from trtconform.backends.base import Backend, Engine
+from trtconform.backends.tensorrt.traces import debug_run_of
 from trtconform.errors import BuildError, InputError, RunError
 from trtconform.execute.building import Built, build_plan, load_engine
 from trtconform.execute.placed import PlacedEngine
 from trtconform.graph import saving, walk
+from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.model.recording import DebugRun
 from trtconform.model.samples import Sample, Step
 from trtconform.parallel.collectives import OP_TYPE, collectives
@@ -23,6 +27,7 @@ from trtconform.processes.world import World
 from trtconform.reference.kernels.blocks import MOST_SCORES
 from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
+from trtconform.target import inspector
 
 _SHARE_OF_MEMORY = 32
 """The inner tensors of one run may take the host's memory divided by this. They are judged in float64."""
@@ -38,22 +43,44 @@ class DebugEngine:
     """
 
     def __init__(self, prepared: PreparedCase, backend: Backend, world: World) -> None:
-        assert prepared.build is not None
         self._prepared = prepared
         self._build = prepared.build
         self._backend = backend
         self._world = world
         self._engine: PlacedEngine | None = None
-        self._obstacle = self._first(_obstacle_to(self._build.graph, backend))
+        self._early: Future[Built] | None = None
+        self._layers = "{}"
+        self._obstacle = self._first(_obstacle_to(self._build.graph, backend)) if self._build else None
 
     @contextlib.contextmanager
     def built_meanwhile(self) -> Iterator[None]:
-        """It is ready after the block, in which the engine itself is built. A large one is built at the same time."""
+        """In the block, the engine itself is built. A large debug engine is built at the same time."""
         with ThreadPoolExecutor(1, "debug engine") as pool:
-            early = pool.submit(self._plan, apart=True) if not self._obstacle and self._can_build_twice() else None
+            if not self._obstacle and self._can_build_twice():
+                self._early = pool.submit(self._plan, apart=True)
             yield
-            if not self._obstacle:
-                self._load(early)
+
+    def load_beside(self, engine: Engine) -> None:
+        """Get ready, once the engine is. A plan that was built elsewhere is its own debug engine."""
+        if self._obstacle:
+            return
+        self._layers = engine.layers()
+        if self._build is None:
+            self._engine = PlacedEngine.of(engine)
+            return
+        outputs = []
+        release = sessions.release() if self._backend.name == "tensorrt" else None
+        if release and not release.shows_unfused_tensors:
+            candidates = observable_tensors(self._build.typed.graph)
+            outputs = inspector.tensors_between(inspector.read_layers(self._layers), candidates)
+            if obstacle := self._first(None if outputs else inspector.NOTHING_BETWEEN):
+                self._obstacle = obstacle
+                return
+        try:
+            built = self._early.result() if self._early else self._plan(debug_outputs=outputs)
+            self._engine = PlacedEngine.of(load_engine(self._backend, built, self._world)[0])
+        except (BuildError, RunError) as error:
+            self._obstacle = f"its debug engine could not be made: {error}"
 
     def run(self, step: Step, outputs: tensors.Tensors) -> DebugRun:
         """`outputs` are the engine's own. Every step has to be run: a kernel may be wrong only after other shapes."""
@@ -69,40 +96,41 @@ class DebugEngine:
             obstacle = f"on the sample {step.sample.name}, {error}"
         if (obstacle := self._first(obstacle)) or trace is None:
             return DebugRun(obstacle=obstacle or "")
-        own = engine.join({name: trace.outputs[name] for name in map(walk.name_of, self._build.graph.graph.outputs)})
-        return DebugRun(trace, same_outputs=tensors.digest(own) == tensors.digest(outputs))
+        own = engine.join({name: trace.outputs[name] for name in outputs})
+        return debug_run_of(trace, outputs, self._layers, own)
 
     def close(self) -> None:
         """Free its memory."""
         if self._engine:
             self._engine.close()
 
-    def _plan(self, *, apart: bool = False) -> Built:
+    def _plan(self, **options: Any) -> Built:
+        assert self._build is not None
         build = self._build.for_debugging
-        if apart:
-            build = dataclasses.replace(build, options=dataclasses.replace(build.options, apart=True))
+        if any(options.values()):
+            build = dataclasses.replace(build, options=dataclasses.replace(build.options, **options))
         return build_plan(self._backend, build, self._world)
-
-    def _load(self, early: Future[Built] | None) -> None:
-        try:
-            built = early.result() if early else self._plan()
-            self._engine = PlacedEngine.of(load_engine(self._backend, built, self._world)[0])
-        except (BuildError, RunError) as error:
-            self._obstacle = f"its debug engine could not be made: {error}"
 
     def _can_build_twice(self) -> bool:
         """A user's plugins are not called from a thread, nor is MPI. A builder that times kernels gets a quiet GPU."""
-        if self._prepared.case.plugins or self._world.size > 1 or "tensorrt" not in self._backend.identity():
+        if self._build is None or self._prepared.case.plugins or self._world.size > 1:
             return False
-        from trtconform.backends.tensorrt import compat
-
-        if compat.TIMES_TACTICS or not devices.is_heavy(self._build.graph, {}):
+        if "tensorrt" not in self._backend.identity() or sessions.times_tactics():
             return False
-        return _BYTES_TO_BUILD_TWICE * _weight_count(self._build) < resources.memory()
+        is_heavy = devices.is_heavy(self._build.graph, {})
+        return is_heavy and _BYTES_TO_BUILD_TWICE * _weight_count(self._build) < resources.memory()
 
     def _first(self, problem: str | None) -> str | None:
         """The problem of the first rank which has one, so that all go the same way."""
         return next(filter(None, self._world.allgather(problem)), None)
+
+
+def observable_tensors(model: ir.Model) -> list[str]:
+    """The float tensors inside a graph, which a debug engine may have as further outputs."""
+    types = element_types(model)
+    results = (value for node in model.graph if node.op_type != "Constant" for value in walk.results(node))
+    inner = (value for value in results if not value.is_graph_output() and types.get(value) in (FLOAT, *HALF_TYPES))
+    return [walk.name_of(value) for value in inner]
 
 
 def _weight_count(build: PreparedBuild) -> int:

@@ -2,16 +2,20 @@
 
 from pathlib import Path
 
+from trtconform._util.plurals import plural
 from trtconform.backends.base import Backend, Builder, Engine
+from trtconform.case import Case
 from trtconform.errors import NotJudged
 from trtconform.execute.building import Built, after_building, build_plan, load_engine
 from trtconform.graph.modelopt import blackwell_format
+from trtconform.graph.signature import Signature
 from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.precision import Precision
 from trtconform.model.recording import Started
 from trtconform.model.result import BUILD_ONLY
 from trtconform.prepare.build import PreparedBuild
 from trtconform.processes.world import World
+from trtconform.target import inspector
 
 
 def only_build(
@@ -37,10 +41,26 @@ def build_engine(
         )
     built, started = only_build(backend, prepared, world, save_plans)
     engine, build = load_engine(backend, built, world)
-    return engine, Started(backend.name, backend.arithmetic, build, started.notes)
+    layers = engine.layers() if prepared.options.settings.weakly_typed else "{}"
+    notes = (*started.notes, *typing_notes(prepared, layers))
+    return engine, Started(backend.name, backend.arithmetic, build, notes, layers, built.plan.calibration_cache)
 
 
-def open_engine(backend: Backend, path: Path, precision: Precision, world: World) -> tuple[Engine, Started]:
+def open_engine(backend: Backend, case: Case, precision: Precision, world: World) -> tuple[Engine, Started]:
     """The engine of a plan that was built elsewhere."""
-    plan, signature = backend.open_plan(path)
-    return backend.load(plan, signature, precision, world), Started(backend.name, backend.arithmetic)
+    plan, signature = backend.open_plan(Path(case.engine or ""), Signature.of(case.graph))
+    engine = backend.load(plan, signature, precision, world)
+    return engine, Started(
+        backend.name, backend.arithmetic, layers=engine.layers(), may_be_stripped=plan.may_be_stripped
+    )
+
+
+def typing_notes(prepared: PreparedBuild, layers: str) -> list[str]:
+    """For a weakly typed engine in a low precision, how much of it TensorRT has put in that."""
+    precision = prepared.options.precision
+    if not prepared.options.settings.weakly_typed or precision.dtype.itemsize > 2:
+        return []
+    computing = [layer for layer in inspector.read_layers(layers) if layer.computes]
+    count = sum(inspector.lowest_precision([layer]) == precision for layer in computing)
+    shown = f"{count} of its {plural(len(computing), 'layer')} read or write {precision}"
+    return [f"{prepared.name} in {precision} is weakly typed: {shown}"]

@@ -100,6 +100,8 @@ class _Execution:
                 engine, started = self._engine(backend)
                 stack.enter_context(engine)
                 self.has_engine = True
+            if debug:
+                debug.load_beside(engine)
             yield started
             for position in range(len(prepared.steps)):
                 self.position = position
@@ -111,7 +113,7 @@ class _Execution:
     def _engine(self, backend: Backend) -> tuple[Engine, Started]:
         prepared = self.prepared
         if prepared.build is None:
-            return engines.open_engine(backend, Path(prepared.case.engine or ""), prepared.precision, self.world)
+            return engines.open_engine(backend, prepared.case, prepared.precision, self.world)
         return engines.build_engine(backend, prepared.build, self.world, self.save_plans)
 
     def _step(self, engine: Engine, debug: DebugEngine | None) -> Iterator[Entry]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from trtconform._util import progress, tensors
 from trtconform._util.cache import Cache
 from trtconform._util.files import write_atomically
-from trtconform.backends import choice, tf32
+from trtconform.backends import choice, sessions
 from trtconform.backends.base import Backend, BuildOptions, Engine, Plan
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
@@ -29,6 +29,7 @@ from trtconform.prepare.prepared import PreparedCase
 from trtconform.processes import job
 from trtconform.processes.executor import Executor, WorkerLost
 from trtconform.processes.world import World
+from trtconform.target import tf32
 
 Outputs = Iterator[tuple[int, tensors.Tensors]]
 """Each with the position of its run among the distinct ones."""
@@ -154,8 +155,10 @@ class Life:
         return built.plan, built.signature
 
     def _given_or_built(self, *flags: str) -> tuple[Plan, Signature]:
-        path = self._prepared.case.engine
-        return self._backend.open_plan(Path(path)) if path else self._build(self._backend, *flags)
+        case = self._prepared.case
+        if case.engine:
+            return self._backend.open_plan(Path(case.engine), Signature.of(case.graph))
+        return self._build(self._backend, *flags)
 
     def _with_timing_cache(self) -> Outputs:
         """One build fills the cache and one reads it. So do two loads with TensorRT-RTX's runtime cache."""
@@ -173,7 +176,7 @@ class Life:
         here = dict(self._run_plan(plan, signature))
         plugins = PortablePlugins.of(self._prepared.case.graphs, creators=backend.name != "cpu")
         job.stage("running", _FRESH_PROCESS_SECONDS)
-        with Cache().scratch() as folder, Executor(environment={tf32.REQUEST: str(int(tf32.enabled()))}) as executor:
+        with Cache().scratch() as folder, Executor(environment=tf32.environment(tf32.enabled())) as executor:
             write_atomically(folder / "plan", bytes(plan.data))
             arguments = (backend.name, folder / "plan", plan.origin, signature, self._prepared.precision, plugins)
             try:
@@ -189,6 +192,8 @@ class Life:
 
     def _with_streamed_weights(self) -> Outputs:
         self._engine.lifecycle()
+        if "WEIGHT_STREAMING" not in sessions.session().facts()["flags"] or self._prepared.case.builder.weakly_typed:
+            raise Unavailable("it needs a strongly typed network, and TensorRT 10 or later")
         with self._load(*self._given_or_built("WEIGHT_STREAMING")) as engine:
             for share in (0.0, 0.5):
                 engine.lifecycle().stream_weights(share)
@@ -197,6 +202,8 @@ class Life:
     def _refitted(self) -> Outputs:
         """The plan is built from other weights, so a refit that does nothing shows."""
         self._engine.lifecycle()
+        if not sessions.session().facts()["refits_from_onnx"]:
+            raise Unavailable("refitting from an ONNX model needs TensorRT 10 or later")
         try:
             build_plan(self._backend, prepare_build(_refittable_product(), Precision.FP16, World()), World())
         except BuildError:

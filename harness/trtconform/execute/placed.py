@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtconform._util import tensors
-from trtconform.backends.base import Bindings, Engine, Stopwatch
+from trtconform.backends.base import Bindings, Engine
 from trtconform.parallel.placement import Placements, Replicate, joined, part_of
+from trtconform.target.rounds import Stopwatch
 
 
 class PlacedEngine(Engine):
@@ -47,6 +48,9 @@ class PlacedEngine(Engine):
 
     def _prepare(self, inputs: Mapping[str, np.ndarray], profile: int) -> Bindings:
         return self.prepare(inputs, profile=profile)
+
+    def layers(self) -> str:
+        return self.local.layers()
 
     def close(self) -> None:
         self.local.close()

@@ -37,11 +37,12 @@ def decode(prepared: PreparedCase, position: int, engine: Engine, debug: DebugEn
             seconds = placed.local.prepare(inputs).run()
         outputs = placed.join({name: tensors.to_host(value) for name, value in on_device.items()})
         if number == 0:
-            debugs_all = not _has_rows_for_all_tokens(decoder, step.sample.inputs, outputs)
+            debugs_all = not has_rows_for_all_tokens(decoder, step.sample.inputs, outputs)
         is_debugged = debug is not None and not case.came_sharded and (debugs_all or number == case.decode)
         yield Token(position, number, outputs, seconds, debug.run(alone, outputs) if debug and is_debugged else None)
 
 
-def _has_rows_for_all_tokens(decoder: Decoder, inputs: tensors.Tensors, outputs: tensors.Tensors) -> bool:
+def has_rows_for_all_tokens(decoder: Decoder, inputs: tensors.Tensors, outputs: tensors.Tensors) -> bool:
+    """Whether a prefill's outputs have values for each of its tokens, and not just for the last."""
     others = outputs.keys() - decoder.cache.values()
     return all(outputs[name].shape[:2] == inputs[decoder.tokens].shape for name in others)

@@ -86,8 +86,11 @@ def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterabl
         >>> half = retype("model.onnx", "bf16", keep_fp32=["*norm*"])
         >>> onnx.save(half.model, "model-bf16.onnx")
     """
-    graph = load_graph(model)
-    precision = Precision.parse(precision)
+    return retyped(load_graph(model), Precision.parse(precision), keep_fp32)
+
+
+def retyped(graph: ir.Model, precision: Precision, keep_fp32: Iterable[str], *, fp32_ports: bool = False) -> Retyped:
+    """As `retype`. With `fp32_ports` the graph's inputs and outputs stay fp32, as a weakly typed engine's do."""
     target = onnx_type(precision.dtype)
     marked = fp32_regions.marked_nodes(graph.graph, [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
     already = own_precision(graph) == precision
@@ -99,7 +102,7 @@ def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterabl
         graph = upcast(graph)
     result = Retyped(graph.clone(), target)
     result.graph.ir_version = max(result.graph.ir_version, 4)  # from which on weights need not be inputs
-    _Pass(result, target, marked).rewrite(result.graph.graph, target)
+    _Pass(result, target, marked).rewrite(result.graph.graph, target, FLOAT if fp32_ports else target)
     return result
 
 
@@ -127,17 +130,17 @@ class _Pass:
         self._cursor: dict[ir.Graph, ir.Node | None] = {}
         """For each graph, the node before which a cast goes."""
 
-    def rewrite(self, graph: ir.Graph, default: ir.DataType) -> None:
+    def rewrite(self, graph: ir.Graph, default: ir.DataType, ports: ir.DataType) -> None:
         def track(value: ir.Value, constant: ir.TensorProtocol | None = None) -> _Tensor:
-            returned_as = default if value.is_graph_output() else None
+            returned_as = ports if value.is_graph_output() else None
             return self._tensors.setdefault(value, _Tensor(walk.name_of(value), graph, returned_as, constant))
 
         editing.drop_weight_inputs(graph)
         for value in self._floats.intersection(graph.initializers.values()):
             track(value, graph.initializers.pop(walk.name_of(value)).const_value)
         for value in self._floats.intersection(graph.inputs):
-            track(value).versions[default] = value
-            editing.declare(value, default)
+            track(value).versions[ports] = value
+            editing.declare(value, ports)
         declared = [value.shape for value in graph.outputs]
         for node in list(graph):
             spell_out_float_value(node)
@@ -152,10 +155,10 @@ class _Pass:
         self._cursor[graph] = None
         for index, value in enumerate(graph.outputs):
             if value in self._floats:
-                graph.outputs[index] = version = self._version(value, default)
+                graph.outputs[index] = version = self._version(value, ports)
                 version.type = value.type
                 version.shape = declared[index]
-                editing.declare(version, default)
+                editing.declare(version, ports)
         for value in self._floats.intersection(value for node in graph for value in node.outputs):
             if value not in graph.outputs:
                 self._forget_declaration(value)
@@ -172,7 +175,7 @@ class _Pass:
     def _rewrite_node(self, node: ir.Node, wanted: ir.DataType) -> None:
         fixed_inputs, fixed_outputs = fp32_regions.fp32_only(node, walk.opset(self._result.graph))
         for inner in walk.subgraphs(node):
-            self.rewrite(inner, wanted)
+            self.rewrite(inner, wanted, wanted)
         node.meta["from_float"] = not self._floats.isdisjoint(node.inputs[:1])
         if not is_standard(node) and wanted != FLOAT and walk.attributes(node).get("type_id") == 0:
             node.attributes["type_id"] = ir.AttrInt64("type_id", TYPE_IDS[wanted])

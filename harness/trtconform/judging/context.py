@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 from trtconform._util.tensors import Tensors
 from trtconform.judging.references import References
-from trtconform.model.arithmetic import Arithmetic
+from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
+from trtconform.model.recording import Started
 from trtconform.parallel.unrolling import by_rank
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.processes.world import World
+
+_NOT_STARTED = Started("", TENSOR_CORES)
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Context:
     prepared: PreparedCase
     references: References
     arithmetic: Arithmetic
+    started: Started = _NOT_STARTED
 
     @property
     def world(self) -> World:
@@ -25,7 +29,7 @@ class Context:
 
     @property
     def made_elsewhere(self) -> bool:
-        """Whether the outputs or the plan are the user's, so that the outputs may come in other types."""
+        """Whether the outputs or the plan are the user's."""
         return bool(self.prepared.case.outputs or self.prepared.case.engine)
 
     def of_all_ranks(self, outputs: Tensors) -> Tensors:

@@ -5,6 +5,7 @@ from typing import Any
 
 from trtconform.errors import NotJudged
 from trtconform.judging import stages
+from trtconform.judging.calibrated import CalibratedJudge
 from trtconform.judging.context import Context
 from trtconform.judging.decoding import Prompt
 from trtconform.judging.kernels import KernelJudge, as_one_kernel, kernel_check
@@ -37,11 +38,14 @@ def judge(context: Context, recording: Recording, judge_run: JudgeRun = judge_ru
     recording says nothing of gets no check, and so cannot pass.
     """
     kernels = KernelJudge(context)
+    calibrated = CalibratedJudge(context) if context.prepared.calibrated else None
     prompt: Prompt | None = None
     problems: list[str | None] = []
     for entry in recording:
         try:
             match entry:
+                case Run() if calibrated:
+                    yield from calibrated.checks(entry)
                 case Run():
                     yield from _run(context, entry, kernels, judge_run)
                 case Token():
@@ -54,8 +58,9 @@ def judge(context: Context, recording: Recording, judge_run: JudgeRun = judge_ru
                 case StageEnded():
                     yield stages.stage_check(context, entry, problems)
                     problems = []
-                case Ended() if context.prepared.item(Subject.ENGINE):
-                    yield _engine_check(entry)
+                case Ended():
+                    yield from [_engine_check(entry)] if context.prepared.item(Subject.ENGINE) else ()
+                    yield from calibrated.loss_checks() if calibrated and not entry.error else ()
         except NotJudged as reason:
             prompt = None
             yield _without_reference(context, entry, str(reason))

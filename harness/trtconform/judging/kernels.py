@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from trtconform._util import progress, tensors
@@ -12,7 +13,6 @@ from trtconform.model.kernel_verdict import LayersVerdict, of_ranks
 from trtconform.model.recording import DebugRun, Trace
 from trtconform.model.samples import Sample
 from trtconform.parallel.placement import part_of
-from trtconform.prepare.build import PreparedBuild
 from trtconform.reference import instability
 from trtconform.reference.kernels.blocks import TooManyScores
 from trtconform.reference.kernels.exchanges import between_exchanges
@@ -20,6 +20,8 @@ from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_trace
 from trtconform.reference.quantized_outputs import judge_as_one_kernel
 from trtconform.reference.sharding.exchanges import with_collectives
+
+_KERNELS_IN_A_NOTE = 3
 
 
 class KernelJudge:
@@ -29,34 +31,35 @@ class KernelJudge:
         self._context = context
         self._known: dict[tuple[str, str], LayersVerdict] = {}
 
-    @property
-    def _build(self) -> PreparedBuild:
-        assert self._context.prepared.build is not None
-        return self._context.prepared.build
-
     @functools.cached_property
     def _graph(self) -> KernelGraph:
-        typed = self._build.for_debugging.typed.graph
-        return KernelGraph(between_exchanges(typed), self._context.prepared.precision, self._context.arithmetic)
+        prepared = self._context.prepared
+        arithmetic = self._context.arithmetic
+        graph = prepared.build.for_debugging.typed.graph if prepared.build else prepared.case.graph
+        if prepared.case.is_mixed:
+            return KernelGraph.mixed(between_exchanges(graph), prepared.precision, arithmetic, prepared.case.keep_fp32)
+        return KernelGraph(between_exchanges(graph), prepared.precision, arithmetic)
 
     def verdict(self, sample: Sample, debug: DebugRun) -> LayersVerdict:
         """The verdict on one run of the debug engine, for the worst rank. All ranks call this."""
         if debug.trace is None:
             return LayersVerdict(note=debug.obstacle, sample=sample.name)
         world = self._context.world
+        build = self._context.prepared.build
+        if build is None and not (debug.trace.named or any(kernel.tensors for kernel in debug.trace.kernels)):
+            note = "a plan shows its inner tensors only if it was built with debug tensors and the detailed verbosity"
+            return LayersVerdict(note=note, sample=sample.name)
         inputs = dict(sample.inputs)
-        for name in inputs.keys() & self._build.placements.keys():
-            inputs[name] = part_of(name, inputs[name], self._build.placements[name], world.rank, world.size)
+        for name, placement in build.placements.items() if build else ():
+            if name in inputs:
+                inputs[name] = part_of(name, inputs[name], placement, world.rank, world.size)
         seen = {**debug.trace.outputs, **inputs}
         key = (sample.name, tensors.digest(debug.trace.outputs))
         if key not in self._known:  # the largest sample comes twice
             self._known[key] = self._judge(sample, seen, debug.trace)
         verdict = dataclasses.replace(self._known[key], sample=sample.name)
-        verdict = with_collectives(verdict, self._build.graph, seen, world)
-        if verdict.steps and not debug.same_outputs:
-            note = "the debug engine's outputs differ from the engine's, so its right kernels excuse nothing"
-            verdict = dataclasses.replace(verdict, same_outputs=False, note=note)
-        return of_ranks(world.allgather(verdict))
+        verdict = with_collectives(verdict, build.graph, seen, world) if build else verdict
+        return of_ranks(world.allgather(_for_the_engine(verdict, debug) if build else verdict))
 
     def _judge(self, sample: Sample, seen: tensors.Tensors, trace: Trace) -> LayersVerdict:
         prepared = self._context.prepared
@@ -71,6 +74,34 @@ class KernelJudge:
             return LayersVerdict(note=str(error))
         except MemoryError:
             return LayersVerdict(note=f"the sample {sample.name} takes too much memory. Use smaller shapes")
+
+
+def _for_the_engine(verdict: LayersVerdict, debug: DebugRun) -> LayersVerdict:
+    """What the verdict on a debug engine says of the engine itself, which may have other kernels and bits."""
+    if not verdict.steps:
+        return verdict
+    others = _some(debug.other_kernels)
+    if debug.same_outputs:
+        has_more_outputs = debug.trace is not None and debug.trace.named is not None and debug.trace.kernels
+        layers = f"other kernels for {others}" if others else "the engine's kernels"
+        note = f"the debug engine has {layers}, and gives the engine's bits" if has_more_outputs else verdict.note
+        return dataclasses.replace(verdict, note=verdict.note or note)
+    wrong = verdict.first_wrong
+    if wrong and wrong.kernels and wrong.kernels[-1] in debug.own_kernels:
+        note = f"the debug engine is wrong in {wrong.kernels[-1]}, a kernel that the engine does not have: {wrong}"
+        return LayersVerdict(note=note, sample=verdict.sample)
+    if wrong:
+        note = "the debug engine's outputs differ from the engine's, but the engine has this kernel too"
+    elif others:
+        note = f"the debug engine gives other bits, and has other kernels for {others}. Only the outputs show those"
+    else:
+        note = "the debug engine has the engine's kernels and gives other bits, so its right kernels excuse nothing"
+    return dataclasses.replace(verdict, same_outputs=False, note=note)
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _KERNELS_IN_A_NOTE
+    return ", ".join(map(repr, names[:_KERNELS_IN_A_NOTE])) + (f" and {rest} more" if rest > 0 else "")
 
 
 def as_one_kernel(context: Context, sample: Sample, outputs: tensors.Tensors) -> LayersVerdict:

@@ -10,7 +10,7 @@ from trtconform.errors import BuildError, InputError, PluginError, RunError
 from trtconform.judging.context import Context
 from trtconform.judging.kernels import kernel_check
 from trtconform.judging.quantization_loss import measure_loss
-from trtconform.model.checklist import INTERFACE, SHAPES, TENSORS, Check, Item, Subject
+from trtconform.model.checklist import INTERFACE, OF_THE_ENGINE, SHAPES, TENSORS, Check, Item, Subject
 from trtconform.model.kernel_verdict import LayersVerdict
 from trtconform.model.samples import Sample
 from trtconform.prepare.converted import ConvertedCase
@@ -25,11 +25,11 @@ _CANNOT_COMPUTE = (BuildError, InputError, PluginError, RunError)
 
 def judge_model(context: Context) -> list[Check]:
     """Rank 0 works them out, and all ranks get them."""
-    if not any(item.subject in _JUDGES for item in context.prepared.checklist):
+    items = [item for item in context.prepared.checklist if item.subject in _JUDGES and item.name != OF_THE_ENGINE]
+    if not items:
         return []
 
     def judge_all() -> list[Check]:
-        items = [item for item in context.prepared.checklist if item.subject in _JUDGES]
         return [check for item in items for check in _JUDGES[item.subject](context, item)]
 
     return context.world.once(judge_all)

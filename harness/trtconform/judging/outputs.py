@@ -1,6 +1,7 @@
 """Judging the outputs of one run."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from trtconform.model.kernel_verdict import LayersVerdict
 from trtconform.model.samples import Step
 from trtconform.prepare.checklist import held_against
 from trtconform.status import Status
+
+_RUINED = 0.3
+"""A relative error."""
 
 
 class Judged(NamedTuple):
@@ -52,15 +56,31 @@ def judge_outputs(
     whole = context.prepared.whole
     against = against or held_against(whole)
     tolerances = whole.tolerances if tolerances is None else tolerances
-    if context.references.searching and expectation.unstable and not tolerances:
+
+    def held_to(expectation: Expectation) -> tuple[Verdict, Expectation]:
+        if context.prepared.case.is_mixed:
+            expectation = as_received(expectation, outputs, relative_error)
+        ranks = context.world.size
+        found = assess(outputs, expectation, tolerances=tolerances, ranks=ranks, arithmetic=context.arithmetic)
+        return found, expectation
+
+    mixed = held_to(expectation.mixed) if expectation.mixed else None
+    if mixed and not any(map(_is_ruined, mixed[0].outputs)):
+        verdict, expectation = mixed
+    elif context.references.searching and expectation.unstable and not tolerances:
         raise NotJudged(expectation.unstable)
-    if context.made_elsewhere:
-        expectation = as_received(expectation, outputs, relative_error)
-    ranks = context.world.size
-    verdict = assess(outputs, expectation, tolerances=tolerances, ranks=ranks, arithmetic=context.arithmetic)
+    else:
+        verdict, expectation = held_to(expectation)
     if kernels:
         verdict = verdict.with_layers(kernels, own_graph=against == ORACLE)
     return Judged(verdict, outputs, expectation.outputs, against)
+
+
+def _is_ruined(output: OutputVerdict) -> bool:
+    """Whether it is as the half type alone would leave it. The engine has then not kept the layers that need fp32."""
+    if not output.wrong or output.misshapen or output.tolerance:
+        return False
+    return output.error is None or output.error > _RUINED or not math.isfinite(output.headroom)
 
 
 def checks_of(context: Context, judged: Judged, subject: Subject, sample: str, position: int = 0) -> Iterator[Check]:
@@ -115,6 +135,8 @@ def _heat(case: Case, ranks: int, name: str, judged: Judged) -> dict[str, Any] |
 
 def judge_against(context: Context, expectation: Expectation, outputs: Tensors, others: Tensors, named: str) -> Judged:
     """Hold outputs to another engine's, which may be as far from them as two correct results are."""
+    if context.prepared.case.is_mixed:
+        expectation = as_received(expectation.mixed or expectation, outputs)
     verdict = assess(outputs, expectation, ranks=context.world.size, against=others, arithmetic=context.arithmetic)
     return Judged(verdict, outputs, _with_values(expectation.outputs, others), named)
 
@@ -127,6 +149,7 @@ def equal_row_checks(
     Kernels may sum rows in different orders, so equal means within the budget of one result.
     """
     case = context.prepared.whole
+    expectation = expectation.mixed or expectation
     sample = step.sample.name
     by_budget = [name for name in expectation.outputs if name not in case.tolerances]
     axes = {name: axis for name, axis in equal_axes(expectation, step.equal_rows).items() if name in by_budget}

@@ -31,22 +31,37 @@ def measure_loss(case: Case, samples: tuple[Sample, ...]) -> Loss:
     assert float_model is not None
     case.register_plugins()
     parent = float_model.graph
-    outputs = {walk.name_of(value): walk.name_of(value).partition(_ON_RANK)[0] for value in parent.graph.outputs}
-    totals = {
-        outputs[walk.name_of(value)]: _Totals(_are_logits(value), _ranked_axis(value)) for value in parent.graph.outputs
-    }
+    meter = LossMeter(parent)
     errors = {}
     for sample in samples:
         progress.report(f"{case.name}: measuring what quantizing cost on the sample {sample.name}")
-        actual = evaluate(case.graph, sample.inputs).values
-        expected = evaluate(parent, sample.inputs).values
-        errors[sample] = max(totals[output].add(actual[name], expected[name]) for name, output in outputs.items())
-    limit = DEFAULT_MAX_LOSS if case.max_loss is None else case.max_loss
+        errors[sample] = meter.add(evaluate(case.graph, sample.inputs).values, evaluate(parent, sample.inputs).values)
     layers: tuple[LayerLoss, ...] = ()
-    if len(totals) == len(outputs):  # a rank's product is only a part of the float model's
+    if not meter.is_of_ranks:  # a rank's product is only a part of the float model's
         layers = _layer_losses(case.graph, parent, max(samples, key=errors.__getitem__))
-    losses = tuple(total.loss(output) for output, total in totals.items())
-    return Loss(losses, layers, limit if np.isfinite(limit) else None)
+    return meter.loss(case.max_loss, layers)
+
+
+class LossMeter:
+    """Adds up how far some outputs are from those of a float model, over the samples."""
+
+    def __init__(self, float_model: ir.Model) -> None:
+        values = float_model.graph.outputs
+        self._outputs = {walk.name_of(value): walk.name_of(value).partition(_ON_RANK)[0] for value in values}
+        self._totals = {
+            self._outputs[walk.name_of(value)]: _Totals(_are_logits(value), _ranked_axis(value)) for value in values
+        }
+        self.is_of_ranks = len(self._totals) < len(self._outputs)
+
+    def add(self, actual: tensors.Tensors, expected: tensors.Tensors) -> float:
+        """Returns this sample's largest relative error."""
+        return max(self._totals[output].add(actual[name], expected[name]) for name, output in self._outputs.items())
+
+    def loss(self, max_loss: float | None, layers: tuple[LayerLoss, ...] = ()) -> Loss:
+        """Of all samples so far."""
+        limit = DEFAULT_MAX_LOSS if max_loss is None else max_loss
+        losses = tuple(total.loss(output) for output, total in self._totals.items())
+        return Loss(losses, layers, limit if np.isfinite(limit) else None)
 
 
 class _Totals:

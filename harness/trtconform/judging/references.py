@@ -17,6 +17,7 @@ from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
+from trtconform.reference.mixed import with_mixed
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class References:
                 changes.append(f"{golden.path}: {change}")
             if isinstance(found, str):
                 notes.append(f"{self.case.name} has {found}; its oracle was run on the spot")
-            else:
+            elif not (found.unstable and self.case.is_mixed):  # a golden does not say what a mix gives
                 self._known[sample] = found
         return notes, changes
 
@@ -99,6 +100,7 @@ class References:
         try:
             found = self._ready.pop(sample, None)
             found = found or expect(case, sample.inputs, self.precision, explain=not self.searching)
+            found = with_mixed(found, case, sample.inputs) if case.is_mixed else found
         except (BuildError, RunError, InputError, PluginError) as error:
             raise NotJudged(str(error)) from None
         may_be_large = case.reference or self.world.size > 1

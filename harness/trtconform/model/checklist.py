@@ -34,6 +34,8 @@ TENSORS = "inner tensors"
 """These three name the items of `Subject.SOURCE`."""
 TOKENS = "every token"
 """The item of `Subject.DECODING` that is no output."""
+OF_THE_ENGINE = "of the engine"
+"""The item of `Subject.LOSS` for calibrated int8, where no graph has the loss."""
 AS_ONE_KERNEL = "the graph as one kernel"
 """The item of `Subject.KERNELS` for a shallow quantized graph whose engine cannot be looked into."""
 
@@ -179,6 +181,8 @@ def describe(subject: str, name: str, against: str) -> str:
         what = f"the float model's {name}"
     elif (subject, name) in ((Subject.SOURCE, TENSORS), (Subject.DECODING, TOKENS), (Subject.KERNELS, AS_ONE_KERNEL)):
         what = name
+    elif subject == Subject.LOSS and name:
+        what = f"{subject} {name}"
     return f"{what} against the {against}" if against else what
 
 

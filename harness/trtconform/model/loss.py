@@ -1,4 +1,4 @@
-"""The answer to "what did quantizing cost?". No engine has a part in it."""
+"""The answer to "what did quantizing cost?"."""
 
 import math
 from collections.abc import Mapping
@@ -69,7 +69,7 @@ class LayerLoss:
 
 @dataclass(frozen=True)
 class Loss:
-    """What quantizing cost: the quantized graph against the float model, both computed in float64.
+    """What quantizing cost: the quantized graph in float64, or a calibrated engine, against the float model.
 
     Attributes:
         outputs: The loss of each output.

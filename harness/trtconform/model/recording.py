@@ -34,7 +34,9 @@ class Trace:
     kernels: Sequence[KernelTrace] = ()
     """In the order in which they ran."""
     named: Arrays | None = None
-    """In place of `kernels`, where the engine knows its tensors by their names in the graph."""
+    """Where the engine knows its tensors by their names in the graph. `kernels` then only say who wrote them."""
+    layers: str = "{}"
+    """What TensorRT's inspector says of the debug engine."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,10 @@ class DebugRun:
     """Why there is no trace."""
     same_outputs: bool = True
     """Whether its outputs have the bits of the engine's own."""
+    own_kernels: Sequence[str] = ()
+    """Its kernels that the engine lacks, or has with another tactic."""
+    other_kernels: Sequence[str] = ()
+    """The same for the engine's."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,12 @@ class Started:
     build: Build | None = None
     """None for a plan or outputs that were made elsewhere."""
     notes: Sequence[str] = ()
+    layers: str = "{}"
+    """What TensorRT's inspector says of it."""
+    calibration_cache: str = ""
+    """The scales that TensorRT's calibration gave it."""
+    may_be_stripped: bool = False
+    """For a plan from elsewhere: it can be refitted, and TensorRT does not say whether it has its weights."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ class BuilderSettings:
         optimization_level: From 0 to 5.
         max_aux_streams: How many further CUDA streams the engine may use.
         flags: Names of ``trt.BuilderFlag``.
+        weakly_typed: Whether TensorRT chooses each layer's precision, as after ``trtexec --fp16``. None is True only
+            for a TensorRT that has no strong typing.
+        calibration_cache: For int8 with no Q/DQ nodes, the file with TensorRT's scales.
+        tactic_sources: Names of ``trt.TacticSource``, each after + or -. None leaves out cuDNN.
 
     Example:
         >>> Case("mlp", "mlp.onnx", samples, builder=BuilderSettings(workspace=1 << 30, optimization_level=5))
@@ -25,6 +29,21 @@ class BuilderSettings:
     optimization_level: int | None = None
     max_aux_streams: int | None = None
     flags: tuple[str, ...] = ()
+    weakly_typed: bool | None = None
+    calibration_cache: str | None = None
+    tactic_sources: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.calibration_cache == "":
+            raise InputError("calibration_cache is empty. Give a path, or leave it out.")
+        for source in self.tactic_sources or ():
+            if source[:1] not in ("+", "-"):
+                raise InputError(f"the tactic source {source!r} has no sign. Write +{source} or -{source}.")
+
+    @property
+    def allows_tf32(self) -> bool:
+        """Whether the layers in fp32 of an engine in another precision may compute in TF32."""
+        return "TF32" in map(str.upper, self.flags)
 
 
 class Stage(StrEnum):

@@ -13,14 +13,14 @@ from trtconform._util.user_code import refusing_exit
 from trtconform.errors import InputError, TrtconformError
 from trtconform.plugins.plugin import Library
 
-_LIBRARY = re.compile(r"(?P<path>.*?\.so(?:\.\d+)*)(?::(?P<init>\w*)(?::(?P<namespace>.*))?)?", re.IGNORECASE)
+_LIBRARY = re.compile(r"(?P<path>.*?\.(?:so(?:\.\d+)*|dll))(?::(?P<init>\w*)(?::(?P<namespace>.*))?)?", re.IGNORECASE)
 
 
 def resolve(text: str, folder: Path | None = None) -> Any:
     """``lib.so[:INIT[:NAMESPACE]]``, ``module[:NAME]`` or ``file.py[:NAME]``. Paths are relative to `folder`."""
     folder = folder or Path.cwd()
-    if match := _LIBRARY.fullmatch(text):
-        return Library(folder / Path(match["path"]).expanduser(), match["init"] or None, match["namespace"] or "")
+    if library := library_in(text, folder):
+        return library
     where, _, name = text.rpartition(":") if ":" in text else (text, "", "")
     found: Any = _import(where, folder)
     for part in filter(None, name.split(".")):
@@ -29,6 +29,15 @@ def resolve(text: str, folder: Path | None = None) -> Any:
             raise InputError(f"{where} has no {name!r}. It has: {', '.join(own) or 'nothing'}.")
         found = getattr(found, part)
     return found
+
+
+def library_in(text: str, folder: Path | None = None) -> Library | None:
+    """The shared library that a text names, if it names one."""
+    match = _LIBRARY.fullmatch(text)
+    if match is None:
+        return None
+    path = (folder or Path.cwd()) / Path(match["path"]).expanduser()
+    return Library(path, match["init"] or None, match["namespace"] or "")
 
 
 def _import(where: str, folder: Path) -> ModuleType:

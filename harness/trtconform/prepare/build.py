@@ -19,6 +19,7 @@ from trtconform.parallel.placement import Placements, profile_on_rank
 from trtconform.prepare.profiles import divisible, profiles_of, value_ranges
 from trtconform.prepare.saved_models import saved_path
 from trtconform.prepare.sharding import graph_from_sharding, rank_graphs
+from trtconform.prepare.typing import is_calibrated
 from trtconform.processes.world import World
 from trtconform.reference.kernels.exchanges import with_exchanges
 
@@ -43,7 +44,9 @@ class PreparedBuild:
 
     @cached_property
     def typed(self) -> Retyped:
-        """The graph in its precision."""
+        """The graph in its precision. That of a weakly typed network stays as it is."""
+        if self.options.settings.weakly_typed:
+            return Retyped(self.graph)
         return retype(self.graph, self.options.precision, keep_fp32=self.keep_fp32)
 
     @cached_property
@@ -78,18 +81,31 @@ def prepare_build(
     for whole in profiles_of(case):
         profiles.append(profile_on_rank(divisible(whole, split_axes, world.size), placements, world.rank, world.size))
     _require_ranges(graph, profiles)
-    workspace = case.builder.workspace if workspace is None else workspace
     return PreparedBuild(
         name=case.name,
         graph=graph,
         keep_fp32=case.keep_fp32,
-        options=BuildOptions(
-            precision, profiles, workspace, f"{case.name}-{precision}", case.builder, value_ranges(case)
-        ),
+        options=build_options(case, precision, profiles, workspace),
         placements=placements,
         split_axes=split_axes,
         is_copy=sharded and world.size > 1 and len(case.graphs) == 1 and not collectives(graph),
         save_as=saved_path(case, precision, world.rank, world.size) if sharded else None,
+    )
+
+
+def build_options(
+    case: Case, precision: Precision, profiles: Sequence[Profile], workspace: int | None = None
+) -> BuildOptions:
+    """Those of a converted case. A `workspace` takes the place of its own."""
+    return BuildOptions(
+        precision,
+        profiles,
+        case.builder.workspace if workspace is None else workspace,
+        f"{case.name}-{precision}",
+        case.builder,
+        value_ranges(case),
+        keep_fp32=case.keep_fp32,
+        calibration=tuple(case.samples) if is_calibrated(case, precision) else None,
     )
 
 

@@ -23,7 +23,7 @@ def write_checklist(prepared: PreparedCase, *, kernels: bool) -> tuple[Item, ...
     items = [
         *([] if prepared.case.outputs else [engine_item(prepared.profiles)]),
         *model_items(prepared),
-        *_output_items(prepared),
+        *(_calibrated_items if prepared.calibrated else _output_items)(prepared),
         *_decoding_items(prepared),
         *_kernel_items(prepared, kernels),
         *_lifecycle_items(prepared.case),
@@ -45,7 +45,7 @@ def model_items(prepared: PreparedCase) -> Iterator[Item]:
         exported = tuple(name for name in samples if name in case.export_verdicts) or tuple(case.export_verdicts)
         yield Item(Subject.EXPORT, "", checklist.MODULE, samples=exported, limit=f"fp32 {ERROR_BUDGET}")
     is_quantized_here = isinstance(case, ConvertedCase) and case.float_case is not None
-    if case.against is not None and not is_quantized_here:
+    if case.against is not None and not (is_quantized_here or prepared.calibrated):
         yield Item(Subject.SOURCE, INTERFACE, checklist.SOURCE_MODEL, limit=_dropped(case))
         if not case.came_sharded:
             yield Item(Subject.SOURCE, SHAPES, checklist.SOURCE_MODEL, samples=samples)
@@ -115,6 +115,17 @@ def _output_items(prepared: PreparedCase) -> Iterator[Item]:
             yield Item(Subject.EQUAL_ROWS, name, rows, samples=with_equal_rows, limit=ERROR_BUDGET, optional=True)
 
 
+def _calibrated_items(prepared: PreparedCase) -> Iterator[Item]:
+    case = prepared.case
+    has_scales = prepared.build is not None or prepared.calibration_cache
+    for name in Signature.of(case.graph).outputs:
+        limit = f"{ERROR_BUDGET} of its scales" if has_scales else "its shape, and no NaN"
+        limit = limit_of(case, name) if name in case.tolerances else limit
+        yield Item(Subject.OUTPUT, name, checklist.FLOAT_MODEL, samples=_whole_runs(prepared), limit=limit)
+    max_loss = DEFAULT_MAX_LOSS if case.max_loss is None else case.max_loss
+    yield Item(Subject.LOSS, checklist.OF_THE_ENGINE, checklist.FLOAT_MODEL, limit=f"{max_loss:g}")
+
+
 def _decoding_items(prepared: PreparedCase) -> Iterator[Item]:
     case = prepared.case
     prompts = tuple(step.sample.name for step in prepared.steps if is_decoded(case, step))
@@ -133,8 +144,7 @@ def _kernel_items(prepared: PreparedCase, kernels: bool) -> Iterator[Item]:
         is_rounded = any(given.relative_error for given in case.outputs)
         if runs and is_shallow(case.graph) and not (case.came_sharded or case.tolerances or is_rounded):
             yield Item(Subject.KERNELS, AS_ONE_KERNEL, checklist.OWN_INPUTS, samples=runs, optional=True)
-        return
-    if not kernels:
+    if case.outputs or not kernels:
         return
     optional = case.layers is None
     decoded = [step.sample for step in prepared.steps if is_decoded(case, step) and not case.came_sharded]

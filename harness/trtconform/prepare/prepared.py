@@ -36,6 +36,10 @@ class PreparedCase:
     sharding_faults: Mapping[str, str | None] = field(default_factory=dict)
     """For graphs that came sharded, by sample: how they differ from the single-device model in float64."""
     notes: tuple[str, ...] = ()
+    calibrated: bool = False
+    """Whether it is in int8 by TensorRT's own calibration, so that its outputs are held to the float model."""
+    calibration_cache: str = ""
+    """The text of the one that the case names."""
 
     def items(self, subject: Subject) -> list[Item]:
         """The items that have this subject."""

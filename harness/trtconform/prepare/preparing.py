@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from trtconform.case import Case
 from trtconform.errors import InputError
+from trtconform.graph import calibration_cache
 from trtconform.graph.quantized import quantizers
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Signature
@@ -18,8 +20,9 @@ from trtconform.prepare.conversion import converted
 from trtconform.prepare.converted import ON_ONE_DEVICE, ConvertedCase, trial_of
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.prepare.profiles import profiles_of
-from trtconform.prepare.refusals import refuse_unusable
+from trtconform.prepare.refusals import refuse_for_calibration, refuse_unusable
 from trtconform.prepare.sharding import interface, rank_graphs, sharding_fault, steps_on, unrolled
+from trtconform.prepare.typing import is_calibrated
 from trtconform.processes import job
 from trtconform.processes.world import World
 from trtconform.reference.source_model import float_model_of, original_of, source_of
@@ -49,6 +52,7 @@ def prepare(
     """
     case = converted(case, precision)
     refuse_unusable(case)
+    refuse_for_calibration(case, precision)
     prepared = _without_engine(case, precision, world, steps or steps_on(case, world.size))
     if not steps:
         prepared = dataclasses.replace(prepared, notes=(*prepared.notes, *_left_out(prepared)))
@@ -59,10 +63,9 @@ def prepare(
     kernels = case.layers
     if kernels is None:  # the budget of a quantized graph's outputs is as wide as its loss
         kernels = kernels_by_default or bool(quantizers(case.graph))
-    if kernels and case.engine and not case.outputs:
-        note = f"{case.name} is not judged kernel by kernel: a plan that was built elsewhere shows only its outputs"
-        prepared = dataclasses.replace(prepared, notes=(*prepared.notes, note))
-    return dataclasses.replace(prepared, checklist=write_checklist(prepared, kernels=kernels))
+    return dataclasses.replace(
+        prepared, checklist=write_checklist(prepared, kernels=kernels and not prepared.calibrated)
+    )
 
 
 def prepare_to_build(case: Case, precision: Precision, world: World, *, workspace: int | None = None) -> PreparedCase:
@@ -95,6 +98,8 @@ def _without_engine(case: Case, precision: Precision, world: World, steps: Seque
     case.register_plugins()
     source = source_of(case)
     faults = _sharding_faults(case, steps, world)
+    calibrated = is_calibrated(case, precision)
+    cache = case.builder.calibration_cache
     return PreparedCase(
         case=case,
         whole=unrolled(case),
@@ -103,7 +108,9 @@ def _without_engine(case: Case, precision: Precision, world: World, steps: Seque
         steps=tuple(steps),
         profiles=profiles_of(case),
         build=None,
-        float_model=_float_model(case, steps),
+        float_model=_float_model(case, steps, calibrated),
+        calibrated=calibrated,
+        calibration_cache=calibration_cache.read(Path(cache)) if cache else "",
         sharding=_sharding_summary(case, world.size, faults),
         sharding_faults=faults,
         notes=(*case.notes, *(source.notes if source else ()), *_sharding_notes(case, world.size)),
@@ -128,12 +135,13 @@ def _require_outputs(case: Case, steps: Sequence[Step], world: World) -> None:
         signature.conform(step.sample.inputs)
 
 
-def _float_model(case: Case, steps: Sequence[Step]) -> PreparedCase | None:
+def _float_model(case: Case, steps: Sequence[Step], calibrated: bool) -> PreparedCase | None:
     """A quantized graph's error budget is too wide to hold it to a source, a reference or its own long prefill.
 
     So its float model is held to those, on the cpu backend. tf32 rounds as fp16 does, and does not overflow.
     """
     source = case.float_case if isinstance(case, ConvertedCase) else None
+    source = case if calibrated else source
     decodes = any(is_decoded(case, step) for step in steps)
     if source is None or not (source.against is not None or source.reference or decodes):
         return None

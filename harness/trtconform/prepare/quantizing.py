@@ -24,6 +24,7 @@ from trtconform.graph.widen import upcast
 from trtconform.model.precision import Precision
 from trtconform.plugins import catalog
 from trtconform.prepare.converted import ConvertedCase
+from trtconform.prepare.typing import is_calibrated
 
 _GIVE_QUANTIZED = "Give a model that is quantized already."
 _LARGE = 1 << 14
@@ -42,7 +43,7 @@ def quantized(case: Case, precision: Precision) -> Case:
     The new case is held against its own graph, and has the float model as `against`. What is not quantized
     computes in fp16, so it asks for the nodes that need fp32 to be found.
     """
-    if not precision.quantized or modelopt.blackwell_format(case.graph):
+    if not precision.quantized or modelopt.blackwell_format(case.graph) or is_calibrated(case, precision):
         return case
     if is_quantized(case.graph):
         if precision not in (own := quantized_precisions(case.graph)):
@@ -54,6 +55,12 @@ def quantized(case: Case, precision: Precision) -> Case:
     _require_quantizable(case, precision)
     progress.report(f"{case.name} in {precision}: quantizing")
     graph, wide, note = _quantize(case, precision)
+    keep_fp32 = (*case.keep_fp32, *map(glob.escape, wide), fp32_regions.AUTO)
+    return as_quantized(case, graph).replace(keep_fp32=keep_fp32, notes=[*case.notes, note])
+
+
+def as_quantized(case: Case, graph: ir.Model) -> ConvertedCase:
+    """The case of `graph`, which is that of a float case with Q/DQ nodes."""
     return ConvertedCase.made_from(
         case,
         source=graph,
@@ -62,8 +69,6 @@ def quantized(case: Case, precision: Precision) -> Case:
         dropped_outputs=(),
         reference=None,
         max_loss=math.inf if case.max_loss is None else case.max_loss,
-        keep_fp32=(*case.keep_fp32, *map(glob.escape, wide), fp32_regions.AUTO),
-        notes=[*case.notes, note],
     )
 
 

@@ -48,8 +48,9 @@ class Latency:
 
         pytest-benchmark's own loop reads the host's clock, and would give each rank its own number of rounds.
         """
+        from trtconform.target.rounds import Effort
         from trtconform.tools.timing.bandwidth import bandwidth
-        from trtconform.tools.timing.latency import Effort, time_launch
+        from trtconform.tools.timing.latency import time_launch
 
         benchmark = self.benchmark
         if benchmark._mode:

@@ -118,7 +118,8 @@ def _allows_tf32(config: pytest.Config, item: pytest.Item) -> bool:
         sources = [(source, spec.folder) for source in spec.plugins]
         sources += [(source, config.invocation_params.dir) for source in settings_of(config).plugin]
         return case_was_built_with_tf32(spec.path(spec.engine), tuple(sources))
-    return matrix.precision_of(item) == "tf32"
+    precision = matrix.precision_of(item)
+    return precision == "tf32" or bool(spec and spec.builder.allows_tf32 and precision != "fp32")
 
 
 class Controller:

@@ -31,6 +31,7 @@ class Settings:
     """The values of the options, as the ``trtconform_settings`` fixture gives them."""
 
     backend: str = "auto"
+    tensorrt_python: str | None = None
     precision: tuple[Precision, ...] = DEFAULT_PRECISIONS
     ranks: tuple[int, ...] | None = None
     size: str = "small"
@@ -80,6 +81,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "type": str.lower,
         "help": "what runs the engines (default auto: tensorrt where there is a GPU)",
     },
+    "tensorrt-python": _option(
+        "PATH", str, "the Python whose TensorRT builds and runs the engines (default: this one)"
+    ),
     "precision": _option("LIST", list_of(Precision.parse), "fp32,fp16,bf16 (the default), tf32, fp8, int8 or int4"),
     "ranks": _option("LIST", parse_ranks, "the rank counts to run, such as 1,2,4"),
     "size": {"choices": ("small", "full"), "type": str.lower, "help": "of the shipped workloads (default small)"},
@@ -110,7 +114,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     ),
     "known-issues": _option("FILE", _folder, "a further file of expected failures") | {"action": "append"},
     "workers": _option(
-        "N", parse_count, "the most processes for node tests and patterns (default: one a core, up to 16)"
+        "N",
+        parse_count,
+        "the most processes for node tests and patterns (default: one a core up to 16; 1 on full TensorRT)",
     ),
     "case-timeout": _option("SECONDS", _seconds, "for one node test or pattern (default 60; 0: never)"),
 }

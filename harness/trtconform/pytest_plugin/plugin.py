@@ -81,8 +81,19 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ranks(*counts, on_request=()): run the test on each of these numbers of ranks")
     config.addinivalue_line("markers", "precisions(*names): run the test only in these precisions")
+    if (python := options.settings_of(config).tensorrt_python) is not None:
+        _use_python(config, python)
     if not config.stash.get(IS_RANK, False) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Reporter(config), "trtconform-reporter")
+
+
+def _use_python(config: pytest.Config, python: str) -> None:
+    from trtconform.backends import sessions
+
+    try:
+        sessions.use_python(python, config.invocation_params.dir)
+    except TrtconformError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

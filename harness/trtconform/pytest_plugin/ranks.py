@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from trtconform.backends import tf32
 from trtconform.errors import RankError
 from trtconform.processes.channel import Message
 from trtconform.processes.naming import name_ranks
@@ -19,6 +18,7 @@ from trtconform.pytest_plugin import merging
 from trtconform.pytest_plugin.reporter import backend_name
 from trtconform.pytest_plugin.state import WORKER_MODULE
 from trtconform.pytest_plugin.worker import address
+from trtconform.target import tf32
 
 PLAIN_TEST_REMEDY = "Run it under a separate mpirun, with no test selected that uses trtconform."
 _LEAST_START_SECONDS = 60.0
@@ -41,7 +41,7 @@ class PytestRanks:
         timeouts = replace(self.timeouts, timeout=max(self.timeouts.timeout, _LEAST_START_SECONDS))
         result = await_start(self.pool, "hello", timeouts)
         if not result.fault:
-            self.pool.send("start", **self._briefing(items), environment={tf32.REQUEST: str(int(with_tf32))})
+            self.pool.send("start", **self._briefing(items), environment=tf32.environment(with_tf32))
             result = await_start(self.pool, "collected", timeouts)
         if result.fault:
             raise RankError(merging.with_output(result, self.size))

@@ -16,7 +16,7 @@ from trtconform.graph import saving, walk
 from trtconform.graph.decisions import freeze
 from trtconform.graph.extract import mark_outputs
 from trtconform.graph.quantized import after_quantizers
-from trtconform.graph.retype import retype
+from trtconform.graph.retype import retyped
 from trtconform.graph.signature import Signature
 from trtconform.model.precision import Precision
 from trtconform.model.summation import Summation
@@ -51,11 +51,11 @@ class _Graphs:
     The rounded run takes the oracle's decisions, so that its errors are those of rounding alone.
     """
 
-    def __init__(self, case: Case, precision: Precision) -> None:
+    def __init__(self, case: Case, precision: Precision, fp32_ports: bool) -> None:
         self.case = case
         self.precision = precision
         self.decisions = None if case.reference else Decisions.of(case.graph)
-        self.typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
+        self.typed = retyped(case.graph, precision, case.keep_fp32, fp32_ports=fp32_ports).graph
         self.ports = Signature.of(self.typed).outputs
         self.noisy = after_quantizers(case.graph)
         self.ceiling = QUANTIZED_CEILING if self.noisy else None
@@ -98,18 +98,21 @@ class _Graphs:
 _graphs = functools.lru_cache(maxsize=2)(_Graphs)
 
 
-def expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True) -> Expectation:
+def expect(
+    case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True, fp32_ports: bool = False
+) -> Expectation:
     """Without `explain`, a graph that is unstable in the precision is not searched for the cause."""
     case.register_plugins()
-    own = _expect(case, inputs, precision, explain=explain)
+    own = _expect(_graphs(case, precision, fp32_ports), inputs, explain=explain)
     original = original_of(case)
     if original is None:
         return own
-    return held_to(_expect(original, inputs, precision, explain=False), own)
+    return held_to(_expect(_graphs(original, precision, fp32_ports), inputs, explain=False), own)
 
 
-def _expect(case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool) -> Expectation:
-    graphs = _graphs(case, precision)
+def _expect(graphs: _Graphs, inputs: tensors.Tensors, *, explain: bool) -> Expectation:
+    case = graphs.case
+    precision = graphs.precision
     results = graphs.results(inputs)
     outputs = {}
     symptoms = []

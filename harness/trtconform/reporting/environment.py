@@ -4,8 +4,9 @@ import dataclasses
 import platform
 from typing import Any
 
-from trtconform.backends import machine
+from trtconform.backends import machine, sessions
 from trtconform.model.result import ELSEWHERE
+from trtconform.target.release import Release
 
 _PACKAGES = ("trtconform", "numpy", "onnx", "onnxruntime", "polygraphy", "mpi4py", "torch", "nccl4py", "pytest")
 
@@ -14,11 +15,10 @@ CPU_CAVEAT = "checks the graphs, their sharding and their precision, and says no
 
 def describe(backend: str) -> dict[str, Any]:
     """The ``environment`` of results.json."""
-    module = machine.tensorrt_module()
-    flavor = "TensorRT-RTX" if module == "tensorrt_rtx" else "TensorRT"
+    release = sessions.release()
     return {
         "backend": backend,
-        "tensorrt": f"{flavor} {machine.tensorrt_version()}" if module else None,
+        "tensorrt": str(release) if release else None,
         "gpus": [dataclasses.asdict(gpu) for gpu in machine.gpus()] if backend == "tensorrt" else [],
         "driver": machine.driver_version() if backend == "tensorrt" else None,
         "cpu": machine.processor(),
@@ -26,6 +26,20 @@ def describe(backend: str) -> dict[str, Any]:
         "platform": f"{platform.system()} {platform.machine()}",
         "packages": {name: machine.version(name) for name in _PACKAGES}
         | {"nccl": machine.version("nvidia-nccl-cu13", "nvidia-nccl-cu12")},
+    }
+
+
+def of_a_device(facts: dict[str, Any] | None) -> dict[str, Any]:
+    """The same for a job, from the `facts` that its device has recorded. The packages are the judge's."""
+    known = describe("cpu") | {"backend": "tensorrt", "tensorrt": None, "cpu": None}
+    if facts is None:
+        return known
+    return known | {
+        "tensorrt": str(Release(str(facts["module"]), str(facts["version"]))),
+        "gpus": [{key: str(facts["gpu"][key]) for key in ("name", "capability")}],
+        "driver": f"for CUDA {facts['cuda']}",
+        "python": str(facts["python"]),
+        "platform": str(facts["platform"]),
     }
 
 
@@ -39,6 +53,8 @@ def headline(environment: dict[str, Any]) -> str:
     """One line on what runs the engines."""
     if environment["backend"] == "cpu":
         return f"backend cpu (ONNX Runtime {environment['packages'].get('onnxruntime')}): {CPU_CAVEAT}"
+    if not environment["gpus"]:
+        return "backend tensorrt: no engine has run"
     gpus = counted_gpus(environment, "×")
     return f"backend tensorrt: {environment.get('tensorrt')} on {gpus}, driver {environment.get('driver')}"
 

@@ -23,6 +23,7 @@ from trtconform.prepare.build import PreparedBuild, prepare_build
 from trtconform.prepare.checklist import engine_item
 from trtconform.prepare.conversion import resolved
 from trtconform.prepare.profiles import profiles_of
+from trtconform.prepare.typing import typed_for
 from trtconform.processes.world import World
 from trtconform.runner.fp32_search import in_precision
 from trtconform.runner.worker import SHARED_GPU
@@ -34,7 +35,12 @@ T = TypeVar("T")
 def plan_for(builder: Builder, case: Case, precision: Precision, world: World | None = None) -> Built:
     """A case's plan, outside a test and its reports. All ranks of `world` call this."""
     world = world or World()
-    return build_plan(builder, prepare_build(in_precision(case, precision), precision, world), world)
+    case = in_precision(typed_for(case, _kind_of(builder)), precision)
+    return build_plan(builder, prepare_build(case, precision, world), world)
+
+
+def _kind_of(builder: Builder) -> str:
+    return "tensorrt" if "tensorrt" in builder.identity() else "cpu"
 
 
 class Choices(TypedDict, total=False):
@@ -72,7 +78,7 @@ class _Building(Generic[B]):
         case = resolved(Case.of(source))
         if changes := {name: value for name, value in choices.items() if name in ("profiles", "keep_fp32")}:
             case = case.replace(**changes)
-        case = in_precision(case, self.precision)
+        case = in_precision(typed_for(case, _kind_of(self.builder)), self.precision)
         self.record.name(case.name)
         self.record.note(*case.notes)
         world = choices.get("world", self.world)
@@ -136,7 +142,7 @@ class EngineBuilder(_Building[Backend]):
         if isinstance(source, Case) and source.engine:
             source.register_plugins()
             self.record.name(source.name)
-            engine, _ = engines.open_engine(self.builder, Path(source.engine), self.precision, self.world)
+            engine, _ = engines.open_engine(self.builder, source, self.precision, self.world)
         else:
             engine = self._build(source, choices, engines.build_engine)
         self._engines.append(engine)

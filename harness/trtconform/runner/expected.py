@@ -27,6 +27,7 @@ from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_named
+from trtconform.reference.mixed import with_mixed
 from trtconform.runner.fp32_search import in_precision
 
 
@@ -66,11 +67,12 @@ class Expected:
         case = Case("model", load_graph(model_path), [sample], keep_fp32=keep_fp32, plugins=plugins)
         if self._precision.quantized and not is_quantized(case.graph):
             raise InputError(
-                f"the model has no Q/DQ nodes. For {precision}, give the one that the engine was built from."
+                f"the model has no Q/DQ nodes. For {precision}, give the one that the engine was built from. "
+                "Calibrated int8 is judged by trtconform.run, with the outputs in a Case."
             )
         case = in_precision(case, self._precision)
         self._case = ConvertedCase.made_from(case, precision=self._precision)
-        self._expectation = expect(case, sample.inputs, self._precision)
+        self._expectation = with_mixed(expect(case, sample.inputs, self._precision), case, sample.inputs)
 
     @property
     def values(self) -> dict[str, np.ndarray]:

@@ -18,6 +18,7 @@ from trtconform._util.memo import per_object
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
 from trtconform.backends.cpu.backend import CpuBackend
+from trtconform.backends.tensorrt.parsing import refused_operators
 from trtconform.case import Case
 from trtconform.compare.limits import CEILINGS
 from trtconform.compare.similarity import relative_error
@@ -30,11 +31,13 @@ from trtconform.graph.retype import retype
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.model.precision import Precision
 from trtconform.model.recording import Ended, Run
+from trtconform.model.settings import BuilderSettings
 from trtconform.plugins import catalog
 from trtconform.prepare.conversion import converted
 from trtconform.prepare.converted import ON_ONE_DEVICE, WITHOUT_SOURCE, trial_of
 from trtconform.prepare.preparing import prepare
 from trtconform.prepare.sharding import unrolled
+from trtconform.prepare.typing import is_calibrated
 from trtconform.processes.world import World
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.ranges import RangeWatcher, around_outliers
@@ -90,6 +93,8 @@ def _search(case: Case, precision: Precision) -> Case:
     progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
     case.register_plugins()
     whole = trial_of(unrolled(case), **WITHOUT_SOURCE, **ON_ONE_DEVICE, decode=0, cache={}, layers=False)
+    whole = whole.replace(builder=BuilderSettings())
+    tried = precision.compute if is_calibrated(case, precision) else precision
     exact = {}
     overflowing: set[str] = set()
     coarse: set[str] = set()
@@ -103,7 +108,7 @@ def _search(case: Case, precision: Precision) -> Case:
     if not is_quantized(whole.graph):  # beside the loss by quantizing, this would gain nothing
         reasons["for outliers"] = around_outliers(whole.graph.graph, coarse) - overflowing
 
-    suffice = functools.partial(_is_accurate, precision=precision, exact=exact)
+    suffice = functools.partial(_is_accurate, precision=tried, exact=exact)
 
     first = keeping(whole, set().union(*reasons.values()))
     if whole.samples and not suffice(first):
@@ -148,10 +153,8 @@ def _float_nodes(case: Case) -> dict[str, str]:
 
 def _refused(case: Case, precision: Precision) -> set[str]:
     """The nodes of the operators that TensorRT's parser takes in fp32 and not in the precision."""
-    if choice.why_no_builder() or catalog.candidates(case.graph):
+    if case.is_mixed or choice.why_no_builder() or catalog.candidates(case.graph):
         return set()
-    from trtconform.backends.tensorrt.refusals import refused_operators
-
     operators = _float_nodes(case)
     tried: set[str] = set()
     while True:

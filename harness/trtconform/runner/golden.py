@@ -14,7 +14,7 @@ from trtconform.compare.assess import Tolerances
 from trtconform.compare.expected import Expectation
 from trtconform.compare.verdict import Verdict
 from trtconform.diagnose.message import by_importance, error_of, error_of_open_items
-from trtconform.errors import InputError, Mismatch, NotJudged
+from trtconform.errors import InputError, Mismatch, NotJudged, Unavailable
 from trtconform.judging.context import Context
 from trtconform.judging.outputs import checks_of, equal_row_checks, judge_against, judge_outputs
 from trtconform.judging.references import References
@@ -24,6 +24,7 @@ from trtconform.model.record import Record
 from trtconform.model.samples import Sample, Step
 from trtconform.prepare.checklist import limit_of
 from trtconform.prepare.preparing import prepare_model
+from trtconform.prepare.typing import is_calibrated, typed_for
 from trtconform.processes.naming import name_ranks
 from trtconform.processes.world import World
 from trtconform.runner.fp32_search import in_precision
@@ -129,7 +130,9 @@ class Judge:
         if not isinstance(case, Case) or not isinstance(sample, Sample):
             raise InputError(f"expected a Case and a Sample, got {type(case).__name__} and {type(sample).__name__}.")
         if case not in self._contexts:
-            built = in_precision(case, self.precision)
+            built = in_precision(typed_for(case, self.record.result.backend or ""), self.precision)
+            if is_calibrated(built, self.precision):
+                raise Unavailable("golden.check cannot judge calibrated int8. Give the case to the run_case fixture")
             steps = built.all_steps or [Step(sample)]
             prepared = prepare_model(built, self.precision, self.world, steps)
             references = References(prepared.whole, self.precision, self.world)

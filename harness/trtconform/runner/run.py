@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from trtconform._util import resources
-from trtconform.backends import choice, machine
+from trtconform.backends import choice, machine, sessions
 from trtconform.backends.plan_probe import was_built_with_tf32
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
@@ -99,8 +99,12 @@ class Runner:
 
     @classmethod
     def for_search(cls, backend: str, workers: int | None = None) -> "Runner":
-        """One that tries TensorRT itself. Beside the cpu backend, TensorRT only builds."""
-        return cls(backend if backend == "tensorrt" else BUILD_ONLY, workers=workers or MOST_WORKERS, searching=True)
+        """One that tries TensorRT itself. Beside the cpu backend, TensorRT only builds.
+
+        A builder that times tactics has the GPU to itself, unless more `workers` are asked for.
+        """
+        usual = 1 if backend == "tensorrt" and sessions.times_tactics() else MOST_WORKERS
+        return cls(backend if backend == "tensorrt" else BUILD_ONLY, workers=workers or usual, searching=True)
 
     def executor(self, precision: Precision, ranks: int = 1) -> Executor:
         """tf32 needs processes of its own. Ranks get few, as they keep a GPU busy while they wait for each other."""
@@ -113,6 +117,7 @@ class Runner:
                     ranks=ranks,
                     processes=self.workers if ranks == 1 else max(1, self.workers // (4 * ranks)),
                     cache_plans=not self._searching,
+                    busy_gpu=self.workers > 1,
                 )
             if self._closed:
                 self._executors[with_tf32, ranks].close()
@@ -156,7 +161,7 @@ class Runner:
     def _setting_for(self, case: Case, precision: Precision, plugins: PortablePlugins, timeout: float) -> Precision:
         """The precision whose processes a case runs in. A plan from elsewhere needs TF32 as its build had it."""
         if not case.engine or self.backend != "tensorrt":
-            return precision
+            return Precision.TF32 if case.builder.allows_tf32 and precision != Precision.FP32 else precision
         return Precision.TF32 if was_built_with_tf32(Path(case.engine), plugins, timeout) else Precision.FP32
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from trtconform.model.result import CaseResult
 from trtconform.model.samples import Step
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.prepare.preparing import prepare
+from trtconform.prepare.typing import typed_for
 from trtconform.runner.builders import EngineBuilder
 from trtconform.runner.fp32_search import in_precision
 from trtconform.runner.golden import Judge, save_outputs
@@ -54,7 +55,7 @@ class RunCase:
         self.golden.record.name(case.name)
         self.golden.record.update(backend=backend.name)
         prepared = prepare(
-            in_precision(case, build.precision),
+            in_precision(typed_for(case, backend.name), build.precision),
             build.precision,
             build.world,
             kernels_by_default=backend.judges_kernels_by_default,

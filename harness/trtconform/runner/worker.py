@@ -16,6 +16,7 @@ from trtconform.model.precision import Precision
 from trtconform.model.result import BUILD_ONLY, CaseResult, Error
 from trtconform.pipeline import Options
 from trtconform.prepare.preparing import prepare, prepare_to_build
+from trtconform.prepare.typing import typed_for, with_typing
 from trtconform.processes import job
 from trtconform.processes.world import World
 from trtconform.runner.fp32_search import in_precision
@@ -70,13 +71,13 @@ def run_here(
 
 def run_on_cpu(case: Case, precision: Precision) -> CaseResult:
     """How the cpu backend fares in a search, in this process. It rounds as the graph says and does nothing else."""
-    return run_here(case, precision, "cpu", Options(searching=True))
+    return run_here(with_typing(case, None), precision, "cpu", Options(searching=True))
 
 
 def _through_the_pipeline(
     case: Case, precision: Precision, backend: str, builder: Builder, world: World, options: Options
 ) -> CaseResult:
-    case = in_precision(case, precision)
+    case = in_precision(typed_for(case, backend), precision)
     if backend == BUILD_ONLY:
         return pipeline.run(prepare_to_build(case, precision, world), builder, world, options)
     runs_on = cast(Backend, builder)

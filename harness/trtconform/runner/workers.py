@@ -2,19 +2,26 @@
 
 import functools
 
-from trtconform.backends import tf32
+from trtconform.backends.tensorrt.timing_file import BUSY_GPU
 from trtconform.processes.executor import Executor
+from trtconform.target import tf32
 
 
 def open_executor(
-    backend: str, *, with_tf32: bool = False, ranks: int = 1, processes: int = 1, cache_plans: bool = True
+    backend: str,
+    *,
+    with_tf32: bool = False,
+    ranks: int = 1,
+    processes: int = 1,
+    cache_plans: bool = True,
+    busy_gpu: bool = False,
 ) -> Executor:
     """One whose processes have opened the backend before their first job."""
     return Executor(
         ranks=ranks,
         processes=processes,
         prepare=functools.partial(_prepare, backend, cache_plans=cache_plans),
-        environment={tf32.REQUEST: str(int(with_tf32))},
+        environment=tf32.environment(with_tf32) | ({BUSY_GPU: "1"} if busy_gpu else {}),
     )
 
 

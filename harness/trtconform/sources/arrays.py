@@ -1,4 +1,4 @@
-"""Inputs or outputs in .npy, .npz, Polygraphy's or trtexec's JSON, or ONNX's test data. Nothing is unpickled."""
+"""Inputs or outputs in .npy, .npz, JSON, raw files or ONNX's test data. Nothing is unpickled."""
 
 import base64
 import io
@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ import onnx
 from trtconform._util import npy, resources
 from trtconform._util.files import as_text, open_error, read_text
 from trtconform.errors import InputError, TrtconformError
+from trtconform.graph.signature import TensorSpec
+from trtconform.sources import raw
 from trtconform.sources.spec import CaseSpec
+from trtconform.target import inspector
 
 _MOST_JSON = 1 << 30
 _TRTEXEC_ERROR = 3e-6
@@ -34,17 +37,22 @@ class Arrays:
     """What the file's format has added."""
 
 
-def read(spec: CaseSpec, sources: Sequence[str], names: Sequence[str], role: str) -> list[Arrays]:
-    """The sets of arrays in `sources`. `names` are the model's tensors, and `role` is ``input`` or ``output``.
+def read(spec: CaseSpec, sources: Sequence[str], ports: Mapping[str, TensorSpec], role: str) -> list[Arrays]:
+    """The sets of arrays in `sources`. `ports` are the model's tensors, and `role` is ``input`` or ``output``.
 
     The sources that are written as ``NAME=FILE``, or named after a tensor, come last. The first file of each name is in
     one set, the second in the next, and so on.
     """
+    names = list(ports)
     sets: list[Arrays] = []
     loose: dict[str, list[np.ndarray]] = {}
     for source in sources:
         name, path = spec.named(source)
-        found = _read(path, names, role)
+        if raw.is_raw(path):
+            name, array = raw.read(path, name, ports, role)
+            found = [Arrays(path.stem, {"": array})]
+        else:
+            found = _read(path, names, role)
         if not (len(found) == 1 and (name or list(found[0].values) == [""])):
             sets += found
         elif len(found[0].values) != 1:
@@ -90,7 +98,7 @@ def _read(path: Path, names: Sequence[str], role: str) -> list[Arrays]:
         raise
     except Exception as error:  # each format's parser has errors of its own
         raise InputError(f"{path} is truncated or damaged ({error!s:.120}). Save or copy it again.") from None
-    raise InputError(f"{path} is not .npy, .npz, JSON or an ONNX tensor. Save the arrays with numpy.savez.")
+    raise InputError(f"{path} is not .npy, .npz, JSON or an ONNX tensor. Use numpy.savez, or name a raw file .bin.")
 
 
 def _npz(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -146,7 +154,9 @@ def parse_json(path: Path) -> Any:
         return entry["values"] if kind in ("LazyArray", "LazyNumpyArray") else entry
 
     try:
-        return json.loads(read_text(path, _MOST_JSON), object_hook=decode)
+        text = read_text(path, _MOST_JSON)
+        is_of_trtexec = '"dimensions"' in text[:4096]
+        return (inspector.parse_json if is_of_trtexec else json.loads)(text, object_hook=decode)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is truncated or is not JSON ({error}). Save or copy it again.") from None
 
@@ -172,7 +182,13 @@ def _json(path: Path) -> list[Arrays]:
 
 
 def _from_trtexec(entry: dict[str, Any]) -> np.ndarray:
-    shape = [int(size) for size in re.findall(r"\d+", str(entry["dimensions"]))]
-    if len(entry["values"]) != math.prod(shape):
+    """An axis whose length depends on the data is -1. Most releases of trtexec then write no values."""
+    shape = [int(size) for size in re.findall(r"-?\d+", str(entry["dimensions"]))]
+    if -1 in shape and (not entry["values"] or shape.count(-1) > 1):
+        raise InputError(
+            f"trtexec has not written the values or the shape of {entry['name']!r}, whose shape depends on the data. "
+            "Have the plan run by --engine, or by `trtconform pack`."
+        )
+    if -1 not in shape and len(entry["values"]) != math.prod(shape):
         raise ValueError(f"{entry['name']!r} has {len(entry['values'])} values for the shape {shape}")
     return np.asarray(entry["values"]).reshape(shape)

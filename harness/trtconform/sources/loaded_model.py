@@ -85,7 +85,7 @@ class LoadedModel:
         return spec.ranks or (self.hints.ranks if self.hints else 2,)
 
     def _notes(self) -> list[str]:
-        notes = self.spec.tokens.limits()[2] if self.spec.tokens else []
+        notes = [*self.files.notes, *(self.spec.tokens.limits()[2] if self.spec.tokens else [])]
         if is_quantized(self.files.graph) and not self.spec.against:
             notes.append(f"{self.spec.title} came quantized; with its float model as --against, you see the cost")
         if not (self.ranges or self.spec.outputs or self.spec.decode) and (fixed := self._fixed_axes()):
@@ -127,7 +127,7 @@ class LoadedModel:
 
     def _given(self) -> Iterator[Step]:
         signature = dataclasses.replace(self.signature, profiles=self._profiles())
-        for each in arrays.read(self.spec, self.spec.samples, list(signature.inputs), "input"):
+        for each in arrays.read(self.spec, self.spec.samples, signature.inputs, "input"):
             title = each.name if each.name == GIVEN else f"{GIVEN}-{each.name}"
             if self.spec.decode and each.values.keys() != signature.inputs.keys():  # a prompt
                 yield Step(Sample(title, each.values, needs_golden=self.spec.goldens))
@@ -187,7 +187,7 @@ class LoadedModel:
         if self.ranges or spec.engine or self.ranks != (1,):
             raise InputError("outputs made elsewhere need no engine. Drop --shape, --engine, --ranks and --shard.")
         names = list(self.signature.outputs)
-        sets = arrays.read(spec, spec.outputs, names, "output")
+        sets = arrays.read(spec, spec.outputs, self.signature.outputs, "output")
         if len(sets) != len(self.steps):
             raise InputError(f"there are {len(self.steps)} sets of inputs and {len(sets)} of outputs. Give as many.")
         for found in sets:
@@ -200,6 +200,7 @@ class LoadedModel:
     def case(self, ranks: int = 1, *, own_goldens: bool = False) -> Case:
         """The case to run on so many ranks. With `own_goldens` it names those beside its file, if it has any."""
         spec = self.spec
+        cache = spec.builder.calibration_cache
         lifecycle = spec.lifecycle and (ranks == 1 or 1 not in self.ranks)
         if (lifecycle, own_goldens) not in self._cases:
             self._cases[lifecycle, own_goldens] = self.files.replace(
@@ -208,7 +209,7 @@ class LoadedModel:
                 profiles=self._profiles_in_all,
                 keep_fp32=spec.keep_fp32,
                 sharding=self.hints,
-                builder=spec.builder,
+                builder=dataclasses.replace(spec.builder, calibration_cache=cache and str(spec.path(cache))),
                 tolerances=spec.tolerances,
                 goldens=spec.folder / "golden" if own_goldens and spec.goldens else None,
                 engine=spec.engine and spec.path(spec.engine),

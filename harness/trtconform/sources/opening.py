@@ -2,14 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
 
 from trtconform._util.files import open_error
 from trtconform.backends import choice
-from trtconform.backends.plan_files import is_plan
+from trtconform.backends.plugin_loading import load_references
+from trtconform.backends.tensorrt.prebuilt import open_plan, precision_shown, renaming_notes
 from trtconform.case import Case
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.loading import load_graph
@@ -26,6 +24,10 @@ from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.torch_module import names_function
 from trtconform.sources.validation import validate_model
+from trtconform.target.plan_files import is_plan
+
+DEVICE = "device"
+"""In place of a backend: another machine is going to run the engines."""
 
 
 def open_case(path: str | os.PathLike[str], precision: Precision, ranks: int | None) -> tuple[Case, int]:
@@ -79,14 +81,21 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
         )
     spec = with_hints_beside(spec)
     shown = None
-    if spec.engine:
-        spec, shown = _fit_to_engine(spec, backend)
+    notes: list[str] = []
+    if backend == DEVICE:
+        spec = _for_a_device(spec)
+    elif spec.engine:
+        spec, shown, notes = _fit_to_engine(spec, backend)
     model = validate_model(spec)
+    model.files = model.files.replace(notes=notes) if notes else model.files
+    if spec.builder.calibration_cache and (spec.engine or spec.outputs):
+        shown = Precision.INT8
     quantizes = any(precision.quantized for precision in spec.precisions) and not is_quantized(model.files.graph)
+    quantizes |= shown == Precision.INT8 or (backend == DEVICE and bool(spec.engine) and not precision_given)
     if spec.max_loss is not None and not (quantizes or float_model_of(model.files)):
         raise InputError(NOTHING_TO_MEASURE)
     if model.outputs:
-        shown = _precision_of({name: array.dtype for name, array in model.outputs[0].values.items()})
+        shown = shown or precision_shown("{}", [array.dtype.name for array in model.outputs[0].values.values()])
     if spec.engine or spec.outputs:
         if precision_given and len(spec.precisions) > 1:
             raise InputError("what was made elsewhere has one precision. Name it, as in --precision fp16.")
@@ -94,6 +103,8 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
         model = LoadedModel(dataclasses.replace(model.spec, precisions=precisions), model.files)
     elif blackwell_format(model.files.graph) and not precision_given:
         model = LoadedModel(dataclasses.replace(model.spec, precisions=(model.own_precision,)), model.files)
+    if spec.builder.calibration_cache and Precision.INT8 not in model.spec.precisions:
+        raise InputError("a calibration cache has the scales of int8. Add --precision int8, or drop the cache.")
     for ranks in model.ranks:
         steps_on(model.case(ranks), ranks)
     for precision in model.spec.precisions:
@@ -101,27 +112,34 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
     return model
 
 
-def _precision_of(types: Mapping[str, np.dtype]) -> Precision | None:
-    """The half precision that such tensors show, if any."""
-    return next((half for half in (Precision.FP16, Precision.BF16) if half.dtype in types.values()), None)
+def _for_a_device(spec: CaseSpec) -> CaseSpec:
+    """Its libraries and its plan may be for another processor and GPU, so none is loaded here."""
+    for source in spec.plugins:
+        load_references(source, spec.folder)
+    spec = dataclasses.replace(spec, plugins=(), goldens=False)
+    if spec.engine and (problem := open_error(spec.path(spec.engine))):
+        raise InputError(problem)
+    if spec.engine and not (spec.samples or spec.profiles or spec.tokens):
+        for name, port in LoadedModel(spec).signature.inputs.items():
+            if port.dynamic:
+                raise InputError(
+                    f"only the device knows which shapes of {name!r} the plan takes. Give --shape or --inputs."
+                )
+    return spec
 
 
-def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | None]:
-    """Take the profiles from the plan."""
+def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | None, list[str]]:
+    """Take the profiles from the plan. Returns also the precision that it shows, and notes."""
     assert spec.engine is not None
     if problem := open_error(spec.path(spec.engine)):
         raise InputError(problem)
     if backend != "tensorrt" or max(spec.ranks, default=1) > 1:
         raise SetupError(
-            "a plan runs only on the tensorrt backend, with a GPU, on one rank. Without one, drop --engine."
+            "a plan runs only on the tensorrt backend, with a GPU, on one rank. Without one, have its device run it "
+            "by `trtconform pack`, or drop --engine."
         )
-    from trtconform.backends.tensorrt.prebuilt import open_plan
-
-    own = LoadedModel(spec).signature  # loads the plugins too
-    _, signature = open_plan(spec.path(spec.engine))
-    for role, ours, theirs in (("inputs", own.inputs, signature.inputs), ("outputs", own.outputs, signature.outputs)):
-        if ours.keys() != theirs.keys():
-            raise InputError(f"the plan's {role} are {list(theirs)}, and the model's {list(ours)}. Give its own model.")
+    given = open_plan(spec.path(spec.engine), LoadedModel(spec).signature)  # the model loads the plugins
+    signature = given.signature
     fixed = {name: [list(tensor.shape or ())] for name, tensor in signature.inputs.items() if not tensor.dynamic}
     profiles = tuple(
         fixed | {name: [list(shape) for shape in dataclasses.astuple(span)] for name, span in profile.items()}
@@ -129,6 +147,4 @@ def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | 
     )
     if not spec.profiles:
         spec = dataclasses.replace(spec, profiles=profiles)
-    return spec, _precision_of(
-        {name: tensor.dtype for name, tensor in {**signature.inputs, **signature.outputs}.items()}
-    )
+    return spec, given.precision, renaming_notes(spec.title, given.names)

@@ -110,6 +110,7 @@ class CaseSpec:
         def plugin(source: str) -> str:
             return move(self.path(source)) if re.search(r"\.(py|so)\b", source) else source
 
+        cache = self.builder.calibration_cache
         return dataclasses.replace(
             self,
             folder=folder,
@@ -118,6 +119,7 @@ class CaseSpec:
             against=self.against and move(self.path(self.against)),
             engine=self.engine and move(self.path(self.engine)),
             save_model=self.save_model and move(self.path(self.save_model)),
+            builder=dataclasses.replace(self.builder, calibration_cache=cache and move(self.path(cache))),
             samples=sources(self.samples),
             outputs=sources(self.outputs),
             plugins=tuple(map(plugin, self.plugins)),

@@ -12,7 +12,7 @@ import onnxruntime
 
 from trtconform import ops
 from trtconform._util import resources, tensors
-from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan, Stopwatch
+from trtconform.backends.base import Bindings, BuildOptions, Engine, Plan
 from trtconform.backends.cpu.stages import open_stages
 from trtconform.backends.cpu.stopwatch import HostStopwatch
 from trtconform.errors import InputError, RunError, SetupError
@@ -29,6 +29,7 @@ from trtconform.model.recording import Trace
 from trtconform.model.result import BY_REFERENCE
 from trtconform.plugins import catalog
 from trtconform.processes.world import World
+from trtconform.target.rounds import Stopwatch
 
 _RETURNED_TYPES = {"FLOAT", "DOUBLE", "INT8", "UINT8", "INT32", "INT64", "BOOL", *(half.name for half in HALF_TYPES)}
 
@@ -59,7 +60,7 @@ class CpuBackend:
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
         return CpuEngine(packing.unpack(plan.data), signature, world)
 
-    def open_plan(self, path: Path) -> tuple[Plan, Signature]:
+    def open_plan(self, path: Path, model: Signature) -> tuple[Plan, Signature]:
         raise SetupError(f"{path.name} is a plan, which runs only on the tensorrt backend, with a GPU.")
 
     def is_usable(self) -> bool:

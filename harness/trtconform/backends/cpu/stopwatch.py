@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform.backends.base import Iteration
+from trtconform.target.rounds import Iteration
 
 _OPERAND = np.linspace(0, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
 """So small that BLAS uses one thread."""

@@ -1,24 +1,31 @@
 """The tensorrt backend. Building needs no torch, so this file imports it only when that is asked for."""
 
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 from trtconform._util.cache import Cache
-from trtconform.backends import machine, tf32
+from trtconform.backends import machine, sessions
 from trtconform.backends.base import GIVEN_PLAN, Engine, Plan
 from trtconform.backends.tensorrt import nccl, prebuilt
 from trtconform.backends.tensorrt.builder import TensorRTBuilder
+from trtconform.backends.tensorrt.engine import TensorRTEngine
 from trtconform.errors import RunError, SetupError
 from trtconform.graph.signature import Signature
 from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.precision import Precision
 from trtconform.processes.world import World
+from trtconform.target import cuda, tf32
+
+_ZIP = b"PK\x03\x04"
+"""The plan of a graph that is cut at its plugins begins so."""
 
 
 class TensorRTBackend(TensorRTBuilder):
     """Builds with TensorRT and runs on this rank's GPU.
 
-    With `lazy`, torch is started for the first engine, unless the oracle has started it during the build.
+    With `lazy`, torch is started for the first engine, unless the oracle has started it during the build. The engines
+    of another Python need no torch.
     """
 
     name = "tensorrt"
@@ -26,73 +33,88 @@ class TensorRTBackend(TensorRTBuilder):
     judges_kernels_by_default = True
 
     def __init__(self, cache: Cache | None = None, *, lazy: bool = False) -> None:
-        self._has_torch = False
-        if not lazy:
-            self._start_torch()
+        self._gpu: cuda.Gpu | None = None
+        if not lazy and not sessions.other_python():
+            _start_torch()
         super().__init__(cache)
         self.communicators = nccl.Communicators()
         self._engines: WeakSet[Engine] = WeakSet()
 
-    def _start_torch(self) -> None:
-        import torch
-
-        if not torch.cuda.is_available():
-            raise SetupError(
-                f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that fits the driver."
-            )
-        self._has_torch = True
-
     def enter(self, world: World) -> bool:
         self.device = world.local.rank % len(machine.gpus())
-        if world.size == 1 and not self._has_torch:  # a new process is on the first GPU
+        if world.size == 1 and self._gpu is None:  # a new process is on the first GPU
             return False
-        self._start_torch()
-        import torch
-
-        torch.cuda.set_device(self.device)
+        gpu = self._take_gpu()
         if world.size == 1:
             return False
         # A scheduler may show each rank only its own GPU, so compare the GPUs themselves and not their count.
-        shared = len(set(world.allgather(str(torch.cuda.get_device_properties(self.device).uuid)))) < world.size
+        shared = len(set(world.allgather(gpu.uuid))) < world.size
+        self.shares_its_gpu |= shared
         nccl.configure(world, shared_gpu=shared)
         return shared
 
-    def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
-        self._start_torch()
-        from trtconform.backends.tensorrt.engine import TensorRTEngine
+    def _take_gpu(self) -> cuda.Gpu:
+        if sessions.other_python():
+            sessions.session().choose_index(self.device)
+            self._gpu = cuda.Gpu(self.device)
+            return self._gpu
+        _start_torch().cuda.set_device(self.device)
+        if self._gpu is None or self._gpu.index != self.device:
+            from trtconform.backends.tensorrt.torch_gpu import TorchGpu
 
-        given = plan.origin == GIVEN_PLAN
-        if not given:
+            self._gpu = TorchGpu(self.device)
+        sessions.session().choose(self._gpu)
+        return self._gpu
+
+    def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
+        gpu = self._take_gpu()
+        is_given = plan.origin == GIVEN_PLAN
+        if not is_given:
             tf32.require(precision)
         try:
-            engine = TensorRTEngine(plan, signature, world, self.device)
+            loaded = _load(plan, signature, gpu)
         except RunError as error:
-            if not given:
+            if not is_given:
                 raise
-            raise RunError(f"{error}\n{tf32.advice_for_plans()}") from None
+            raise RunError(f"{error}\n{tf32.advice_for_plans()}", failure=error.failure) from None
+        if is_given:
+            loaded.call_as(list(signature.inputs), list(signature.outputs))
+        engine = TensorRTEngine(loaded, plan, signature, world, gpu)
         self._engines.add(engine)
         return engine
 
-    def open_plan(self, path: Path) -> tuple[Plan, Signature]:
-        return prebuilt.open_plan(path)
+    def open_plan(self, path: Path, model: Signature) -> tuple[Plan, Signature]:
+        given = prebuilt.open_plan(path, model)
+        return given.plan, given.signature
 
     def connect(self, engine: Engine) -> None:
-        from trtconform.backends.tensorrt.engine import TensorRTEngine
-
         if isinstance(engine, TensorRTEngine) and engine.signature.ranks > 1:
             engine.set_communicator(self.communicators.of(engine.world))
 
     def is_usable(self) -> bool:
-        """After some errors CUDA does nothing more for this process."""
-        import torch
-
-        try:
-            return bool(torch.ones(1, device=self.device).item())
-        except RuntimeError:
-            return False
+        return sessions.session().is_usable()
 
     def close(self) -> None:
         """Contexts first, then NCCL. MPI ends last, when the interpreter exits."""
         for engine in self._engines:
             engine.close()
         self.communicators.close()
+
+
+def _start_torch() -> Any:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SetupError(f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that fits the driver.")
+    return torch
+
+
+def _load(plan: Plan, signature: Signature, gpu: cuda.Gpu) -> Any:
+    if bytes(plan.data[:4]) == _ZIP:
+        from trtconform.backends.tensorrt.hosted import load_partitioned
+
+        return load_partitioned(plan, gpu)
+    loaded = sessions.session().load(plan.data, None if plan.kernels is None else plan.kernels.get(0, b""))
+    if signature.ranks > 1:
+        loaded.contexts[0].has_collectives = True
+    return loaded

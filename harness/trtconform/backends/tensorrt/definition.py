@@ -8,14 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform._util import tensors
-from trtconform.backends.tensorrt import compat
-from trtconform.backends.tensorrt.compat import trt
-from trtconform.backends.tensorrt.log import LOG
 from trtconform.backends.tensorrt.types import DTYPES, type_name
 from trtconform.errors import BuildError
 from trtconform.graph.signature import Signature
 from trtconform.model.precision import Precision
 from trtconform.plugins.network import Network
+from trtconform.target import compat
+from trtconform.target.compat import trt
+from trtconform.target.log import LOG
 
 
 class Definition:

@@ -1,16 +1,15 @@
 """NCCL communicators: one for each set of ranks, made once."""
 
-import ctypes
 import os
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trtconform.backends import machine
-from trtconform.backends.tensorrt import compat
+from trtconform.backends import machine, sessions
 from trtconform.errors import InputError, PeerStopped, RunError, SetupError
 from trtconform.processes.waiting import wait_until
 from trtconform.processes.world import World
+from trtconform.target.alias import give_alias
 
 DEFAULTS = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
 _NCCL_TYPES = {
@@ -24,7 +23,6 @@ _NCCL_TYPES = {
     "FP8": "uint8",
     "BOOL": "uint8",
 }
-_CAPSULE_NAME = b"ncclComm_t"  # a capsule keeps a pointer to its name
 
 
 def nccl_type(tensorrt_type: str, *, reducing: bool = False) -> str:
@@ -69,10 +67,6 @@ class Communicator:
             )
         return self._native
 
-    def capsule(self) -> object:
-        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-        return prototype(("PyCapsule_New", ctypes.pythonapi))(self.native.ptr, _CAPSULE_NAME, None)
-
     def wait(self, done: Callable[[], bool], work: str) -> None:
         """Wait for queued collectives. If a rank stops, give them up."""
         try:
@@ -89,6 +83,31 @@ class Communicator:
     def destroy(self) -> None:
         if self.alive:
             self._native.destroy()
+
+
+class Peers:
+    """What an engine with collectives needs of the other ranks while it runs."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.communicator: Communicator | None = None
+
+    def meet(self) -> None:
+        if self.communicator is None:
+            raise RunError("this engine has collectives and no NCCL communicator. Call set_communicator first.")
+        _ = self.communicator.native  # raises if it is gone; TensorRT would use freed memory
+        self._world.barrier()
+
+    def wait(self, is_done: Callable[[], bool]) -> None:
+        assert self.communicator is not None
+        self.communicator.wait(is_done, "the engine's NCCL collectives")
+
+    def abort(self) -> None:
+        assert self.communicator is not None
+        self.communicator.abort()
+
+    def largest(self, value: float) -> float:
+        return max(self._world.allgather(value))
 
 
 class Communicators:
@@ -124,5 +143,6 @@ def _connect(world: World) -> Any:
         communicator = nccl.core.Communicator.init(world.size, world.rank, identifier)
     except Exception as error:  # nccl4py's errors share no base class
         raise RunError(f"NCCL could not connect the ranks: {error}. Run with NCCL_DEBUG=WARN for the cause.") from None
-    compat.prepare_for_nccl()
+    if (release := sessions.release()) and not release.is_rtx:
+        give_alias("libnccl.so.2", "libnccl.so")  # TensorRT 10.16 opens that, and pip's package lacks it
     return communicator

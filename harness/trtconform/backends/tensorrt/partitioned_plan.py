@@ -72,10 +72,7 @@ class PartitionedPlan:
         return buffer.getbuffer()
 
     @classmethod
-    def unpack(cls, plan: memoryview) -> "PartitionedPlan | None":
-        """None for a plan of TensorRT's own."""
-        if bytes(plan[:4]) != b"PK\x03\x04":
-            return None
+    def unpack(cls, plan: memoryview) -> "PartitionedPlan":
         with zipfile.ZipFile(io.BytesIO(plan)) as archive:
             content = json.loads(archive.read("pieces.json"))
             tensors = [onnx.TensorProto.FromString(archive.read(name)) for name in content["weights"]]

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from trtconform.backends.base import BuildOptions, Plan
-from trtconform.backends.tensorrt import compat
-from trtconform.backends.tensorrt.building import Draft
+from trtconform.backends.tensorrt.parsing import source_of
 from trtconform.backends.tensorrt.partitioned_plan import EnginePartition, PartitionedPlan, PluginPartition
 from trtconform.backends.tensorrt.plugins import registry
 from trtconform.backends.tensorrt.plugins.creator import Creator
 from trtconform.backends.tensorrt.plugins.instance import PluginTensorDesc
 from trtconform.backends.tensorrt.plugins.services import UpperBound
+from trtconform.backends.tensorrt.recipes import recipe_for
 from trtconform.backends.tensorrt.types import DTYPES, type_name
 from trtconform.errors import BuildError
 from trtconform.graph import editing, walk
@@ -21,6 +21,8 @@ from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.graph.types import numpy_type, onnx_type
 from trtconform.parallel.collectives import collectives
 from trtconform.plugins.plugin import BETWEEN_ENGINES, field_values
+from trtconform.target import compat
+from trtconform.target.building import Draft
 
 
 def build_partitioned(
@@ -92,13 +94,15 @@ def _declare_shapes(subgraph: ir.Model, known: _Tensors, options: BuildOptions) 
         declare(
             graph.inputs, {name: shapes[corner] for name, shapes in known.shapes.items() if corner < len(shapes)}.get
         )
-        draft = Draft(subgraph, options.precision)
+        draft = Draft(recipe_for(subgraph, options))
+        with source_of(subgraph, options.precision) as source:
+            draft.require_filled(source)
         for index, name in enumerate(outputs):
             shape = tuple(draft.network.get_output(index).shape)
             if -1 in shape:
                 raise BuildError(
                     f"the shape of {name!r} depends on data, so the graph cannot be cut at its plugins, as "
-                    f"{compat.NAME} {compat.VERSION} needs. Use a TensorRT that builds plugins."
+                    f"{compat.RELEASE} needs. Use a TensorRT that builds plugins."
                 )
             known.shapes[name] = [*known.shapes.get(name, [])[:corner], shape]
     declare(graph.inputs, dynamic)

@@ -1,105 +1,72 @@
 """A plan that was built elsewhere."""
 
-import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trtconform._util.files import open_error
-from trtconform.backends import tf32
+from trtconform.backends import sessions
 from trtconform.backends.base import GIVEN_PLAN, Plan
-from trtconform.backends.plan_files import ALLOW_HOST_CODE
-from trtconform.backends.tensorrt import compat
-from trtconform.backends.tensorrt.compat import trt
-from trtconform.backends.tensorrt.log import LOG
-from trtconform.backends.tensorrt.types import DTYPES
+from trtconform.backends.tensorrt.types import dtype_named
 from trtconform.errors import InputError
 from trtconform.graph.signature import ShapeRange, Signature, TensorSpec
+from trtconform.model.precision import Precision
+from trtconform.target import inspector, plan_files
 
 
-def runtime() -> Any:
-    """A ``trt.Runtime``. It runs the host code in a plan only if the user has asked for that."""
-    made = trt.Runtime(LOG)
-    if os.environ.get(ALLOW_HOST_CODE) == "1":
-        made.engine_host_code_allowed = True
-    return made
+@dataclass(frozen=True)
+class GivenPlan:
+    """A plan, with what TensorRT says of it."""
+
+    plan: Plan
+    signature: Signature
+    """The types and profiles that it was built for."""
+    precision: Precision | None
+    """The lowest that its inspector, or else its inputs and outputs, show. None for fp32."""
+    names: dict[str, str]
+    """By the model's name of each input and output, the plan's."""
 
 
-def open_plan(path: Path) -> tuple[Plan, Signature]:
-    """With the types and profiles that it was built for. This needs a GPU."""
+def open_plan(path: Path, model: Signature | None = None) -> GivenPlan:
+    """This needs a GPU. Given its `model`, the inputs and outputs get that one's names."""
     if problem := open_error(path):
         raise InputError(problem)
-    LOG.clear()
-    compat.prepare_for_plugins()
-    compat.register_standard_plugins(LOG)
-    data = path.read_bytes()
-    loader = runtime()
-    if (engine := loader.deserialize_cuda_engine(data)) is None:
-        problem = f"{compat.NAME} {compat.VERSION} cannot load {path}. Give a plan that it built for this GPU."
-        if not loader.engine_host_code_allowed:
-            problem += (
-                " A plan that is version-compatible, or has plugin libraries inside, holds host code: if you trust"
-                f" it, pass --allow-host-code, or set {ALLOW_HOST_CODE}=1."
-            )
-        raise InputError(LOG.explain(problem))
-    try:
-        _require_weights(engine, path)
-        return Plan(memoryview(data), GIVEN_PLAN), _signature(engine, path)
-    finally:
-        del engine  # before its runtime
-
-
-def fits_this_process(path: Path) -> bool:
-    """Whether a plan loads and gets an execution context here, with no warning about NVIDIA_TF32_OVERRIDE."""
-    if open_error(path):
-        return False
-    compat.prepare_for_plugins()
-    compat.register_standard_plugins(LOG)
-    loader = runtime()
-    engine = loader.deserialize_cuda_engine(path.read_bytes())
-    if engine is None:
-        return False
-    context, settings = compat.create_context(engine)
-    succeeded = context is not None and not any(tf32.OVERRIDE in message for _, message in LOG.recent)
-    del context, settings, engine  # in this order, and before their runtime
-    return succeeded
-
-
-def may_be_stripped(path: Path) -> bool:
-    """Whether a plan can be refitted, in a TensorRT that does not say if it has its weights."""
-    loader = runtime()
-    engine = loader.deserialize_cuda_engine(path.read_bytes())
-    possible = compat.is_stripped(engine) is None and bool(engine.refittable)
-    del engine  # before its runtime
-    return possible
-
-
-def _require_weights(engine: Any, path: Path) -> None:
-    if compat.is_stripped(engine):
-        raise InputError(
-            f"{path} was built without its weights (STRIP_PLAN, or trtexec's --stripWeights). Refit it, serialize "
-            "it with its weights, and give that plan."
-        )
-
-
-def _require_linear(engine: Any, name: str, path: Path) -> None:
-    for profile in range(engine.num_optimization_profiles):
-        if (layout := engine.get_tensor_format(name, profile)) != trt.TensorFormat.LINEAR:
-            raise InputError(
-                f"{path} has {name!r} in the format {layout.name}, and only LINEAR inputs and outputs can be judged. "
-                "Build it with trtexec's chw formats, or run it yourself and give its results with --outputs."
-            )
-
-
-def _signature(engine: Any, path: Path) -> Signature:
-    sides: tuple[dict[str, TensorSpec], ...] = ({}, {})
-    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-        _require_linear(engine, name, path)
-        shape = tuple(None if size < 0 else size for size in engine.get_tensor_shape(name))
-        side = sides[engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT]
-        side[name] = TensorSpec(DTYPES[engine.get_tensor_dtype(name).name], shape)
-    dynamic = [name for name, port in sides[0].items() if port.dynamic]
+    _, data = plan_files.split(path.read_bytes())
+    described = sessions.session().describe(data, str(path))
+    sides = {}
+    names: dict[str, str] = {}
+    for side in ("inputs", "outputs"):
+        ports = described[side]
+        pairs = plan_files.paired(side[:-1], list(getattr(model, side) if model else ports), list(ports))
+        sides[side] = {ours: _spec(*ports[theirs]) for ours, theirs in pairs.items()}
+        names |= pairs
     profiles = [
-        {name: ShapeRange(*map(tuple, engine.get_tensor_profile_shape(name, index))) for name in dynamic}
-        for index in range(engine.num_optimization_profiles if dynamic else 0)
+        {ours: ShapeRange(*profile[theirs]) for ours, theirs in names.items() if theirs in profile}
+        for profile in described["profiles"]
     ]
-    return Signature(sides[0], sides[1], profiles)
+    kinds = [kind for side in ("inputs", "outputs") for kind, _ in described[side].values()]
+    return GivenPlan(
+        Plan(data, GIVEN_PLAN, may_be_stripped=described["may_be_stripped"]),
+        Signature(sides["inputs"], sides["outputs"], profiles),
+        precision_shown(described["layers"], kinds),
+        names,
+    )
+
+
+def precision_shown(layers: str, kinds: list[str]) -> Precision | None:
+    """The lowest precision in an inspector's JSON, or else the half type among these names of types."""
+    if lowest := inspector.lowest_precision(inspector.read_layers(layers)):
+        return Precision(lowest)
+    return next((half for half in (Precision.FP16, Precision.BF16) if half.dtype.name in kinds), None)
+
+
+def renaming_notes(case: str, names: dict[str, str]) -> list[str]:
+    """A line for each input or output that the plan names otherwise than its model."""
+    renamed = {ours: theirs for ours, theirs in names.items() if ours != theirs}
+    return [
+        f"{case}: the plan's {theirs!r} is taken to be the model's {ours!r}, by their order"
+        for ours, theirs in renamed.items()
+    ]
+
+
+def _spec(kind: str, shape: list[int]) -> TensorSpec:
+    return TensorSpec(dtype_named(kind), tuple(None if size < 0 else size for size in shape))

@@ -1,14 +1,17 @@
 """What all samples share: a typed graph in float64, and how its tensors depend on each other."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
+from typing import Self
 
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from trtconform import ops
 from trtconform._util import tensors
 from trtconform.graph import walk
+from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature
-from trtconform.graph.types import FLOAT, HALF_TYPES, element_types, numpy_type
+from trtconform.graph.types import FLOAT, HALF_TYPES, element_types, numpy_type, onnx_type
 from trtconform.graph.widen import widen
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.precision import Precision
@@ -18,12 +21,17 @@ from trtconform.reference.kernels.operators import Operator
 class KernelGraph:
     """A graph that is already in its precision, ready to be judged kernel by kernel."""
 
-    def __init__(self, typed: ir.Model, precision: Precision, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, typed: ir.Model, precision: Precision, arithmetic: Arithmetic, may_be_half: Container[str] = ()
+    ) -> None:
+        """The fp32 tensors that `may_be_half` keep their values, and get the noise of the precision's type."""
         self.tf32 = precision == Precision.TF32
         self.arithmetic = arithmetic
         self.signature = Signature.of(typed)
         self.model = typed.clone()
         self.types = element_types(self.model)
+        self.may_be_half = {value for value, own in self.types.items() if own == FLOAT and value.name in may_be_half}
+        self.types = {**self.types, **dict.fromkeys(self.may_be_half, onnx_type(precision.dtype))}
         widen(self.model, (*HALF_TYPES, FLOAT), ir.DataType.DOUBLE)
         graph = self.model.graph
         self.values = walk.defined(graph)
@@ -47,6 +55,17 @@ class KernelGraph:
         self.float_nodes = {node for node in graph if self._gives_floats(node)}
         self.arithmetic_nodes = {node for node in self.nodes_before(graph.outputs, ()) if self._computes(node)}
         """The nodes that compute floats from the inputs, and lead to an output."""
+
+    @classmethod
+    def mixed(cls, model: ir.Model, precision: Precision, arithmetic: Arithmetic, keep_fp32: Sequence[str]) -> Self:
+        """For an engine in which each layer has the precision's type or fp32."""
+        lifted = model.clone()
+        LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(lifted)
+        types = element_types(retype(lifted, precision, keep_fp32=keep_fp32).graph)
+        halves = {value.name for value, dtype in types.items() if dtype in HALF_TYPES and value.name}
+        graph = cls(lifted, precision, arithmetic, halves)
+        graph.tf32 = precision != Precision.FP32
+        return graph
 
     def depends(self, value: ir.Value, on: ir.Value) -> bool:
         """Whether `on` is among the tensors that `value` is computed from."""

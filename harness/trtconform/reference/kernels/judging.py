@@ -1,5 +1,7 @@
 """Judging an engine's inner tensors, whether their names in the graph are known or not."""
 
+import dataclasses
+
 from trtconform._util import resources, tensors
 from trtconform.errors import InputError
 from trtconform.model.kernel_verdict import LayersVerdict
@@ -17,7 +19,10 @@ _BYTES_PER_VALUE = 128
 def judge_trace(graph: KernelGraph, inputs: tensors.Tensors, trace: Trace) -> LayersVerdict:
     """Judge one run of a debug engine that was built from `graph`."""
     if trace.named is not None:
-        return judge_named(graph, inputs, trace.named)
+        verdict = judge_named(graph, inputs, trace.named)
+        writers = {name: (kernel.name,) for kernel in trace.kernels for name in kernel.tensors}
+        steps = (dataclasses.replace(step, kernels=writers.get(step.tensor, ())) for step in verdict.steps)
+        return dataclasses.replace(verdict, steps=tuple(steps))
     if not any(kernel.tensors for kernel in trace.kernels):
         return LayersVerdict(note="the engine handed over none of its tensors")
 

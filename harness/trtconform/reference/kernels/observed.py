@@ -17,7 +17,7 @@ from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.graph.types import FLOAT, HALF_TYPES
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
-from trtconform.ops.arrays import narrowed, wrap
+from trtconform.ops.arrays import as_array, is_representable, narrowed, wrap
 from trtconform.ops.estimates import Estimate, is_continuous, rounding_of, storage_of, underflow_of
 from trtconform.reference.kernels import blocks, probes
 from trtconform.reference.kernels.fit import Fit, fit, percent
@@ -236,12 +236,22 @@ class ObservedTensors:
             return Estimate(array, None if entry.noise is None else self._widened(entry.noise))
         if value in self._inputs:
             array = self._inputs[value]
-            return Estimate(self._widened(array) if self._is_float(value, array) else array)
+            return self._as_stored(value, self._widened(array) if self._is_float(value, array) else array)
         if value.producer() is None and value.const_value is not None:
-            return Estimate(wrap(self._device.weight(value.const_value)))
+            return self._as_stored(value, wrap(self._device.weight(value.const_value)))
         if value in self._recent:
             self._recent[value] = self._recent.pop(value)
         return self._recent.get(value)
+
+    def _as_stored(self, value: ir.Value, values: Any) -> Estimate:
+        """An input or a weight that the engine may have rounded. A product's own noise has that of its weights."""
+        is_weight_of_products = all(index == 1 and ops.of(user).product for user, index in value.uses())
+        if value not in self.graph.may_be_half or (value.is_initializer() and is_weight_of_products):
+            return Estimate(values)
+        dtype = self.graph.types[value]
+        noise = rounding_of(dtype) * np.abs(values) + underflow_of(dtype)
+        noise = np.where(is_representable(values, storage_of(dtype)) | ~np.isfinite(values), 0.0, noise)
+        return Estimate(values, as_array(noise) if noise.any() else None)
 
     def _widened(self, array: np.ndarray) -> Any:
         """In float64, where the work is done. A step reads the same few arrays again and again."""

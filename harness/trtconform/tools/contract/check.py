@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtconform.backends import machine
+from trtconform.backends import machine, sessions
 from trtconform.backends.plugin_loading import portable_sources
 from trtconform.compare.tolerance import Tolerance
-from trtconform.errors import InputError, SetupError
+from trtconform.errors import InputError, SetupError, Unavailable
 from trtconform.model.precision import Precision
 from trtconform.model.samples import Sample
 from trtconform.plugins.plugin import Plugin
@@ -69,6 +69,8 @@ def check_plugin(
         raise InputError("importing the plugin's module starts a contract check. Put that call under a main guard.")
     if device not in ("cuda", "cpu") or (device == "cuda" and not machine.gpus()):
         raise SetupError(f"the contract check cannot run on the device {device!r} here. It needs an NVIDIA GPU.")
+    if sessions.other_python():
+        raise Unavailable("the contract check drives a plugin in this Python. Drop --tensorrt-python")
     if not (machine.tensorrt_module() and machine.installed("torch")):
         raise SetupError("the contract check needs TensorRT and torch. Install trtconform's [tensorrt] or [rtx] extra.")
     precision = Precision.parse(precision)

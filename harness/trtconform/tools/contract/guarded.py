@@ -1,5 +1,6 @@
 """Running a plugin once, in memory that shows what it touched."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +10,10 @@ import torch
 
 from trtconform._util import tensors
 from trtconform._util.plurals import plural
-from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.plugins.instance import Call, Instance, PluginTensorDesc
 from trtconform.backends.tensorrt.types import DTYPES
 from trtconform.graph.signature import Shape
+from trtconform.target import cuda
 from trtconform.tools.contract import formats
 from trtconform.tools.contract.job import Sizes, Trial
 
@@ -138,9 +139,9 @@ class GuardedBuffers:
         return self
 
     @property
-    def stream(self) -> torch.cuda.Stream:
+    def stream(self) -> cuda.Stream:
         assert self._stream is not None
-        return self._stream
+        return cuda.Stream(_gpu(), self._stream.cuda_stream)
 
     def enqueue(self, plugin: Instance) -> None:
         plugin.enqueue(self.call, self._stream.cuda_stream if self._stream else 0)
@@ -179,12 +180,12 @@ class GuardedBuffers:
             _spoil(buffer, array)
         self._seen = [torch.empty_like(buffer.memory) for buffer in self.outputs]
         self.synchronize()
-        streams.hold_up(self.stream, delay)
+        self.stream.hold_up(delay)
         with torch.cuda.stream(self._stream):
             for buffer in self._all():
                 buffer.reset()
         if hold_default:
-            streams.hold_up(torch.cuda.default_stream(), 2 * delay)
+            cuda.Stream(_gpu(), torch.cuda.default_stream().cuda_stream).hold_up(2 * delay)
         self.enqueue(plugin)
         with torch.cuda.stream(self._stream):
             for copy, buffer in zip(self._seen, self.outputs, strict=True):
@@ -227,3 +228,8 @@ def _spoil(buffer: Guarded, array: np.ndarray) -> None:
         buffer.memory.zero_()
         if not array.any():
             buffer.memory[:: array.itemsize].fill_(1)
+
+
+@functools.cache
+def _gpu() -> cuda.Gpu:
+    return cuda.Gpu(torch.cuda.current_device())

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 def prepare() -> None:
     """Do the slow imports before the plugin's clock starts."""
     import trtconform.tools.contract.probes  # noqa: F401
-    from trtconform.backends.tensorrt import compat
+    from trtconform.target import plugins
 
-    compat.prepare_for_plugins()
+    plugins.prepare()
 
 
 @contextlib.contextmanager

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from trtconform._util import tensors
-from trtconform.backends.tensorrt import streams
 from trtconform.backends.tensorrt.plugins.instance import Instance
 from trtconform.backends.tensorrt.plugins.services import UpperBound
 from trtconform.backends.tensorrt.types import DTYPES
-from trtconform.errors import PluginError
+from trtconform.errors import PluginError, RunError
 from trtconform.graph.signature import Shape
 from trtconform.plugins.fields import Field
 from trtconform.processes.job import emit, retire, stage
+from trtconform.target import cuda
 from trtconform.tools.contract import leaks, running
 from trtconform.tools.contract.guarded import POISON, Setup
 from trtconform.tools.contract.job import Begun, Broken, Headroom, Kept, Stop, Suspected, Unchecked
@@ -46,7 +46,7 @@ class Probes:
             self._broken.add(rule)
             if needed:
                 raise Stop from None
-        except RuntimeError as error:  # CUDA's, after which the process can do nothing more
+        except (RunError, RuntimeError) as error:  # CUDA's, after which the process can do nothing more
             culprit = Rule.BOUNDS if "illegal memory access" in str(error) and rule == Rule.LIFE_CYCLE else rule
             emit(Broken(culprit, f"while {doing}: {str(error).splitlines()[0]}"))
             retire()
@@ -211,7 +211,7 @@ class Probes:
                 for at, buffers in enumerate(runs):
                     buffers.refill(twins[at != own])
                 jobs = [(run.stream, functools.partial(run.enqueue, contexts[at])) for at, run in enumerate(runs)]
-                streams.at_once(jobs, max(_LEAST_DELAY, 3 * runs[1].seconds))
+                cuda.at_once(jobs, max(_LEAST_DELAY, 3 * runs[1].seconds))
                 if not (verdict := subject.judge(runs[own])):
                     self.record(Rule.TWO_CONTEXTS, f"on {runs[own].trial}: right alone, but beside another {verdict}")
                     return
@@ -228,8 +228,8 @@ class Probes:
             buffers = subject.buffers(setup, other).run(plugin).refill(other)
             emit(Begun(Rule.CUDA_GRAPH, "capturing enqueue", optional=True))
             try:
-                replay = streams.captured(buffers.stream, functools.partial(buffers.enqueue, plugin))
-            except (PluginError, RuntimeError):
+                replay = buffers.stream.captured(functools.partial(buffers.enqueue, plugin))
+            except (PluginError, RunError, RuntimeError):
                 reason = "enqueue cannot be captured, as when it waits for the GPU or allocates. Nor can its engines"
                 emit(Unchecked(Rule.CUDA_GRAPH, reason))
                 retire()

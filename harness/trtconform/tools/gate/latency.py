@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trtconform.reporting.results import Json
-from trtconform.tools.timing.statistics import LEAST_ROUNDS, undisturbed
+from trtconform.target.rounds import LEAST_ROUNDS
+from trtconform.tools.timing.statistics import undisturbed
 
 _FOLLOWS = 0.75
 _GIVE_OR_TAKE = 0.25
@@ -48,7 +49,10 @@ def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: floa
     Slower is beyond the threshold, and rules out half of it. A pass is within the threshold, and rules out twice it.
     With too few rounds on either side, nothing is slower, and a pass must be clearer.
     """
-    controlled = all(run.get("control") for run in (*baseline, *candidate))
+    runs = (*baseline, *candidate)
+    controlled = all(
+        run.get("control") and run.get("control_workload") == runs[0].get("control_workload") for run in runs
+    )
     noise = _NOISE.get(candidate[0]["clock"], _NOISE["host clock"])
 
     def machine(run: Json) -> float:

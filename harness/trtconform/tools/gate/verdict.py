@@ -14,9 +14,9 @@ from trtconform.reporting import digest, evidence, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
 from trtconform.status import Status
+from trtconform.target.rounds import LEAST_ROUNDS
 from trtconform.tools.gate import accuracy, baselines, checklists, latency
 from trtconform.tools.timing import kernels
-from trtconform.tools.timing.statistics import LEAST_ROUNDS
 
 FAILED = "failed"
 INCONCLUSIVE = "inconclusive"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform.backends import choice, tf32
+from trtconform.backends import choice
 from trtconform.backends.base import Engine, Plan
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
@@ -17,7 +17,8 @@ from trtconform.processes.executor import Executor, WorkerLost
 from trtconform.processes.world import World
 from trtconform.reporting.environment import describe
 from trtconform.runner.builders import plan_for
-from trtconform.tools.timing.latency import warm
+from trtconform.target import tf32
+from trtconform.target.rounds import warm
 
 _WARM_UP_SECONDS = 0.2
 
@@ -53,7 +54,9 @@ class Local:
         else:
             from trtconform.backends.tensorrt.prebuilt import open_plan
 
-            self._plan, self._signature = open_plan(entry.source)
+            given = open_plan(entry.source)
+            self._plan = given.plan
+            self._signature = given.signature
         self._plan = replace(self._plan, kernels={})
 
     def reload(self) -> None:
@@ -102,7 +105,7 @@ class Remote:
     def __init__(self, entry: Entry, python: str | None, timeout: float) -> None:
         self._python = python or sys.executable
         self._timeout = timeout
-        environment = {tf32.REQUEST: str(int(entry.precision == Precision.TF32))}
+        environment = tf32.environment(entry.precision == Precision.TF32)
         self._executor = Executor(environment=environment, python=python)
         try:
             self._call("open", entry)

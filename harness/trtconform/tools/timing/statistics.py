@@ -6,9 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import scipy
 
-LEAST_ROUNDS = 20
-"""With fewer, the tenth percentile is little more than the fastest round."""
-
 
 def median_interval(values: Sequence[float], confidence: float) -> tuple[float, float] | None:
     """Between two of the values. None if there are too few for that confidence."""

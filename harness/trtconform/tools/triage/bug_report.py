@@ -1,9 +1,8 @@
-"""A folder that is ready for a bug report, and needs nothing of trtconform."""
+"""A folder that is ready for a bug report. It runs where trtconform is not installed."""
 
 import dataclasses
 import json
 import math
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtconform._util import npy, tensors
-from trtconform.backends import machine
+from trtconform.backends import sessions
 from trtconform.backends.cpu.backend import open_engine
+from trtconform.backends.tensorrt.recipes import recipe_for
 from trtconform.case import Case
 from trtconform.compare.heat import largest_error
 from trtconform.compare.limits import CEILINGS
@@ -24,13 +24,27 @@ from trtconform.graph.signature import Signature, profile_for
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Evidence
 from trtconform.plugins import catalog
-from trtconform.prepare.profiles import profiles_of, value_ranges
+from trtconform.prepare.build import build_options
+from trtconform.prepare.profiles import profiles_of
 from trtconform.prepare.sharding import steps_on, unrolled
+from trtconform.prepare.typing import typed_for
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reporting.environment import describe
 from trtconform.reporting.markdown import block, plain
+from trtconform.target import shipping
 
-SCRIPT = Path(__file__).with_name("reproduce.py")
+_SCRIPT = '''"""Builds model.onnx with TensorRT, runs it on inputs.npz and holds the outputs against expected.npz.
+
+Usage: python reproduce.py [PLUGIN.py | PLUGIN.so]...
+"""
+
+import sys
+from pathlib import Path
+
+from trtconform_target.target.reproducing import main
+
+sys.exit(main(Path(__file__).parent, sys.argv[1:]))
+'''
 
 
 class Control(NamedTuple):
@@ -45,13 +59,15 @@ def write(
     folder: Path, case: Case, precision: Precision, result: CaseResult, backend: str, control: Control | None = None
 ) -> None:
     """The folder is replaced whole, once the new one is complete."""
+    case = typed_for(case, backend)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as name:
             draft = Path(name, "new")
             errors = _fill(draft, case, precision, result, backend)
             if control:
-                _fill(draft / "control", control.case, control.precision, _passing(control, backend), backend)
+                like_it = typed_for(control.case, backend)
+                _fill(draft / "control", like_it, control.precision, _passing(control, backend), backend)
             (draft / "versions.json").write_text(json.dumps(environment := describe(backend), indent=1))
             story = _story(case, precision, result, errors, environment, control)
             (draft / "README.md").write_text("\n\n".join(story) + "\n", encoding="utf-8")
@@ -97,9 +113,11 @@ def _generous(expected: np.ndarray, rounded: np.ndarray, precision: Precision) -
 
 def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, backend: str) -> dict[str, "_Errors"]:
     folder.mkdir()
-    typed = retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
+    weakly_typed = case.builder.weakly_typed
+    typed = case.graph if weakly_typed else retype(case.graph, precision, keep_fp32=case.keep_fp32).graph
     saving.save(typed, folder / "model.onnx")
-    shutil.copy(SCRIPT, folder)
+    (folder / "reproduce.py").write_text(_SCRIPT)
+    shipping.copy_to(folder)
     steps = steps_on(case)[: result.failed_step + 1]  # the fault may need the context's history
     *earlier, inputs = (Signature.of(typed).conform(step.sample.inputs) for step in steps)
     _save(folder / "inputs.npz", inputs)
@@ -120,17 +138,17 @@ def _fill(folder: Path, case: Case, precision: Precision, result: CaseResult, ba
             limits = {name: error.limit if name in evidence.wrong else None for name, error in errors.items()}
         else:
             limits = {name: _generous(wanted, rounded[name], precision) for name, wanted in expected.items()}
+    release = sessions.release()
     settings = {
-        "module": machine.tensorrt_module(),
+        "module": release.module if release else "",
+        "recipe": dataclasses.asdict(recipe_for(typed, build_options(case, precision, profiles_of(case)))),
         "inputs": list(inputs),
+        "outputs": list(Signature.of(typed).outputs),
         "earlier": len(earlier),
         "profile_of_each_run": [profile_for(profiles_of(case), step.sample.inputs, step.profile) for step in steps],
         "limits": limits,
         "ranks": case.ranks,
-        "profiles": [{name: dataclasses.astuple(span) for name, span in each.items()} for each in profiles_of(case)],
-        "values": value_ranges(case),
-        "tf32": precision == Precision.TF32,
-        "builder": dataclasses.asdict(case.builder),
+        "tf32": precision == Precision.TF32 or case.builder.allows_tf32,
         "runs": backend == "tensorrt",
     }
     (folder / "settings.json").write_text(json.dumps(settings, indent=1))
@@ -166,7 +184,7 @@ def _story(
     gpus = ", ".join(each["name"] for each in environment["gpus"])
     where = f"On {gpus}, driver {environment['driver']}" if gpus else "With no GPU"
     yield f"# {environment['tensorrt']}: {result.status} in {precision}"
-    yield f"{where}, in a strongly typed network. versions.json has the other versions."
+    yield f"{where}, in a {'weakly' if case.builder.weakly_typed else 'strongly'} typed network. versions.json has the other versions."
     yield block("\n".join(f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in model.graph.node[:40]))
     yield block(result.message)
     if errors:
@@ -178,7 +196,7 @@ def _story(
     if result.failed_step:
         yield "The same execution context first runs the inputs in earlier*.npz."
     plugins = sorted({node.op_type for node in catalog.candidates(case.graph)})
-    yield "This needs TensorRT, NumPy and, to run the engine, torch. It exits with 0 only if the fault is gone."
+    yield "This needs only TensorRT and NumPy. It exits with 0 only if the fault is gone."
     if ranks > 1:
         yield "For its collectives it also needs mpi4py and nccl4py. Ranks share a GPU if there are too few."
     launcher = f"mpiexec -n {ranks} " if ranks > 1 else ""

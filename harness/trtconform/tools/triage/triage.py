@@ -11,7 +11,7 @@ from trtconform._util import progress
 from trtconform._util.files import file_name
 from trtconform.backends import choice
 from trtconform.case import Case
-from trtconform.errors import TrtconformError
+from trtconform.errors import InputError, TrtconformError
 from trtconform.graph import walk
 from trtconform.graph.quantized import quantizers
 from trtconform.model.precision import Precision
@@ -20,6 +20,7 @@ from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.prepare.converted import WITHOUT_SOURCE, ConvertedCase, trial_of
 from trtconform.prepare.sharding import sharding_fault, steps_on, unrolled
+from trtconform.prepare.typing import is_calibrated, typed_for, with_typing
 from trtconform.reference.source_model import original_of
 from trtconform.runner.fp32_search import in_precision, keeping
 from trtconform.runner.run import Runner
@@ -67,7 +68,10 @@ class Triage:
     def run(self, *, fails_on_ranks: bool = False) -> Finding | None:
         """None if nothing fails. With `fails_on_ranks` that is known, and no ranks are started."""
         deadline = time.monotonic() + self.seconds
-        built = ConvertedCase.made_from(in_precision(self.case, self.precision), precision=self.precision)
+        typed = typed_for(self.case, self.backend)
+        if is_calibrated(typed, self.precision):
+            raise InputError("triage cuts graphs down, and no graph has the int8 of a calibration. Use Q/DQ nodes.")
+        built = ConvertedCase.made_from(in_precision(typed, self.precision), precision=self.precision)
         if self.ranks > 1 and built.came_sharded and original_of(built) and (finding := self._sharding(built)):
             return finding
         as_given = trial_of(built, lifecycle=built.lifecycle)
@@ -96,7 +100,7 @@ class Triage:
         owed: dict[str, Any] = {"export_verdicts": built.export_verdicts, "float_case": built.float_case}
         if original_of(built) and not built.came_sharded:
             owed |= {"against": built.against, "dropped_outputs": built.dropped_outputs}
-        return own.replace(
+        return with_typing(own, None).replace(
             **owed, layers="against" in owed or (None if quantizers(own.graph) else False), lifecycle=False
         )
 

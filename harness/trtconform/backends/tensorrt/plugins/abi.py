@@ -12,6 +12,7 @@ from typing import Any
 
 from trtconform.errors import InputError
 from trtconform.plugins.fields import MOST_DIMS
+from trtconform.target.plugins import address_of as address_of
 
 DELETE = 3
 """Every versioned interface begins with getAPILanguage, getInterfaceInfo and two destructors."""
@@ -85,11 +86,6 @@ def interface(target: int) -> tuple[str, int]:
     """The kind of a versioned interface, and its major version."""
     info = call(target, 1, _InterfaceInfo)
     return info.kind.decode(), info.major
-
-
-def address_of(bound: object) -> int:
-    """The C++ object behind an instance of one class of the bindings. pybind11 keeps it after the object's header."""
-    return c_void_p.from_address(id(bound) + object.__basicsize__).value or 0
 
 
 class Class:

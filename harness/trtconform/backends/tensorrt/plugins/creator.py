@@ -5,13 +5,13 @@ from ctypes import byref, c_size_t, c_void_p
 from dataclasses import replace
 from typing import Any
 
-from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi, fields
 from trtconform.backends.tensorrt.plugins.instance import Instance
 from trtconform.backends.tensorrt.plugins.v2 import V2Instance
 from trtconform.errors import InputError
 from trtconform.plugins.fields import Field
 from trtconform.plugins.plugin import Identity
+from trtconform.target.compat import trt
 
 
 def is_v2(native: Any) -> bool:

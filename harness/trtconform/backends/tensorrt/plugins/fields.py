@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi
 from trtconform.plugins.fields import TYPES, Field, byte_count
+from trtconform.target.compat import trt
 
 _KINDS = list(TYPES)
 _interned: dict[Field, Any] = {}

@@ -5,13 +5,13 @@ from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi, fields
 from trtconform.backends.tensorrt.plugins.services import Resources, Sizes, UpperBound
 from trtconform.errors import PluginError
 from trtconform.graph.signature import Shape, ShapeRange
 from trtconform.plugins.fields import Field
 from trtconform.plugins.plugin import Identity
+from trtconform.target.compat import trt
 
 _CAPABILITIES = ("CORE", "BUILD", "RUNTIME")
 ShapeInput = tuple[Sequence[int], Sequence[bool]]

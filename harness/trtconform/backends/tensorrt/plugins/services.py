@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_int32, c_int64, c_void_p
 from typing import Any
 
-from trtconform.backends.tensorrt.compat import trt
 from trtconform.backends.tensorrt.plugins import abi
+from trtconform.target.compat import trt
 
 _OPERATIONS: tuple[Callable[[int, int], int], ...] = (
     *(operator.add, operator.mul, max, min, operator.sub, operator.eq, operator.lt, operator.floordiv),

@@ -1,0 +1,1 @@
+"""Run there, judge here: writing a job for another machine, and judging what that has recorded."""
