@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from projects import Project
 
-from trtconform.backends import choice, machine
+from trtconform.backends import choice, machine, sessions
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -67,6 +67,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line("markers", "usually(*setups): the only setups that run without --all-rank-faults")
     config.addinivalue_line("markers", "gpu: needs a GPU and TensorRT")
+    config.addinivalue_line("markers", "weak_typing: needs a GPU and TensorRT 8.5 to 10, as by --tensorrt-python")
     config.addinivalue_line("markers", "builder: needs a TensorRT that can build")
 
 
@@ -84,6 +85,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="pass --slow"))
         if item.get_closest_marker("gpu") and not machine.gpus():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+        if item.get_closest_marker("weak_typing") and not (machine.gpus() and sessions.release().types_weakly):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU and TensorRT 8.5 to 10"))
         if item.get_closest_marker("builder") and (reason := choice.why_no_builder()):
             item.add_marker(pytest.mark.skip(reason=reason))
 

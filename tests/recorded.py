@@ -5,7 +5,6 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import planted
 import zoo
 
 from fixtures.patterns.findings import FINDINGS
@@ -14,14 +13,7 @@ from trtconform.backends.tensorrt.traces import read_kernels
 from trtconform.model.recording import Trace
 
 FOLDER = Path(__file__).parent / "traces"
-WHOLE = FOLDER / "decoder.zip"
-"""The recording of `whole_case`. The other files hold one run of a debug engine, with the inspector's own text."""
-
-
-def whole_case():
-    """A decoder, prepared with all that a recording can hold."""
-    chosen = planted.Options("fp16", layers=True, decode=3, held_to="source", lifecycle=True, keep_fp32=())
-    return planted.prepared_for(chosen.case(planted.decoder()), chosen.precision)
+"""Each file holds one run of a debug engine, with the inspector's own text."""
 
 
 def transformer():
@@ -105,15 +97,13 @@ def debug_engine(case, precision):
 
 
 def record(name):
-    from trtconform.target.compat import trt
-
     make, precision = RUNS[name]
     case = make()
     engine = debug_engine(case, precision)
     trace = engine.trace(case.samples[0].inputs)
     arrays = {key: array for kernel in trace.kernels for key, array in kernel.tensors.items()} | dict(trace.outputs)
     facts = {
-        "inspector": engine.native.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON),
+        "inspector": engine.layers(),
         "tensors": [(key, array.dtype.name, array.shape) for key, array in arrays.items()],
         "outputs": list(trace.outputs),
     }
@@ -121,18 +111,7 @@ def record(name):
     np.savez_compressed(FOLDER / f"{name}.npz", facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **raw)
 
 
-def record_whole():
-    from trtconform.execute import storage
-    from trtconform.execute.executing import execute
-    from trtconform.processes.world import World
-    from trtconform.runner.worker import opened
-
-    prepared = whole_case()
-    storage.save(execute(prepared, opened("tensorrt"), World()), prepared, WHOLE)
-
-
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    record_whole()
     for run in RUNS:
         record(run)

@@ -50,7 +50,7 @@ def test_quantized_inputs_are_read_as_tensorrt_packs_them(build_engine, dtype):
 
 
 def test_the_engine_has_a_stream_of_its_own(build_engine):
-    assert build_engine(one_node("Relu", [4])).stream.cuda_stream != 0
+    assert build_engine(one_node("Relu", [4])).loaded.stream.cuda_stream != 0
 
 
 def test_an_output_that_is_not_written_shows(build_engine):

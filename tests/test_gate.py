@@ -331,7 +331,7 @@ def test_bandwidth_is_as_nccl_tests_defines_it():
 
 
 def test_the_warm_up_lasts_until_times_and_clocks_have_settled(monkeypatch):
-    monkeypatch.setattr("trtconform.tools.timing.latency._WINDOW_SECONDS", 0)
+    monkeypatch.setattr("trtconform.target.rounds._WINDOW_SECONDS", 0)
 
     class Warming:
         laps = 0

@@ -121,7 +121,7 @@ def test_tensorrt_builds_in_the_weights_that_it_is_pointed_to(tmp_path):
     from trtconform.backends.tensorrt.building import build
 
     model = load_graph(zoo.saved(embedder(), tmp_path))
-    plan = bytes(build(model, BuildOptions(Precision.FP32)))
+    plan = bytes(build(model, BuildOptions(Precision.FP32)).data)
     assert seeded.normal("table", (200, 128))[199].tobytes() in plan
 
 

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from trtconform import Case, GraphBuilder, Precision
+from trtconform.backends import sessions
 from trtconform.backends.base import BuildOptions
 from trtconform.errors import Unavailable
+from trtconform.target import reproducing
+from trtconform.target.release import Release
 from trtconform.tools import known_issues
 from trtconform.tools.known_issues import FILE_NAME, Setting
-from trtconform.tools.triage import reproduce
 
 MEASURED = '[[measured]]\ntensorrt = "TensorRT-RTX"\nversions = "{}"\n'
 ISSUE = '[issue.a]\ntests = "test_*"\nfailure = "build error"\nreason = "why"\nversions = "0.1"\n'
@@ -49,18 +51,20 @@ def test_a_collective_that_the_bindings_lack_is_unavailable():
 
 @pytest.mark.builder
 def test_builds_that_time_tactics_share_a_timing_cache_and_restart_the_clock(tmp_path, monkeypatch):
-    from trtconform.backends.tensorrt import building, compat, heartbeat
+    from trtconform.backends.tensorrt import building
 
     stages = []
     monkeypatch.setenv("TRTCONFORM_CACHE", str(tmp_path))
-    monkeypatch.setattr(compat, "TIMES_TACTICS", True)
-    monkeypatch.setattr(heartbeat.job, "stage", stages.append)
+    monkeypatch.setattr(Release, "times_tactics", True)
+    monkeypatch.setattr(sessions.job, "stage", stages.append)
     op = GraphBuilder("product")
     op("MatMul", op.input("x", [8, 8]), np.eye(8), name="y")
     graph = Case("product", op.model({"y": [8, 8]})).graph
     building.build(graph, BuildOptions(Precision.FP32, anew=True))
     assert not list(tmp_path.glob("timing/*"))
     assert "building" in stages
+    building.build(graph, BuildOptions(Precision.FP32), keeps_timings=False)  # it shares its GPU
+    assert not list(tmp_path.glob("timing/*"))
     building.build(graph, BuildOptions(Precision.FP32))
     (file,) = tmp_path.glob("timing/*")
     file.write_bytes(b"damaged")
@@ -78,22 +82,5 @@ def test_builds_that_time_tactics_share_a_timing_cache_and_restart_the_clock(tmp
     ],
 )
 def test_a_bug_report_uses_the_loopback_only_for_ranks_that_share_a_gpu_on_one_machine(gpus, one_machine, names):
-    settings = reproduce.nccl_settings(1, list(gpus), one_machine=one_machine)
+    settings = reproducing.nccl_settings(1, list(gpus), one_machine=one_machine)
     assert settings.keys() - {"NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_REGISTER"} == names
-
-
-@pytest.mark.gpu
-def test_a_bug_report_takes_outputs_that_are_allocated_while_the_engine_runs(tmp_path, monkeypatch):
-    """TensorRT-RTX 1.6 builds no graph whose shapes depend on data, so an ordinary output takes that path here."""
-    from trtconform.backends.tensorrt import building
-    from trtconform.target.compat import trt
-    from trtconform.target.log import LOG
-
-    op = GraphBuilder("negate")
-    op("Neg", op.input("x", [5]), name="y")
-    plan = building.build(Case("negate", op.model({"y": [5]})).graph, BuildOptions(Precision.FP32))
-    np.savez(tmp_path / "inputs.npz", np.arange(5, dtype=np.float32))
-    monkeypatch.setattr(reproduce, "HERE", tmp_path)
-    monkeypatch.setattr(reproduce, "depends_on_data", lambda shape: True)
-    settings = {"ranks": 1, "earlier": 0, "inputs": ["x"], "profiles": [], "profile_of_each_run": [0]}
-    assert reproduce.run(trt, LOG, plan, settings)["y"].tolist() == [0, -1, -2, -3, -4]

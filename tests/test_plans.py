@@ -89,16 +89,16 @@ def test_a_second_build_with_other_answers_fails(monkeypatch):
 @pytest.mark.parametrize("stage", [Stage.THREADS, Stage.CUDA_GRAPH])
 def test_a_stage_that_runs_on_stale_data_fails(monkeypatch, stage):
     """The first context keeps the other data, as it would if its inputs were baked in or shared."""
-    from trtconform.backends.tensorrt import lifecycle
+    from trtconform.target import lifecycle
 
-    def bind_stale(engine, inputs, profile):
-        bindings = engine.prepare(inputs, profile=profile)
-        lifecycle._write_other_data(bindings, inputs)
-        bindings.given["x"].write = lambda array: None
-        return bindings
+    def bind_stale(stages, engine, inputs, profile):
+        launch = engine.prepare(inputs, profile, stages._outputs)
+        lifecycle.write_other_data(launch, inputs)
+        launch.buffer("x").write = lambda *arguments: None
+        return launch
 
     assert life(stage, backend="tensorrt").passed
-    monkeypatch.setattr(lifecycle, "_bind", bind_stale)
+    monkeypatch.setattr(lifecycle.Lifecycle, "_bind", bind_stale)
     assert "values of output 'y' changed" in life(stage, backend="tensorrt").message
 
 

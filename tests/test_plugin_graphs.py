@@ -172,11 +172,15 @@ def test_the_flash_profile_and_plan_names(project):
 
 @pytest.mark.builder
 def test_a_scope_sets_the_precision_of_its_layers():
-    from trtconform.backends.tensorrt.building import Draft
+    from trtconform.backends.tensorrt.parsing import source_of
+    from trtconform.target.building import Draft
+    from trtconform.target.recipe import Recipe
 
     case = normalization_case()
     case.register_plugins()
-    draft = Draft(retype(case.model, "bf16").graph, Precision.BF16)
+    draft = Draft(Recipe("bf16"))
+    with source_of(retype(case.model, "bf16").graph, Precision.BF16) as source:
+        draft.require_filled(source)
     layers = [(layer.type.name, layer.get_output(0).dtype.name) for layer in draft.network]
     assert [each for each in layers if each[0] not in ("CAST", "CONSTANT")] == [
         ("MATRIX_MULTIPLY", "BF16"),

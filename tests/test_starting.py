@@ -103,7 +103,10 @@ class TestPathsOutsideTheProject:
 
     def test_every_option_leaves_the_rootdir_alone(self, home):
         other = home.folder.parent / "other"
-        arguments = [word for flag in sorted(PATH_FLAGS) for word in (flag, str(other))]
+        (python := home.folder.parent / "other-python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+        python.chmod(0o755)
+        paths = {flag: str(python if flag.endswith("python") else other) for flag in sorted(PATH_FLAGS)}
+        arguments = [word for pair in paths.items() for word in pair]
         home.write("checks/test_it.py", "def check_it(): pass\n")
         home.write(
             "checks/conftest.py",
@@ -113,8 +116,8 @@ class TestPathsOutsideTheProject:
                 print(f"{len(paths)} options in {session.config.rootpath}, for {session.config.args}")
             """,
         )
-        for spelling in (arguments, [f"{flag}={other}" for flag in sorted(PATH_FLAGS)]):
-            run = home.run([*PYTEST, "--mine", *spelling])
+        for spelling in (arguments, [f"{flag}={path}" for flag, path in paths.items()]):
+            run = home.run([*PYTEST, "--mine", "--trtconform-backend=cpu", *spelling])
             assert f"{len(PATH_FLAGS) // 2} options in {home.folder}, for ['checks']" in run.output
 
     def test_a_report_folder_works_before_and_after_it_exists(self, home):

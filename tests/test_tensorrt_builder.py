@@ -3,7 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 import zoo
 
 from trtconform import Case, GraphBuilder, Precision, ShapeRange
@@ -46,7 +45,7 @@ def test_a_plan_is_cached_under_everything_that_decides_it(build, monkeypatch):
         assert build(**change).record.origin == "built"
     monkeypatch.setenv("TRTCONFORM_TF32", "1")
     assert build(precision=Precision.BF16).record.origin == "built"
-    monkeypatch.setattr("trtconform.target.compat.VERSION", "99")
+    monkeypatch.setattr("trtconform.backends.machine.driver_version", lambda: "99")
     assert build(precision=Precision.BF16).record.origin == "built"
 
 
@@ -99,21 +98,20 @@ def test_a_plugins_source_is_part_of_the_key(tmp_path, monkeypatch):
 
 
 def test_there_is_a_buffer_for_every_tensorrt_type():
-    from trtconform.backends.tensorrt.buffers import DTYPES, Buffer
-
+    from trtconform.backends.tensorrt.types import DTYPES, from_target, to_target
+    from trtconform.target.buffers import Buffer
     from trtconform.target.compat import trt
 
     assert set(trt.DataType.__members__) <= set(DTYPES)
     for name, dtype in DTYPES.items():
         values = np.array([[1, 2, 4], [4, 1, 2], [2, 2, 1]]).astype(dtype)
-        buffer = Buffer(dtype, (3, 3), torch.device("cpu"))
+        buffer = Buffer(dtype.name, (3, 3), None)
         assert buffer.size == (5 if name in ("INT4", "FP4") else 9 * dtype.itemsize)
         if buffer.size >= 9:
-            assert tensors.count_unwritten(buffer.read(on_device=False)) == 9
-        buffer.write(values)
-        for on_device in (False, True):
-            back = tensors.to_host(buffer.read(on_device))
-            assert (back.dtype, back.tobytes()) == (dtype, values.tobytes())
+            assert tensors.count_unwritten(from_target(buffer.read())) == 9
+        buffer.write(to_target(values))
+        back = from_target(buffer.read())
+        assert (back.dtype, back.tobytes()) == (dtype, values.tobytes())
     assert DTYPES["BF16"] == ml_dtypes.bfloat16
 
 

@@ -51,7 +51,7 @@ def test_a_part_computes_what_the_whole_does_and_exposes_nothing_inside(position
 
 
 def reproduce(folder):
-    assert "trtconform" not in (folder / "reproduce.py").read_text()
+    assert (folder / "trtconform_target" / "target" / "session.py").is_file()
     done = subprocess.run([sys.executable, "reproduce.py"], cwd=folder, capture_output=True, text=True, timeout=120)
     print((folder / "README.md").read_text(), done.stdout, done.stderr)
     return done.returncode, done.stdout + done.stderr

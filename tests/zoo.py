@@ -108,3 +108,26 @@ def saved(model, folder, name="model", **options):
     folder.mkdir(exist_ok=True)
     onnx.save(model, folder / f"{name}.onnx", **options)
     return folder / f"{name}.onnx"
+
+
+def cnn(gain=1.0, batch=2):
+    """Two convolutions with a residual, and a pool. `gain` multiplies the second one's weights."""
+    op = GraphBuilder("cnn", opset=13)
+
+    def convolution(x, name, channels, times=1.0):
+        filters = times * seeded.normal(name, (16, channels, 3, 3), (2 / 9 / channels) ** 0.5)
+        return op("Conv", x, filters, seeded.normal(f"{name}/bias", (16,), 0.1), pads=[1] * 4, name=name)
+
+    first = op("Relu", convolution(op.input("x", [batch, 3, 12, 12]), "conv1", 3), name="relu1")
+    second = op("Relu", op("Add", convolution(first, "conv2", 16, gain), first, name="sum"), name="relu2")
+    op("MaxPool", second, kernel_shape=[2, 2], strides=[2, 2], name="y")
+    return op.model({"y": [batch, 16, 6, 6]})
+
+
+def normalized():
+    """Its squares reach a million for inputs of a few hundred, so it works in fp16 only with those nodes in fp32."""
+    op = GraphBuilder("normalized", opset=13)
+    x = op.input("x", [8, 64])
+    mean = op("ReduceMean", op("Mul", x, x, name="squares"), axes=[-1], name="mean")
+    op("MatMul", op("Div", x, op("Sqrt", mean, name="root"), name="unit"), weight("w", 64, 32), name="y")
+    return op.model({"y": [8, 32]})

@@ -12,16 +12,18 @@ from trtconform.backends import machine
 from trtconform.errors import InputError
 from trtconform.processes import job
 from trtconform.target.release import Release
-from trtconform.target.remote import Remote
 
 if TYPE_CHECKING:
+    from trtconform.target.remote import Remote
     from trtconform.target.session import Session
 
 OTHER_PYTHON = "TRTCONFORM_TENSORRT_PYTHON"
 """The variable behind ``--tensorrt-python``. Workers and ranks inherit it."""
+BUSY_GPU = "TRTCONFORM_BUSY_GPU"
+"""Is set for processes that run beside others on one GPU. What their builds measure is used, and not kept."""
 _OF_THIS_PYTHON = ("PYTHONPATH", "PYTHONHOME")
 
-_remotes: dict[str, Remote] = {}
+_remotes: dict[str, "Remote"] = {}
 _plugins: dict[tuple[Any, ...], None] = {}
 """The calls that have loaded plugins there. They are made again if its process has to be replaced."""
 _starting = threading.Lock()
@@ -46,6 +48,8 @@ def session() -> "Session":
     python = other_python()
     if python is None:
         return _own_session()
+    from trtconform.target.remote import Remote
+
     with _starting:
         if python not in _remotes or not _remotes[python].is_alive:
             environment = {name: value for name, value in os.environ.items() if name not in _OF_THIS_PYTHON}

@@ -13,7 +13,6 @@ from trtconform.cli.arguments import parser
 from trtconform.cli.termination import run_until_terminated
 from trtconform.errors import TrtconformError
 from trtconform.processes.launched import refuse_torchrun
-from trtconform.target.job import MANIFEST
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
@@ -37,7 +36,7 @@ def _with_trtexec_joined(arguments: Sequence[str]) -> list[str]:
 
 
 def _carry_out(options: argparse.Namespace) -> int:
-    if options.command == "check" and Path(options.model, MANIFEST).is_file():
+    if options.command == "check" and options.model and Path(options.model).is_dir():
         from trtconform.cli.check_job import check_job
 
         return check_job(options)

@@ -2,7 +2,7 @@
 
 import functools
 
-from trtconform.backends.tensorrt.timing_file import BUSY_GPU
+from trtconform.backends.sessions import BUSY_GPU
 from trtconform.processes.executor import Executor
 from trtconform.target import tf32
 

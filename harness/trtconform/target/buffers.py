@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from . import cuda
 from .formats import LINEAR, Format
 from .tensors import Tensor, byte_count, fill_byte
@@ -12,10 +14,27 @@ _LEAST_BYTES = 8
 """TensorRT wants an address even for an empty tensor."""
 
 
+class HostMemory(cuda.Memory):
+    """For the tensors that TensorRT wants on the host, such as shapes."""
+
+    def __init__(self, size: int) -> None:
+        array = np.empty(size, np.uint8)
+        super().__init__(array.ctypes.data, array)
+
+    def fill(self, byte: int, size: int) -> None:
+        self.owner[:size] = byte
+
+    def write(self, data: np.ndarray) -> None:
+        self.owner[: data.size] = data
+
+    def read(self, size: int) -> np.ndarray:
+        return self.owner[:size].copy()
+
+
 def allocate(size: int, kind: str, gpu: cuda.Gpu | None) -> cuda.Memory:
     """Bytes that look unwritten. Without a `gpu` they are on the host."""
     size = max(size, _LEAST_BYTES)
-    memory = gpu.allocate(size) if gpu else cuda.HostMemory(size)
+    memory = gpu.allocate(size) if gpu else HostMemory(size)
     memory.fill(fill_byte(kind), size)
     return memory
 

@@ -11,12 +11,13 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from ..errors import RunError
 from . import ptx
+
+if TYPE_CHECKING:  # a command counts the GPUs before it imports NumPy
+    import numpy as np
 
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
@@ -81,27 +82,12 @@ class Memory:
             call("cuMemcpyHtoD_v2", c_uint64(self.address), c_void_p(data.ctypes.data), c_size_t(data.size))
 
     def read(self, size: int) -> np.ndarray:
+        import numpy as np
+
         data = np.empty(size, np.uint8)
         if size:
             call("cuMemcpyDtoH_v2", c_void_p(data.ctypes.data), c_uint64(self.address), c_size_t(size))
         return data
-
-
-class HostMemory(Memory):
-    """For the tensors that TensorRT wants on the host, such as shapes."""
-
-    def __init__(self, size: int) -> None:
-        array = np.empty(size, np.uint8)
-        super().__init__(array.ctypes.data, array)
-
-    def fill(self, byte: int, size: int) -> None:
-        self.owner[:size] = byte
-
-    def write(self, data: np.ndarray) -> None:
-        self.owner[: data.size] = data
-
-    def read(self, size: int) -> np.ndarray:
-        return self.owner[:size].copy()
 
 
 class _Handle:

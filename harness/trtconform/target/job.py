@@ -48,6 +48,10 @@ class Job:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         path = folder / MANIFEST
+        if not path.exists():
+            raise InputError(
+                f"{folder} is a folder, and has no {MANIFEST}. Name a model, or a job of `trtconform pack`."
+            )
         try:
             self.manifest: dict[str, Any] = json.loads(path.read_bytes())
             if self.manifest["format"] > FORMAT:
@@ -55,7 +59,7 @@ class Job:
             files = dict(self.manifest["files"])
             changed = [name for name in files if not self._is_intact(name, files[name])]
         except archive.DAMAGE as error:
-            raise InputError(f"{path} is missing or damaged ({error!s:.120}). Copy the whole job again.") from None
+            raise InputError(f"{path} is damaged ({error!s:.120}). Copy the whole job again.") from None
         if changed:
             raise InputError(f"{folder / changed[0]} is missing, or is not as it was packed. Copy the whole job again.")
         self.digest = hashlib.sha256(json.dumps(self.manifest, sort_keys=True).encode()).hexdigest()

@@ -9,8 +9,6 @@ from trtconform.backends import machine, sessions
 from trtconform.target import tf32
 from trtconform.target.release import Release
 
-BUSY_GPU = "TRTCONFORM_BUSY_GPU"
-"""Is set for processes that run beside others on one GPU. What their builds measure is used, and not kept."""
 _MOST_BYTES = 256 << 20
 """A larger file is begun anew."""
 
@@ -27,7 +25,7 @@ def shared_file(release: Release) -> Path | None:
 
 def is_gpu_busy() -> bool:
     """Whether other workers of this run use the GPU too."""
-    return BUSY_GPU in os.environ or "PYTEST_XDIST_WORKER" in os.environ
+    return sessions.BUSY_GPU in os.environ or "PYTEST_XDIST_WORKER" in os.environ
 
 
 def read(path: Path) -> bytes:

@@ -36,7 +36,7 @@ from trtconform.status import Status
 from trtconform.target import archive, job, shipping
 from trtconform.tools.jobs.frozen_case import Json, freeze, freeze_variant
 
-_RUN = '''"""Builds and runs this job's engines with this Python's TensorRT, and records what they do."""
+RUN_SCRIPT = '''"""Builds and runs this job's engines with this Python's TensorRT, and records what they do."""
 
 import sys
 from pathlib import Path
@@ -128,7 +128,7 @@ def _fill(folder: Path, order: Order) -> None:
     _drop_copies(folder, runs)
     manifest["files"] = {path.name: job.digest_of(path) for path in sorted(folder.iterdir())}
     (folder / job.MANIFEST).write_text(json.dumps(manifest, indent=1))
-    (folder / "run.py").write_text(_RUN)
+    (folder / "run.py").write_text(RUN_SCRIPT)
     shipping.copy_to(folder)
 
 

@@ -184,7 +184,8 @@ def _story(
     gpus = ", ".join(each["name"] for each in environment["gpus"])
     where = f"On {gpus}, driver {environment['driver']}" if gpus else "With no GPU"
     yield f"# {environment['tensorrt']}: {result.status} in {precision}"
-    yield f"{where}, in a {'weakly' if case.builder.weakly_typed else 'strongly'} typed network. versions.json has the other versions."
+    typing = "weakly" if case.builder.weakly_typed else "strongly"
+    yield f"{where}, in a {typing} typed network. versions.json has the other versions."
     yield block("\n".join(f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in model.graph.node[:40]))
     yield block(result.message)
     if errors:
