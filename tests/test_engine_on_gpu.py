@@ -1,5 +1,6 @@
 """What only a real TensorRT engine on a GPU can show."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -10,6 +11,10 @@ from trtconform import GraphBuilder, Precision, ShapeRange, judge, seeded
 from trtconform._util import tensors
 from trtconform.errors import RunError
 from trtconform.parallel.collectives import Collective
+from trtconform.target import cuda
+from trtconform.target.buffers import Buffer
+from trtconform.target.formats import Format
+from trtconform.target.tensors import Tensor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks(1), pytest.mark.precisions("fp32")]
 
@@ -129,3 +134,21 @@ def test_an_output_that_overwrites_its_input_starts_from_that_input_in_every_run
         wanted[0, 0, at] = 7
         got = engine.run({"cache": before, "update": np.full((1, 1, 1, 2), 7.0), "at": np.array([at])})["y"]
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_debug_tensor_on_the_device_is_waited_for_and_read_in_its_format():
+    """TensorRT-RTX hands its tensors over on the host, so the listener's collector is called here as TensorRT does."""
+    from trtconform.target.watching import Collector
+
+    words = "Thirty-two wide channel vectorized row major FP16 format"
+    layers = json.dumps({"Layers": [{"Name": "conv", "Outputs": [{"Name": "t", "Format/Datatype": words}]}]})
+    gpu, values = cuda.Gpu(), seeded.normal("t", (2, 35, 3, 5)).astype(np.float16)
+    source = Buffer.holding(Tensor.of(values), gpu, Format.described_as(words))
+    late = Buffer("float16", values.shape, gpu, source.layout)
+    gpu.finish_copies()
+    stream = cuda.Stream(gpu)
+    stream.hold_up(0.2)
+    stream.copy(late.address, source.address, source.size)
+    collector = Collector(gpu, layers, 1 << 20)
+    collector.receive("t", "float16", values.shape, late.address, stream.cuda_stream)
+    assert np.array_equal(collector.tensors["t"].numpy(), values)

@@ -460,4 +460,17 @@ def test_a_plan_from_elsewhere_says_that_it_is_not_watched(tmp_path):
     (tmp_path / "model.plan").write_bytes(plan.data)
     result = trtconform.run(TRANSFORMER.replace(engine=tmp_path / "model.plan", layers=None), "fp32")
     assert result.passed, str(result)
-    assert "not judged kernel by kernel: a plan that was built elsewhere" in str(result)
+    assert "not judged kernel by kernel: a plan shows its inner tensors only if" in str(result)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("gain", "status"), [(1.0, Status.PASSED), (1.03, Status.WRONG_VALUES)])
+def test_a_plan_with_debug_tensors_is_judged_kernel_by_kernel(tmp_path, gain, status):
+    typed = retype(zoo.cnn(gain), "fp16").graph
+    plan = choice.open_builder().compile(typed, BuildOptions(Precision.FP16, debug=True))
+    (tmp_path / "model.plan").write_bytes(plan.data)
+    samples = [Sample("x", {"x": seeded.normal("x", (2, 3, 12, 12))})]
+    result = trtconform.run(Case("cnn", zoo.cnn(), samples, engine=tmp_path / "model.plan", layers=True), "fp16")
+    assert result.status == status, str(result)
+    assert result.layers.share == 1 and len(result.layers.steps) > 1
+    assert gain == 1 or "conv2" in result.layers.first_wrong.nodes

@@ -1,5 +1,6 @@
 """Plans and results that were made elsewhere, and an engine's life."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import zoo
 
 from trtconform import Case, GraphBuilder, Precision, Precomputed, Sample, Stage, Status, seeded
 from trtconform._util import tensors
@@ -165,11 +167,10 @@ def test_case_files_run_each_plan_as_it_was_built(project):
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
-        ("network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.HWC)", "'x' in the format HWC"),
         ("config.set_flag(trt.BuilderFlag.STRIP_PLAN)", "built without its weights"),
         ("config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)", "pass --allow-host-code"),
     ],
-    ids=["format", "stripped", "host code"],
+    ids=["stripped", "host code"],
 )
 def test_a_plan_that_cannot_be_judged_as_it_is_gets_a_clear_message(tmp_path, capsys, setting, words):
     op = GraphBuilder("convolution")
@@ -178,3 +179,21 @@ def test_a_plan_that_cannot_be_judged_as_it_is_gets_a_clear_message(tmp_path, ca
         pytest.skip("this TensorRT builds no such plan here")
     assert check_plan(tmp_path) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_tensors_that_a_plan_has_marked_by_name_are_judged(tmp_path):
+    layers = "[network.get_layer(at).get_output(0) for at in range(network.num_layers)]"
+    marking = f"[network.mark_debug(own) for own in {layers} if own.name == 'relu1']"
+    assert build_elsewhere(tmp_path, PLAIN_BUILDER.replace("# settings", marking), zoo.cnn())
+    assert check_plan(tmp_path, "--precision", "tf32", "--layers") == 0
+    steps = json.loads((tmp_path / "results.json").read_text())["tests"][0]["layers"]["steps"]
+    assert [step["tensor"] for step in steps] == ["relu1", "y"]
+
+
+@pytest.mark.gpu
+def test_a_plan_that_takes_its_channels_last_is_judged(tmp_path):
+    setting = "network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.HWC)"
+    if not build_elsewhere(tmp_path, PLAIN_BUILDER.replace("# settings", setting), zoo.cnn()):
+        pytest.skip("this TensorRT builds no such plan here")
+    assert check_plan(tmp_path, "--precision", "tf32") == 0

@@ -26,7 +26,10 @@ if sys.version_info < (3, 8):
 sys.path[:] = [entry for entry in sys.path if entry]
 top = sys.modules["trtconform_target"] = types.ModuleType("trtconform_target")
 top.__path__ = [sys.argv[1]]
-from trtconform_target.target.server import serve
+try:
+    from trtconform_target.target.server import serve
+except ImportError as error:
+    sys.exit(str(error))
 serve()
 """
 """It imports this package from where it lies, without the rest of trtconform."""
@@ -123,7 +126,7 @@ class Remote:
         self._printed.seek(max(0, self._printed.seek(0, os.SEEK_END) - _QUOTED_BYTES))
         printed = self._printed.read().decode(errors="replace").strip()
         self.close()
-        text = f"{self._python} {how}, in TensorRT's {method}." + (f" It printed:\n{printed}" if printed else "")
+        text = f"{self._python} {how}, in the step {method!r}." + (f" It printed:\n{printed}" if printed else "")
         return (BuildError if method == "build" else RunError)(text, failure=failure)
 
     def release(self, number: int) -> None:
