@@ -75,7 +75,7 @@ def test_a_weakly_typed_engine_is_judged_kernel_by_kernel(command):
     code, said = command("check model.onnx --inputs x.npy --precision fp16 --weakly-typed")
     assert code == 0, said
     layers = first_test()["layers"]
-    assert layers["share"] == 1 and len(layers["steps"]) > 1, said
+    assert len(layers["steps"]) > 1 and "the debug engine" in layers["note"], said
     assert "is weakly typed" in said
 
 
@@ -183,3 +183,4 @@ def test_a_compiled_v2_plugin_runs_inside_the_engine(command, define, expected):
     assert (ran := their_python("job/run.py")).returncode == 0, ran.stderr
     code, said = command("check job --plugin reference.py")
     assert code == expected, said
+    assert expected == 0 or "RepeatV2" in first_test()["layers"]["steps"][1]["operators"], said

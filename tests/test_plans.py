@@ -15,6 +15,9 @@ from trtconform._util import tensors
 from trtconform.backends import machine
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.graph.loading import load_graph
+from trtconform.graph.retype import retyped
+from trtconform.model.precision import Precision
 from trtconform.runner.worker import run_here
 
 WEIGHTS = seeded.normal("w", (256, 32), 1 / 16)
@@ -197,3 +200,13 @@ def test_a_plan_that_takes_its_channels_last_is_judged(tmp_path):
     if not build_elsewhere(tmp_path, PLAIN_BUILDER.replace("# settings", setting), zoo.cnn()):
         pytest.skip("this TensorRT builds no such plan here")
     assert check_plan(tmp_path, "--precision", "tf32") == 0
+
+
+@pytest.mark.gpu
+def test_the_precision_of_a_plan_with_fp32_inputs_is_read_from_its_inspector(tmp_path):
+    detailed = PLAIN_BUILDER.replace("# settings", "config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED")
+    half = retyped(load_graph(zoo.cnn()), Precision.FP16, (), fp32_ports=True)
+    assert build_elsewhere(tmp_path, detailed, half.model)
+    onnx.save(zoo.cnn(), tmp_path / "model.onnx")
+    assert check_plan(tmp_path) == 0
+    assert json.loads((tmp_path / "results.json").read_text())["tests"][0]["precision"] == "fp16"

@@ -37,8 +37,8 @@ class BuildOptions:
     values: Mapping[str, ValueRange] = field(default_factory=dict)
     debug: bool = False
     """Whether the engine hands over its inner tensors. Ask `Backend.why_no_debug_engine` first; never time it."""
-    debug_outputs: Sequence[str] = ()
-    """For a TensorRT that hands over no inner tensors: those that the debug engine is to have as outputs."""
+    debug_outputs: Mapping[str, str] = field(default_factory=dict)
+    """For a TensorRT that hands over no inner tensors: the debug engine's further outputs, with their formats."""
     keep_fp32: Sequence[str] = ()
     """For a weakly typed network, whose graph does not say which nodes those are."""
     calibration: Sequence[Sample] | None = None

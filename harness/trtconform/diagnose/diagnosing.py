@@ -66,7 +66,7 @@ def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagn
         return _of_a_refusal(prepared, first, backend)
     if first.by_rounding:
         reason = f"the precision: a correct {prepared.precision} engine fails too."
-        if prepared.case.is_mixed:
+        if prepared.case.is_mixed and prepared.precision.dtype.itemsize == 2:
             reason = f"the precision: any engine fails that computes those nodes in {prepared.precision.compute}."
         return Diagnosis(Cause.PRECISION, f"{reason} {_NOT_TENSORRT}", instability.remedy(prepared.precision))
     if first.subject == Subject.FLOAT_MODEL:

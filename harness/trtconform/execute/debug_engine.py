@@ -68,7 +68,7 @@ class DebugEngine:
         if self._build is None:
             self._engine = PlacedEngine.of(engine)
             return
-        outputs = []
+        outputs = {}
         release = sessions.release() if self._backend.name == "tensorrt" else None
         if release and not release.shows_unfused_tensors:
             candidates = observable_tensors(self._build.typed.graph)

@@ -62,5 +62,5 @@ def typing_notes(prepared: PreparedBuild, layers: str) -> list[str]:
         return []
     computing = [layer for layer in inspector.read_layers(layers) if layer.computes]
     count = sum(inspector.lowest_precision([layer]) == precision for layer in computing)
-    shown = f"{count} of its {plural(len(computing), 'layer')} read or write {precision}"
+    shown = f"TensorRT chose {precision} for {count} of {plural(len(computing), 'layer')}"
     return [f"{prepared.name} in {precision} is weakly typed: {shown}"]

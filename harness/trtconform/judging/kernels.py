@@ -46,7 +46,7 @@ class KernelJudge:
             return LayersVerdict(note=debug.obstacle, sample=sample.name)
         world = self._context.world
         build = self._context.prepared.build
-        if build is None and not (debug.trace.named or any(kernel.tensors for kernel in debug.trace.kernels)):
+        if build is None and not self._has_inner_tensors(debug.trace):
             note = "a plan shows its inner tensors only if it was built with debug tensors and the detailed verbosity"
             return LayersVerdict(note=note, sample=sample.name)
         inputs = dict(sample.inputs)
@@ -60,6 +60,11 @@ class KernelJudge:
         verdict = dataclasses.replace(self._known[key], sample=sample.name)
         verdict = with_collectives(verdict, build.graph, seen, world) if build else verdict
         return of_ranks(world.allgather(_for_the_engine(verdict, debug) if build else verdict))
+
+    def _has_inner_tensors(self, trace: Trace) -> bool:
+        if trace.named is None:
+            return any(kernel.tensors for kernel in trace.kernels)
+        return any(name in self._graph.values for name in trace.named.keys() - trace.outputs.keys())
 
     def _judge(self, sample: Sample, seen: tensors.Tensors, trace: Trace) -> LayersVerdict:
         prepared = self._context.prepared
@@ -96,7 +101,9 @@ def _for_the_engine(verdict: LayersVerdict, debug: DebugRun) -> LayersVerdict:
         note = f"the debug engine gives other bits, and has other kernels for {others}. Only the outputs show those"
     else:
         note = "the debug engine has the engine's kernels and gives other bits, so its right kernels excuse nothing"
-    return dataclasses.replace(verdict, same_outputs=False, note=note)
+    nodes = sum(len(step.nodes) for step in verdict.steps) or 1
+    shared = sum(len(step.nodes) for step in verdict.steps if set(step.kernels).isdisjoint(debug.own_kernels))
+    return dataclasses.replace(verdict, same_outputs=False, share=verdict.share * shared / nodes, note=note)
 
 
 def _some(names: Sequence[str]) -> str:

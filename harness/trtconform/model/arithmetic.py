@@ -36,6 +36,9 @@ class Arithmetic:
     TF32_NOISE: ClassVar = Precision.TF32.roundoff
     """The RMS error of a TF32 product, whose operands may be truncated."""
 
+    TF32_SHRINKAGE: ClassVar = 1.45 * Precision.TF32.roundoff
+    """What a TF32 product loses if both its operands are truncated: on average 0.72 roundoffs of each."""
+
     @classmethod
     def ieee(cls) -> "Arithmetic":
         """No allowance: sums are kept in fp32 and rounded to the nearest, as on a CPU."""

@@ -187,9 +187,11 @@ class RoundedRun:
         return ONE_ROUNDING * roundoff
 
     def _can_truncate(self, evaluation: Evaluation) -> bool:
-        """Only in fp32 is truncation larger than rounding. Nothing can be added inside a recurrent node or a plugin."""
+        """In half types rounding hides truncation. Nothing can be added inside a recurrent node or a plugin."""
         reached = {site.label for site in self._sites if site.gain}
-        return self._precision == Precision.FP32 and bool(reached) and reached.issuperset(evaluation.products)
+        has_tanh = any(site.approximation and site.approximation.tanh for site in self._sites)
+        is_wide = self._precision in (Precision.FP32, Precision.TF32)
+        return is_wide and bool(reached or has_tanh) and reached.issuperset(evaluation.products)
 
     def _truncating(self, run: int, evaluation: Evaluation) -> dict[str, float]:
         """Shrinkages can cancel, and not every kernel truncates. So in every third run only half of them shrink."""
@@ -200,8 +202,11 @@ class RoundedRun:
                 sizes[site.amplitude] = _PEAK * TENSOR_CORES.tanh_limit * site.approximation.tanh
             if site.gain:
                 shrinkage = TENSOR_CORES.shrinkage(evaluation.products.get(site.label, 0))
+                if self._precision == Precision.TF32:
+                    shrinkage += TENSOR_CORES.TF32_SHRINKAGE
+                else:
+                    sizes[site.amplitude] = _PEAK * TENSOR_CORES.TRUNCATION_SCATTER * shrinkage
                 sizes[site.gain] = 1.0 if is_spared else 1 - shrinkage
-                sizes[site.amplitude] = _PEAK * TENSOR_CORES.TRUNCATION_SCATTER * shrinkage
         return sizes
 
     def _least_noise(

@@ -10,7 +10,7 @@ from typing import Self
 
 from trtconform._util import resources
 from trtconform.backends import choice, machine, sessions
-from trtconform.backends.plan_probe import was_built_with_tf32
+from trtconform.backends.plan_probe import probe
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
 from trtconform.diagnose.diagnosing import of_a_lost_worker
@@ -162,7 +162,7 @@ class Runner:
         """The precision whose processes a case runs in. A plan from elsewhere needs TF32 as its build had it."""
         if not case.engine or self.backend != "tensorrt":
             return Precision.TF32 if case.builder.allows_tf32 and precision != Precision.FP32 else precision
-        return Precision.TF32 if was_built_with_tf32(Path(case.engine), plugins, timeout) else Precision.FP32
+        return Precision.TF32 if probe(Path(case.engine), plugins, timeout).with_tf32 else Precision.FP32
 
     def close(self) -> None:
         """End the processes, and whatever they are running."""

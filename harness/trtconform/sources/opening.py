@@ -6,7 +6,8 @@ from pathlib import Path
 
 from trtconform._util.files import open_error
 from trtconform.backends import choice
-from trtconform.backends.plugin_loading import load_references
+from trtconform.backends.plan_probe import probe
+from trtconform.backends.plugin_loading import PortablePlugins, load_references
 from trtconform.backends.tensorrt.prebuilt import open_plan, precision_shown, renaming_notes
 from trtconform.case import Case
 from trtconform.errors import InputError, SetupError
@@ -85,7 +86,7 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
     if backend == DEVICE:
         spec = _for_a_device(spec)
     elif spec.engine:
-        spec, shown, notes = _fit_to_engine(spec, backend)
+        spec, shown, notes = _fit_to_engine(spec, backend, precision_given)
     model = validate_model(spec)
     model.files = model.files.replace(notes=notes) if notes else model.files
     if spec.builder.calibration_cache and (spec.engine or spec.outputs):
@@ -128,7 +129,7 @@ def _for_a_device(spec: CaseSpec) -> CaseSpec:
     return spec
 
 
-def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | None, list[str]]:
+def _fit_to_engine(spec: CaseSpec, backend: str, precision_given: bool) -> tuple[CaseSpec, Precision | None, list[str]]:
     """Take the profiles from the plan. Returns also the precision that it shows, and notes."""
     assert spec.engine is not None
     if problem := open_error(spec.path(spec.engine)):
@@ -147,4 +148,8 @@ def _fit_to_engine(spec: CaseSpec, backend: str) -> tuple[CaseSpec, Precision | 
     )
     if not spec.profiles:
         spec = dataclasses.replace(spec, profiles=profiles)
-    return spec, given.precision, renaming_notes(spec.title, given.names)
+    precision = given.precision
+    if not given.is_inspected and not precision_given:
+        plugins = PortablePlugins(named=tuple((source, spec.folder) for source in spec.plugins))
+        precision = probe(spec.path(spec.engine), plugins).precision or precision
+    return spec, precision, renaming_notes(spec.title, given.names)

@@ -10,6 +10,8 @@ from ..errors import BuildError, InputError, NeedsGpu
 from ..status import Status
 from . import compat, cuda, plugins, timing_cache, weak_typing
 from .compat import NAME, RELEASE, trt
+from .formats import Format
+from .inspector import Port
 from .log import LOG, OUT_OF_MEMORY
 from .recipe import Recipe
 from .tensors import Tensor
@@ -17,6 +19,8 @@ from .tensors import Tensor
 _INTERNAL = re.compile(r"Internal Error|Myelin|Cuda Runtime|Could not find any implementation", re.IGNORECASE)
 _REFUSAL = re.compile(r"not supported|unsupported|does not support", re.IGNORECASE)
 _SKIPPED_TACTIC = re.compile(r"Skipping tactic|UNSUPPORTED_STATE")
+_FORMATS_OF_OUTPUTS = {"FLOAT": ("CHW32", "HWC"), "HALF": ("CHW2", "CHW4", "HWC8", "HWC16", "DHWC8", "CDHW32")}
+"""By type, those besides LINEAR."""
 _OPERATOR = re.compile(r"While parsing node number \d+ \[(\w+)")
 
 
@@ -176,8 +180,17 @@ def _show_inner_tensors(network: Any, recipe: Recipe) -> None:
         if not network.mark_unfused_tensors_as_debug_tensors():
             raise BuildError(LOG.explain(f"{NAME} would not mark the tensors between its kernels."))
         return
-    wanted = set(recipe.debug_outputs)
     for layer in map(network.get_layer, range(network.num_layers)):
         for tensor in map(layer.get_output, range(layer.num_outputs)):
-            if tensor.name in wanted and not tensor.is_network_output:
+            if tensor.name in recipe.debug_outputs and not tensor.is_network_output:
                 network.mark_output(tensor)
+                _as_in_the_engine(tensor, Port(tensor.name, recipe.debug_outputs[tensor.name]), recipe)
+
+
+def _as_in_the_engine(output: Any, port: Port, recipe: Recipe) -> None:
+    """An output in fp32 and LINEAR would cost a copy, and the builder would choose other tactics to save that."""
+    if recipe.weakly_typed and port.precision in ("fp16", "bf16") and port.precision.upper() in recipe.flags:
+        output.dtype = trt.float16 if port.precision == "fp16" else trt.bfloat16
+    layout = Format.described_as(port.description)
+    if layout and layout.name in _FORMATS_OF_OUTPUTS.get(output.dtype.name, ()):
+        output.allowed_formats = 1 << int(trt.TensorFormat.__members__[layout.name])

@@ -47,6 +47,8 @@ class Context:
         require(self.native, "could not create an execution context.")
         self._copies: list[Buffer] = []
         self._in_place: list[InPlace] = []
+        self._late: set[str] = set()
+        """The outputs whose shapes depend on the data. After a run, TensorRT gives the shapes of that run for them."""
         self.listener: Any = None
         """A debug listener, which has to live as long as the context has it."""
         self.profiler: Any = None
@@ -106,7 +108,9 @@ class Context:
             self._in_place.append(InPlace(inputs[source]))
             return self._point(name, self._point(source, self._in_place[-1]))
         shape = tuple(self.native.get_tensor_shape(name))
-        if not depends_on_data(shape):
+        if depends_on_data(shape):
+            self._late.add(name)
+        if name not in self._late:
             layout = plans.format_of(self.engine, name, profile)
             return self._point(name, Buffer(self._kind(name), shape, self._place(name), layout))
         late = OutputAllocator(self._kind(name), self._stream.gpu)

@@ -13,7 +13,8 @@ from .tensors import Tensor, bits_of
 _WIDTHS = {"two": 2, "four": 4, "eight": 8, "sixteen": 16, "thirty-two": 32}
 _LINEAR = re.compile(r"row major linear|row major \w+ format$|^\w*$", re.IGNORECASE)
 _VECTORIZED = re.compile(r"([a-z-]+) wide channel vectorized row major", re.IGNORECASE)
-_MULTIPLE = re.compile(r"(?:channel|c) % (\d+) == 0", re.IGNORECASE)
+_CHANNELS_LAST = re.compile(r"channel major|channel-last|\(kD?HWC", re.IGNORECASE)
+_MULTIPLE = re.compile(r"(?:(?:channel|c) %|multiple of) (\d+)", re.IGNORECASE)
 
 
 class Format(NamedTuple):
@@ -36,7 +37,7 @@ class Format(NamedTuple):
         vectorized = _VECTORIZED.match(text)
         if vectorized and vectorized[1].lower() in _WIDTHS:
             return cls(_WIDTHS[vectorized[1].lower()], False, axes)
-        if not text.lower().startswith("channel major"):
+        if not _CHANNELS_LAST.search(text):
             return None
         multiple = _MULTIPLE.search(text)
         return cls(int(multiple[1]) if multiple else 1, True, axes)
@@ -44,6 +45,15 @@ class Format(NamedTuple):
     @property
     def is_linear(self) -> bool:
         return self.width == 1 and not self.channels_last
+
+    @property
+    def name(self) -> str:
+        """Its name in ``trt.TensorFormat``, if it has one: some formats exist only inside engines."""
+        if self.is_linear:
+            return "LINEAR"
+        depth = "D" if self.spatial_axes == 3 else ""
+        width = str(self.width) if self.width > 1 else ""
+        return f"{depth}HWC{width}" if self.channels_last else f"C{depth}HW{width}"
 
     def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the memory of such a tensor, with its padding."""

@@ -91,10 +91,10 @@ def lowest_precision(layers: Sequence[Layer]) -> str | None:
     return next((name for name in _PRECISIONS if name in found), None)
 
 
-def tensors_between(layers: Sequence[Layer], among: Collection[str]) -> list[str]:
-    """Of these tensors of the graph, those that the engine has between its layers."""
-    written = (port.name for layer in layers if layer.kind != "Constant" for port in layer.outputs)
-    return [name for name in dict.fromkeys(written) if name in among]
+def tensors_between(layers: Sequence[Layer], among: Collection[str]) -> dict[str, str]:
+    """Of these tensors of the graph, those that the engine has between its layers, each with its type and format."""
+    written = (port for layer in layers if layer.kind != "Constant" for port in layer.outputs)
+    return {port.name: port.description for port in written if port.name in among}
 
 
 def writers(layers: Sequence[Layer]) -> dict[str, str]:

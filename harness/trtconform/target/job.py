@@ -175,7 +175,7 @@ class _Recorder:
         """The engine that shows its inner tensors, or why there is none."""
         if self._given is not None or not self._variant["kernels"]:
             return engine, ""
-        outputs = []
+        outputs = {}
         if not self._release.shows_unfused_tensors:
             outputs = inspector.tensors_between(inspector.read_layers(layers), self._variant["tensors"])
             if not outputs:

@@ -33,7 +33,9 @@ def layers_of(engine: Any, context: Any = None) -> str:
     inspector = engine.create_engine_inspector()
     if context is not None:
         inspector.execution_context = context
-    return inspector.get_engine_information(trt.LayerInformationFormat.JSON) or "{}"
+    errors = len(LOG.errors)
+    text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+    return text if text and len(LOG.errors) == errors else "{}"
 
 
 def describe(plan: bytes | memoryview, title: str) -> dict[str, Any]:

@@ -34,5 +34,5 @@ class Recipe:
     has_plugins: bool = False
     debug: bool = False
     """Whether the engine hands over the tensors between its kernels."""
-    debug_outputs: Sequence[str] = ()
-    """Where TensorRT cannot do that by itself: the tensors to make outputs of."""
+    debug_outputs: Mapping[str, str] = field(default_factory=dict)
+    """Where TensorRT cannot do that by itself: the tensors to make outputs of, each with the inspector's format."""

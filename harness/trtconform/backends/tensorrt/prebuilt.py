@@ -22,6 +22,8 @@ class GivenPlan:
     """The types and profiles that it was built for."""
     precision: Precision | None
     """The lowest that its inspector, or else its inputs and outputs, show. None for fp32."""
+    is_inspected: bool
+    """False if the inspector has failed, as it may under another setting of TF32 than the build's."""
     names: dict[str, str]
     """By the model's name of each input and output, the plan's."""
 
@@ -48,6 +50,7 @@ def open_plan(path: Path, model: Signature | None = None) -> GivenPlan:
         Plan(data, GIVEN_PLAN, may_be_stripped=described["may_be_stripped"]),
         Signature(sides["inputs"], sides["outputs"], profiles),
         precision_shown(described["layers"], kinds),
+        described["layers"] != "{}",
         names,
     )
 

@@ -36,7 +36,7 @@ def recipe_for(model: ir.Model, options: BuildOptions) -> Recipe:
         collectives=[collective.operation for collective in collectives(model) if collective.ranks > 1],
         has_plugins=bool(catalog.candidates(model)),
         debug=options.debug,
-        debug_outputs=list(options.debug_outputs),
+        debug_outputs=dict(options.debug_outputs),
     )
 
 

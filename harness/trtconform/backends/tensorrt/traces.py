@@ -15,9 +15,10 @@ def trace_of(seen: Mapping[str, Any]) -> Trace:
     """`seen` is what `target.engine.Launch.trace` returns."""
     outputs = all_from_target(seen["outputs"])
     tensors = all_from_target(seen["tensors"])
-    if not seen["by_name"]:
+    layers = inspector.read_layers(seen["layers"])
+    if not tensors or (not seen["by_name"] and any(layer.nodes for layer in layers)):
         return Trace(outputs, read_kernels(seen["layers"], tensors), layers=seen["layers"])
-    writers = inspector.writers(inspector.read_layers(seen["layers"]))
+    writers = inspector.writers(layers)
     named = tensors | outputs
     kernels = [KernelTrace(writers[name], (), {name: array}) for name, array in named.items() if name in writers]
     return Trace(outputs, kernels, named, seen["layers"])

@@ -65,8 +65,8 @@ def _gated(call: Call) -> Any:
 
 
 def _approximate_sigmoid(node: ir.Node, dtype: ir.DataType) -> Approximation:
-    """ONNX Runtime's is that far off, however small its value is."""
-    return Approximation(Precision.FP32.roundoff)
+    """ONNX Runtime's is that far off, however small its value is. TensorRT 8 computes it from the GPU's tanh."""
+    return Approximation(Precision.FP32.roundoff, tanh=0.5 if dtype == ir.DataType.FLOAT else 0.0)
 
 
 def _approximate_tanh(node: ir.Node, dtype: ir.DataType) -> Approximation | None:
