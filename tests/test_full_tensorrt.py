@@ -17,11 +17,13 @@ import onnx
 import pytest
 import zoo
 
-from trtconform import GraphBuilder, Plugin, seeded
+from trtconform import BuilderSettings, Case, GraphBuilder, Plugin, Precision, Sample, seeded
 from trtconform.backends import sessions
 from trtconform.cli.main import main
 from trtconform.plugins.standard import EFFICIENT_NMS
+from trtconform.runner.run import Runner
 from trtconform.target import plan_files
+from trtconform.tools.triage import bug_report
 
 pytestmark = pytest.mark.weak_typing
 
@@ -184,3 +186,15 @@ def test_a_compiled_v2_plugin_runs_inside_the_engine(command, define, expected):
     code, said = command("check job --plugin reference.py")
     assert code == expected, said
     assert expected == 0 or "RepeatV2" in first_test()["layers"]["steps"][1]["operators"], said
+
+
+def test_a_bug_report_builds_weakly_typed_in_their_python(tmp_path):
+    samples = [Sample("x", {"x": seeded.normal("x", (2, 3, 12, 12))})]
+    case = Case("pointwise", pointwise(), samples, builder=BuilderSettings(weakly_typed=True))
+    failing = Case("failing", pointwise(), samples, against=pointwise(1.05), builder=case.builder)
+    with Runner.for_search("tensorrt") as runner:
+        result = runner.run(failing, Precision.FP16)
+    control = bug_report.Control(case, Precision.FP16, "held to itself")
+    bug_report.write(tmp_path / "report", failing, Precision.FP16, result, "tensorrt", control)
+    runs = [their_python(tmp_path / folder / "reproduce.py") for folder in ("report", "report/control")]
+    assert [run.stdout.split()[-1:] for run in runs] == [["FAILED"], ["passed"]], runs

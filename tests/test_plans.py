@@ -17,7 +17,6 @@ from trtconform.cli.main import main
 from trtconform.errors import InputError
 from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import retyped
-from trtconform.model.precision import Precision
 from trtconform.runner.worker import run_here
 
 WEIGHTS = seeded.normal("w", (256, 32), 1 / 16)

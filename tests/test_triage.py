@@ -13,11 +13,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.patterns.findings import FINDINGS
-from trtconform import Case, CaseResult, Cause, GraphBuilder, Plugin, Precision, Sample, ShapeRange, Step, seeded
+from trtconform import (
+    Case,
+    CaseResult,
+    Cause,
+    GraphBuilder,
+    Plugin,
+    Precision,
+    Sample,
+    ShapeRange,
+    Status,
+    Step,
+    seeded,
+)
 from trtconform._util.shrinking import shrink
 from trtconform.backends import choice
 from trtconform.model.result import Evidence
+from trtconform.parallel.collectives import Collective
 from trtconform.prepare.sharding import steps_on
+from trtconform.processes.launcher import find_launcher
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.status import Status
 from trtconform.tools.triage import bug_report
@@ -141,3 +155,16 @@ def test_a_subgraph_keeps_the_steps_the_profiles_and_the_equal_rows():
     part = Subgraphs(case, steps).case([2])
     assert [(step.sample.name, *step[1:]) for step in part.steps] == [(step.sample.name, *step[1:]) for step in steps]
     assert [list(profile.values()) for profile in part.profiles] == [[profile["x"]] for profile in profiles]
+
+
+@pytest.mark.gpu
+def test_a_bug_report_with_a_collective_runs_on_two_ranks(tmp_path):
+    op = GraphBuilder("summed")
+    op.nodes.append(Collective("all_reduce", 2, "sum").node(op.input("x", [8]), "y"))
+    case = Case("summed", op.model({"y": [8]}), [Sample("x", {"x": np.arange(8, dtype=np.float32)})])
+    result = CaseResult.ended(Status.RUN_ERROR, "it was made up")
+    control = bug_report.Control(case, Precision.FP32, "the same")
+    bug_report.write(tmp_path / "report", case, Precision.FP32, result, "tensorrt", control)
+    command = [*find_launcher().starting(2), sys.executable, "reproduce.py"]
+    done = subprocess.run(command, cwd=tmp_path / "report" / "control", capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout.count("y@rank1: 0 of 8")) == (0, 2), done.stdout + done.stderr

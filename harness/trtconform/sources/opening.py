@@ -131,15 +131,15 @@ def _for_a_device(spec: CaseSpec) -> CaseSpec:
 
 def _fit_to_engine(spec: CaseSpec, backend: str, precision_given: bool) -> tuple[CaseSpec, Precision | None, list[str]]:
     """Take the profiles from the plan. Returns also the precision that it shows, and notes."""
-    assert spec.engine is not None
-    if problem := open_error(spec.path(spec.engine)):
+    path = spec.path(spec.engine or "")
+    if problem := open_error(path):
         raise InputError(problem)
     if backend != "tensorrt" or max(spec.ranks, default=1) > 1:
         raise SetupError(
             "a plan runs only on the tensorrt backend, with a GPU, on one rank. Without one, have its device run it "
             "by `trtconform pack`, or drop --engine."
         )
-    given = open_plan(spec.path(spec.engine), LoadedModel(spec).signature)  # the model loads the plugins
+    given = open_plan(path, LoadedModel(spec).signature)  # the model loads the plugins
     signature = given.signature
     fixed = {name: [list(tensor.shape or ())] for name, tensor in signature.inputs.items() if not tensor.dynamic}
     profiles = tuple(
@@ -151,5 +151,5 @@ def _fit_to_engine(spec: CaseSpec, backend: str, precision_given: bool) -> tuple
     precision = given.precision
     if not given.is_inspected and not precision_given:
         plugins = PortablePlugins(named=tuple((source, spec.folder) for source in spec.plugins))
-        precision = probe(spec.path(spec.engine), plugins).precision or precision
+        precision = probe(path, plugins).precision or precision
     return spec, precision, renaming_notes(spec.title, given.names)
