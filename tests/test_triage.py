@@ -33,7 +33,6 @@ from trtconform.parallel.collectives import Collective
 from trtconform.prepare.sharding import steps_on
 from trtconform.processes.launcher import find_launcher
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.status import Status
 from trtconform.tools.triage import bug_report
 from trtconform.tools.triage.subgraphs import Subgraphs
 from trtconform.tools.triage.triage import Triage
