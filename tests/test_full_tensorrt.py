@@ -17,7 +17,8 @@ import onnx
 import pytest
 import zoo
 
-from trtconform import BuilderSettings, Case, GraphBuilder, Plugin, Precision, Sample, seeded
+from fixtures.patterns.findings import FINDINGS
+from trtconform import GraphBuilder, Plugin, Precision, seeded
 from trtconform.backends import sessions
 from trtconform.cli.main import main
 from trtconform.plugins.standard import EFFICIENT_NMS
@@ -189,12 +190,12 @@ def test_a_compiled_v2_plugin_runs_inside_the_engine(command, define, expected):
 
 
 def test_a_bug_report_builds_weakly_typed_in_their_python(tmp_path):
-    samples = [Sample("x", {"x": seeded.normal("x", (2, 3, 12, 12))})]
-    case = Case("pointwise", pointwise(), samples, builder=BuilderSettings(weakly_typed=True))
-    failing = Case("failing", pointwise(), samples, against=pointwise(1.05), builder=case.builder)
+    if sessions.release().number > (8, 5):
+        pytest.skip("it needs a fault of TensorRT 8.5")
+    finding = next(finding for finding in FINDINGS if finding.name == "reduction_with_axes_as_input")
     with Runner.for_search("tensorrt") as runner:
-        result = runner.run(failing, Precision.FP16)
-    control = bug_report.Control(case, Precision.FP16, "held to itself")
-    bug_report.write(tmp_path / "report", failing, Precision.FP16, result, "tensorrt", control)
+        result = runner.run(faulty := finding.case(faulty=True), Precision.FP16)
+    control = bug_report.Control(finding.case(faulty=False), Precision.FP16, "a sum")
+    bug_report.write(tmp_path / "report", faulty, Precision.FP16, result, "tensorrt", control)
     runs = [their_python(tmp_path / folder / "reproduce.py") for folder in ("report", "report/control")]
     assert [run.stdout.split()[-1:] for run in runs] == [["FAILED"], ["passed"]], runs

@@ -110,18 +110,34 @@ def saved(model, folder, name="model", **options):
     return folder / f"{name}.onnx"
 
 
-def cnn(gain=1.0, batch=2, width=16, side=12, pool=2):
+def cnn(gain=1.0):
     """Two convolutions with a residual, and a pool. `gain` multiplies the second one's weights."""
     op = GraphBuilder("cnn", opset=13)
 
     def convolution(x, name, channels, times=1.0):
-        filters = times * seeded.normal(name, (width, channels, 3, 3), (2 / 9 / channels) ** 0.5)
-        return op("Conv", x, filters, seeded.normal(f"{name}/bias", (width,), 0.1), pads=[1] * 4, name=name)
+        filters = times * seeded.normal(name, (16, channels, 3, 3), (2 / 9 / channels) ** 0.5)
+        return op("Conv", x, filters, seeded.normal(f"{name}/bias", (16,), 0.1), pads=[1] * 4, name=name)
 
-    first = op("Relu", convolution(op.input("x", [batch, 3, side, side]), "conv1", 3), name="relu1")
-    second = op("Relu", op("Add", convolution(first, "conv2", width, gain), first, name="sum"), name="relu2")
-    op("MaxPool", second, kernel_shape=[pool] * 2, strides=[pool] * 2, name="y")
-    return op.model({"y": [batch, width, side // pool, side // pool]})
+    first = op("Relu", convolution(op.input("x", [2, 3, 12, 12]), "conv1", 3), name="relu1")
+    second = op("Relu", op("Add", convolution(first, "conv2", 16, gain), first, name="sum"), name="relu2")
+    op("MaxPool", second, kernel_shape=[2, 2], strides=[2, 2], name="y")
+    return op.model({"y": [2, 16, 6, 6]})
+
+
+def residual_block():
+    """Large enough for TensorRT to choose int8. Its two convolutions share their weights."""
+    op = GraphBuilder("block", opset=13)
+    filters = op.constant(np.round(seeded.normal("filters", (64, 64, 3, 3)) * 8) / 128, "filters")
+
+    def convolution(x, name):
+        return op("Conv", x, filters, seeded.normal(f"{name}/bias", (64,), 0.1), pads=[1] * 4, name=name)
+
+    x = op.input("x", [4, 64, 16, 16])
+    for at in "12":
+        inner = op("Relu", convolution(x, f"conv{at}a"), name=f"relu{at}a")
+        x = op("Relu", op("Add", convolution(inner, f"conv{at}b"), x, name=f"sum{at}"), name=f"relu{at}b")
+    op("Slice", x, [0], [16], [1], name="y")
+    return op.model({"y": [4, 16, 16, 16]})
 
 
 def normalized():

@@ -28,9 +28,9 @@ def give_alias(name: str, alias: str) -> None:
     with contextlib.suppress(OSError):
         ctypes.CDLL(alias)
         return
-    file = os.memfd_create(alias)  # it stays open, so that the next one has another path
+    file = ctypes.CDLL(None).memfd_create(alias.encode(), 0)  # not every Python was built with os.memfd_create
     os.write(file, _empty_library(name, alias))
-    ctypes.CDLL(f"/proc/self/fd/{file}")
+    ctypes.CDLL(f"/proc/self/fd/{file}")  # the file stays open, so that the next one has another path
 
 
 def _empty_library(needs: str, name: str) -> bytes:

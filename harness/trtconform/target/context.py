@@ -11,7 +11,7 @@ from ..errors import RunError
 from ..status import Status
 from . import compat, cuda, plans
 from .buffers import Buffer, allocate
-from .compat import NAME, trt
+from .compat import NAME, RELEASE, trt
 from .log import LOG, require
 from .tensors import KINDS, Tensor
 
@@ -37,6 +37,8 @@ class Context:
         self.inputs = plans.names(self.engine, "INPUT")
         self.outputs = plans.names(self.engine, "OUTPUT")
         self.profiles = plans.profiles_of(self.engine)
+        self.shares_profiles = RELEASE.types_strongly or not self.profiles
+        """Before TensorRT 10, an optimization profile belongs to one context."""
         self.create_native(kernels)
         self.device_bytes = len(plan) + compat.scratch_bytes(self.engine)
         """Its weights, which are most of the plan, and its scratch memory."""
@@ -59,7 +61,9 @@ class Context:
         self._settings = None
 
     def sibling(self, stream: cuda.Stream) -> Context:
-        """Another context of the same deserialized engine."""
+        """Another context of the same deserialized engine or, where it could not share a profile, of a copy."""
+        if not self.shares_profiles:
+            return Context(memoryview(self.engine.serialize()).cast("B"), stream)
         other = copy.copy(self)
         other._stream = stream
         other.create_native()
@@ -113,7 +117,8 @@ class Context:
         if name not in self._late:
             layout = plans.format_of(self.engine, name, profile)
             return self._point(name, Buffer(self._kind(name), shape, self._place(name), layout))
-        late = OutputAllocator(self._kind(name), self._stream.gpu)
+        least = 0 if RELEASE.types_strongly else self.native.get_max_output_size(name)
+        late = OutputAllocator(self._kind(name), self._stream.gpu, least)
         require(self.native.set_output_allocator(name, late), f"refused an allocator for {name!r}.")
         return late
 
@@ -164,8 +169,9 @@ class InPlace(Buffer):
 class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
     """An output whose shape depends on the data, and is known only once the engine runs."""
 
-    def __init__(self, kind: str, gpu: cuda.Gpu) -> None:
+    def __init__(self, kind: str, gpu: cuda.Gpu, least_bytes: int) -> None:
         trt.IOutputAllocator.__init__(self)
+        self._least_bytes = least_bytes
         self._kind = kind
         self._gpu = gpu
         self._memory: cuda.Memory | None = None
@@ -178,8 +184,8 @@ class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
 
     def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
         if self._memory is None or size > self._size:
-            self._memory = allocate(size, self._kind, self._gpu)
-            self._size = size
+            self._size = max(size, self._least_bytes)
+            self._memory = allocate(self._size, self._kind, self._gpu)
             self._gpu.finish_copies()
         return self._memory.address
 
@@ -193,4 +199,6 @@ class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
         """What the last run has written."""
         if self._shape is None:
             raise RunError(LOG.explain(f"{NAME} never gave the shape of a data-dependent output."))
-        return Buffer(self._kind, self._shape, self._gpu, memory=self._memory)
+        buffer = Buffer(self._kind, self._shape, self._gpu, memory=self._memory)
+        require(buffer.size <= self._size, f"asked for {self._size:,} bytes, for an output of the shape {self._shape}.")
+        return buffer

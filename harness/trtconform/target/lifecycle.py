@@ -37,7 +37,7 @@ class Lifecycle:
         return stack.enter_context(contextlib.closing(self._engine.sibling()))
 
     def _require_shared_profiles(self) -> None:
-        if not RELEASE.types_strongly and any(context.profiles for context in self._engine.contexts):
+        if not all(context.shares_profiles for context in self._engine.contexts):
             raise Unavailable(f"in {RELEASE}, two contexts cannot use the same optimization profile")
 
     def in_turns(self, runs: Runs) -> Outputs:
@@ -82,7 +82,7 @@ class Lifecycle:
     def replayed(self, runs: Runs) -> Outputs:
         """Replay CUDA graphs that were captured while the buffers held other data."""
         with contextlib.ExitStack() as stack:
-            context = self._sibling(stack) if RELEASE.types_strongly else self._engine  # it may need that profile
+            context = self._sibling(stack)
             for index, (inputs, profile) in enumerate(runs):
                 launch = self._bind(context, inputs, profile)
                 write_other_data(launch, inputs)

@@ -37,6 +37,12 @@ def creators() -> dict[tuple[str, str, str], Any]:
     return {(each.name, each.plugin_version, each.plugin_namespace): each for each in found}
 
 
+def find(name: str, version: str, namespace: str) -> Any:
+    """The creator that TensorRT's parser would take, or None."""
+    registry = trt.get_plugin_registry()
+    return (getattr(registry, "get_creator", None) or registry.get_plugin_creator)(name, version, namespace)
+
+
 def describe(name: str, version: str, namespace: str) -> str:
     """A plugin, in a message."""
     return f"{namespace}::{name} version {version}" if namespace else f"{name} version {version}"
@@ -60,7 +66,7 @@ def register(creator: Any) -> None:
         identity = ("", "", "")
     if None in identity or not identity[0]:
         raise InputError(f"{type(creator).__name__} lacks name, plugin_version or plugin_namespace. Set all three.")
-    earlier = creators().get(identity)
+    earlier = find(*identity)
     if earlier is not None and type(earlier) is not type(creator):
         raise InputError(
             f"{type(creator).__name__} cannot be registered as {describe(*identity)}: {type(earlier).__name__} "

@@ -74,7 +74,7 @@ class _Server:
 
 def serve() -> None:
     """Answer calls on the standard input, until that is closed."""
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     try:
         _Server().serve()
     except BaseException:

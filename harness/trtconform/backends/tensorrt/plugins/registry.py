@@ -47,7 +47,7 @@ def load(source: Any) -> None:
 
 def find(identity: Identity) -> Any:
     """The creator, or None."""
-    return plugins.creators().get(identity)
+    return plugins.find(*identity)
 
 
 def require(identity: Identity) -> Any:
