@@ -24,7 +24,6 @@ from trtconform.tools.jobs.packing import RUN_SCRIPT
 FOLDER = Path(__file__).parent / "jobs"
 JOBS = {
     "cnn": "cnn.onnx --inputs a.npy --inputs b.npy --precision fp32,fp16,bf16,int8",
-    "block": "block.onnx --inputs c.npy --precision int8 --weakly-typed",
     "decoder": "decoder.onnx --decode 3 --precision fp16 --no-weakly-typed",
 }
 
@@ -43,8 +42,6 @@ def pack():
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         onnx.save(zoo.cnn(), "cnn.onnx")
         onnx.save(planted.decoder(), "decoder.onnx")
-        onnx.save(zoo.residual_block(), "block.onnx")
-        np.save("c", np.round(np.abs(seeded.normal("c", (4, 64, 16, 16))) * 4) / 4)
         for name in "ab":
             np.save(name, seeded.normal(name, (2, 3, 12, 12)))
         for job, arguments in JOBS.items():

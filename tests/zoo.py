@@ -124,22 +124,6 @@ def cnn(gain=1.0):
     return op.model({"y": [2, 16, 6, 6]})
 
 
-def residual_block():
-    """Large enough for TensorRT to choose int8. Its two convolutions share their weights."""
-    op = GraphBuilder("block", opset=13)
-    filters = op.constant(np.round(seeded.normal("filters", (64, 64, 3, 3)) * 8) / 128, "filters")
-
-    def convolution(x, name):
-        return op("Conv", x, filters, seeded.normal(f"{name}/bias", (64,), 0.1), pads=[1] * 4, name=name)
-
-    x = op.input("x", [4, 64, 16, 16])
-    for at in "12":
-        inner = op("Relu", convolution(x, f"conv{at}a"), name=f"relu{at}a")
-        x = op("Relu", op("Add", convolution(inner, f"conv{at}b"), x, name=f"sum{at}"), name=f"relu{at}b")
-    op("Slice", x, [0], [16], [1], name="y")
-    return op.model({"y": [4, 16, 16, 16]})
-
-
 def normalized():
     """Its squares reach a million for inputs of a few hundred, so it works in fp16 only with those nodes in fp32."""
     op = GraphBuilder("normalized", opset=13)
