@@ -36,6 +36,8 @@ TOKENS = "every token"
 """The item of `Subject.DECODING` that is no output."""
 OF_THE_ENGINE = "of the engine"
 """The item of `Subject.LOSS` for calibrated int8, where no graph has the loss."""
+OF_THE_SCALES = "the error budget of the calibration's scales"
+"""The item of `Subject.KERNELS` for calibrated int8."""
 AS_ONE_KERNEL = "the graph as one kernel"
 """The item of `Subject.KERNELS` for a shallow quantized graph whose engine cannot be looked into."""
 
@@ -179,7 +181,9 @@ def describe(subject: str, name: str, against: str) -> str:
     what = f"{subject} {name!r}" if name else str(subject)
     if subject == Subject.FLOAT_MODEL:
         what = f"the float model's {name}"
-    elif (subject, name) in ((Subject.SOURCE, TENSORS), (Subject.DECODING, TOKENS), (Subject.KERNELS, AS_ONE_KERNEL)):
+    elif (subject, name) in ((Subject.SOURCE, TENSORS), (Subject.DECODING, TOKENS)) or (
+        subject == Subject.KERNELS and name
+    ):
         what = name
     elif subject == Subject.LOSS and name:
         what = f"{subject} {name}"

@@ -117,11 +117,12 @@ def _output_items(prepared: PreparedCase) -> Iterator[Item]:
 
 def _calibrated_items(prepared: PreparedCase) -> Iterator[Item]:
     case = prepared.case
-    has_scales = prepared.build is not None or prepared.calibration_cache
+    runs = _whole_runs(prepared)
     for name in Signature.of(case.graph).outputs:
-        limit = f"{ERROR_BUDGET} of its scales" if has_scales else "its shape, and no NaN"
-        limit = limit_of(case, name) if name in case.tolerances else limit
-        yield Item(Subject.OUTPUT, name, checklist.FLOAT_MODEL, samples=_whole_runs(prepared), limit=limit)
+        limit = limit_of(case, name) if name in case.tolerances else "its shape, and no NaN"
+        yield Item(Subject.OUTPUT, name, checklist.FLOAT_MODEL, samples=runs, limit=limit)
+    if prepared.build or prepared.calibration_cache:
+        yield Item(Subject.KERNELS, checklist.OF_THE_SCALES, samples=runs, optional=not prepared.calibration_cache)
     max_loss = DEFAULT_MAX_LOSS if case.max_loss is None else case.max_loss
     yield Item(Subject.LOSS, checklist.OF_THE_ENGINE, checklist.FLOAT_MODEL, limit=f"{max_loss:g}")
 

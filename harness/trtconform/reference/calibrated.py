@@ -13,7 +13,6 @@ import onnx_ir as ir
 
 from trtconform import ops, seeded
 from trtconform._util import tensors
-from trtconform.case import Case
 from trtconform.compare.budget import measure_budget
 from trtconform.compare.expected import ExpectedOutput
 from trtconform.compare.limits import QUANTIZED_CEILING
@@ -33,21 +32,25 @@ _NOISE_OF_LEVELS = 1e-2
 """From this relative error on, the levels make the noise, and running sums in fp16 add nothing to speak of."""
 
 
-def int8_tensors(case: Case, scales: Mapping[str, float], layers: str) -> set[str]:
-    """The tensors that may be in int8: those that the inspector's JSON shows so or, if it does not tell, all."""
-    graph = case.graph.graph
+def int8_tensors(model: ir.Model, scales: Mapping[str, float], layers: Sequence[inspector.Layer]) -> set[str]:
+    """The tensors that may be in int8: those of the int8 `layers` or, if the inspector does not tell, all."""
+    graph = model.graph
     known = scales.keys() & walk.defined(graph).keys()
-    described = inspector.read_layers(layers)
-    if not described:
+    if not layers:
         return known - {walk.name_of(node.inputs[0]) for node in graph if node.op_type == "BatchNormalization"}
     found = set()
-    for layer in described:
+    for layer in layers:
         ports = (*layer.inputs, *layer.outputs)
         if any(port.precision == "int8" for port in ports):
             found |= {port.name for port in ports}
             if layer.computes and any(port.name not in known for port in ports):
                 found |= _around(graph, layer)
     return found & known
+
+
+def operands_of_products(model: ir.Model) -> set[str]:
+    """The fewest tensors that are in int8 if all linear layers are."""
+    return {walk.name_of(walk.reads(node)[0]) for node in model.graph if ops.of(node).linear_layer}
 
 
 def _around(graph: ir.Graph, layer: inspector.Layer) -> set[str]:
@@ -58,16 +61,16 @@ def _around(graph: ir.Graph, layer: inspector.Layer) -> set[str]:
 
 
 def expect_calibrated(
-    case: Case, inputs: tensors.Tensors, exact: Evaluation, scales: Mapping[str, float]
+    model: ir.Model, inputs: tensors.Tensors, exact: Evaluation, scales: Mapping[str, float]
 ) -> dict[str, ExpectedOutput]:
     """The float outputs with their budgets. `scales` are those of the int8 tensors.
 
     An output is left out if the levels change its shape, or swamp it.
     """
-    oracle = Oracle(case.graph)
+    oracle = Oracle(model)
     runs = [oracle.evaluate(inputs, hook=_Rounding(scales, run)).values for run in range(_RUNS)]
     outputs = {}
-    for value in case.graph.graph.outputs:
+    for value in model.graph.outputs:
         name = walk.name_of(value)
         values = tensors.to_host(exact.values[name])
         if not (tensors.is_float(values.dtype) and values.size) or any(run[name].shape != values.shape for run in runs):
