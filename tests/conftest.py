@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from projects import Project
 
 from trtconform.backends import choice, machine, sessions
+from trtconform.cli.main import main
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -119,6 +121,17 @@ def fresh_interpreters(request):
         if request.node.get_closest_marker("fresh"):
             patch.setenv(FORK_SERVER, "")
         yield
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a line of trtconform's in an empty folder. It gives the exit code, and all that was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        return main(shlex.split(line)), "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

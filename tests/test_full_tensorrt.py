@@ -7,7 +7,6 @@ The test of a compiled plugin needs that TensorRT's headers and its libnvinfer, 
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +19,6 @@ import zoo
 from fixtures.patterns.findings import FINDINGS
 from trtconform import GraphBuilder, Plugin, Precision, seeded
 from trtconform.backends import sessions
-from trtconform.cli.main import main
 from trtconform.plugins.standard import EFFICIENT_NMS
 from trtconform.runner.run import Runner
 from trtconform.target import plan_files
@@ -44,16 +42,10 @@ open("model.plan", "wb").write(builder.build_serialized_network(network, config)
 """
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(autouse=True)
+def model(command, tmp_path):
     zoo.saved(zoo.cnn(), tmp_path)
     np.save("x.npy", seeded.normal("x", (2, 3, 12, 12)))
-
-    def run(line):
-        return main(shlex.split(line)), "".join(capsys.readouterr())
-
-    return run
 
 
 def their_python(*arguments):

@@ -19,12 +19,12 @@ def pack(options: argparse.Namespace) -> int:
     if not options.out or (folder.exists() and not _is_empty(folder)):
         if not (folder / MANIFEST).is_file():
             raise InputError(f"--out {options.out!r} is neither a new folder nor a job. Name a new one.")
+        if others := packing.foreign_files(folder):
+            raise InputError(f"{others[0]} is no part of the job, and would be lost. Move it, or name a new folder.")
         if not options.force:
             raise InputError(f"{folder} is a job already. Pass --force to replace it and its recordings.")
     with progress.shown():
         spec = spec_from(options)
-        if any(folder.resolve() in spec.path(path).resolve().parents for path in (spec.model, options.model)):
-            raise InputError(f"{options.model} lies in {folder}, which would be replaced. Name another folder.")
         is_named = names_precision(options)
         model = open_model(spec, DEVICE, precision_given=is_named)
         case = model.case(max(model.ranks))

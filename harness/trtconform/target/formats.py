@@ -11,7 +11,7 @@ import numpy as np
 from .tensors import Tensor, bits_of
 
 _WIDTHS = {"two": 2, "four": 4, "eight": 8, "sixteen": 16, "thirty-two": 32}
-_LINEAR = re.compile(r"row major linear|row major \w+ format$|^\w*$", re.IGNORECASE)
+_LINEAR = re.compile(r"row major linear|^row major \w+ format$|^\w*$", re.IGNORECASE)
 _VECTORIZED = re.compile(r"([a-z-]+) wide channel vectorized row major", re.IGNORECASE)
 _CHANNELS_LAST = re.compile(r"channel major|channel-last|\(kD?HWC", re.IGNORECASE)
 _MULTIPLE = re.compile(r"(?:(?:channel|c) %|multiple of) (\d+)", re.IGNORECASE)

@@ -1,5 +1,6 @@
 """Writing a job: a folder with all that a device needs to build and run a case, and a judge to judge it."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -75,6 +76,14 @@ def pack(order: Order, folder: Path) -> None:
             draft.rename(folder)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}. Choose a writable folder with space.") from None
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """What lies in a job's folder, and was put there neither by `pack` nor by its run.py."""
+    own = {job.MANIFEST, job.RECORDINGS, "run.py", shipping.PACKAGE}
+    with contextlib.suppress(*archive.DAMAGE):
+        own.update(json.loads((folder / job.MANIFEST).read_bytes())["files"])
+    return sorted(path for path in folder.iterdir() if path.name not in own)
 
 
 def _require_packable(case: Case) -> None:

@@ -11,6 +11,8 @@ from trtconform.backends.tensorrt.types import all_from_target
 from trtconform.case import Case
 from trtconform.errors import InputError, NotJudged
 from trtconform.execute.engines import typing_notes
+from trtconform.graph.fingerprint import fingerprint
+from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import own_precision
 from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.precision import Precision
@@ -70,8 +72,20 @@ class Replay:
         start = time.monotonic()
         case = thaw_variant(self._case, self._job, self._run, self._typing, self.precision)
         prepared = prepare(case, self.precision, World(), kernels_by_default=True)
+        self._require_the_packed_graph(prepared)
         result = pipeline.judge_recording(prepared, self._entries(prepared), "tensorrt", World())
         return result.replace(timing=self._timing, seconds=time.monotonic() - start)
+
+    def _require_the_packed_graph(self, prepared: PreparedCase) -> None:
+        """The budget is measured on this release's conversion, and would not be that of another's."""
+        if prepared.build is None or self._typing == "weak":
+            return
+        packed = load_graph(self._job.file(self._run["variants"][self._typing]["graph"]))
+        if fingerprint(packed) != fingerprint(prepared.build.typed.graph):
+            raise InputError(
+                f"the job was packed by trtconform {self._job.manifest['trtconform']}, which converts the model to "
+                f"{self.precision} otherwise than this one. Judge it with that release, or pack and run it again."
+            )
 
     def _entries(self, prepared: PreparedCase) -> Iterator[Entry]:
         layers = "{}"
