@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import time
@@ -28,17 +27,12 @@ CASE = "model = 'model.onnx'\nprecisions = ['fp32']\n"
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
+def command(command, tmp_path):
     """In a folder with model.onnx, and with x.npy and y.npy, which are its inputs and right outputs."""
-    monkeypatch.chdir(tmp_path)
     zoo.saved(zoo.mlp(), tmp_path)
     np.save("x.npy", X)
     np.save("y.npy", open_engine(zoo.mlp(), Precision.FP32).run({"x": X})["y"])
-
-    def run(line):
-        return main(shlex.split(line)), "".join(capsys.readouterr())
-
-    return run
+    return command
 
 
 def check(command, arguments):
