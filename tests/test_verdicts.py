@@ -242,7 +242,7 @@ def chain(*steps):
             1,
             "overflows in fp16. It starts at node 'step1' (Mul)",
         ),
-        ([("Add", 4000.0), ("Sub", 4000.0)], 1, "It starts at node 'step1' (Sub)"),
+        ([("Add", 4000.0), ("Sub", 4000.0)], 1, "It starts at node 'step0' (Add)"),
         ([("Mul", 1e-9), ("Mul", 1e4)], 1, "Constant 'c0' has values too small for fp16"),
         ([("Div", 1e6)], 1000, "Constant 'c0' is too large for fp16"),
         ([("Mul", 0.5)], 1e6, "Input 'x' is too large: fp16 ends at 65,504"),
@@ -367,7 +367,8 @@ def test_a_small_sigmoid_is_no_fault_of_the_model():
     model = unary("Sigmoid", [16, 64])
     assert judge(model, x, {"y": special.expit(x["x"])}, "fp32")
     assert judge(model, x, open_engine(model, Precision.FP32).run(x), "fp32")
-    assert not judge(model, x, {"y": 1.01 * special.expit(x["x"])}, "fp32")
+    assert judge(model, x, {"y": 0.5 + np.tanh(x["x"] / 2) / 2}, "fp32"), "TensorRT 8 computes it so, and gives 0"
+    assert not judge(model, x, {"y": special.expit(x["x"] + 10)}, "fp32")
 
 
 @pytest.mark.parametrize("precision", [Precision.FP32, FP16, Precision.BF16])

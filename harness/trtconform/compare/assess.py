@@ -12,7 +12,7 @@ from trtconform._util.percent import percent
 from trtconform._util.tensors import Tensor, Tensors
 from trtconform.compare import decisions, hints
 from trtconform.compare.comparison import Comparison, examine_sketch, examine_whole
-from trtconform.compare.expected import ADVICE, Expectation, ExpectedOutput
+from trtconform.compare.expected import ADVICE, OVERFLOWS, Expectation, ExpectedOutput
 from trtconform.compare.limits import Limits
 from trtconform.compare.magnitudes import select
 from trtconform.compare.scan import as_rows, pairs
@@ -26,6 +26,7 @@ from trtconform.model.precision import Precision
 
 Tolerances = Mapping[str, Tolerance]
 _TWO_RESULTS = 2.0  # each may use the whole budget, in opposite directions
+_GROSS = 2.0  # the errors of an unstable model scatter widely
 _SMALL = "values that are far smaller than their neighbours"
 _TOO_TIGHT = "the tolerance is tighter than this precision's rounding: use a wider precision, or reconsider it"
 _OF_THE_WHOLE = ("overall RMS", "projected RMS")
@@ -72,8 +73,7 @@ def assess(
             if verdict.wrong and expected.budget and not rule.by_budget(name, actual, expected).wrong:
                 verdict = dataclasses.replace(verdict, by_rounding=True, advice=_TOO_TIGHT)
         elif expectation.unstable:
-            problem, _, advice = expectation.unstable.partition(ADVICE)
-            verdict = OutputVerdict(name, (problem,), unstable=True, by_rounding=True, advice=advice)
+            verdict = rule.of_an_unstable_model(name, actual, expected, expectation.unstable)
         elif expected.budget is None:
             verdict = compare(name, tensors.to_host(actual), tensors.to_host(expected.values), Tolerance())
         else:
@@ -146,12 +146,14 @@ class _Rule:
     def by_budget(self, name: str, actual: Tensor, expected: ExpectedOutput) -> OutputVerdict:
         usage: dict[str, float] = {}
         error = None
+        assert expected.budget is not None
+        faintness = expected.budget.faintness or 1.0
         for which, rows, view in _views(as_rows(actual), expected):
             found = self._examine(rows, view)
             if which == _SMALL:  # the ceiling is a share of the whole output
                 found = dataclasses.replace(found, usage=found.usage | {"ceiling": 0.0})
             usage = {check: max(share, usage.get(check, 0.0)) for check, share in found.usage.items()}
-            error = found.relative_rms if error is None else error
+            error = found.relative_rms / faintness if error is None else error
             if not found.passed:
                 patterns = [f"pattern: {pattern}" for pattern in self._patterns(found, which, rows, view)]
                 problems = (*self._excess(found, which, view), *unwritten_line(actual), *patterns)
@@ -162,6 +164,24 @@ class _Rule:
                     return dataclasses.replace(verdict, by_rounding=True, advice=advice)
                 return verdict
         return OutputVerdict(name, usage=usage, error=error)
+
+    def of_an_unstable_model(self, name: str, actual: Tensor, expected: ExpectedOutput, why: str) -> OutputVerdict:
+        """No result passes. One that is worse still than the precision explains is a fault of its own."""
+        problem, _, advice = why.partition(ADVICE)
+        unstable = OutputVerdict(name, (problem,), unstable=True, by_rounding=True, advice=advice)
+        if expected.budget is None or expected.alternatives or expected.records:
+            return unstable
+        found = dataclasses.replace(self, slack=_GROSS * self.slack)._examine(as_rows(actual), expected)
+        if problem.startswith(OVERFLOWS):  # anything may come of that
+            shown = f"{problem} Output {name!r} {found.misplaced}." if found.misplaced else problem
+            return dataclasses.replace(unstable, problems=(shown,), error=found.relative_rms)
+        explained = _GROSS * expected.budget.relative_rms
+        is_gross = found.relative_rms > explained and any(found.usage.get(limit, 0) > 1 for limit in _OF_THE_WHOLE)
+        if not (found.misplaced or is_gross):
+            return dataclasses.replace(unstable, error=found.relative_rms)
+        off = f"is {percent(found.relative_rms)} off, where rounding gives {percent(expected.budget.relative_rms)}."
+        problems = (found.misplaced or off, *unwritten_line(actual), f"besides, {problem}")
+        return OutputVerdict(name, problems, error=found.relative_rms)
 
     def _examine(self, rows: Tensor, expected: ExpectedOutput) -> Comparison:
         assert expected.budget is not None

@@ -13,6 +13,10 @@ from trtconform.compare.scan import Noise, Scan, as_rows, pairs, scan
 from trtconform.compare.sketch import Sketch
 from trtconform.model.summation import Summation
 
+CONFIDENT = 0.5
+"""A probability."""
+_FAINT = 0.1
+"""A row of values from 0 to this, beside larger rows, is a mask's background or the scores of an absent class."""
 _SPARSE_BELOW = 16
 _MOST_LEVELS = 3
 """How many times the small values are split off from the rest."""
@@ -74,6 +78,18 @@ class Budget:
     """Where this was not measured, it is bounded from the lengths of the sums."""
     proportional_truncation: Truncation | None = None
     small: SmallValues | None = None
+    faintness: float | None = None
+    """For a sigmoid's or a softmax's results: how many times smaller they are, all together, than one confident value.
+
+    It is at least 1. The ceiling is a share of the larger of the two, or a blank mask could be right in no precision.
+    """
+
+    @property
+    def error_for_the_ceiling(self) -> float:
+        """The rounded run's relative error. It is that of a typical row if large rows hide that."""
+        if self.faintness:
+            return self.relative_rms / self.faintness
+        return max(self.relative_rms, self.noise.relative)
 
     @property
     def chaotic(self) -> bool:
@@ -159,6 +175,14 @@ def measure_budget(
     return budget
 
 
+def of_probabilities(budget: Budget, oracle: Tensor) -> Budget:
+    """The budget of an output that a sigmoid or a softmax makes. Rows that add up to 1 are never faint."""
+    if budget.proportional:
+        return budget
+    size = float((oracle * oracle).sum()) ** 0.5
+    return replace(budget, faintness=max(1.0, CONFIDENT / size) if size > 0 else 1.0)
+
+
 def _quantized_ceiling(budget: Budget, least: float) -> float:
     """Each value that goes to the next quantization level makes more of them do so in later layers.
 
@@ -219,6 +243,7 @@ def _row_noise(oracle: Tensor, runs: Sequence[Tensor], dtype: np.dtype) -> tuple
     """Each row's noise, and the typical ratio of a row's noise to its magnitude."""
     height, width = oracle.shape
     second, fourth, energy, nonzero = np.zeros((4, height))
+    faint = np.zeros(height, bool)
     for part, error, wanted, _ in pairs(runs[0], oracle):
         squares = error * error
         second[part] = tensors.to_host(squares.sum(1))
@@ -226,11 +251,14 @@ def _row_noise(oracle: Tensor, runs: Sequence[Tensor], dtype: np.dtype) -> tuple
             fourth[part] = tensors.to_host((squares * squares).sum(1))
         energy[part] = tensors.to_host((wanted * wanted).sum(1))
         nonzero[part] = tensors.to_host((wanted != 0).sum(1))
+        faint[part] = tensors.to_host(((wanted > 0) & (wanted < _FAINT)).all(1))
     error_rms = np.sqrt(second / width)
     magnitude = np.sqrt(energy / width)
 
     limits = ml_dtypes.finfo(dtype)
     live = magnitude > 0
+    if (live & ~faint).any():  # the relative error of such rows is the absolute error of their logits
+        live &= ~faint
     typical = float(np.median(error_rms[live] / magnitude[live])) if live.any() else 0.0
     relative = max(typical, float(limits.eps) / 4)  # about the RMS of one rounding: the floor for an exact run
     noise = np.maximum(error_rms, relative * magnitude)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from trtconform._util import tensors
@@ -16,6 +17,8 @@ from trtconform.model.precision import Precision
 
 ADVICE = "\nnext: "
 """In `Expectation.unstable`, what follows this is the advice."""
+OVERFLOWS = "the model overflows"
+"""It begins with this unless the model only loses too much accuracy."""
 
 WHOLE_UP_TO = 1 << 16
 """Floating-point outputs with more elements are stored as a sketch."""
@@ -120,7 +123,9 @@ class ExpectedOutput:
 
     @property
     def all_zero(self) -> bool:
-        return math.prod(self.shape) > 0 and self._everywhere(lambda values: values == 0)
+        """In its own type, as a blank mask is in fp16."""
+        least = float(ml_dtypes.finfo(self.dtype).smallest_subnormal) / 2 if self.budget else 0
+        return math.prod(self.shape) > 0 and self._everywhere(lambda values: abs(tensors.wide(values)) <= least)
 
     def _everywhere(self, holds: Callable[[tensors.Tensor], tensors.Tensor]) -> bool:
         flat = (self.sketch.projections if self.sketch else self.values).reshape(-1)

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from trtconform._util import tensors
+from trtconform.compare.budget import CONFIDENT
 
 _UNTOUCHED = 1e-3
 """A value that changes by less than this share is a fill, or is ruled by one."""
@@ -17,8 +18,6 @@ _LEAST_SHARE = 0.1
 """Of the slices along an axis. Fewer small ones are dead channels or padding, and not what the output is for."""
 _LEAST_VALUES = 8
 _LEAST_CLASSES = 16
-_CONFIDENT = 0.5
-"""The error of probabilities is a share of at least one that is this large. All others may be next to zero."""
 
 
 class HiddenError:
@@ -53,7 +52,7 @@ class HiddenError:
             return
         size = float(np.square(expected).sum())
         if _are_probabilities(expected):
-            size = max(size, _CONFIDENT**2)
+            size = max(size, CONFIDENT**2)  # all others may be next to zero
         sums = self._sums.setdefault(view, np.zeros(2))
         sums += np.square(actual - expected).sum(), size
 

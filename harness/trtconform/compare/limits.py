@@ -36,7 +36,7 @@ class Limits:
     ) -> "Limits":
         """The limits for an engine with this arithmetic, each times `slack`."""
         precision = precision.compute
-        ceiling = budget.ceiling or precision.ceiling
+        ceiling = (budget.ceiling or precision.ceiling) * (budget.faintness or 1.0)
         if precision == Precision.TF32 and not budget.summation.product_chain:
             precision = Precision.FP32
         # A rounding error above 4 roundoffs means that the graph amplifies errors, and so systematic ones too.

@@ -12,8 +12,7 @@ from trtconform.model.checklist import Check, Subject
 from trtconform.model.precision import Precision
 from trtconform.model.result import Evidence
 from trtconform.model.samples import Precomputed, Sample
-from trtconform.reference.expectation import expect
-from trtconform.reference.mixed import with_mixed
+from trtconform.reference.mixed import expect_mixed
 
 _FROM_HIGH_TO_LOW = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16)
 _STRIPPED = (
@@ -53,7 +52,7 @@ def advice_for_elsewhere(context: Context, failures: Sequence[Check]) -> str:
 
 def _fits(case: Case, precision: Precision, sample: Sample, received: Precomputed) -> bool:
     try:
-        expectation = with_mixed(expect(case, sample.inputs, precision, explain=False), case, sample.inputs)
+        expectation = expect_mixed(case, sample.inputs, precision, explain=False)
     except TrtconformError:  # the model cannot be computed in that precision
         return False
     return assess(

@@ -85,6 +85,7 @@ def _compile(builder: Builder, prepared: PreparedBuild, world: World) -> Built:
         plugins=dict(plan.plugins),
         clamped=clamped,
         flushed=flushed,
+        kept_fp32=typed.kept,
         copy=prepared.is_copy,
     )
     return Built(plan, signature, record, prepared)

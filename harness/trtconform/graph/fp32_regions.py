@@ -4,6 +4,7 @@ import fnmatch
 import glob
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -13,8 +14,13 @@ from trtconform.errors import InputError
 from trtconform.graph import walk
 from trtconform.graph.editing import Names, NewNodes
 
+Named = TypeVar("Named")
+
 AUTO = "auto"
 """In ``keep_fp32``: the nodes that the runner finds. By itself it marks none."""
+INPUT = "input:"
+OUTPUT = "output:"
+"""In ``keep_fp32``, what follows these names the graph's inputs or outputs."""
 
 
 def marked_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[str]:
@@ -32,12 +38,12 @@ def marked_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[str]:
     marked: set[ir.Node] = set()
     for pattern in patterns:
         found = _matching(by_name, pattern) or _matching(by_kind, pattern)
-        if not found and pattern != AUTO:
+        if not found and pattern != AUTO and not marked_ports(graph, [pattern]):
             examples = [walk.label(node) for node in nodes[:3]]
             examples += [path for node in nodes[-1:] for path, _ in modules(node)[-1:]]
             raise InputError(
-                f"keep_fp32: no node is named {pattern!r}. Give {AUTO}, or node names, operator types or module paths, "
-                f"with or without wildcards, such as {', '.join(map(repr, examples))}."
+                f"keep_fp32: no node is named {pattern!r}. Give {AUTO}, {INPUT}NAME, {OUTPUT}NAME, or node names, "
+                f"operator types or module paths, with or without wildcards, such as {', '.join(map(repr, examples))}."
             )
         marked.update(found)
     for operator in ("DequantizeLinear", "QuantizeLinear"):  # a cast in between would keep TensorRT from fusing them
@@ -45,9 +51,23 @@ def marked_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[str]:
     return set(map(walk.label, marked))
 
 
-def _matching(nodes: Mapping[str, list[ir.Node]], pattern: str) -> list[ir.Node]:
-    names = fnmatch.filter(nodes, pattern) if glob.has_magic(pattern) else []
-    return [node for name in (pattern, *names) for node in nodes.get(name, ())]
+def float_ports(graph: ir.Graph) -> dict[str, list[ir.Value]]:
+    """The floating-point inputs and outputs, by their names in ``keep_fp32``."""
+    sides = {INPUT: walk.real_inputs(graph), OUTPUT: graph.outputs}
+    ports = ((side, value) for side, values in sides.items() for value in values)
+    return {f"{side}{value.name}": [value] for side, value in ports if value.dtype and value.dtype.is_floating_point()}
+
+
+def marked_ports(graph: ir.Graph, patterns: Iterable[str]) -> set[str]:
+    """The names of the inputs and outputs that `patterns` name."""
+    ports = float_ports(graph)
+    own = (pattern for pattern in patterns if pattern.startswith((INPUT, OUTPUT)))
+    return {walk.name_of(value) for pattern in own for value in _matching(ports, pattern)}
+
+
+def _matching(known: Mapping[str, list[Named]], pattern: str) -> list[Named]:
+    names = fnmatch.filter(known, pattern) if glob.has_magic(pattern) else []
+    return [found for name in (pattern, *names) for found in known.get(name, ())]
 
 
 def modules(node: ir.Node) -> list[tuple[str, str]]:
@@ -65,18 +85,6 @@ def separate_from_cast(node: ir.Node, names: Names) -> None:
         op = NewNodes(lambda: names.fresh(f"{sequence.name}/copy"))
         node.replace_input_with(0, op("Add", sequence, op.constant(0.0)))
         node.prepend(op)
-
-
-def shape_arithmetic(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes that compute from shapes and constants alone. In bf16 a length of 257 would become 256."""
-    derived: set[ir.Node] = set()
-    for node in walk.all_nodes(graph):
-        sources = [value.producer() for value in walk.reads(node) if not value.is_initializer()]
-        variable = [source for source in sources if source is None or source.op_type != "Constant"]
-        from_shapes = bool(variable) and derived.issuperset(variable)
-        if ops.of(node).measures or (from_shapes and not ops.of(node).makes_data):
-            derived.add(node)
-    return derived
 
 
 def fp32_only(node: ir.Node, opset: int) -> tuple[list[bool], list[bool]]:

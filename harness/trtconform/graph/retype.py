@@ -13,6 +13,7 @@ from trtconform._util.plurals import plural
 from trtconform.graph import editing, fp32_regions, walk, weights
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.saving import to_proto
+from trtconform.graph.sensitive import Reason, sensitive_nodes, shape_arithmetic
 from trtconform.graph.types import FLOAT, TYPE_ATTRIBUTES, element_types, is_standard, onnx_type
 from trtconform.graph.weights import clamp as clamp
 from trtconform.graph.widen import spell_out_float_value, upcast
@@ -30,6 +31,8 @@ class Retyped:
     target: ir.DataType = FLOAT
     narrowed: dict[str, ir.TensorProtocol] = field(default_factory=dict, repr=False)
     """By name, the fp32 constants that got the `target` type. They are read only when something asks for them."""
+    kept: dict[str, list[str]] = field(default_factory=dict)
+    """By reason, the labels of the nodes that stay in fp32 unasked."""
 
     @functools.cached_property
     def _losses(self) -> dict[str, weights.Loss]:
@@ -72,7 +75,7 @@ def own_precision(model: ir.Model) -> Precision:
 
 
 def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterable[str] = ()) -> Retyped:
-    """Give every fp32 weight, input, output and node the type of a precision.
+    """Give every fp32 weight, input, output and node the type of a precision, but for those that it would ruin.
 
     Args:
         model: An ONNX model or its path. It is left as it is. One that is in `precision` already keeps its fp32 parts.
@@ -80,7 +83,8 @@ def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterabl
         keep_fp32: Names of nodes, or shell wildcards. These compute in fp32, from unrounded constants.
 
     Returns:
-        The retyped ``.model``, with the constants that were ``.clamped`` or ``.flushed`` to zero.
+        The retyped ``.model``, with the constants that were ``.clamped`` or ``.flushed`` to zero, and the nodes that
+        were ``.kept`` in fp32 unasked.
 
     Example:
         >>> half = retype("model.onnx", "bf16", keep_fp32=["*norm*"])
@@ -89,12 +93,14 @@ def retype(model: ModelSource, precision: Precision | str, *, keep_fp32: Iterabl
     return retyped(load_graph(model), Precision.parse(precision), keep_fp32)
 
 
-def retyped(graph: ir.Model, precision: Precision, keep_fp32: Iterable[str], *, fp32_ports: bool = False) -> Retyped:
-    """As `retype`. With `fp32_ports` the graph's inputs and outputs stay fp32, as a weakly typed engine's do."""
+def retyped(graph: ir.Model, precision: Precision, keep_fp32: Iterable[str], *, careful: bool = True) -> Retyped:
+    """As `retype`. Unless `careful`, only arithmetic on shapes stays in fp32 unasked, as may be in another's engine."""
     target = onnx_type(precision.dtype)
-    marked = fp32_regions.marked_nodes(graph.graph, [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
+    patterns = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    marked = fp32_regions.marked_nodes(graph.graph, patterns)
+    ports = fp32_regions.marked_ports(graph.graph, patterns)
     already = own_precision(graph) == precision
-    if target == FLOAT or (already and not marked):
+    if target == FLOAT or (already and not marked and not ports):
         return Retyped(graph)
     if already:
         types = element_types(graph)
@@ -102,7 +108,7 @@ def retyped(graph: ir.Model, precision: Precision, keep_fp32: Iterable[str], *, 
         graph = upcast(graph)
     result = Retyped(graph.clone(), target)
     result.graph.ir_version = max(result.graph.ir_version, 4)  # from which on weights need not be inputs
-    _Pass(result, target, marked).rewrite(result.graph.graph, target, FLOAT if fp32_ports else target)
+    _Pass(result, marked, ports, careful=careful and not already).rewrite(result.graph.graph, target)
     return result
 
 
@@ -118,29 +124,42 @@ class _Tensor:
 
 
 class _Pass:
-    def __init__(self, result: Retyped, target: ir.DataType, marked: set[str]) -> None:
+    def __init__(self, result: Retyped, marked: set[str], ports: set[str], *, careful: bool) -> None:
         model = result.graph
+        types = element_types(model)
         self._result = result
-        self._target = target
-        self._floats = {value for value, dtype in element_types(model).items() if dtype == FLOAT}
-        self._kept = fp32_regions.shape_arithmetic(model.graph)
-        self._kept |= {node for node in walk.all_nodes(model.graph) if walk.label(node) in marked}
+        self._target = result.target
+        self._floats = {value for value, dtype in types.items() if dtype == FLOAT}
+        reasons = sensitive_nodes(model, types, result.target) if careful else {}
+        self._kept = set(reasons) if careful else shape_arithmetic(model.graph)
+        for node in walk.all_nodes(model.graph):
+            if walk.label(node) in marked:
+                self._kept.add(node)
+            elif node in reasons and node.op_type != "Constant" and not self._floats.isdisjoint(node.outputs):
+                result.kept.setdefault(reasons[node].value, []).append(walk.label(node))
+        self._fp32_ports = {value for value in (*model.graph.inputs, *model.graph.outputs) if value.name in ports}
+        for value in model.graph.inputs:
+            if any(reasons.get(reader) == Reason.ANGLES for reader in value.consumers()):
+                self._fp32_ports.add(value)
         self._names = editing.Names(model.graph)
         self._tensors: dict[ir.Value, _Tensor] = {}
         self._cursor: dict[ir.Graph, ir.Node | None] = {}
         """For each graph, the node before which a cast goes."""
 
-    def rewrite(self, graph: ir.Graph, default: ir.DataType, ports: ir.DataType) -> None:
+    def rewrite(self, graph: ir.Graph, default: ir.DataType) -> None:
+        def as_port(value: ir.Value) -> ir.DataType:
+            return FLOAT if value in self._fp32_ports else default
+
         def track(value: ir.Value, constant: ir.TensorProtocol | None = None) -> _Tensor:
-            returned_as = ports if value.is_graph_output() else None
+            returned_as = as_port(value) if value.is_graph_output() else None
             return self._tensors.setdefault(value, _Tensor(walk.name_of(value), graph, returned_as, constant))
 
         editing.drop_weight_inputs(graph)
         for value in self._floats.intersection(graph.initializers.values()):
             track(value, graph.initializers.pop(walk.name_of(value)).const_value)
         for value in self._floats.intersection(graph.inputs):
-            track(value).versions[ports] = value
-            editing.declare(value, ports)
+            track(value).versions[as_port(value)] = value
+            editing.declare(value, as_port(value))
         declared = [value.shape for value in graph.outputs]
         for node in list(graph):
             spell_out_float_value(node)
@@ -155,10 +174,10 @@ class _Pass:
         self._cursor[graph] = None
         for index, value in enumerate(graph.outputs):
             if value in self._floats:
-                graph.outputs[index] = version = self._version(value, ports)
+                graph.outputs[index] = version = self._version(value, as_port(value))
                 version.type = value.type
                 version.shape = declared[index]
-                editing.declare(version, ports)
+                editing.declare(version, as_port(value))
         for value in self._floats.intersection(value for node in graph for value in node.outputs):
             if value not in graph.outputs:
                 self._forget_declaration(value)
@@ -175,7 +194,7 @@ class _Pass:
     def _rewrite_node(self, node: ir.Node, wanted: ir.DataType) -> None:
         fixed_inputs, fixed_outputs = fp32_regions.fp32_only(node, walk.opset(self._result.graph))
         for inner in walk.subgraphs(node):
-            self.rewrite(inner, wanted, wanted)
+            self.rewrite(inner, wanted)
         node.meta["from_float"] = not self._floats.isdisjoint(node.inputs[:1])
         if not is_standard(node) and wanted != FLOAT and walk.attributes(node).get("type_id") == 0:
             node.attributes["type_id"] = ir.AttrInt64("type_id", TYPE_IDS[wanted])

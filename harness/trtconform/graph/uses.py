@@ -69,3 +69,15 @@ def _operator(node: ir.Node, index: int) -> str:
     if node.op_type in ("Div", "Mod") and index == 1:
         return "Reciprocal"
     return "Not" if node.op_type == "Cast" and _target(node) == "BOOL" else node.op_type
+
+
+def are_probabilities(value: ir.Value) -> bool:
+    """Whether all of a tensor comes from sigmoids or softmaxes, and has at most been moved or resized since."""
+    node = value.producer()
+    if node is None:
+        return False
+    info = ops.of(node)
+    if info.casts or info.interpolates or info.moves:
+        moved = [source for index, source in enumerate(node.inputs) if source and (not index or index in info.moves)]
+        return all(map(are_probabilities, moved))
+    return info.probabilities

@@ -73,6 +73,7 @@ def emulate(model: ir.Model, *, tf32: bool = False, visit: Visitor | None = None
         info = ops.of(node)
         if not (info.rearranges or info.control_flow or info.containers or node.op_type == "Constant"):
             _round_results(node, types, names)
+        _narrow_positions(node, types, names)
         if visit:
             visit(emulation, node, types, names)
         if tf32 and info.product:
@@ -108,6 +109,16 @@ def _spell_out_sigmoid(node: ir.Node, types: Types, names: Names) -> None:
     node.resize_inputs(2)
     node.replace_input_with(0, numerator)
     node.replace_input_with(1, denominator)
+
+
+def _narrow_positions(node: ir.Node, types: Types, names: Names) -> None:
+    """torch exports some sampling grids in float64. TensorRT reads them as fp32, and ONNX Runtime refuses them."""
+    for index, value in enumerate(node.inputs):
+        is_wider = value and types.get(value) == ir.DataType.DOUBLE != types.get(walk.reads(node)[0])
+        if value and is_wider and index in ops.of(node).positions:
+            op = NewNodes(lambda: names.fresh("positions"))
+            node.replace_input_with(index, op("Cast", value, to=int(FLOAT)))
+            node.prepend(op)
 
 
 def _round_results(node: ir.Node, types: Types, names: Names) -> None:

@@ -11,7 +11,7 @@ from trtconform._util import tensors
 from trtconform._util.tensors import Tensors
 from trtconform.case import Case
 from trtconform.compare.assess import Tolerances, assess
-from trtconform.compare.expected import Expectation, ExpectedOutput
+from trtconform.compare.expected import OVERFLOWS, Expectation, ExpectedOutput
 from trtconform.compare.heat import heat_map
 from trtconform.compare.rows import equal_axes
 from trtconform.compare.verdict import OutputVerdict, Verdict
@@ -65,7 +65,7 @@ def judge_outputs(
         return found, expectation
 
     mixed = held_to(expectation.mixed) if expectation.mixed else None
-    if mixed and not any(map(_is_ruined, mixed[0].outputs)):
+    if mixed and not any(_is_ruined(output, expectation) for output in mixed[0].outputs):
         verdict, expectation = mixed
     elif context.references.searching and expectation.unstable and not tolerances:
         raise NotJudged(expectation.unstable)
@@ -76,11 +76,16 @@ def judge_outputs(
     return Judged(verdict, outputs, expectation.outputs, against)
 
 
-def _is_ruined(output: OutputVerdict) -> bool:
+def _is_ruined(output: OutputVerdict, in_half: Expectation) -> bool:
     """Whether it is as the half type alone would leave it. The engine has then not kept the layers that need fp32."""
     if not output.wrong or output.misshapen or output.tolerance:
         return False
-    return output.error is None or output.error > _RUINED or not math.isfinite(output.headroom)
+    if output.error is None or not math.isfinite(output.headroom):
+        return True
+    budget = in_half.outputs[output.name].budget
+    if budget is None or (in_half.unstable or "").startswith(OVERFLOWS):
+        return output.error > _RUINED
+    return output.error > min(_RUINED, max(in_half.precision.ceiling, budget.relative_rms / 2))
 
 
 def checks_of(context: Context, judged: Judged, subject: Subject, sample: str, position: int = 0) -> Iterator[Check]:

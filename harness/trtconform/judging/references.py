@@ -17,7 +17,7 @@ from trtconform.processes.world import World
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
-from trtconform.reference.mixed import with_mixed
+from trtconform.reference.mixed import expect_mixed, serves_a_mix
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class References:
                 changes.append(f"{golden.path}: {change}")
             if isinstance(found, str):
                 notes.append(f"{self.case.name} has {found}; its oracle was run on the spot")
-            elif not (found.unstable and self.case.is_mixed):  # a golden does not say what a mix gives
+            elif not self.case.is_mixed or serves_a_mix(found, self.case):
                 self._known[sample] = found
         return notes, changes
 
@@ -84,7 +84,7 @@ class References:
             with contextlib.suppress(Exception):  # the same error comes again in its turn, and is reported then
                 for sample in samples:
                     if not stop.is_set() and sample not in self._known:
-                        self._ready[sample] = expect(self.case, sample.inputs, self.precision)
+                        self._ready[sample] = self._expect(sample)
 
         thread = threading.Thread(target=work, name="oracle", daemon=True)
         thread.start()
@@ -94,13 +94,15 @@ class References:
             stop.set()
             thread.join()
 
+    def _expect(self, sample: Sample) -> Expectation:
+        work_out = expect_mixed if self.case.is_mixed else expect
+        return work_out(self.case, sample.inputs, self.precision, explain=not self.searching)
+
     def _compute(self, sample: Sample, whole: bool) -> Expectation:
         case = self.case
         progress.report(f"{case.name} in {self.precision}: judging the sample {sample.name}")
         try:
-            found = self._ready.pop(sample, None)
-            found = found or expect(case, sample.inputs, self.precision, explain=not self.searching)
-            found = with_mixed(found, case, sample.inputs) if case.is_mixed else found
+            found = self._ready.pop(sample, None) or self._expect(sample)
         except (BuildError, RunError, InputError, PluginError) as error:
             raise NotJudged(str(error)) from None
         may_be_large = case.reference or self.world.size > 1

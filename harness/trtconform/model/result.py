@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -72,6 +72,8 @@ class Build:
     """By constant, how many values lay beyond the precision's range."""
     flushed: dict[str, int]
     """By constant, how many values became zero."""
+    kept_fp32: dict[str, list[str]] = field(default_factory=dict)
+    """By reason, the nodes that stay in fp32 unasked."""
     copy: bool = False
     """Whether it is one of several ranks that each have the whole graph, because the case has no sharding."""
     load_seconds: float | None = None

@@ -71,6 +71,14 @@ class OpInfo:
     """It can give a whole row the error of one number."""
     interpolates: bool = False
     """It works out positions or angles in fp32."""
+    positions: Container[int] = ()
+    """The inputs that say where to sample the first."""
+    periodic: bool = False
+    """The error of its result is that of its input, however large that input is."""
+    folded: bool = False
+    """Builders fold its constants into the weights of the product before it."""
+    probabilities: bool = False
+    """Its results lie between 0 and 1, and those near 0 count for little."""
     product: bool = False
     """It sums products of its first two inputs."""
     linear_layer: bool = False

@@ -6,9 +6,11 @@ import math
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import onnx_ir as ir
 
 from trtconform._util import tensors
 from trtconform.case import Case
+from trtconform.compare.budget import of_probabilities
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import QUANTIZED_CEILING
 from trtconform.errors import InputError
@@ -18,6 +20,7 @@ from trtconform.graph.extract import mark_outputs
 from trtconform.graph.quantized import after_quantizers
 from trtconform.graph.retype import retyped
 from trtconform.graph.signature import Signature
+from trtconform.graph.uses import are_probabilities
 from trtconform.model.precision import Precision
 from trtconform.model.summation import Summation
 from trtconform.reference import instability
@@ -51,11 +54,12 @@ class _Graphs:
     The rounded run takes the oracle's decisions, so that its errors are those of rounding alone.
     """
 
-    def __init__(self, case: Case, precision: Precision, fp32_ports: bool) -> None:
+    def __init__(self, case: Case, precision: Precision, careful: bool) -> None:
         self.case = case
         self.precision = precision
+        self.careful = careful
         self.decisions = None if case.reference else Decisions.of(case.graph)
-        self.typed = retyped(case.graph, precision, case.keep_fp32, fp32_ports=fp32_ports).graph
+        self.typed = retyped(case.graph, precision, case.keep_fp32, careful=careful).graph
         self.ports = Signature.of(self.typed).outputs
         self.noisy = after_quantizers(case.graph)
         self.ceiling = QUANTIZED_CEILING if self.noisy else None
@@ -99,15 +103,18 @@ _graphs = functools.lru_cache(maxsize=2)(_Graphs)
 
 
 def expect(
-    case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True, fp32_ports: bool = False
+    case: Case, inputs: tensors.Tensors, precision: Precision, *, explain: bool = True, careful: bool = True
 ) -> Expectation:
-    """Without `explain`, a graph that is unstable in the precision is not searched for the cause."""
+    """Without `explain`, a graph that is unstable in the precision is not searched for the cause.
+
+    Unless `careful`, the half type is also that of the nodes which our own conversion keeps in fp32.
+    """
     case.register_plugins()
-    own = _expect(_graphs(case, precision, fp32_ports), inputs, explain=explain)
+    own = _expect(_graphs(case, precision, careful), inputs, explain=explain)
     original = original_of(case)
     if original is None:
         return own
-    return held_to(_expect(_graphs(original, precision, fp32_ports), inputs, explain=False), own)
+    return held_to(_expect(_graphs(original, precision, careful), inputs, explain=False), own)
 
 
 def _expect(graphs: _Graphs, inputs: tensors.Tensors, *, explain: bool) -> Expectation:
@@ -118,7 +125,7 @@ def _expect(graphs: _Graphs, inputs: tensors.Tensors, *, explain: bool) -> Expec
     symptoms = []
     for value in case.graph.graph.outputs:
         name = walk.name_of(value)
-        outputs[name] = _expected_output(graphs, results, name, walk.axis_names(value))
+        outputs[name] = _expected_output(graphs, results, value)
         shape = tuple(results.runs.rounded[name].shape)
         if shape != outputs[name].shape:
             symptoms.append(f"in {precision} the graph gives {name!r} the shape {shape}, not {outputs[name].shape}")
@@ -141,11 +148,13 @@ def _expect(graphs: _Graphs, inputs: tensors.Tensors, *, explain: bool) -> Expec
     text = f"{symptoms[0]}.{instability.advice(precision)}"
     if results.by_graph and explain:
         model = mark_outputs(case.graph, map(walk.name_of, deciding))
-        text = instability.explain(symptoms[0], model, tuple(case.keep_fp32), inputs, precision)
+        typed = retyped(model, precision.compute, case.keep_fp32, careful=graphs.careful)
+        text = instability.explain(symptoms[0], model, typed, inputs, precision)
     return Expectation(precision, outputs, results.source, text)
 
 
-def _expected_output(graphs: _Graphs, results: _Results, name: str, axes: tuple[str, ...]) -> ExpectedOutput:
+def _expected_output(graphs: _Graphs, results: _Results, value: ir.Value) -> ExpectedOutput:
+    name = walk.name_of(value)
     oracle = results.oracle
     rounded = results.runs.rounded
     if name not in oracle or name not in rounded or oracle[name].shape != results.exact[name].shape:
@@ -158,4 +167,6 @@ def _expected_output(graphs: _Graphs, results: _Results, name: str, axes: tuple[
     if tuple(rounded[name].shape) == shape and tensors.is_float(dtype) and math.prod(shape):
         ceiling = graphs.ceiling if name in graphs.noisy else None
         budget = results.runs.budget(name, results.exact[name], dtype, results.summation, ceiling)
-    return ExpectedOutput(shape=shape, dtype=dtype, axes=axes, values=oracle[name], budget=budget)
+        if are_probabilities(value):
+            budget = of_probabilities(budget, results.exact[name])
+    return ExpectedOutput(shape=shape, dtype=dtype, axes=walk.axis_names(value), values=oracle[name], budget=budget)

@@ -12,13 +12,15 @@ from trtconform import ops
 from trtconform._util import tensors
 from trtconform._util.percent import percent
 from trtconform.compare.budget import Budget
-from trtconform.compare.expected import ADVICE
+from trtconform.compare.expected import ADVICE, OVERFLOWS
 from trtconform.compare.limits import CEILINGS
 from trtconform.graph import walk
-from trtconform.graph.retype import retype
-from trtconform.graph.types import element_types, numpy_type
+from trtconform.graph.retype import Retyped
+from trtconform.graph.signature import Signature
+from trtconform.graph.types import HALF_TYPES, element_types, numpy_type
 from trtconform.model.precision import Precision
 from trtconform.reference.divergence import Comparison, compare_tensors
+from trtconform.reference.error_source import magnified_rounding
 
 _DRIFT = 0.3
 """A smaller error, as a share of the RMS, is taken for roundings that have added up."""
@@ -35,7 +37,7 @@ def symptom(budget: Budget, precision: Precision) -> str | None:
     precision = precision.compute
     if budget.overflows:
         return _overflow(precision)
-    error = max(budget.relative_rms, budget.noise.relative)
+    error = budget.error_for_the_ceiling
     if error > (ceiling := CEILINGS[precision]) and not budget.ceiling:  # levels change in any precision
         return (
             f"the model loses too much accuracy in {precision}: rounding alone puts it {percent(error)} off, and the "
@@ -60,21 +62,17 @@ def remedy(precision: Precision) -> str:
     return "add --keep-fp32 auto, or use a wider precision"
 
 
-def explain(
-    symptom: str, model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision
-) -> str:
+def explain(symptom: str, model: ir.Model, typed: Retyped, inputs: tensors.Tensors, precision: Precision) -> str:
     """A `symptom` with its `first_cause`. An overflow is named as one, also where later nodes make it finite again."""
-    cause, overflows = first_cause(model, keep_fp32, inputs, precision)
+    cause, overflows = first_cause(model, typed, inputs, precision)
     return f"{_overflow(precision) if overflows else symptom}.{cause}"
 
 
 def _overflow(precision: Precision) -> str:
-    return f"the model overflows in {precision.compute}"
+    return f"{OVERFLOWS} in {precision.compute}"
 
 
-def first_cause(
-    model: ir.Model, keep_fp32: tuple[str, ...], inputs: tensors.Tensors, precision: Precision
-) -> tuple[str, bool]:
+def first_cause(model: ir.Model, typed: Retyped, inputs: tensors.Tensors, precision: Precision) -> tuple[str, bool]:
     """The first input, constant or node at which the rounded run leaves the oracle, and what to do about it.
 
     Returns the text that follows a `symptom`, and whether it is of an overflow.
@@ -82,13 +80,9 @@ def first_cause(
     last_line = advice(precision)
     precision = precision.compute
     largest_value = f"{precision} ends at {_figure(float(ml_dtypes.finfo(precision.dtype).max))}"
-    for name, values in inputs.items():
-        if (
-            tensors.is_float(values.dtype)
-            and (np.isinf(tensors.convert(values, precision.dtype)) & np.isfinite(values)).any()
-        ):
-            return f" Input {name!r} is too large: {largest_value}.{ADVICE}scale it, or use a wider precision", True
-    typed = retype(model, precision, keep_fp32=keep_fp32)
+    for name, values in Signature.of(typed.graph).conform(inputs).items():
+        if tensors.is_float(values.dtype) and (np.isinf(values) & np.isfinite(inputs[name])).any():
+            return f" Input {name!r} is too large: {largest_value}.{last_line}", True
     present = walk.defined(typed.graph.graph)
     floats = {value for value, dtype in element_types(model).items() if tensors.is_float(numpy_type(dtype))}
     nodes = [node for node in model.graph if node.op_type != "Constant" and not ops.of(node).containers]
@@ -129,11 +123,33 @@ def first_cause(
         if name in typed.flushed and _is_lost(model, name, typed.flushed[name]):
             return f" Constant {name!r} has values too small for {precision}; it is used by {where}.{last_line}", False
     largest = max((largest_of.get(name, 0) for name in map(walk.name_of, walk.reads(first))), default=0)
-    text = f" It starts at {where}, whose result {wrong[faulty(first)[0]].text}"
+    result = next(value for value in first.outputs if value.name in wrong)
+    how = wrong[walk.name_of(result)]
+    if first not in overflowing and (source := _source_of(model, typed, result, how, inputs, precision)):
+        return f" It starts at {source}. The result of {where} then {how.text}.{last_line}", False
+    text = f" It starts at {where}, whose result {how.text}"
     if first in overflowing:
         text += f" from values of up to {_figure(largest)}" if largest else ""
         text += f", and {largest_value}"
     return f"{text}.{last_line}", first in overflowing
+
+
+def _source_of(
+    model: ir.Model, typed: Retyped, result: ir.Value, how: _Divergence, inputs: tensors.Tensors, precision: Precision
+) -> str | None:
+    """In words, the rounding that puts `result` so far off."""
+    rounded = {value.name or "" for value, dtype in element_types(typed.graph).items() if dtype in HALF_TYPES}
+    found = magnified_rounding(model, result, how.error, inputs, precision, rounded) if rounded else None
+    if found is None:
+        return None
+    value, largest = found
+    node = value.producer()
+    if node is not None and node.op_type != "Constant":
+        subject = f"{walk.describe(node)}, whose result"
+    else:
+        subject = f"the {'input' if value.name in inputs else 'constant'} {value.name!r}, which"
+    step = 2 ** math.floor(math.log2(largest)) * 2 * precision.roundoff
+    return f"{subject} reaches {_figure(largest)}, where the values of {precision} are {_figure(step)} apart"
 
 
 def _figure(value: float) -> str:

@@ -172,22 +172,28 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
 
 
 def notes(tests: Sequence[Json]) -> list[str]:
-    """The tests' own notes, and one line for all constants that a precision cannot hold."""
+    """The tests' own notes, and one line for all that converting to a precision has changed or spared."""
     lines = list(dict.fromkeys(note for test in tests for note in test["notes"]))
     parts = []
     for precision in dict.fromkeys(test["precision"] for test in tests):
         builds = [build for test in tests if test["precision"] == precision for build in test["builds"]]
-        if changes := list(_constant_changes(builds)):
+        if changes := list(_conversion_changes(builds)):
             parts.append(f"in {precision}, {' and '.join(changes)}")
     if parts:
         lines.append(f"{'; '.join(parts)}; results.json names them")
     return lines
 
 
-def _constant_changes(builds: Sequence[Json]) -> Iterator[str]:
+def _conversion_changes(builds: Sequence[Json]) -> Iterator[str]:
     for key, change in (("clamped", "clamped to the type's range"), ("flushed", "flushed to zero")):
         if constants := {(build.get("case"), name) for build in builds for name in build.get(key, ())}:
             yield f"{plural(len(constants), 'constant')} had values {change}"
+    kept: dict[str, set[object]] = {}
+    for build in builds:
+        for reason, labels in build.get("kept_fp32", {}).items():
+            kept.setdefault(reason, set()).update((build.get("case"), label) for label in labels)
+    for reason, nodes in kept.items():
+        yield f"{plural(len(nodes), 'node')} stayed in fp32 for {reason}"
 
 
 def plugin_lines(tests: Sequence[Json]) -> list[str]:

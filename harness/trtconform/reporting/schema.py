@@ -73,6 +73,7 @@ class _Build(_Strict):
     plugins: dict[str, str] = {}
     clamped: dict[str, int] = {}
     flushed: dict[str, int] = {}
+    kept_fp32: dict[str, list[str]] = {}
 
 
 class _Step(_Strict):

@@ -11,7 +11,7 @@ from trtconform.compare.verdict import Verdict
 from trtconform.errors import InputError
 from trtconform.graph.loading import ModelSource, load_graph
 from trtconform.graph.quantized import is_quantized
-from trtconform.graph.retype import retype
+from trtconform.graph.retype import retyped
 from trtconform.judging.context import Context
 from trtconform.judging.kernels import as_one_kernel
 from trtconform.judging.outputs import judge_outputs
@@ -24,10 +24,9 @@ from trtconform.plugins.plugin import Plugin
 from trtconform.prepare.converted import ConvertedCase
 from trtconform.prepare.preparing import prepare
 from trtconform.processes.world import World
-from trtconform.reference.expectation import expect
 from trtconform.reference.kernels.graph import KernelGraph
 from trtconform.reference.kernels.judging import judge_named
-from trtconform.reference.mixed import with_mixed
+from trtconform.reference.mixed import expect_mixed
 from trtconform.runner.fp32_search import in_precision
 
 
@@ -72,7 +71,7 @@ class Expected:
             )
         case = in_precision(case, self._precision)
         self._case = ConvertedCase.made_from(case, precision=self._precision)
-        self._expectation = with_mixed(expect(case, sample.inputs, self._precision), case, sample.inputs)
+        self._expectation = expect_mixed(case, sample.inputs, self._precision)
 
     @property
     def values(self) -> dict[str, np.ndarray]:
@@ -94,7 +93,7 @@ class Expected:
         context = Context(prepared, References(case, self._precision, World()), arithmetic)
         kernels = None
         if layers is not None:
-            typed = retype(case.graph, self._precision, keep_fp32=case.keep_fp32).graph
+            typed = retyped(case.graph, self._precision, case.keep_fp32, careful=False).graph
             graph = KernelGraph(typed, self._precision, arithmetic)
             returned = {name: outputs[name] for name in graph.signature.outputs if name in outputs}
             kernels = judge_named(graph, sample.inputs, {**layers, **returned})

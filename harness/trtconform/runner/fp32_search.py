@@ -8,9 +8,12 @@ cpu backend.
 import functools
 import glob
 import json
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
 
 from trtconform import pipeline
 from trtconform._util import progress, tensors
@@ -20,8 +23,8 @@ from trtconform.backends import choice
 from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.backends.tensorrt.parsing import refused_operators
 from trtconform.case import Case
+from trtconform.compare.budget import measure_budget, of_probabilities
 from trtconform.compare.limits import CEILINGS
-from trtconform.compare.similarity import relative_error
 from trtconform.execute.executing import execute
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.fp32_regions import AUTO
@@ -29,9 +32,11 @@ from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.quantized import after_quantizers, is_quantized
 from trtconform.graph.retype import retype
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
+from trtconform.graph.uses import are_probabilities
 from trtconform.model.precision import Precision
 from trtconform.model.recording import Ended, Run
 from trtconform.model.settings import BuilderSettings
+from trtconform.model.summation import Summation
 from trtconform.plugins import catalog
 from trtconform.prepare.conversion import converted
 from trtconform.prepare.converted import ON_ONE_DEVICE, WITHOUT_SOURCE, trial_of
@@ -126,6 +131,7 @@ def _is_accurate(case: Case, precision: Precision, exact: Mapping[str, tensors.T
     if case.tolerances:
         return not pipeline.run(prepared, CpuBackend(), World(), pipeline.Options(searching=True)).failed
     noisy = after_quantizers(case.graph)
+    masks = {value.name for value in case.graph.graph.outputs if are_probabilities(value)}
     for entry in execute(prepared, CpuBackend(), World()):
         if isinstance(entry, Ended) and entry.error:
             return False
@@ -136,19 +142,28 @@ def _is_accurate(case: Case, precision: Precision, exact: Mapping[str, tensors.T
             if not tensors.is_float(tensors.dtype_of(expected)) or actual.shape != expected.shape:
                 continue  # a near tie may fall either way in any precision
             limit = _UNRELATED if name in noisy else _OF_THE_CEILING * CEILINGS[precision.compute]
-            if relative_error(actual, tensors.to_host(expected)) > limit:
+            if expected.size and _error(actual, tensors.to_host(expected), is_mask=name in masks) > limit:
                 return False
     return True
 
 
+def _error(actual: np.ndarray, expected: np.ndarray, *, is_mask: bool) -> float:
+    """By the measure with which a run finds that a model loses too much accuracy."""
+    with np.errstate(all="ignore"):
+        budget = measure_budget(expected, actual, actual.dtype, Summation(), levels=0)
+    if budget.overflows:
+        return math.inf
+    return (of_probabilities(budget, expected) if is_mask else budget).error_for_the_ceiling
+
+
 def _float_nodes(case: Case) -> dict[str, str]:
-    """By label, the operators of the nodes that retyping changes."""
+    """By label, the operators of the nodes that retyping changes. Its inputs and outputs come last, as two kinds."""
     floats = {value for value, dtype in element_types(case.graph).items() if dtype in (FLOAT, *HALF_TYPES)}
     return {
         walk.label(node): node.op_type
         for node in walk.all_nodes(case.graph.graph)
         if node.op_type != "Constant" and not floats.isdisjoint((*node.inputs, *node.outputs))
-    }
+    } | {port: port.partition(":")[0] for port in fp32_regions.float_ports(case.graph.graph)}
 
 
 def _refused(case: Case, precision: Precision) -> set[str]:
@@ -170,6 +185,7 @@ def _patterns(case: Case, labels: set[str]) -> list[str]:
     operators = _float_nodes(case)
     nodes = list(walk.all_nodes(case.graph.graph))
     partly = {node.op_type for node in nodes if walk.label(node) not in labels} | set(map(walk.label, nodes))
+    partly |= {"input", "output"}
     chosen = (label for label in operators if label in labels)
     return list(
         dict.fromkeys(glob.escape(label) if operators[label] in partly else operators[label] for label in chosen)
@@ -182,7 +198,8 @@ def _note(case: Case, patterns: Sequence[str], precision: Precision, reasons: Ma
         return f"{subject}: auto found no node that needs fp32"
     marked = fp32_regions.marked_nodes(case.graph.graph, patterns)
     counts = Counter(node.op_type for node in walk.all_nodes(case.graph.graph) if walk.label(node) in marked)
-    kinds = ", ".join(f"{count} {operator}" for operator, count in counts.most_common())
+    ports = sorted(fp32_regions.marked_ports(case.graph.graph, patterns))
+    kinds = ", ".join([*(f"{count} {operator}" for operator, count in counts.most_common()), *map(repr, ports)])
     why = " and ".join(reason for reason, labels in reasons.items() if labels)
     text = f"{subject}: auto keeps {counts.total()} of {len(case.graph.graph)} nodes in fp32, {why} ({kinds})"
     if precision.quantized:  # a product in such a list would not be quantized

@@ -86,7 +86,7 @@ pointwise("Exp", plain_arithmetic=True, noise=lambda call: _exponential(call, ca
 pointwise(
     "Pow", plain_arithmetic=True, needs_positive=True, noise=lambda call: _exponential(call, call.arithmetic.FP32_NOISE)
 )
-pointwise("Sin Cos", noise=_wave)
+pointwise("Sin Cos", periodic=True, noise=_wave)
 pointwise("Tan Atan Sinh Cosh Asinh Acosh", noise=of_function)
 pointwise("Asin Acos Atanh", needs_fraction=True, noise=of_function)
 pointwise("BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor")

@@ -109,9 +109,16 @@ def conv_transpose(
 
 
 def _conv_noise(call: Call) -> Any:
+    return _with_padded_channels(call, call.values[1].shape[1])
+
+
+def _conv_transpose_noise(call: Call) -> Any:
+    return _with_padded_channels(call, call.values[1].shape[0] // call.attributes.get("group", 1))
+
+
+def _with_padded_channels(call: Call, channels: int) -> Any:
     """At each position of the filter, the channels are padded to whole instructions."""
     terms = call.terms()
-    channels = call.values[1].shape[1]
     return of_product(call, terms + terms // channels * (-channels % call.arithmetic.TERMS_PER_INSTRUCTION))
 
 
@@ -120,9 +127,14 @@ def _conv_terms(operands: Operands) -> int:
 
 
 def _conv_transpose_terms(operands: Operands) -> int:
+    """With a stride, only every so many positions of the filter meet in one result."""
     channels, _, *kernel = operands.shapes[1]
-    return channels * math.prod(kernel)
+    strides, dilations = (operands.attribute(name) or [1] * len(kernel) for name in ("strides", "dilations"))
+    terms = channels // operands.attribute("group", 1)
+    for size, stride, dilation in zip(kernel, strides, dilations, strict=True):
+        terms *= math.ceil(size * math.gcd(stride, dilation) / stride)
+    return terms
 
 
 product("Conv", linear_layer=True, kernel=conv, terms=_conv_terms, noise=_conv_noise)
-product("ConvTranspose", kernel=conv_transpose, terms=_conv_transpose_terms)
+product("ConvTranspose", kernel=conv_transpose, terms=_conv_transpose_terms, noise=_conv_transpose_noise)

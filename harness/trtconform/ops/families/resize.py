@@ -122,5 +122,6 @@ register(
     kernel=resize,
     kernel_opsets=EVERY[11:],
 )
-register("RoiAlign", interpolates=True, indices=(2,))
-register("GridSample DFT STFT", interpolates=True)
+register("RoiAlign", interpolates=True, positions=(1,), indices=(2,))
+register("GridSample", interpolates=True, positions=(1,))
+register("DFT STFT", interpolates=True)

@@ -9,7 +9,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from trtconform import ops
 from trtconform._util import tensors
 from trtconform.graph import walk
-from trtconform.graph.retype import retype
+from trtconform.graph.retype import retyped
 from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types, numpy_type, onnx_type
 from trtconform.graph.widen import widen
@@ -61,7 +61,7 @@ class KernelGraph:
         """For an engine in which each layer has the precision's type or fp32."""
         lifted = model.clone()
         LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(lifted)
-        types = element_types(retype(lifted, precision, keep_fp32=keep_fp32).graph)
+        types = element_types(retyped(lifted, precision, keep_fp32, careful=False).graph)
         halves = {value.name for value, dtype in types.items() if dtype in HALF_TYPES and value.name}
         graph = cls(lifted, precision, arithmetic, halves)
         graph.tf32 = precision != Precision.FP32

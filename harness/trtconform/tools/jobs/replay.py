@@ -146,6 +146,7 @@ class Replay:
             plugins={},
             clamped=typed.clamped,
             flushed=typed.flushed,
+            kept_fp32=typed.kept,
         )
         notes = typing_notes(prepared.build, layers)
         return Started("tensorrt", TENSOR_CORES, build, notes, layers, str(plain["calibration_cache"]))
