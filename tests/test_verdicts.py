@@ -259,7 +259,7 @@ def test_the_ceiling_holds_however_wide_the_budget_is():
     output, expectation = attention("whole")
     expected = expectation.outputs["output"]
     noise = dataclasses.replace(expected.budget.noise, rows=expected.budget.noise.rows * 1e4)
-    wide = dataclasses.replace(expected, budget=dataclasses.replace(expected.budget, noise=noise))
+    wide = dataclasses.replace(expected, budget=dataclasses.replace(expected.budget, noise=noise, elements=None))
     verdict = assess({"output": output[::-1]}, dataclasses.replace(expectation, outputs={"output": wide}))
     assert not verdict
     assert "no fp16 result passes above 3%. That comes from rounding." in str(verdict)

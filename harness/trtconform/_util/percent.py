@@ -1,6 +1,7 @@
 """Shares as people read them."""
 
 import math
+from collections.abc import Mapping
 
 
 def percent(share: float) -> str:
@@ -11,3 +12,8 @@ def percent(share: float) -> str:
     decimals = max(0, 1 - math.floor(math.log10(abs(value)))) if value else 0
     text = f"{value:,.{decimals}f}"
     return f"{text.rstrip('0').rstrip('.') if decimals else text}%"
+
+
+def by_part(errors: Mapping[str, float]) -> str:
+    """The relative errors of an output's parts, as in ``0.056% off in [:, 0:4], 50% off in [:, 4:22]``."""
+    return ", ".join(f"{percent(error)} off in {part}" for part, error in errors.items())

@@ -9,6 +9,7 @@ import numpy as np
 from trtconform._util import tensors
 from trtconform._util.tensors import Tensor
 from trtconform.compare import magnitudes
+from trtconform.compare.elements import ElementNoise
 from trtconform.compare.scan import Noise, Scan, as_rows, pairs, scan
 from trtconform.compare.sketch import Sketch
 from trtconform.model.summation import Summation
@@ -78,6 +79,7 @@ class Budget:
     """Where this was not measured, it is bounded from the lengths of the sums."""
     proportional_truncation: Truncation | None = None
     small: SmallValues | None = None
+    elements: ElementNoise | None = None
     faintness: float | None = None
     """For a sigmoid's or a softmax's results: how many times smaller they are, all together, than one confident value.
 
@@ -111,6 +113,7 @@ class Budget:
             noise=replace(self.noise, relative=max(self.noise.relative, relative_error)),
             proportional=self.proportional and max(self.proportional, relative_error),
             small=self.small and replace(self.small, budget=self.small.budget.at_least(relative_error)),
+            elements=self.elements and replace(self.elements, relative=max(self.elements.relative, relative_error)),
         )
 
 

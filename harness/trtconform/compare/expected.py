@@ -152,7 +152,9 @@ def _by_groups(budget: Budget, matrix: tensors.Tensor) -> Budget:
     if small:
         values = select(matrix, small.mask)
         small = SmallValues(small.mask, _by_groups(small.budget, values), Sketch.of(values))
-    return dataclasses.replace(budget, noise=dataclasses.replace(budget.noise, rows=by_group), small=small)
+    noise = dataclasses.replace(budget.noise, rows=by_group)
+    elements = budget.elements and budget.elements.for_a_sketch(matrix)
+    return dataclasses.replace(budget, noise=noise, small=small, elements=elements)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,10 @@ import math
 import numpy as np
 
 from trtconform._util import tensors
-from trtconform.compare.budget import CONFIDENT
+from trtconform.compare.parts import FAR_LARGER, are_probabilities, energy_of, in_small_slices
 
 _UNTOUCHED = 1e-3
 """A value that changes by less than this share is a fill, or is ruled by one."""
-_FAR_LARGER = 8.0
-_LEAST_SHARE = 0.1
-"""Of the slices along an axis. Fewer small ones are dead channels or padding, and not what the output is for."""
 _LEAST_VALUES = 8
 _LEAST_CLASSES = 16
 
@@ -36,13 +33,13 @@ class HiddenError:
         """One sample. Values that are not finite are left to the error of the whole."""
         finite = np.isfinite(tensors.wide(actual)) & np.isfinite(tensors.wide(expected))
         actual, expected = (np.where(finite, tensors.wide(values), 0.0) for values in (actual, expected))
-        if not expected.ndim or not expected.size or _are_probabilities(expected):
+        if not expected.ndim or not expected.size or are_probabilities(expected):
             return
         with np.errstate(over="ignore", invalid="ignore"):
             counts = finite & ~_fills(actual, expected)
             self._add("apart from fills", actual[counts], expected[counts])
             for axis in range(expected.ndim):
-                small = counts & _in_small_slices(np.where(counts, expected, 0.0), axis)
+                small = counts & in_small_slices(np.where(counts, expected, 0.0), axis)
                 self._add(f"apart from large slices along {axis}", actual[small], expected[small])
             if self._are_logits and expected.shape[-1] >= _LEAST_CLASSES:  # a softmax ignores what a row shares
                 self._add("centred", _centred(actual, counts), _centred(expected, counts))
@@ -50,15 +47,8 @@ class HiddenError:
     def _add(self, view: str, actual: np.ndarray, expected: np.ndarray) -> None:
         if np.count_nonzero(expected) < _LEAST_VALUES:
             return
-        size = float(np.square(expected).sum())
-        if _are_probabilities(expected):
-            size = max(size, CONFIDENT**2)  # all others may be next to zero
         sums = self._sums.setdefault(view, np.zeros(2))
-        sums += np.square(actual - expected).sum(), size
-
-
-def _are_probabilities(values: np.ndarray) -> bool:
-    return bool(values.min() >= 0 and values.max() <= 1)
+        sums += np.square(actual - expected).sum(), energy_of(expected)
 
 
 def _fills(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -67,18 +57,7 @@ def _fills(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     untouched = np.abs(actual - expected) <= _UNTOUCHED * sizes
     if untouched.all():
         return ~untouched
-    return untouched & (sizes > _FAR_LARGER * np.sqrt(np.square(expected[~untouched]).mean()))
-
-
-def _in_small_slices(expected: np.ndarray, axis: int) -> np.ndarray:
-    """Whether each slice along an axis lies below the first wide gap among their sizes. It broadcasts."""
-    others = tuple(other for other in range(expected.ndim) if other != axis)
-    sizes = np.sqrt(np.square(expected).mean(others, keepdims=True))
-    ordered = np.sort(sizes[sizes > 0])[::-1]
-    gaps = np.flatnonzero(ordered[:-1] >= _FAR_LARGER * ordered[1:])
-    if not gaps.size or ordered.size - gaps[0] - 1 < _LEAST_SHARE * ordered.size:
-        return np.zeros(sizes.shape, bool)
-    return (sizes > 0) & (sizes <= ordered[gaps[0] + 1])
+    return untouched & (sizes > FAR_LARGER * np.sqrt(np.square(expected[~untouched]).mean()))
 
 
 def _centred(logits: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -14,6 +14,9 @@ CEILINGS = {precision: precision.ceiling for precision in ALL_PRECISIONS}
 QUANTIZED_CEILING = 0.2
 _QUANTIZED_MULTIPLE = 2.5
 
+OWN_NOISE_MULTIPLE = 3.0
+"""An element may be so many times as far off, for its own noise, as the worst one of a rounded run."""
+
 ONE_ROUNDING = 0.42
 """The RMS error of one rounding, in roundoffs."""
 

@@ -11,16 +11,16 @@ def equal_axes(expectation: Expectation, rows: int) -> dict[str, int]:
     """By output, an axis of `rows` along which the oracle's values do not change."""
     found = {}
     for name, expected in expectation.outputs.items():
-        summary, axes = _summary(expected)
-        for axis in (at for at in range(axes) if expected.shape[at] == rows and summary.size):
-            size = np.abs(summary[np.isfinite(summary)]).max(initial=0)
-            if np.allclose(summary, summary.take([0], axis), rtol=1e-6, atol=1e-7 * size, equal_nan=True):
+        shown, axes = summary(expected)
+        for axis in (at for at in range(axes) if expected.shape[at] == rows and shown.size):
+            size = np.abs(shown[np.isfinite(shown)]).max(initial=0)
+            if np.allclose(shown, shown.take([0], axis), rtol=1e-6, atol=1e-7 * size, equal_nan=True):
                 found[name] = axis
                 break
     return found
 
 
-def _summary(expected: ExpectedOutput) -> tuple[np.ndarray, int]:
+def summary(expected: ExpectedOutput) -> tuple[np.ndarray, int]:
     """The values or, of a sketch, a few sums for each row; and how many of the output's axes that has."""
     if expected.sketch is None:
         return tensors.wide(tensors.to_host(expected.values)), len(expected.shape)

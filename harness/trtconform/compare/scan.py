@@ -58,6 +58,7 @@ class Scan:
     columns_hit: np.ndarray
     worst: float = 0.0
     worst_element: Element | None = None
+    """Of the elements beyond the threshold, that with the largest plain error. If there is none, the `worst`."""
     beyond: int = 0
     misplaced: int = 0
     """How many elements are NaN or infinite on one side only, or differently."""
@@ -99,6 +100,7 @@ def scan(actual: Tensor, expected: Tensor, noise: Noise, threshold: float = math
     result = Scan(np.zeros(height), np.zeros(width), np.zeros(height, bool), np.zeros(width, bool))
     row_noise, column_factor = (tensors.wide(array, actual) for array in (noise.rows, noise.columns))
     sums = np.zeros(5)
+    largest = 0.0
 
     def element(part: slice, offset: object) -> Element:
         row, column = divmod(part.start * width + int(offset), width)  # type: ignore[call-overload]
@@ -116,11 +118,15 @@ def scan(actual: Tensor, expected: Tensor, noise: Noise, threshold: float = math
             ]
         result.row_rms[part] = host(squares.sum(1))
         result.column_rms += host(squares.sum(0))
+        hit = squares > threshold**2
+        count = int(hit.sum())
+        result.beyond += count
         if (worst := math.sqrt(float(squares.max()))) > result.worst:
             result.worst = worst
-            result.worst_element = element(part, squares.argmax())
-        hit = squares > threshold**2
-        result.beyond += int(hit.sum())
+            result.worst_element = result.worst_element if result.beyond else element(part, squares.argmax())
+        if count and (damage := float((abs(error) * hit).max())) > largest:
+            largest = damage
+            result.worst_element = element(part, (abs(error) * hit).argmax())
         if misplaced is not None and bool(misplaced.any()):
             result.misplaced += int(misplaced.sum())
             result.first_misplaced = result.first_misplaced or element(part, (misplaced * 1).argmax())

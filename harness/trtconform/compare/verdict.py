@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from trtconform._util.percent import percent
+from trtconform._util.percent import by_part, percent
 from trtconform.errors import Mismatch
 from trtconform.status import Status
 
@@ -30,6 +30,8 @@ class OutputVerdict:
     misshapen: bool = False
     error: float | None = None
     """The RMS of its errors over the RMS of the expected values, where that was measured."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """If it has values of very different sizes, such as boxes and scores: that error for each, by their index."""
     tolerance: Tolerance | None = None
     """The one that took the place of the error budget."""
     unstable: bool = False
@@ -84,7 +86,7 @@ class OutputVerdict:
             )
         text = f"output {self.name!r} passed with {self.headroom:.0%} headroom"
         if self.error:
-            text += f", and is {percent(self.error)} off"
+            text += f", and is {by_part(self.parts) or f'{percent(self.error)} off'}"
         if self.all_zero:
             text += "; its expected values are all zero"
         return text

@@ -1,5 +1,6 @@
 """Adding small errors to an emulation, of sizes that are given as further inputs. With sizes of 0 nothing changes."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -8,6 +9,7 @@ from trtconform import ops
 from trtconform.graph import walk
 from trtconform.graph.editing import Names, NewNodes, redirect
 from trtconform.graph.types import FLOAT, HALF_TYPES, Types
+from trtconform.graph.widen import LABEL
 from trtconform.ops.noise import Approximation
 
 
@@ -25,6 +27,12 @@ class Site:
     """A product's operand is multiplied by this plus the error. A function has none: the error is added to it."""
     grid: str | None = None
     """A half result is multiplied by this before it is rounded, and divided by it after: it rounds to other values."""
+    coarseness: str | None = None
+    """An fp16 result is first rounded this many times more coarsely than fp32 rounds it."""
+    taps: str | None = None
+    """A half filter is multiplied by this input, of the shape `filter_shape`. That shows in a picture's flat regions,
+    where all values of the other operand are equal, and so get the same error."""
+    filter_shape: tuple[int, ...] = ()
     after_softmax: bool = False
     approximation: Approximation | None = None
     """None at a product."""
@@ -51,7 +59,7 @@ class Perturber:
             amplitude = scalar("amplitude")
             frequency = scalar("frequency")
             inputs = (walk.name_of(amplitude), walk.name_of(frequency), gain.name if gain else None)
-            self.sites.append(Site(walk.label(node), dtype, *inputs))
+            self.sites.append(Site(node.meta[LABEL], dtype, *inputs))
             size = op("Min", op("Max", op("Abs", x), op.constant(1e-30)), op.constant(1e30))
             phase = op("Mul", op("Add", op("Log", size), op.constant(1.0)), frequency)
             return op("Mul", op("Sin", phase), amplitude)
@@ -66,13 +74,23 @@ class Perturber:
                 self.sites[-1] = replace(self.sites[-1], after_softmax=_comes_from_softmax(x))
                 types[moved] = dtype
                 node.replace_input_with(index, moved)
+            if dtype in HALF_TYPES and (shape := _filter_shape(node)):
+                taps = ir.val(names.fresh(f"perturbed/{len(self.sites)}/taps"), FLOAT, shape)
+                emulation.graph.inputs.append(taps)
+                self.sites[-1] = replace(self.sites[-1], taps=taps.name, filter_shape=shape)
+                node.replace_input_with(1, op("Mul", walk.reads(node)[1], taps))
             node.prepend(op)
             if types.get(node.outputs[0]) in HALF_TYPES:
                 grid = scalar("grid")
                 self.sites[-1] = replace(self.sites[-1], grid=grid.name)
                 (narrowed,) = node.outputs[0].consumers()
                 (widened,) = narrowed.outputs[0].consumers()
-                redirect(node.outputs[0], names, "Mul", node.outputs[0], grid)
+                result = node.outputs[0]
+                if types[result] == ir.DataType.FLOAT16:
+                    coarseness = scalar("coarseness")
+                    self.sites[-1] = replace(self.sites[-1], coarseness=coarseness.name)
+                    result = _coarsened(result, coarseness, names)
+                redirect(result, names, "Mul", result, grid)
                 types[redirect(widened.outputs[0], names, "Div", widened.outputs[0], grid)] = dtype
         elif info.approximation and (approximation := info.approximation(node, dtype)):
             x = walk.reads(node)[0]
@@ -82,6 +100,27 @@ class Perturber:
             self.sites[-1] = replace(self.sites[-1], approximation=approximation)
             node.prepend(op)
             types[redirect(node.outputs[0], names, "Add", node.outputs[0], change)] = dtype
+
+
+def _filter_shape(node: ir.Node) -> tuple[int, ...]:
+    """For a convolution whose filter is a constant, and has several positions."""
+    weights = ir.convenience.get_const_tensor(walk.reads(node)[1]) if ops.of(node).channels else None
+    shape = () if weights is None else tuple(weights.shape.numpy()[2:])
+    return shape if math.prod(shape) > 1 else ()
+
+
+def _coarsened(result: ir.Value, factor: ir.Value, names: Names) -> ir.Value:
+    """Veltkamp's split: with c = x * factor, c - (c - x) is x with the rounding error of c."""
+    op = NewNodes(lambda: names.fresh("coarse"))
+    readers = result.uses()
+    scaled = op("Mul", result, factor)
+    coarse = op("Sub", scaled, op("Sub", scaled, result))
+    for reader, index in readers:
+        reader.replace_input_with(index, coarse)
+    producer = result.producer()
+    assert producer is not None
+    producer.append(op)
+    return coarse
 
 
 def _comes_from_softmax(value: ir.Value) -> bool:

@@ -15,6 +15,9 @@ from trtconform.graph.weights import Converted
 ROUNDING_ATTRIBUTE = "trtconform/rounding"
 """On an emulated node that ONNX does not define: the half type that it computes in."""
 
+LABEL = "trtconform/label"
+"""In an emulated node's ``meta``: its label in the model. Rounding renames the result that labels a nameless node."""
+
 Visitor = Callable[[ir.Model, ir.Node, Types, Names], None]
 
 
@@ -71,6 +74,7 @@ def emulate(model: ir.Model, *, tf32: bool = False, visit: Visitor | None = None
     widen(emulation, HALF_TYPES, FLOAT)
     for node in list(walk.all_nodes(emulation.graph)):
         info = ops.of(node)
+        node.meta[LABEL] = walk.label(node)
         if not (info.rearranges or info.control_flow or info.containers or node.op_type == "Constant"):
             _round_results(node, types, names)
         _narrow_positions(node, types, names)

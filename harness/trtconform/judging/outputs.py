@@ -113,6 +113,7 @@ def checks_of(context: Context, judged: Judged, subject: Subject, sample: str, p
             headroom=output.headroom,
             usage=output.usage,
             error=output.error,
+            parts=output.parts,
             tolerance=dataclasses.asdict(output.tolerance) if output.tolerance else None,
             all_zero=output.all_zero,
             **facts,

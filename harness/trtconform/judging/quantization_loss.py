@@ -12,6 +12,7 @@ from trtconform._util import progress, tensors
 from trtconform.case import Case
 from trtconform.compare import similarity
 from trtconform.compare.hidden_error import HiddenError
+from trtconform.compare.parts import PartErrors
 from trtconform.graph import fp32_regions, walk
 from trtconform.model.loss import DEFAULT_MAX_LOSS, LayerLoss, Loss, OutputLoss
 from trtconform.model.samples import Sample
@@ -71,6 +72,7 @@ class _Totals:
         self._are_logits = are_logits
         self._ranked_axis = ranked_axis
         self._hidden = HiddenError(are_logits)
+        self._parts = PartErrors()
         self._actual: list[np.ndarray] = []
         self._expected: list[np.ndarray] = []
         self._agreements: list[np.ndarray] = []
@@ -86,6 +88,7 @@ class _Totals:
             self._agreements.append(np.ravel(self._are_kept(actual, expected)))
             return 1 - (_mean(self._agreements[-1:]) or 0.0) if expected.size else 0.0
         self._hidden.add(actual, expected)
+        self._parts.add(actual, expected)
         self._actual.append(actual.ravel())
         self._expected.append(expected.ravel())
         if self._are_logits and expected.ndim and expected.shape[-1] > 1:
@@ -108,7 +111,8 @@ class _Totals:
         pair = (np.concatenate(self._actual), np.concatenate(self._expected))
         error = similarity.relative_error(*pair)
         hidden = self._hidden.error if self._hidden.error > _WORTH_SHOWING * error else None
-        return OutputLoss(name, error, similarity.cosine(*pair), top1, _mean(self._divergences), hidden)
+        parts = self._parts.errors if hidden and len(self._parts.errors) == 2 else None  # the same in every sample
+        return OutputLoss(name, error, similarity.cosine(*pair), top1, _mean(self._divergences), hidden, parts)
 
 
 def _mean(parts: Sequence[np.ndarray]) -> float | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from trtconform.status import Status
 
-MEASURE = 2
+MEASURE = 3
 """The version of the error budget. Headrooms of different versions cannot be compared."""
 
 ORACLE = "oracle"
@@ -131,6 +131,8 @@ class Check:
     """By limit, the share of it that is used."""
     error: float | None = None
     """The RMS of the errors over the RMS of the expected values."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """If the output has values of very different sizes, such as boxes and scores: that error for each, by index."""
     tolerance: Mapping[str, float] | None = None
     """``rtol`` and ``atol``, where they took the place of the error budget."""
     heat: dict[str, Any] | None = None

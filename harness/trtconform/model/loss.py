@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from trtconform._util.percent import percent
+from trtconform._util.percent import by_part, percent
 
 DEFAULT_MAX_LOSS = 0.25
 """For a model that came quantized, and is held against its float model."""
@@ -25,6 +25,8 @@ class OutputLoss:
     """For logits: the mean KL divergence of a row's softmax from the float model's, in nats."""
     hidden: float | None = None
     """The relative error of the values that large ones hide, such as a mask's fill or a large column, if it is more."""
+    parts: Mapping[str, float] | None = field(default=None, hash=False)
+    """If those are slices along an axis, as scores beside boxes are: the relative error of each kind, by its index."""
 
     @property
     def worst(self) -> float:
@@ -38,7 +40,10 @@ class OutputLoss:
         if self.error is None:
             return f"{percent(self.worst)} of the values of output {self.output!r} differ from the float model's"
         apart = " apart from its largest values" if self.worst > self.error else ""
-        return f"output {self.output!r} is {percent(self.worst)} off the float model's{apart}"
+        return f"output {self.output!r} is {percent(self.worst)} off the float model's{apart}{self._by_part()}"
+
+    def _by_part(self) -> str:
+        return f" ({by_part(self.parts)})" if self.parts else ""
 
     def __str__(self) -> str:
         figures = (
@@ -49,7 +54,7 @@ class OutputLoss:
             ("KL divergence {:.3g}", self.kl),
         )
         shown = ", ".join(form.format(figure) for form, figure in figures if figure is not None)
-        return f"output {self.output!r}: {shown}"
+        return f"output {self.output!r}: {shown}{self._by_part()}"
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class Loss:
             return [None if plain.get(key) is None else float(plain[key]) for key in keys]
 
         outputs = (
-            OutputLoss(own["output"], *figures(own, "error", "cosine", "top1", "kl", "hidden"))
+            OutputLoss(own["output"], *figures(own, "error", "cosine", "top1", "kl", "hidden"), own.get("parts"))
             for own in entry["outputs"]
         )
         layers = (

@@ -308,8 +308,9 @@ def _stored_check(check: Json) -> Json:
     stored["headroom"] = _number(check["headroom"])
     stored["error"] = _number(check["error"])
     stored["usage"] = {limit: _number(share) for limit, share in check["usage"].items()}
-    if not check["heat"]:
-        del stored["heat"]
+    for key in ("heat", "parts"):
+        if not check[key]:
+            del stored[key]
     return stored
 
 

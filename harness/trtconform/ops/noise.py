@@ -62,7 +62,7 @@ class Call:
         return self.compute(*(changed.get(index, value) for index, value in enumerate(self.values)))
 
     def terms(self) -> int:
-        return Operands(self.node, self.opset, self.values, self.result).terms()
+        return Operands(self.node, self.opset, self.values, self.result).padded_terms()
 
 
 class Approximation(NamedTuple):

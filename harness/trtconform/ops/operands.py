@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform._util import tensors
+from trtconform.model.arithmetic import Arithmetic
 from trtconform.ops.registry import of
 
 Shape = tuple[int, ...]
@@ -56,6 +57,13 @@ class Operands(NamedTuple):
         if hasattr(first, "dtype") and tensors.dtype_of(first) != np.float64:  # deferred scores have no type
             return 1
         return rule(self)
+
+    def padded_terms(self) -> int:
+        """As `terms`, with each group of channels padded to whole instructions of the tensor cores."""
+        terms = self.terms()
+        rule = of(self.node).channels
+        channels = rule(self) if rule else 0
+        return terms + terms // channels * (-channels % Arithmetic.TERMS_PER_INSTRUCTION) if channels else terms
 
 
 def broadcast_rows(operands: Operands) -> Shape:

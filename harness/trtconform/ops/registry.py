@@ -137,6 +137,8 @@ class OpInfo:
     # Its rules.
     terms: Callable[[Operands], int] | None = None
     """How many terms it adds up for one result. Rounding error grows with that."""
+    channels: Callable[[Operands], int] | None = None
+    """How many of those terms lie side by side. A kernel rounds its running sum at least once for each such group."""
     noise: Callable[[Call], Any] | None = None
     """The noise of its one result. Without a rule, or where that gives NotImplemented, the noise is sampled."""
     perturbed: Sequence[int] = ()

@@ -167,6 +167,8 @@ def _expected_output(graphs: _Graphs, results: _Results, value: ir.Value) -> Exp
     if tuple(rounded[name].shape) == shape and tensors.is_float(dtype) and math.prod(shape):
         ceiling = graphs.ceiling if name in graphs.noisy else None
         budget = results.runs.budget(name, results.exact[name], dtype, results.summation, ceiling)
+        if not ceiling:  # a value that changes its level does so in few runs
+            budget = dataclasses.replace(budget, elements=results.runs.elements(name, results.exact[name], dtype))
         if are_probabilities(value):
             budget = of_probabilities(budget, results.exact[name])
     return ExpectedOutput(shape=shape, dtype=dtype, axes=walk.axis_names(value), values=oracle[name], budget=budget)

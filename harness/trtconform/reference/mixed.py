@@ -77,4 +77,5 @@ def _scaled(budget: Budget, relative_error: float) -> Budget:
     factor = max(1.0, relative_error / budget.noise.relative)
     noise = dataclasses.replace(budget.noise, rows=budget.noise.rows * factor)
     small = budget.small and dataclasses.replace(budget.small, budget=_scaled(budget.small.budget, relative_error))
-    return dataclasses.replace(budget, noise=noise, small=small).at_least(relative_error)
+    elements = budget.elements and budget.elements.scaled(factor)
+    return dataclasses.replace(budget, noise=noise, small=small, elements=elements).at_least(relative_error)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from trtconform import ops, seeded
 from trtconform._util import resources, tensors
 from trtconform.backends.cpu.backend import CpuEngine
 from trtconform.compare.budget import Budget, measure_budget
+from trtconform.compare.elements import ElementNoise, can_be_measured, measure_elements
 from trtconform.compare.limits import ONE_ROUNDING
 from trtconform.graph import quantized, saving, walk
 from trtconform.graph.perturb import Perturber, Site
@@ -21,7 +23,7 @@ from trtconform.graph.signature import Signature
 from trtconform.graph.types import FLOAT, numpy_type
 from trtconform.graph.widen import emulate, emulation_inputs
 from trtconform.model.arithmetic import TENSOR_CORES
-from trtconform.model.precision import Precision
+from trtconform.model.precision import HALF_PRECISIONS, Precision
 from trtconform.model.summation import Summation
 from trtconform.processes.world import World
 from trtconform.reference.oracle import devices
@@ -42,6 +44,7 @@ _REPEATS = range(3, 9)
 _WORK_OF_REPEATS = 1e11
 """Multiply-adds. A model that would need more gets the fewest repeats."""
 _TRUNCATED_RUNS = 3
+_ACCUMULATED_RUNS = 4
 _PEAK = math.sqrt(2)
 """The peak of a sine, over its RMS."""
 
@@ -56,6 +59,8 @@ class Runs:
     least_noise: Mapping[str, float] = field(default_factory=dict)
     device: Device = HOST
     """Where they were computed."""
+    accumulated: list[Arrays] | None = None
+    """With the errors of running sums in fp16, and filters rounded anew. None if some product cannot get them."""
 
     def only(self, name: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> "Runs":
         """The runs of one output, without those that gave it another shape."""
@@ -87,6 +92,15 @@ class Runs:
             )
 
         return devices.compute(self.device if _is_large(oracle) else HOST, measure)
+
+    def elements(self, name: str, oracle: tensors.Tensor, dtype: np.dtype) -> ElementNoise | None:
+        """The noise of each element of one output, if these runs show it."""
+        runs = [run[name] for run in (self.rounded, *self.repeats)]
+        accumulated = [run[name] for run in self.accumulated or ()]
+        if self.accumulated is None or any(run.shape != oracle.shape for run in (*runs, *accumulated)):
+            return None
+        with np.errstate(all="ignore"):
+            return measure_elements(oracle, runs, accumulated, dtype)
 
 
 def _is_large(exact: tensors.Tensor) -> bool:
@@ -137,12 +151,18 @@ class RoundedRun:
         if self._can_truncate(evaluation):
             for run in range(_REPEATS[-1] if small else _TRUNCATED_RUNS):
                 truncated.append(compute(feeds | self._sizes(self._truncating(run, evaluation))))
+        accumulated = None
+        if self._can_accumulate(evaluation):
+            differs = any(site.taps or site.coarseness for site in self._sites)
+            runs = range(_ACCUMULATED_RUNS if differs else 0)
+            accumulated = [compute(feeds | self._sizes(self._accumulating(run, evaluation))) for run in runs]
         ports = self.signature.outputs
         plain = {
             name: array if tensors.is_torch(array) else tensors.convert(array, ports[name].dtype)
             for name, array in compute(feeds).items()
         }
-        return Runs(plain, repeats, truncated, self._least_noise(compute, inputs, evaluation.values, small), device)
+        least_noise = self._least_noise(compute, inputs, evaluation.values, small)
+        return Runs(plain, repeats, truncated, least_noise, device, accumulated)
 
     def _computer(self, device: Device, evaluation: Evaluation, in_place: list[str]) -> Compute:
         """On the host one session is the fastest, where it is right and can hold all weights and attention's scores."""
@@ -157,12 +177,15 @@ class RoundedRun:
         """What the plain run is fed."""
         return emulation_inputs(self.signature.conform(inputs)) | self._sizes({})
 
-    def _sizes(self, sizes: Mapping[str, float]) -> Arrays:
+    def _sizes(self, sizes: Mapping[str, Any]) -> Arrays:
         feeds = {}
         for site in self._sites:
-            for name, neutral in ((site.amplitude, 0.0), (site.frequency, 0.0), (site.gain, 1.0), (site.grid, 1.0)):
-                if name:
-                    feeds[name] = np.array(sizes.get(name, neutral), np.float32)
+            for name in (site.amplitude, site.frequency):
+                feeds[name] = np.array(sizes.get(name, 0.0), np.float32)
+            for name in filter(None, (site.gain, site.grid, site.coarseness)):
+                feeds[name] = np.array(sizes.get(name, 1.0), np.float32)
+            if site.taps:
+                feeds[site.taps] = np.full(site.filter_shape, sizes.get(site.taps, 1.0), np.float32)
         return feeds
 
     def _rounded_anew(self, run: int) -> dict[str, float]:
@@ -207,6 +230,33 @@ class RoundedRun:
                 else:
                     sizes[site.amplitude] = _PEAK * TENSOR_CORES.TRUNCATION_SCATTER * shrinkage
                 sizes[site.gain] = 1.0 if is_spared else 1 - shrinkage
+        return sizes
+
+    def _can_accumulate(self, evaluation: Evaluation) -> bool:
+        """Only the half types get a noise for each element. In fp32 and tf32 truncation has a budget of its own."""
+        reached = {site.label for site in self._sites if site.gain}
+        has_elements = any(map(can_be_measured, evaluation.values.values()))
+        is_half = self._precision in HALF_PRECISIONS
+        return is_half and has_elements and bool(reached) and reached.issuperset(evaluation.products)
+
+    def _accumulating(self, run: int, evaluation: Evaluation) -> dict[str, Any]:
+        """A running sum is as large as its terms make it by chance, or as its result. Its error has a part of each.
+
+        A filter is also rounded anew, as it is once a builder has folded a scale into it.
+        """
+        sizes: dict[str, Any] = self._rounded_anew(_REPEATS.stop + run)
+        terms = {**evaluation.products, **evaluation.padded_products}
+        rounding = ONE_ROUNDING * self._precision.roundoff
+        for site in self._sites:
+            has_half_sums = site.gain and site.dtype == ir.DataType.FLOAT16
+            roundings = TENSOR_CORES.fp16_roundings(terms.get(site.label, 0)) if has_half_sums else 0.0
+            if site.taps:
+                draws = seeded.normal(f"taps/{run}/{site.label}", site.filter_shape)
+                sizes[site.taps] = 1 + rounding * math.sqrt(1 + roundings) * draws
+            elif roundings:
+                sizes[site.amplitude] = math.hypot(sizes[site.amplitude], _PEAK * rounding * math.sqrt(roundings))
+            if site.coarseness:
+                sizes[site.coarseness] = 1 + math.sqrt(roundings) * self._precision.roundoff / Precision.FP32.roundoff
         return sizes
 
     def _least_noise(

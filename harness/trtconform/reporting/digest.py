@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from trtconform._util.percent import by_part
 from trtconform._util.plurals import plural
 from trtconform.model.result import BUILD_ONLY, BY_REFERENCE, SHARDING_NOT_CHECKED
 from trtconform.reporting import evidence, loss_views, operators
@@ -15,6 +16,8 @@ Table = list[list[str]]
 NOTE = "note"
 NOT_CHECKED = "not checked"
 EXPECTED = "expected to fail, and did"
+_SWAMPED = 2.0
+"""Times the error of the whole output."""
 
 
 def duration(seconds: float) -> str:
@@ -174,6 +177,7 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
 def notes(tests: Sequence[Json]) -> list[str]:
     """The tests' own notes, and one line for all that converting to a precision has changed or spared."""
     lines = list(dict.fromkeys(note for test in tests for note in test["notes"]))
+    lines += dict.fromkeys(line for test in tests for line in _swamped_errors(test))
     parts = []
     for precision in dict.fromkeys(test["precision"] for test in tests):
         builds = [build for test in tests if test["precision"] == precision for build in test["builds"]]
@@ -182,6 +186,15 @@ def notes(tests: Sequence[Json]) -> list[str]:
     if parts:
         lines.append(f"{'; '.join(parts)}; results.json names them")
     return lines
+
+
+def _swamped_errors(test: Json) -> Iterator[str]:
+    """For an output that passed, where large values make its one error say little. A failure has its own line."""
+    checks = [check for check in test["checks"] if check.get("parts") and check["passed"]]
+    worst = {check["output"]: check for check in sorted(checks, key=lambda check: max(check["parts"].values()))}
+    for output, check in worst.items():
+        if max(check["parts"].values()) > _SWAMPED * (check["error"] or 0):
+            yield f"{test['workload']} in {test['precision']}: output {output!r} is {by_part(check['parts'])}"
 
 
 def _conversion_changes(builds: Sequence[Json]) -> Iterator[str]:

@@ -58,6 +58,7 @@ class _Check(_Strict):
     passed: bool
     headroom: float | None
     error: float | None = None
+    parts: dict[str, float] = {}
     tolerance: _Tolerance | None = None
     judged: bool = True
 
@@ -92,6 +93,7 @@ class _OutputLoss(_Strict):
     top1: _Figure | None
     kl: _Figure | None
     hidden: _Figure | None = None
+    parts: dict[str, float] | None = None
 
 
 class _LayerLoss(_Strict):

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform.ops.families.products import of_product, product
-from trtconform.ops.noise import Call
+from trtconform.ops.families.products import product
 from trtconform.ops.operands import Operands
 
 
@@ -108,33 +107,23 @@ def conv_transpose(
     return [result if bias is None else result + bias.reshape(-1, *[1] * rank)]
 
 
-def _conv_noise(call: Call) -> Any:
-    return _with_padded_channels(call, call.values[1].shape[1])
-
-
-def _conv_transpose_noise(call: Call) -> Any:
-    return _with_padded_channels(call, call.values[1].shape[0] // call.attributes.get("group", 1))
-
-
-def _with_padded_channels(call: Call, channels: int) -> Any:
-    """At each position of the filter, the channels are padded to whole instructions."""
-    terms = call.terms()
-    return of_product(call, terms + terms // channels * (-channels % call.arithmetic.TERMS_PER_INSTRUCTION))
-
-
 def _conv_terms(operands: Operands) -> int:
     return math.prod(operands.shapes[1][1:])
 
 
+def _conv_transpose_channels(operands: Operands) -> int:
+    return operands.shapes[1][0] // operands.attribute("group", 1)
+
+
 def _conv_transpose_terms(operands: Operands) -> int:
     """With a stride, only every so many positions of the filter meet in one result."""
-    channels, _, *kernel = operands.shapes[1]
+    kernel = operands.shapes[1][2:]
     strides, dilations = (operands.attribute(name) or [1] * len(kernel) for name in ("strides", "dilations"))
-    terms = channels // operands.attribute("group", 1)
+    terms = _conv_transpose_channels(operands)
     for size, stride, dilation in zip(kernel, strides, dilations, strict=True):
         terms *= math.ceil(size * math.gcd(stride, dilation) / stride)
     return terms
 
 
-product("Conv", linear_layer=True, kernel=conv, terms=_conv_terms, noise=_conv_noise)
-product("ConvTranspose", kernel=conv_transpose, terms=_conv_transpose_terms, noise=_conv_transpose_noise)
+product("Conv", linear_layer=True, kernel=conv, terms=_conv_terms, channels=lambda operands: operands.shapes[1][1])
+product("ConvTranspose", kernel=conv_transpose, terms=_conv_transpose_terms, channels=_conv_transpose_channels)

@@ -36,11 +36,11 @@ def _is_softmax(value: ir.Value | None) -> bool:
     return node.op_type == "Softmax"
 
 
-def of_product(call: Call, terms: int | None = None) -> Any:
-    """The rule for the noise of a product. Give `terms` where its kernels add up more than the node does."""
+def of_product(call: Call) -> Any:
+    """The rule for the noise of a product."""
     if not is_continuous(call.result):
         return NotImplemented
-    terms = terms or call.terms()
+    terms = call.terms()
     arithmetic = call.arithmetic
     accumulation = running_sum(call, terms)
     if call.tf32 and call.rounding == arithmetic.FP32_NOISE:

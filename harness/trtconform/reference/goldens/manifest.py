@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from trtconform.compare.budget import Budget, SmallValues, Truncation
+from trtconform.compare.elements import ElementNoise
 from trtconform.compare.expected import Alternatives, Expectation, ExpectedOutput, Pool, Records, Ties
 from trtconform.compare.scan import Noise
 from trtconform.compare.sketch import Sketch
@@ -97,6 +98,12 @@ def _encode_budget(budget: Budget, dtype: np.dtype, arrays: Arrays, prefix: str)
     for key in _TRUNCATIONS:
         if truncation := getattr(budget, key):
             entry[key] = {figure: _number(value) for figure, value in vars(truncation).items()}
+    if elements := budget.elements:
+        arrays[f"{prefix}log2-element-noise"] = np.log2(elements.noise).astype(np.float16)
+        entry["worst_element"] = _number(elements.worst)
+        if elements.positions is not None and elements.values is not None:
+            arrays[f"{prefix}element-positions"] = elements.positions.astype(np.int32)
+            arrays[f"{prefix}elements"] = elements.values.astype(np.float32)
     if small := budget.small:
         inner = prefix + _SMALL
         arrays[f"{inner}mask"] = np.packbits(small.mask, axis=1)
@@ -111,6 +118,10 @@ def _decode_budget(entry: Json, arrays: Arrays) -> Budget:
     figures = _numbers(entry["budget"])
     noise = Noise(rows, columns, figures.pop("relative_noise"))
     figures |= {key: Truncation(**_numbers(entry[key])) for key in _TRUNCATIONS if key in entry}
+    if "worst_element" in entry:
+        own = 2 ** arrays["log2-element-noise"].astype(np.float64)
+        kept = {"positions": arrays.get("element-positions"), "values": arrays.get("elements")}
+        figures["elements"] = ElementNoise(own, entry["worst_element"], relative=0.0, **kept)
     if "small" in entry:
         inner = {role.removeprefix(_SMALL): array for role, array in arrays.items() if role.startswith(_SMALL)}
         mask = np.unpackbits(inner["mask"], axis=1, count=columns.size).astype(bool)

@@ -10,6 +10,7 @@ import numpy as np
 from trtconform._util import tensors
 from trtconform._util.cache import Cache
 from trtconform._util.files import file_name
+from trtconform._util.percent import by_part
 from trtconform.compare.assess import assess
 from trtconform.compare.budget import Budget
 from trtconform.compare.expected import Expectation, ExpectedOutput
@@ -65,9 +66,10 @@ def _difference(old: Expectation, new: Expectation) -> str | None:
 
 
 def _gains_rules(was: ExpectedOutput, now: ExpectedOutput) -> bool:
-    """Whether a stored golden lacks the budget of small values, or the outcomes of near ties."""
+    """Whether a stored golden lacks the budget of small values or of each element, or the outcomes of near ties."""
     small = was.budget and now.budget and now.budget.small and not was.budget.small
-    return bool(small or (now.records and not was.records) or (now.alternatives and not was.alternatives))
+    elements = was.budget and now.budget and now.budget.elements and not was.budget.elements
+    return bool(small or elements or (now.records and not was.records) or (now.alternatives and not was.alternatives))
 
 
 def _other_size(was: Budget, now: Budget, precision: Precision) -> bool:
@@ -96,7 +98,8 @@ def _move(was: ExpectedOutput, now: ExpectedOutput, precision: Precision) -> str
         return "has NaN or infinity in other places"
     if 1 - verdict.headroom < _NO_MOVE:
         return "did not move"
-    return f"moved by {1 - verdict.headroom:.3g}× its budget ({100 * (verdict.error or 0):.2g}% of its RMS)"
+    share = by_part(verdict.parts) or f"{100 * (verdict.error or 0):.2g}% of its RMS"
+    return f"moved by {1 - verdict.headroom:.3g}× its budget ({share})"
 
 
 def _same(was: ExpectedOutput, now: ExpectedOutput) -> bool:

@@ -42,7 +42,7 @@ def _widened(budget: Budget, spread: np.ndarray) -> Budget:
     moved = np.maximum(np.sqrt(np.mean(spread**2, 1)), spread.max(1) / 5)
     small = budget.small and replace(budget.small, budget=_widened(budget.small.budget, spread * budget.small.mask))
     noise = replace(budget.noise, rows=np.maximum(budget.noise.rows, moved))
-    return replace(budget, noise=noise, small=small, proportional=None)
+    return replace(budget, noise=noise, small=small, proportional=None, elements=None)
 
 
 def _by_field(output: ExpectedOutput, records: Records, runs: Runs, least: np.ndarray | float) -> ExpectedOutput:

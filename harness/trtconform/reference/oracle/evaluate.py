@@ -50,6 +50,8 @@ class Evaluation:
     device: Device = HOST
     in_blocks: bool = False
     """Whether some tensor, such as attention's scores, was too large to exist whole."""
+    padded_products: Mapping[str, int] = field(default_factory=dict)
+    """As `products`, for the convolutions, whose kernels pad the channels."""
 
     @property
     def description(self) -> str:
@@ -120,6 +122,7 @@ class OracleRun(Run):
         self._summation = Summation()
         self._kernels: set[Kernel] = set()
         self._products: dict[str, int] = {}
+        self._padded_products: dict[str, int] = {}
         self._work = 0
         self._chains: dict[ir.Value, int] = {}
 
@@ -139,6 +142,7 @@ class OracleRun(Run):
             self._work,
             self.device,
             self.in_blocks or any(kernel.source == "blocks" for kernel in self._kernels),
+            self._padded_products,
         )
 
     def compute(self, kernel: Kernel, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -149,7 +153,10 @@ class OracleRun(Run):
             operands = [value if value is None else tensors.to_host(blocks.whole(value)) for value in inputs]
             self._count_terms(node, reference.terms(kernel.plugin, operands, field_values(node)), results[0])
         else:
-            self._count_terms(node, kernel.operands(inputs, results[0]).terms(), results[0])
+            described = kernel.operands(inputs, results[0])
+            self._count_terms(node, described.terms(), results[0])
+            if ops.of(node).channels:
+                self._padded_products[walk.label(node)] = described.padded_terms()
         for index, value in enumerate(walk.results(node)):
             if value in self._own_types:
                 exact = tensors.to_host(blocks.whole(results[index]))

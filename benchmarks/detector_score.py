@@ -1,0 +1,193 @@
+"""Faults in the few values that matter, on trained detectors and a segmenter, by their fp16 outputs alone.
+
+python -m benchmarks.detector_score FOLDER [NAME ...]
+
+It fetches the models into FOLDER, and takes scikit-image for its photographs, and transformers. The correct outputs
+are those of this machine's backend, and of simulated kernels. Each fault is planted in every one of them.
+"""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+import scipy
+import torch
+
+from benchmarks.published import FILES
+from fixtures.proof.tensor_cores import correct_in_fp16
+from trtconform import Case, Expected, Precision, Sample
+from trtconform.backends import choice
+from trtconform.execute.building import load_engine
+from trtconform.graph.loading import load_graph
+from trtconform.graph.signature import Signature
+from trtconform.processes.world import World
+from trtconform.reporting.environment import describe, headline
+from trtconform.runner.builders import plan_for
+
+PIXELS = 3
+GAIN = 0.9
+CONFIDENT = 0.5
+
+
+def photograph(name, height, width, *, normalized=True):
+    from skimage import color, data, transform
+
+    image = getattr(data, name)() if name != "pages" else np.pad(np.tile(data.page(), (3, 1)), 40, constant_values=230)
+    image = transform.resize(image if image.ndim == 3 else color.gray2rgb(image), (height, width))
+    if normalized:
+        image = (image - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return image.transpose(2, 0, 1)[None].astype(np.float32)
+
+
+def published(name):
+    return next(file for file in FILES if file.name == name).fetch
+
+
+def centerface(folder):
+    """Its file declares a batch of ten pictures of 32², and its own package replaces those sizes."""
+    model = onnx.load(published("centerface")(folder))
+    for port in (model.graph.input[0], *model.graph.output):
+        for axis in (0, 2, 3):
+            port.type.tensor_type.shape.dim[axis].dim_param = f"{port.name}/{axis}"
+    onnx.save(model, folder / "centerface-dynamic.onnx")
+    return folder / "centerface-dynamic.onnx"
+
+
+def detr(folder):
+    import transformers
+
+    class Detector(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+
+        def forward(self, x):
+            found = self.model(x)
+            return found.logits.softmax(-1), found.pred_boxes
+
+    if not (path := folder / "detr.onnx").exists():
+        names = {"input_names": ["x"], "output_names": ["scores", "boxes"]}
+        torch.onnx.export(Detector().eval(), torch.zeros(1, 3, 256, 256), path, opset_version=17, dynamo=False, **names)
+    return path
+
+
+def in_yolo(fault, output):
+    boxes, scores = output[0, :4], output[0, 4:]
+    confident = scores.max(0) > CONFIDENT
+    if fault == "moved":
+        boxes[0, confident] += PIXELS
+    else:
+        scores[:, confident] *= GAIN if fault == "weaker" else 0
+
+
+def in_centerface(fault, heat, sizes, offsets, landmarks):
+    confident = heat[0, 0] > CONFIDENT
+    if fault == "moved":
+        offsets[0, 0, confident] += PIXELS / 4  # in cells of 4 pixels
+    else:
+        heat[0, 0, confident] *= GAIN if fault == "weaker" else 0
+
+
+def in_picodet(fault, *outputs):
+    """Each side of a box is the mean of a distribution over 8 bins, in cells of the level's stride."""
+    for scores, sides, stride in zip(outputs[:4], outputs[4:], (8, 16, 32, 64), strict=True):
+        for anchor in np.flatnonzero(scores[0].max(-1) > CONFIDENT):
+            if fault == "moved":
+                tilt(sides[0, anchor, :8], -PIXELS / stride)
+                tilt(sides[0, anchor, 16:24], PIXELS / stride)
+            else:
+                scores[0, anchor] *= GAIN if fault == "weaker" else 0
+
+
+def tilt(logits, shift):
+    bins = np.arange(8) - 3.5
+
+    def mean(slope):
+        return scipy.special.softmax(logits + slope * bins) @ bins
+
+    wanted = np.clip(mean(0) + shift, -3.49, 3.49)
+    logits += scipy.optimize.brentq(lambda slope: mean(slope) - wanted, -50, 50) * bins
+
+
+def in_a_mask(fault, output):
+    """Only the smallest word of over 100 pixels is moved or lost."""
+    mask = output[0, 0]
+    labels, _ = scipy.ndimage.label(mask > CONFIDENT)
+    sizes = np.bincount(labels.ravel())
+    word = labels == np.where(sizes > 100, sizes, mask.size).argmin()
+    if fault == "moved":
+        np.maximum(mask, np.roll(mask * word, 2, axis=1), out=mask)
+    elif fault == "weaker":
+        mask[mask > CONFIDENT] *= GAIN
+    else:
+        mask[word] = 0
+
+
+def in_detr(fault, scores, boxes):
+    best = scores[0, :, :-1].max(-1)
+    chosen = best == best.max() if fault == "lost" else best > CONFIDENT
+    if fault == "moved":
+        boxes[0, chosen, 0] += PIXELS / 256
+    else:
+        scores[0, chosen, :-1] *= GAIN if fault == "weaker" else 0
+        scores[0, chosen, -1] = 1 - scores[0, chosen, :-1].sum(-1)
+
+
+class Detector(NamedTuple):
+    fetch: Callable[[Path], Path]
+    image: Callable[[], np.ndarray]
+    plant: Callable[..., None]
+    """Changes the outputs in place."""
+
+
+DETECTORS = {
+    "yolov8n": Detector(published("nudenet"), lambda: photograph("astronaut", 320, 320, normalized=False), in_yolo),
+    "centerface": Detector(
+        centerface, lambda: 255 * photograph("astronaut", 320, 320, normalized=False), in_centerface
+    ),
+    "picodet": Detector(published("layout-cdla"), lambda: photograph("pages", 800, 608), in_picodet),
+    "dbnet": Detector(published("ppocr4-det"), lambda: photograph("page", 192, 384), in_a_mask),
+    "detr": Detector(detr, lambda: photograph("coffee", 256, 256), in_detr),
+}
+
+
+def correct_outputs(backend, path, inputs):
+    """Folding gives a filter other roundings, as TensorRT's builder does."""
+    case = Case(path.stem, path, [Sample("given", inputs)])
+    with load_engine(backend, plan_for(backend, case, Precision.FP16), World())[0] as engine:
+        yield "the engine", {name: np.asarray(torch.as_tensor(own).cpu()) for name, own in engine.run(inputs).items()}
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path.with_suffix(".folded.onnx"))
+    options.log_severity_level = 3
+    onnxruntime.InferenceSession(path, options)
+    yield from correct_in_fp16(load_graph(options.optimized_model_filepath), inputs)
+
+
+def score(name, folder, backend):
+    detector = DETECTORS[name]
+    path = detector.fetch(folder)
+    signature = Signature.of(load_graph(path))
+    inputs = dict.fromkeys(signature.inputs, detector.image())
+    expected = Expected(path, inputs, "fp16")
+    for way, outputs in correct_outputs(backend, path, inputs):
+        verdict = expected.judge(outputs)
+        own = max(output.usage.get("own noise", 0) for output in verdict.outputs)
+        cells = [f"{'passes' if verdict else 'FALSE ALARM'} with {verdict.headroom:.0%} headroom (own noise {own:.0%})"]
+        for fault in ("moved", "weaker", "lost"):
+            faulty = {key: outputs[key].astype(np.float32) for key in signature.outputs}
+            detector.plant(fault, *faulty.values())
+            verdict = expected.judge({key: values.astype(outputs[key].dtype) for key, values in faulty.items()})
+            cells.append(f"{fault} {'MISSED' if verdict else 'fails'} at {1 - verdict.headroom:.2g}×")
+        print(f"{name:11}{way:28}", ", ".join(cells), flush=True)
+
+
+if __name__ == "__main__":
+    backend = choice.open_backend("auto")
+    print(headline(describe(backend.name)))
+    for name in sys.argv[2:] or DETECTORS:
+        score(name, Path(sys.argv[1]), backend)

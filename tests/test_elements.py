@@ -1,0 +1,125 @@
+"""Faults in the few values that matter: each element is held to its own noise, and an output's parts are told apart."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import trtconform
+from fixtures.proof.tensor_cores import correct_in_fp16
+from trtconform import Case, GraphBuilder, Precision, Sample, seeded
+from trtconform.compare.assess import assess
+from trtconform.graph.loading import load_graph
+from trtconform.reference.expectation import expect
+from trtconform.reference.goldens.store import GoldenFile
+from trtconform.reference.goldens.update import update
+
+
+def head(side, classes=4, *, anchors_first=False, score_gain=1.0):
+    """As YOLOv8's: each side of a box is the mean of a distribution, and lies beside the scores."""
+    op = GraphBuilder("head")
+    count = side * side
+    x = op.input("x", [1, 128, side, side])
+    features = op("Relu", op("Conv", x, seeded.normal("w", (32, 128, 3, 3), 1 / 24), pads=[1] * 4))
+    bins = op("Reshape", op("Conv", features, seeded.normal("wb", (64, 32, 1, 1), 0.7)), [1, 4, 16, count])
+    steps = 16 * np.arange(16, dtype=np.float32).reshape(16, 1)
+    sides = op("ReduceSum", op("Mul", op("Softmax", bins, axis=2), steps), [2], keepdims=0)
+    logits = op("Conv", features, seeded.normal("ws", (classes, 32, 1, 1), 0.45), np.full(classes, -8, np.float32))
+    scores = op("Mul", op("Sigmoid", op("Reshape", logits, [1, classes, count])), score_gain)
+    joined = op("Concat", op("Add", sides, 8 * (np.arange(count, dtype=np.float32) % side)), scores, axis=1)
+    op("Transpose", joined, perm=[0, 2, 1] if anchors_first else [0, 1, 2], name="y")
+    return op.model({"y": [1, count, 4 + classes] if anchors_first else [1, 4 + classes, count]})
+
+
+@functools.cache
+def detector(side, classes, anchors_first):
+    model = head(side, classes, anchors_first=anchors_first)
+    inputs = {"x": seeded.normal("x", (1, 128, side, side))}
+    correct = [outputs["y"] for _, outputs in correct_in_fp16(load_graph(model), inputs)]
+    return Case("head", model, [Sample("one", inputs)]), correct
+
+
+def planted(y, fault, anchors_first=False):
+    y = y.astype(np.float32)
+    fields = y[0].T if anchors_first else y[0]
+    best = np.argsort(fields[4:].max(0))[-8:]
+    if fault == "moved":
+        fields[0, best] += 6
+    elif fault == "weaker":
+        fields[4:, best] *= 0.9
+    else:
+        fields[4:, best[-1]] = 0
+    return y.astype(np.float16)
+
+
+@pytest.mark.parametrize("anchors_first", [False, True])
+@pytest.mark.parametrize(("side", "classes", "is_sketch"), [(32, 4, False), (48, 28, True)])
+def test_a_fault_in_the_best_boxes_fails_and_a_golden_shows_it_too(tmp_path, side, classes, is_sketch, anchors_first):
+    case, correct = detector(side, classes, anchors_first)
+    golden = GoldenFile(tmp_path, case, case.samples[0], Precision.FP16)
+    assert (update(golden), update(golden)) == ("new", None)
+    assert bool(golden.load().outputs["y"].sketch) == is_sketch
+    for expectation in (golden.load(), expect(case, case.samples[0].inputs, Precision.FP16)):
+        for y in correct:
+            assert (verdict := assess({"y": y}, expectation)), str(verdict)
+            for fault in ("moved", "weaker", "lost"):
+                assert not assess({"y": planted(y, fault, anchors_first)}, expectation), fault
+
+
+@settings(max_examples=10)
+@given(st.sampled_from([1, 3, 16]), st.sampled_from([1, 3, 5]), st.booleans(), st.integers(0, 99))
+def test_correct_kernels_pass_on_pictures_with_flat_regions(channels, size, depthwise, seed):
+    """Filters that add up to nothing leave only their own rounding there, and the same in every pixel."""
+    op = GraphBuilder("edges")
+    x = op.input("x", [1, channels, 24, 24])
+    for layer in range(2):
+        filters = seeded.normal(f"{seed}/{layer}", (channels, 1 if depthwise else channels, size, size))
+        filters -= filters.mean((2, 3), keepdims=True) * (size > 1)
+        filters /= np.sqrt(filters[0].size)
+        bias = np.full(channels, 0.5, np.float32)
+        x = op("Relu", op("Conv", x, filters, bias, pads=[size // 2] * 4, group=channels if depthwise else 1))
+    op("Identity", x, name="y")
+    model = op.model({"y": [1, channels, 24, 24]})
+    picture = np.full((1, channels, 24, 24), 3.3, np.float32)
+    picture[..., :10] = seeded.normal(f"{seed}", (1, channels, 24, 10))
+    expected = trtconform.Expected(model, {"x": picture}, "fp16")
+    for way, outputs in correct_in_fp16(load_graph(model), {"x": picture}):
+        assert expected.judge(outputs).outputs[0].usage["own noise"] < 0.6, way
+
+
+def test_a_failure_shows_the_largest_damage_and_each_part():
+    case, (y, *_) = detector(32, 4, False)
+    expected = trtconform.Expected(case.model, case.samples[0].inputs, "fp16")
+    halved = y.copy()
+    halved[:, 4:] /= 2
+    text = str(expected.judge({"y": halved}))
+    assert f"expected {y[0, 4:].max():.2f}" in text and "off in [:, 0:4], 50% off in [:, 4:8]. That is" in text, text
+    text = str(expected.judge({"y": planted(y, "moved")}))
+    assert "output 'y' has a value that is 6" in text and "where rounding explains" in text, text
+
+
+def test_a_pass_and_the_loss_of_quantizing_give_each_part(command):
+    onnx.save(head(16), "model.onnx")
+    np.save("x", seeded.normal("x", (1, 128, 16, 16)))
+    code, said = command("check model.onnx --inputs x.npy --precision fp16,int8 --no-build --no-layers")
+    assert code == 0 and "model in fp16: output 'y' is 0.0" in said, said
+    tests = json.loads(Path("reports/results.json").read_text())["tests"]
+    (loss,) = next(test["loss"]["outputs"] for test in tests if test["loss"])
+    assert list(loss["parts"]) == ["[:, 0:4]", "[:, 4:8]"] and loss["parts"]["[:, 4:8]"] > 2 * loss["error"]
+    assert said.count("off in [:, 4:8]") >= 2
+
+
+@pytest.mark.parametrize("anchors_first", [False, True])
+@pytest.mark.parametrize(("side", "classes"), [(16, 4), (48, 28)], ids=["whole", "sketch"])
+def test_updating_a_golden_says_how_far_each_part_moved(tmp_path, side, classes, anchors_first):
+    sample = Sample("one", {"x": seeded.normal("x", (1, 128, side, side))})
+    for gain in (1.0, 0.5):
+        case = Case("head", head(side, classes, anchors_first=anchors_first, score_gain=gain), [sample])
+        said = update(GoldenFile(tmp_path, case, sample, Precision.FP32))
+    axes = ":, :, " if anchors_first else ":, "
+    assert f"off in [{axes}0:4], 50% off in [{axes}4:{4 + classes}]" in said, said
