@@ -92,7 +92,7 @@ def is_fixture(name):
 
 
 def stored_check():
-    failed = Check(passed=False, heat={"rows": []})
+    failed = Check(passed=False, heat={"rows": []}, parts={"[:, 0:4]": 0.1})
     return CaseResult(checks=(failed,)).as_json()["checks"][0]
 
 

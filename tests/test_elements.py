@@ -44,12 +44,12 @@ def detector(side, classes, anchors_first):
     return Case("head", model, [Sample("one", inputs)]), correct
 
 
-def planted(y, fault, anchors_first=False):
+def planted(y, fault, anchors_first=False, pixels=6):
     y = y.astype(np.float32)
     fields = y[0].T if anchors_first else y[0]
     best = np.argsort(fields[4:].max(0))[-8:]
     if fault == "moved":
-        fields[0, best] += 6
+        fields[0, best] += pixels
     elif fault == "weaker":
         fields[4:, best] *= 0.9
     else:
@@ -99,8 +99,8 @@ def test_a_failure_shows_the_largest_damage_and_each_part():
     halved[:, 4:] /= 2
     text = str(expected.judge({"y": halved}))
     assert f"expected {y[0, 4:].max():.2f}" in text and "off in [:, 0:4], 50% off in [:, 4:8]. That is" in text, text
-    text = str(expected.judge({"y": planted(y, "moved")}))
-    assert "output 'y' has a value that is 6" in text and "where rounding explains" in text, text
+    text = str(expected.judge({"y": planted(y, "moved", pixels=4)}))
+    assert "output 'y' has a value that is 4" in text and "where rounding explains" in text, text
 
 
 def test_a_pass_and_the_loss_of_quantizing_give_each_part(command):

@@ -132,12 +132,16 @@ class BudgetRule:
         if misordered := hints.misordered(got.projections, wanted.projections, self.ranks):
             return misordered
         for text, gain, offset in hints.corrections(got.rows, wanted.rows):
-            if self._passes_with(gain, offset, rows, expected):
+            if self._passes_with(gain, offset, rows, expected) and not self._passes_as_it_is(rows, expected, found):
                 return [f"all {which} are {text}"]
         return [
             *hints.locate(expected, found.bad_rows, found.bad_columns, self.ranks),
             *hints.tf32_inside(self.precision, found.relative_rms, found.bad_rows, found.gain),
         ]
+
+    def _passes_as_it_is(self, rows: Tensor, expected: ExpectedOutput, found: Comparison) -> bool:
+        """With the room that a correction gets, unless it is the gain or the offset that fails."""
+        return max(found.usage["gain"], found.usage["offset"]) <= 1 and self._passes_with(1.0, 0.0, rows, expected)
 
     def _passes_with(self, gain: float, offset: float, rows: Tensor, expected: ExpectedOutput) -> bool:
         """The wrong values were rounded too, and to coarser steps if an offset made them larger."""

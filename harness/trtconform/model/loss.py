@@ -120,10 +120,8 @@ class Loss:
         def figures(plain: Mapping[str, Any], *keys: str) -> list[Any]:
             return [None if plain.get(key) is None else float(plain[key]) for key in keys]
 
-        outputs = (
-            OutputLoss(own["output"], *figures(own, "error", "cosine", "top1", "kl", "hidden"), own.get("parts"))
-            for own in entry["outputs"]
-        )
+        keys = ("error", "cosine", "top1", "kl", "hidden")
+        outputs = (OutputLoss(own["output"], *[*figures(own, *keys), own.get("parts")]) for own in entry["outputs"])
         layers = (
             LayerLoss(own["node"], own["operator"], own["module"], float(own["error"])) for own in entry["layers"]
         )
