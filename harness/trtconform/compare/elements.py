@@ -13,12 +13,14 @@ import numpy as np
 
 from trtconform._util import tensors
 from trtconform._util.tensors import Tensor
-from trtconform.compare.scan import Element, as_rows
+from trtconform.compare.scan import Element, row_width
 
 _SIZES = range(64, 1 << 22)
 """Values. Fewer do not show how their errors scatter, and more take too long."""
 _LEAST_RUNS = 4
 _LEAST_HEIGHT = 8
+_NARROWEST_ROW = 4
+_ENOUGH_FOR_A_MEAN = 16
 _KEPT_IN_A_SKETCH = 1 << 14
 
 
@@ -39,9 +41,9 @@ class ElementNoise:
     def scaled(self, factor: float) -> "ElementNoise":
         return replace(self, noise=self.noise * factor)
 
-    def for_a_sketch(self, matrix: Tensor) -> "ElementNoise":
-        """With only the elements of `matrix` that stand out, and those that belong with them."""
-        values = tensors.to_host(matrix)
+    def for_a_sketch(self, expected: Tensor) -> "ElementNoise":
+        """With only the elements of `expected` that stand out, and those that belong with them."""
+        values = _as_matrix(expected)
         positions = _notable(values)
         return replace(self, noise=self.noise[positions], positions=positions, values=values.reshape(-1)[positions])
 
@@ -84,11 +86,11 @@ def measure_elements(
     """From the rounded run and its repeats, and runs whose products have the errors of fp16 running sums."""
     if not can_be_measured(oracle) or len(runs) < _LEAST_RUNS:
         return None
-    exact = as_rows(tensors.to_host(oracle))
+    exact = _as_matrix(oracle)
     sizes = _finite(exact)
 
     def squared_errors(run: Tensor) -> np.ndarray:
-        return np.square(_finite(as_rows(tensors.wide(tensors.to_host(run))) - exact))
+        return np.square(_finite(_as_matrix(run) - exact))
 
     total = sum(map(squared_errors, runs), np.zeros(exact.shape))
     least = _least_noise(total / len(runs), sizes, dtype) ** 2
@@ -101,6 +103,11 @@ def measure_elements(
         with_sums = sum(map(squared_errors, accumulated), np.zeros(exact.shape)) / len(accumulated)
         variance = np.maximum(variance * _growth(with_sums / variance, total / len(runs) / variance), with_sums)
     return ElementNoise(np.sqrt(variance).reshape(-1), max(math.sqrt(worst), 4.0))
+
+
+def _as_matrix(tensor: Tensor) -> np.ndarray:
+    """Its rows are shorter than those of the budget: one may be a single box."""
+    return tensors.wide(tensors.to_host(tensor)).reshape(-1, row_width(tuple(tensor.shape), _NARROWEST_ROW))
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
@@ -126,7 +133,8 @@ def _least_noise(variance: np.ndarray, sizes: np.ndarray, dtype: np.dtype) -> np
 
 def _growth(with_sums: np.ndarray, without: np.ndarray) -> np.ndarray:
     """By row, how many times the variance grows with running sums in fp16."""
-    return np.maximum(1.0, with_sums.mean(1, keepdims=True) / np.maximum(without.mean(1, keepdims=True), 1e-3))
+    axes = 1 if with_sums.shape[1] >= _ENOUGH_FOR_A_MEAN else None
+    return np.maximum(1.0, with_sums.mean(axes, keepdims=True) / np.maximum(without.mean(axes, keepdims=True), 1e-3))
 
 
 def _notable(matrix: np.ndarray) -> np.ndarray:

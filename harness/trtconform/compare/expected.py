@@ -141,6 +141,8 @@ class ExpectedOutput:
         if not np.isfinite(sketch.projections).all():
             return dataclasses.replace(self, values=tensors.to_host(self.values))
         budget = _by_groups(self.budget, as_rows(self.values))
+        if budget.elements:
+            budget = dataclasses.replace(budget, elements=budget.elements.for_a_sketch(self.values))
         return dataclasses.replace(self, values=None, sketch=sketch, budget=budget)
 
 
@@ -152,9 +154,7 @@ def _by_groups(budget: Budget, matrix: tensors.Tensor) -> Budget:
     if small:
         values = select(matrix, small.mask)
         small = SmallValues(small.mask, _by_groups(small.budget, values), Sketch.of(values))
-    noise = dataclasses.replace(budget.noise, rows=by_group)
-    elements = budget.elements and budget.elements.for_a_sketch(matrix)
-    return dataclasses.replace(budget, noise=noise, small=small, elements=elements)
+    return dataclasses.replace(budget, noise=dataclasses.replace(budget.noise, rows=by_group), small=small)
 
 
 @dataclass(frozen=True)

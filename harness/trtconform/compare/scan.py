@@ -18,11 +18,11 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, row_width(tuple(tensor.shape)))
 
 
-def row_width(shape: tuple[int, ...]) -> int:
+def row_width(shape: tuple[int, ...], narrowest: int = _NARROWEST_ROW) -> int:
     """The length of a row of `as_rows`."""
     width = 1
     for size in reversed(shape):
-        if width >= _NARROWEST_ROW:
+        if width >= narrowest:
             break
         width *= size
     return width
