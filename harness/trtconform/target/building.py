@@ -13,6 +13,7 @@ from .compat import NAME, RELEASE, trt
 from .formats import Format
 from .inspector import Port
 from .log import LOG, OUT_OF_MEMORY
+from .plan_files import as_parsed
 from .recipe import Recipe
 from .tensors import Tensor
 
@@ -92,7 +93,9 @@ def build(
     draft.require_filled(source)
     draft.network.name = recipe.name or draft.network.name
     _configure(draft.config, recipe)
-    _add_profiles(draft, recipe)
+    parsed = [draft.network.get_input(index).name for index in range(draft.network.num_inputs)]
+    samples = [as_parsed(sample, parsed) for sample in samples]
+    _add_profiles(draft, recipe, parsed)
     if recipe.debug:
         _show_inner_tensors(draft.network, recipe)
     weak_typing.keep_in_fp32(draft.network, draft.config, recipe.in_fp32)
@@ -156,17 +159,18 @@ def _member(enumeration: Any, name: str, what: str) -> Any:
     return members[name.upper()]
 
 
-def _add_profiles(draft: Draft, recipe: Recipe) -> None:
+def _add_profiles(draft: Draft, recipe: Recipe, parsed: Sequence[str]) -> None:
+    values = as_parsed(recipe.values, parsed)
     inputs = map(draft.network.get_input, range(draft.network.num_inputs))
     shapes = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
     for name in shapes:
-        if name not in recipe.values:
+        if name not in values:
             raise InputError(f"input {name!r} is a shape, so building needs its values. Give the case samples.")
     for ranges in recipe.profiles or ([{}] if shapes else []):
         profile = draft.builder.create_optimization_profile()
         for name in shapes:
-            profile.set_shape_input(name, *recipe.values[name])
-        for name, span in ranges.items():
+            profile.set_shape_input(name, *values[name])
+        for name, span in as_parsed(ranges, parsed).items():
             try:
                 profile.set_shape(name, *span)
             except (ValueError, RuntimeError) as error:

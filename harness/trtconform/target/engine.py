@@ -11,7 +11,7 @@ from . import cuda, plans, profiling, watching
 from .buffers import Buffer
 from .context import Context
 from .log import LOG, require
-from .plan_files import paired
+from .plan_files import as_parsed, paired
 from .stopwatch import Stopwatch
 from .tensors import Tensor
 
@@ -93,6 +93,7 @@ class Engine:
         self.gpu.use()
         self._current = None
         inputs = {self._aliases.get(name, name): value for name, value in inputs.items()}
+        inputs = as_parsed(inputs, [name for context in self.contexts for name in context.inputs])
         if len(self.steps) == 1 and self.contexts:
             profile = _covering(self.contexts[0].profiles, inputs, profile)
         given = dict(self._weights)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError
@@ -34,6 +34,13 @@ def joined(metadata: dict[str, Any], plan: bytes | memoryview) -> bytes:
     """The reverse of `split`."""
     text = json.dumps(metadata).encode()
     return len(text).to_bytes(4, "little") + text + bytes(plan)
+
+
+def as_parsed(by_input: Mapping[str, Any], parsed: Collection[str]) -> dict[str, Any]:
+    """The same entries, under the names of the `parsed` inputs. The parser calls one that is also an output ``__x``."""
+    return {
+        f"__{name}" if name not in parsed and f"__{name}" in parsed else name: entry for name, entry in by_input.items()
+    }
 
 
 def paired(role: str, of_model: Sequence[str], of_plan: Sequence[str]) -> dict[str, str]:

@@ -40,7 +40,7 @@ def open_plan(path: Path, model: Signature | None = None) -> GivenPlan:
         ports = described[side]
         pairs = plan_files.paired(side[:-1], list(getattr(model, side) if model else ports), list(ports))
         sides[side] = {ours: _spec(*ports[theirs]) for ours, theirs in pairs.items()}
-        names |= pairs
+        names = pairs | names  # a tensor that is both has the input's name in the profiles
     profiles = [
         {ours: ShapeRange(*profile[theirs]) for ours, theirs in names.items() if theirs in profile}
         for profile in described["profiles"]
