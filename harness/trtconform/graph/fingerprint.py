@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from trtconform.graph import walk
-from trtconform.graph.loading import SPELLED_DOMAIN
+from trtconform.graph.loading import SPELLED_DOMAIN, SPELLED_NAME
 from trtconform.graph.weights import Stored, origin
 
 _STAMPED_FROM = 256 << 20
@@ -40,9 +40,8 @@ def _graph(graph: ir.Graph, quick: bool) -> Iterator[bytes]:
     for node in graph:
         inputs = [walk.name_of(value) for value in node.inputs]
         outputs = [walk.name_of(value) for value in node.outputs]
-        yield repr(
-            (node.name or "", node.meta.get(SPELLED_DOMAIN, node.domain), node.op_type, inputs, outputs)
-        ).encode()
+        spelled = (node.meta.get(SPELLED_NAME, node.name) or "", node.meta.get(SPELLED_DOMAIN, node.domain))
+        yield repr((*spelled, node.op_type, inputs, outputs)).encode()
         for name, attribute in sorted(node.attributes.items()):
             yield name.encode()
             if attribute.type == ir.AttributeType.TENSOR:

@@ -1,20 +1,20 @@
 """Opening a user's ONNX model. Large weights stay in their file until they are needed."""
 
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
-import onnx.inliner
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from trtconform._util.files import as_path, open_error
 from trtconform.errors import InputError
-from trtconform.graph import modelopt, walk, wire
+from trtconform.graph import functions, modelopt, sparse, walk, wire
 from trtconform.graph.saving import proto_graphs
 from trtconform.graph.weights import Stored, WeightFile
 
@@ -24,19 +24,26 @@ MAPPED_FROM = 16 << 20
 """Bytes. The weights inside a file of this size stay there, as external ones do."""
 SPELLED_DOMAIN = "trtconform.domain"
 """In a node's ``meta``: its domain as the file spells it, where onnx-ir has another name for that."""
+SPELLED_NAME = "trtconform.name"
+"""In a node's ``meta``: its name in the file, where it had to be given another."""
+WAS_SPARSE = "trtconform.sparse"
+"""In a model's ``meta``: true if its file has sparse weights."""
+_VALUE_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "string_data")
 
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # what it warns of is refused here, with a remedy
 
 
 def load_graph(source: ModelSource) -> ir.Model:
-    """The model with its local functions inlined and its nodes in the order in which they can run."""
+    """The model with functions inlined, weights dense, and nodes in an order that runs, each with its own label."""
     if isinstance(source, ir.Model):
         return source
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
     proto, inline = (source, None) if isinstance(source, onnx.ModelProto) else _read(Path(source))
     subject = str(path or f"the model {proto.graph.name!r}")
     if proto.functions:
-        proto = onnx.inliner.inline_local_functions(proto)
+        proto = functions.inlined(proto, subject)
+    if was_sparse := sparse.has_sparse(proto):
+        proto = sparse.densified(proto, subject)
     try:
         model = ir.from_proto(proto)
     except ir.serde.SerdeError as error:
@@ -52,8 +59,12 @@ def load_graph(source: ModelSource) -> ir.Model:
             if original.domain != node.domain:
                 node.meta[SPELLED_DOMAIN] = original.domain
         _replace_external(graph, functools.partial(_located, model=path, files=files))
+        _label_apart(graph)
     _sort(model.graph, subject)
-    return modelopt.standardized(model, subject)
+    model = modelopt.standardized(model, subject)
+    if was_sparse:
+        model.meta[WAS_SPARSE] = True
+    return model
 
 
 class _Inline(NamedTuple):
@@ -90,7 +101,33 @@ def _read(path: Path) -> tuple[onnx.ModelProto, _Inline | None]:
         raise InputError(f"{path} is truncated or is not an ONNX model. Export or copy it again.") from None
     if not model.graph.output or not model.opset_import:
         raise InputError(f"{path} has no outputs or no opset, so it is not a whole ONNX model. Export it again.")
+    _require_weights(model, path, inline.spans if inline else ())
     return model, inline
+
+
+def _require_weights(model: onnx.ModelProto, path: Path, elsewhere: Container[str]) -> None:
+    for graph in proto_graphs(model.graph):
+        for tensor in graph.initializer:
+            if tensor.name in elsewhere or tensor.data_location == tensor.EXTERNAL or 0 in tensor.dims:
+                continue
+            if not any(getattr(tensor, field) for field in _VALUE_FIELDS):
+                raise InputError(
+                    f"{path} has had its weights stripped: {tensor.name!r} has a shape and no values, so there is "
+                    "nothing to compute. Give the model with its weights."
+                )
+
+
+def _label_apart(graph: ir.Graph) -> None:
+    """Names of nodes are optional and need not be unique, but ONNX Runtime and the reports go by them."""
+    taken = set(map(walk.label, graph))
+    seen = set()
+    for node in sorted(graph, key=lambda node: not node.name):
+        label = walk.label(node)
+        if label in seen:
+            node.meta[SPELLED_NAME] = node.name
+            node.name = next(name for count in itertools.count(2) if (name := f"{label}_{count}") not in taken)
+            taken.add(node.name)
+        seen.add(label)
 
 
 def _sort(graph: ir.Graph, subject: str) -> None:

@@ -13,6 +13,7 @@ from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph.retype import Retyped, retype
 from trtconform.graph.signature import Profile, Signature
+from trtconform.graph.unranked import with_axes
 from trtconform.model.precision import Precision
 from trtconform.parallel.collectives import collectives, require_rank_count
 from trtconform.parallel.placement import Placements, profile_on_rank
@@ -81,6 +82,8 @@ def prepare_build(
     for whole in profiles_of(case):
         profiles.append(profile_on_rank(divisible(whole, split_axes, world.size), placements, world.rank, world.size))
     _require_ranges(graph, profiles)
+    graph = with_axes(graph, {name: len(span.min) for profile in profiles for name, span in profile.items()})
+    profiles = [{name: span for name, span in profile.items() if span.min} for profile in profiles]  # not of scalars
     return PreparedBuild(
         name=case.name,
         graph=graph,

@@ -7,9 +7,11 @@ from pathlib import Path
 from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph import calibration_cache
+from trtconform.graph.loading import WAS_SPARSE
 from trtconform.graph.quantized import quantizers
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Signature
+from trtconform.graph.unranked import unranked_inputs
 from trtconform.model.precision import Precision
 from trtconform.model.result import SHARDING_NOT_CHECKED, SHARDING_WRONG
 from trtconform.model.samples import Step
@@ -59,7 +61,8 @@ def prepare(
     if case.outputs:
         _require_outputs(case, prepared.steps, world)
     elif not case.engine:
-        prepared = dataclasses.replace(prepared, build=prepare_build(case, precision, world, workspace=workspace))
+        build = prepare_build(case, precision, world, workspace=workspace)
+        prepared = dataclasses.replace(prepared, build=build, notes=(*prepared.notes, *_changes_for_the_parser(case)))
     kernels = case.layers
     if kernels is None:  # the budget of a quantized graph's outputs is as wide as its loss
         kernels = kernels_by_default or bool(quantizers(case.graph))
@@ -81,7 +84,7 @@ def prepare_to_build(case: Case, precision: Precision, world: World, *, workspac
         profiles=profiles,
         build=prepare_build(case, precision, world, workspace=workspace),
         checklist=(dataclasses.replace(engine_item(profiles), ranks=world.size),),
-        notes=tuple(case.notes),
+        notes=(*case.notes, *_changes_for_the_parser(case)),
     )
 
 
@@ -115,6 +118,15 @@ def _without_engine(case: Case, precision: Precision, world: World, steps: Seque
         sharding_faults=faults,
         notes=(*case.notes, *(source.notes if source else ()), *_sharding_notes(case, world.size)),
     )
+
+
+def _changes_for_the_parser(case: Case) -> Iterator[str]:
+    """A pass does not show that TensorRT takes the file as it is."""
+    remedy = "Build your own engines from the graph that --save-model writes."
+    if case.graph.meta.get(WAS_SPARSE):
+        yield f"{case.name}: its sparse weights were made dense, as TensorRT's parser does not read them. {remedy}"
+    for name in unranked_inputs(case.graph):
+        yield f"{case.name}: input {name!r} was given axes, as TensorRT's parser would take it for a scalar. {remedy}"
 
 
 def _left_out(prepared: PreparedCase) -> Iterator[str]:

@@ -32,6 +32,11 @@ def spanning(case: Case, runs: Sequence[Mapping[str, Shape]]) -> Sequence[Profil
     if of_decoder := InputAxes(graph).spanning(runs):
         return of_decoder
     dynamic = [name for name, port in Signature.of(graph).inputs.items() if port.dynamic]
+    for name in dynamic:
+        if len({len(shapes[name]) for shapes in runs}) > 1:
+            raise InputError(
+                f"the samples give input {name!r} different numbers of axes, and an engine takes one. Check them apart."
+            )
     seen = {name: np.array([shapes[name] for shapes in runs]) for name in dynamic}
     return [{name: ShapeRange(shapes.min(0), shapes.max(0), shapes.max(0)) for name, shapes in seen.items()}]
 
