@@ -188,7 +188,7 @@ def test_a_dry_run_refuses_what_the_model_does(tmp_path):
     op = GraphBuilder("pairs")
     op("Reshape", op.input("x", ["length", 301]), [-1, 2], name="y")
     spec = spec_of(op.model({"y": None}), tmp_path, profiles=({"length": [2, 4, 8]},))
-    assert validate_model(spec).spec.skip == ("odd",)
+    assert [step.sample.inputs["x"].shape[0] for step in validate_model(spec).steps if step.kind == "odd"] == [6]
     with pytest.raises(InputError, match=r"node 'y' \(Reshape\)"):
         validate_model(dataclasses.replace(spec, profiles=({"length": [1, 4, 8]},)))
 

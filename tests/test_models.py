@@ -157,14 +157,6 @@ def test_what_cannot_be_made_up_is_asked_for(tmp_path):
         validate_model(spec_of(op.model({"y": [30]}), tmp_path))
 
 
-def test_sizes_that_the_model_cannot_run_are_avoided_and_said(tmp_path):
-    op = GraphBuilder("pairs")
-    op("Reshape", op.input("x", ["batch", "length"]), [0, -1, 2], name="y")
-    subject = validate_model(spec_of(op.model({"y": None}), tmp_path))
-    assert subject.ranges == [{"batch": (1, 2, 4), "length": (16, 32, 64)}] and subject.spec.skip == ("odd",)
-    assert "the sample 'odd' is left out" in subject.case().notes[0]
-
-
 def test_equal_rows_are_held_together_only_where_the_oracle_keeps_rows_apart(tmp_path):
     op = GraphBuilder("rows")
     x = op("MatMul", op.input("x", ["batch", 32]), zoo.weight("w", 32, 40_000), name="apart")

@@ -22,11 +22,11 @@ from trtconform.sources.writing import as_toml
 
 def init(options: argparse.Namespace) -> int:
     """Write the case file and its goldens."""
-    spec = dataclasses.replace(spec_from(options), goldens=True)
+    spec = spec_from(options)
     path = spec.path(spec.model).absolute().with_name(f"{file_name(spec.title)}{CASE_FILE_SUFFIX}")
     if path.exists() and not options.force:
         raise InputError(f"{_short(path)} exists. Run `pytest --update-golden` to renew its goldens, or pass --force.")
-    refuse_rivals(path, spec)
+    refuse_rivals(path, dataclasses.replace(spec, goldens=True))
     unstable: dict[Precision, str] = {}
     with progress.shown():
         model = validate_model(spec)
@@ -38,7 +38,7 @@ def init(options: argparse.Namespace) -> int:
                 if problem := golden.load().unstable:
                     unstable.setdefault(precision, problem)
     spec = dataclasses.replace(model.spec, ranks=model.ranks if model.sharded else spec.ranks)
-    spec = dataclasses.replace(spec, skip=(*spec.skip, *model.too_large))
+    spec = dataclasses.replace(spec, goldens=True, skip=(*spec.skip, *model.too_large))
     write_atomically(path, as_toml(spec.relocated(path.parent)).encode(errors="surrogateescape"))
     print(f"{describe(model)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
     for precision, problem in unstable.items():

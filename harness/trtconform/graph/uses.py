@@ -37,6 +37,33 @@ def use_of(value: ir.Value, *, integer: bool) -> Use:
     )
 
 
+def compared_with(value: ir.Value, *, only: bool) -> list[int]:
+    """The whole numbers that the graph tests an input against. With `only`, none if it also computes with it."""
+    numbers = set()
+    for node, index in _reached(value, _rearranges):
+        other = node.inputs[1 - index] if node.op_type == "Equal" else None
+        constant = _constant(other) if other else None
+        if constant is not None and constant.size == 1 and float(constant.numpy().item()).is_integer():
+            numbers.add(int(constant.numpy().item()))
+        elif only and not _rearranges(node, index):
+            return []
+    return sorted(numbers)
+
+
+def is_sequence_lengths(value: ir.Value) -> bool:
+    """Whether a recurrent layer, or a ReverseSequence, takes an input as the lengths of its sequences."""
+    readers = _reached(value, _rearranges)
+    return any(
+        (ops.of(node).recurrent and at == 4) or (node.op_type, at) == ("ReverseSequence", 1) for node, at in readers
+    )
+
+
+def _constant(value: ir.Value) -> ir.TensorProtocol | None:
+    while (node := value.producer()) and node.op_type in ("Cast", "CastLike", "Identity") and node.inputs[0]:
+        value = node.inputs[0]
+    return ir.convenience.get_const_tensor(value)
+
+
 def _reached(start: ir.Value, passes: Callable[[ir.Node, int], bool]) -> Iterator[tuple[ir.Node, int]]:
     """The readers of `start`, each with the position of the input, and those of the results that it `passes` into."""
     seen = {start}

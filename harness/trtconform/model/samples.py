@@ -1,6 +1,6 @@
 """What a case runs: named inputs, the steps that take them, and outputs that were made elsewhere."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -72,6 +72,21 @@ class Step(NamedTuple):
     kind: str = GIVEN
     tokens: range | None = None
     carried: Mapping[str, str] | None = None
+
+
+class ExtraSample(Sample):
+    """A generated sample that the first release did not have. It is judged, but stored goldens must not depend on it.
+
+    So it needs no golden, and has no part in calibrating a model or in finding the nodes that need fp32.
+    """
+
+    def __init__(self, name: str, inputs: Callable[[], tensors.Tensors]) -> None:
+        super().__init__(name, inputs, needs_golden=False)
+
+
+def shaping(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples that a graph's scales and types are chosen on."""
+    return [sample for sample in samples if not isinstance(sample, ExtraSample)] or list(samples)
 
 
 class Precomputed(NamedTuple):

@@ -22,6 +22,7 @@ from trtconform.graph.quantized import is_quantized, quantized_precisions
 from trtconform.graph.signature import Signature
 from trtconform.graph.widen import upcast
 from trtconform.model.precision import Precision
+from trtconform.model.samples import shaping
 from trtconform.plugins import catalog
 from trtconform.prepare.converted import ConvertedCase
 from trtconform.prepare.typing import is_calibrated
@@ -142,7 +143,7 @@ def _calibrated(case: Case, model: ir.Model, nodes: Sequence[ir.Node]) -> dict[s
         if node in nodes:
             operands[copy.name] = node.inputs[:2]
     signature = Signature.of(model)
-    feeds = ({**weights, **signature.conform(sample.inputs)} for sample in case.samples)
+    feeds = ({**weights, **signature.conform(sample.inputs)} for sample in shaping(case.samples))
     with Cache().scratch() as folder, _temporary_files_in(folder), _silenced_root_logger():
         saving.save(light, folder / "float.onnx")
         try:

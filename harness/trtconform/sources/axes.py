@@ -1,42 +1,46 @@
 """A model's dynamic axes: their ranges, and the sizes at which to try them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from trtconform._util.toml import suggestion
 from trtconform.errors import InputError
-from trtconform.graph import walk
 from trtconform.graph.input_axes import Axis, InputAxes, Sizes
+from trtconform.graph.unranked import unranked_inputs, with_axes
 from trtconform.sources.spec import Ranges
 from trtconform.sources.tokens import Range, TokenBudget
 
-_BATCH = (1, 2, 4)
+BATCH = (1, 2, 4)
 _LENGTHS = ((1, 16, 64), (16, 32, 64), (64, 128, 256), (1, 2, 4))
 _IMAGE_SIDES = ((32, 64, 224), (64, 128, 256), (224, 224, 224), (4, 8, 16))
+_SIDE_NAMES = ("h|.*height", "w|.*width")
 
 
 class Axes(InputAxes):
     """A range may be given for an axis that is a sum, such as a mask's. It then limits the samples."""
 
-    def __init__(self, model: ir.Model) -> None:
-        for value in walk.real_inputs(model.graph):
-            if value.shape is None:
-                raise InputError(f"the model does not say how many axes input {value.name!r} has. Declare its shape.")
-        super().__init__(model)
+    def __init__(self, model: ir.Model, profiles: Sequence[Ranges], count_of_axes: int) -> None:
+        """An input without a declared shape has as many axes as `profiles` give it, or else `count_of_axes`."""
+        counts = {name: _count_of_axes(name, profiles) for name in unranked_inputs(model)}
+        self.assumed = [name for name, count in counts.items() if not count]
+        """The inputs whose number of axes is a guess."""
+        super().__init__(with_axes(model, {name: count or count_of_axes for name, count in counts.items()}))
         leading = [axes[0] for axes in self.of.values() if len(axes) > 1 and axes[0] in self.names]
         self.batch = [name for name in self.names if "batch" in name.lower()] or [
             name for name in self.names if name in leading and not re.search("seq|token|len|time", name.lower())
         ]
+        self.pictures = {name: sides for name, axes in self.of.items() if (sides := _sides(axes))}
+        """By input, its height and its width."""
 
     def guesses(self, given: Mapping[str, Range]) -> Iterator[dict[str, Range]]:
-        """Ranges for all axes, the likeliest first."""
+        """Ranges for all axes, as the first release chose them. They are part of the golden format."""
         sides = {axis for axes in self.of.values() if len(axes) >= 4 and isinstance(axes[1], int) for axis in axes[2:]}
         sides = {name for name in self.names if name in sides and not re.search("seq|len", name.lower())}
         for length, side in zip(_LENGTHS, _IMAGE_SIDES, strict=True):
-            guess = {name: _BATCH if name in self.batch else side if name in sides else length for name in self.names}
+            guess = {name: BATCH if name in self.batch else side if name in sides else length for name in self.names}
             yield self._with_past(guess | dict(given), given)
 
     def _with_past(self, ranges: dict[str, Range], given: Mapping[str, Range]) -> dict[str, Range]:
@@ -118,7 +122,7 @@ class Axes(InputAxes):
         several = best | {name: max(best[name], min(2, high[name])) for name in self.batch}
         sweep["equal-rows"] = several
         if not self.growth:
-            return sweep
+            return sweep | self._not_square(low, best, high)
         past, new = self.growth
         one = {new: low[new]} if isinstance(new, str) else {}
         for name, sizes in {"prefill": high | {past: low[past]}, "one-token": high | one}.items():
@@ -127,6 +131,18 @@ class Axes(InputAxes):
         if any(several[name] > 1 for name in self.batch):
             sweep["padded"] = several
         return {name: self._within(sizes, high.get(self.growth.total), low) for name, sizes in sweep.items()}
+
+    def _not_square(self, low: Sizes, best: Sizes, high: Sizes) -> dict[str, Sizes]:
+        """In the other samples a picture's sides grow together, which hides a height that is taken for the width."""
+        varying = {name for name in low if low[name] < high[name]}
+        middling = {name: size if size < high[name] else low[name] for name, size in best.items()}
+        wide = dict(low)
+        tall = dict(low)
+        for height, width in self.pictures.values():
+            if height != width and {height, width} <= varying:
+                wide[str(width)] = high[str(width)]
+                tall |= {str(height): high[str(height)], str(width): middling[str(width)]}
+        return {} if wide == low else {"wide": wide, "tall": tall}
 
     def _within(self, sizes: Sizes, total: int | None, low: Sizes) -> Sizes:
         """With a shorter past, where a sample would be longer than the total allows."""
@@ -147,6 +163,32 @@ class Axes(InputAxes):
             return {name: axes.index(axis) for name, axes in self.of.items() for axis in self.batch if axis in axes}
         leading = {axes[0] if len(axes) > 1 else None for axes in self.of.values()}
         return dict.fromkeys(self.of, 0) if len(leading) == 1 and None not in leading else {}
+
+
+def _count_of_axes(name: str, profiles: Sequence[Ranges]) -> int:
+    """By the input's shape in a profile, or by the last of its axes that has a range. 0 if there is neither."""
+    counts = [0]
+    for profile in profiles:
+        for key, value in profile.items():
+            if key == name and value:
+                counts.append(
+                    len(value[0]) if isinstance(value[0], list) else 1 if len(value) in (1, 3) else len(value)
+                )
+            elif position := re.fullmatch(rf"{re.escape(name)}:(\d)", key):
+                counts.append(int(position[1]) + 1)
+    return max(counts)
+
+
+def _sides(axes: Sequence[Axis]) -> tuple[Axis, Axis] | None:
+    """The height and the width, if these are the axes of pictures."""
+    heights, widths = ([axis for axis in axes if re.fullmatch(words, str(axis).lower())] for words in _SIDE_NAMES)
+    if heights and widths:
+        return heights[0], widths[0]
+    if len(axes) < 4:
+        return None
+    has_channels_last = axes[-1] in (1, 3, 4) and isinstance(axes[-3], str) and axes[1] not in (1, 3)
+    height, width = axes[-3:-1] if has_channels_last else axes[-2:]
+    return None if re.search("seq|len", f"{height} {width}".lower()) else (height, width)
 
 
 def _odd(low: int, best: int, high: int) -> int:

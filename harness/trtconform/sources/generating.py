@@ -36,7 +36,7 @@ class Generator:
         served = self._as_served(shapes, padded=kind == "padded") if kind in OF_DECODERS else {}
         served = {name: array for name, array in served.items() if name not in self._recipes}
         return {
-            name: served[name] if name in served else self._make(name, shapes[name], self._recipe(name, shapes))
+            name: served[name] if name in served else self._make(name, shapes, self._recipe(name, shapes))
             for name in self._ports
         }
 
@@ -79,7 +79,24 @@ class Generator:
             return Recipe(between=(0.05, 0.95))
         return Recipe(between=(0.25, 4.0)) if any(user.needs_positive for user in users) else Recipe()
 
-    def _make(self, name: str, shape: Shape, recipe: Recipe) -> np.ndarray:
+    def _lengths(self, name: str, shapes: Mapping[str, Shape], axis: str) -> np.ndarray:
+        """The first row is full, as in any padded batch, and the others are more than half full."""
+        sizes: dict[str, int] = {}
+        for value in walk.real_inputs(self._model.graph):
+            shape = shapes[walk.name_of(value)]
+            sizes |= {f"{value.name}:{position}": size for position, size in enumerate(shape)}
+            sizes |= dict(zip(walk.axis_names(value), shape, strict=False))
+        if axis not in sizes:
+            raise InputError(f"[inputs.{name}]: the model has no axis {axis!r}. {suggestion(axis, sizes)}")
+        padding = seeded.integers(f"input/{name}/{shapes[name]}", shapes[name], max(1, (sizes[axis] + 1) // 2))
+        lengths = np.array(sizes[axis] - padding)
+        lengths.flat[:1] = sizes[axis]
+        return lengths
+
+    def _make(self, name: str, shapes: Mapping[str, Shape], recipe: Recipe) -> np.ndarray:
+        if recipe.length_of:
+            return self._lengths(name, shapes, recipe.length_of)
+        shape = shapes[name]
         dtype = self._ports[name].dtype
         seed = f"input/{name}/{shape}"
         dtype = np.dtype(np.float32) if tensors.is_float(dtype) and dtype.itemsize == 2 else dtype

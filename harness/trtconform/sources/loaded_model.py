@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,27 +15,28 @@ from trtconform.graph import fp32_regions, walk
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
-from trtconform.model.samples import GIVEN, Precomputed, Sample, Step
-from trtconform.parallel.placement import parse_placement
+from trtconform.model.samples import GIVEN, ExtraSample, Precomputed, Sample, Step
 from trtconform.prepare.prompts import decoding_steps
 from trtconform.prepare.sharding import interface, steps_on
 from trtconform.sources import arrays, memory
 from trtconform.sources.axes import Axes
+from trtconform.sources.choices import Choices
 from trtconform.sources.generating import Generator
 from trtconform.sources.hints import Hints
+from trtconform.sources.model_files import model_files
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.tokens import Range
-from trtconform.sources.torch_module import from_function, names_function
 
 
 class LoadedModel:
     """A case file with its model read. Making one checks all that can be checked without running the model."""
 
-    def __init__(self, spec: CaseSpec, files: Case | None = None) -> None:
+    def __init__(self, spec: CaseSpec, files: Case | None = None, choices: Choices | None = None) -> None:
         self.spec = spec
+        self.choices = choices or Choices()
         for source in spec.plugins:
             load_plugin(source, spec.folder)
-        self.files = files or _files(spec)
+        self.files = files or model_files(spec)
         """A case of just the graphs, and of how they relate."""
         model = interface(self.files)
         self.signature = Signature.of(model)
@@ -45,7 +45,7 @@ class LoadedModel:
         self.hints = Hints(spec.path(spec.hints), model) if spec.hints else None
         self.ranks = self._ranks()
         self.own_precision = own_precision(self.files.graph)
-        self._generator = Generator(model, spec.inputs)
+        self.generator = Generator(model, spec.inputs)
         self.ranges = self._ranges()
         if spec.inputs and not self.ranges:
             raise InputError(
@@ -65,7 +65,15 @@ class LoadedModel:
 
     @functools.cached_property
     def axes(self) -> Axes:
-        return Axes(interface(self.files))
+        return Axes(interface(self.files), self.spec.profiles, self.choices.count_of_axes)
+
+    def replace(self, **changes: Any) -> "LoadedModel":
+        """The same model with other values of some keys of its spec."""
+        return LoadedModel(dataclasses.replace(self.spec, **changes), self.files, self.choices)
+
+    def choosing(self, **changes: Any) -> "LoadedModel":
+        """The same model with other `Choices`."""
+        return LoadedModel(self.spec, self.files, dataclasses.replace(self.choices, **changes))
 
     def _ranks(self) -> tuple[int, ...]:
         spec = self.spec
@@ -86,6 +94,7 @@ class LoadedModel:
 
     def _notes(self) -> list[str]:
         notes = [*self.files.notes, *(self.spec.tokens.limits()[2] if self.spec.tokens else [])]
+        notes += [f"{self.spec.title}: {note}" for note in self.choices.notes]
         if is_quantized(self.files.graph) and not self.spec.against:
             notes.append(f"{self.spec.title} came quantized; with its float model as --against, you see the cost")
         if not (self.ranges or self.spec.outputs or self.spec.decode) and (fixed := self._fixed_axes()):
@@ -141,9 +150,12 @@ class LoadedModel:
             yield Step(Sample(title, conformed, needs_golden=self.spec.goldens))
 
     def _sweep(self) -> Iterator[Step]:
+        extra = {"wide", "tall", "matched", *(name for _, name in self.choices.moved)}
         for profile, ranges in enumerate(self.ranges):
             steps = {}
             sweep = self.axes.sweep(ranges)
+            sweep |= {name: sizes for (own, name), sizes in self.choices.moved.items() if own == profile}
+            sweep |= {"matched": sweep["largest"]} if self.choices.matched else {}
             all_fit = self._memory(self.axes.shapes(sweep["largest"])) <= resources.memory()
             if not all_fit:
                 self._require_memory(self.axes.shapes({axis: low for axis, (low, _, _) in ranges.items()}))
@@ -153,16 +165,17 @@ class LoadedModel:
                 rows = {shapes[each][axis] for each, axis in axes.items()}
                 if name in self.spec.skip or (name == "equal-rows" and (len(rows) != 1 or max(rows) < 2)):
                     continue
-                title = (
-                    f"profile{profile + 1}-{name}" if len(self.ranges) > 1 else name if ranges or axes else "generated"
-                )
+                title = name if ranges or axes or name in extra else "generated"
+                title = f"profile{profile + 1}-{name}" if len(self.ranges) > 1 else title
                 if not all_fit and self._memory(shapes) > resources.memory():
                     self.too_large[name] = self._memory(shapes)
                     continue
                 make = functools.partial(self._generate, shapes, axes, name)
                 # The oldest goldens of a decoder are of other samples.
                 sample = Sample(title, make, needs_golden=self.spec.goldens and not self.axes.growth)
-                steps[name] = Step(sample, profile, max(rows, default=0), name)
+                steps[name] = Step(
+                    ExtraSample(title, make) if name in extra else sample, profile, max(rows, default=0), name
+                )
             yield from steps.values()
             if "largest" in steps and len(steps) > 1:  # a context must come back from smaller shapes
                 yield steps["largest"]
@@ -170,7 +183,10 @@ class LoadedModel:
     def _generate(
         self, shapes: Mapping[str, Shape], equal_along: Mapping[str, int], kind: str
     ) -> dict[str, np.ndarray]:
-        inputs = self._generator.inputs(shapes, kind)
+        generator = self.generator
+        if kind == "matched":
+            generator = Generator(interface(self.files), {**self.spec.inputs, **self.choices.matched})
+        inputs = generator.inputs(shapes, kind)
         return inputs | {name: inputs[name].take([0] * shapes[name][axis], axis) for name, axis in equal_along.items()}
 
     def _profiles(self) -> list[Profile]:
@@ -227,26 +243,3 @@ class LoadedModel:
         """The one to time: at the optimal shape, or else the first."""
         steps = steps_on(self.case(ranks), ranks)
         return next((each for each in steps if each.kind == "optimal"), steps[0])
-
-
-def _files(spec: CaseSpec) -> Case:
-    def path(rank: int) -> Path:
-        return spec.path(spec.model.replace("{rank}", str(rank)))
-
-    first = from_function(spec) if names_function(spec.model) else Case(spec.title, path(0))
-    first = first.replace(
-        against=spec.against and spec.path(spec.against),
-        dropped_outputs=spec.dropped_outputs,
-        placements={name: parse_placement(text) for name, text in spec.placements.items()},
-        decode=spec.decode,
-        cache=spec.cache,
-    )
-    if first.ranks > 1 and spec.ranks not in ((), (first.ranks,)):
-        asked = ", ".join(map(str, spec.ranks))
-        raise InputError(f"{spec.model} is sharded for {first.ranks} ranks, not {asked}. Use {first.ranks}.")
-    if "{rank}" not in spec.model:
-        return first
-    count = first.ranks
-    if count == 1:  # without collectives, only the files or the user can say
-        count = max(spec.ranks, default=0) or next(rank for rank in itertools.count(1) if not path(rank).exists())
-    return first if count == 1 else first.replace(source=[path(rank) for rank in range(count)])

@@ -101,9 +101,9 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
         if precision_given and len(spec.precisions) > 1:
             raise InputError("what was made elsewhere has one precision. Name it, as in --precision fp16.")
         precisions = spec.precisions if precision_given else (shown or model.own_precision,)
-        model = LoadedModel(dataclasses.replace(model.spec, precisions=precisions), model.files)
+        model = model.replace(precisions=precisions)
     elif blackwell_format(model.files.graph) and not precision_given:
-        model = LoadedModel(dataclasses.replace(model.spec, precisions=(model.own_precision,)), model.files)
+        model = model.replace(precisions=(model.own_precision,))
     if spec.builder.calibration_cache and Precision.INT8 not in model.spec.precisions:
         raise InputError("a calibration cache has the scales of int8. Add --precision int8, or drop the cache.")
     for ranks in model.ranks:

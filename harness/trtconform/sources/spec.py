@@ -23,7 +23,9 @@ from trtconform.parallel.placement import parse_placement
 from trtconform.sources.tokens import OF_DECODERS, TokenBudget
 
 FORMAT = 1
-SWEEP = ("smallest", "optimal", "largest", "odd", "batch1", "equal-rows", *OF_DECODERS)
+OPTIONAL = ("odd", "batch1", "equal-rows", "wide", "tall", "matched", *OF_DECODERS)
+"""The generated samples that are left out if the model cannot run them."""
+SWEEP = ("smallest", "optimal", "largest", *OPTIONAL)
 _CORNERS = ("min", "opt", "max")
 Ranges = Mapping[str, list[Any]]
 """One profile: by axis name its min, opt and max, or by input name three such shapes."""
@@ -38,10 +40,12 @@ class Recipe:
     value: Any = None
     """One number for all elements, or a list of them."""
     mask: bool = False
+    length_of: str = ""
+    """The axis whose lengths it holds: a name, or ``INPUT:POSITION``."""
 
     def __post_init__(self) -> None:
-        if sum([bool(self.between), self.value is not None, self.mask]) > 1:
-            raise InputError("give only one of between, value and mask.")
+        if sum([bool(self.between), self.value is not None, self.mask, bool(self.length_of)]) > 1:
+            raise InputError("give only one of between, value, mask and length_of.")
         ends = self.between
         if ends and not (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf):
             raise InputError(f"between is {list(ends)}. Give [least, greatest].")

@@ -1,40 +1,27 @@
-"""Trying a model in fp32, to find shapes that it takes and to refuse inputs that it does not.
+"""Settling what a user has left open: the sizes and values of generated inputs. Inputs that do not run are refused."""
 
-A small one is run in ONNX Runtime. A large one gets a dry run, in which only sizes and indices are computed.
-"""
-
-import contextlib
 import dataclasses
-import re
-import resource
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-import onnx_ir as ir
-
-from trtconform._util import progress, resources, tensors
-from trtconform.backends.base import Engine
-from trtconform.backends.cpu.backend import open_engine
-from trtconform.errors import BuildError, InputError, RunError
+from trtconform._util import progress, resources
+from trtconform.errors import InputError
 from trtconform.graph.modelopt import blackwell_format
-from trtconform.graph.signature import Signature
-from trtconform.model.precision import Precision
-from trtconform.model.samples import GIVEN, Step
-from trtconform.prepare.conversion import widened
+from trtconform.model.samples import Step
 from trtconform.prepare.refusals import refuse_unusable
-from trtconform.prepare.sharding import unrolled
-from trtconform.reference.oracle.dry_run import MetaTensor
-from trtconform.reference.shape_trial import ShapeTrial, describe_shapes, refusal_in
-from trtconform.reference.source_model import source_of
-from trtconform.sources import memory
-from trtconform.sources.generating import ASK
+from trtconform.prepare.sharding import interface
 from trtconform.sources.loaded_model import LoadedModel
-from trtconform.sources.randomness import random_nodes, require_no_effect
+from trtconform.sources.moving import moved
+from trtconform.sources.size_search import SizeSearch
 from trtconform.sources.spec import CaseSpec
-from trtconform.sources.tokens import OF_DECODERS
+from trtconform.sources.tokens import Range
 from trtconform.sources.torch_module import names_function
+from trtconform.sources.trials import Trials
+from trtconform.sources.usual_sizes import usual_ranges
+from trtconform.sources.usual_values import usual_values
 
-_OPTIONAL = ("odd", "batch1", "equal-rows", *OF_DECODERS)
+_COUNTS_OF_AXES = (4, 3, 1, 5)
+"""For an input whose shape is not declared, if it does not run with the usual two."""
 
 
 def validate_model(spec: CaseSpec) -> LoadedModel:
@@ -46,21 +33,14 @@ def validate_model(spec: CaseSpec) -> LoadedModel:
         return loaded
     if spec.profiles or spec.tokens:
         _refuse_too_large(loaded)
-    model = unrolled(widened(loaded.files, Precision.FP32)).graph
-    for step in loaded.steps[:1]:
-        _ = step.sample.inputs  # refuses an input that cannot be made up, before the slow steps
     progress.report(f"trying the samples of {spec.title}")
-    largest = max((step.sample.inputs for step in loaded.steps), key=lambda inputs: sum(map(np.size, inputs.values())))
-    small = bool(random_nodes(model)) or memory.is_small(model, {name: array.shape for name, array in largest.items()})
-    with _memory_limit() if small else contextlib.nullcontext():
-        trials = _Trials(loaded, model, _in_runtime if small else ShapeTrial)
-        problems = []
-        for candidate in _candidates(loaded):
-            problem, skipped = trials.of(candidate)
-            if problem is None:
-                return _with(candidate, skip=(*candidate.spec.skip, *skipped)) if skipped else candidate
-            problems.append(problem)
-    raise InputError(problems[0])
+    chooser = _Chooser(loaded)
+    for candidate in chooser.candidates():
+        problem, refused = chooser.trials.of(candidate)
+        if problem is None:
+            return _without(candidate, refused, chooser.trials)
+        chooser.problems.append(problem)
+    raise InputError(chooser.problems[0])
 
 
 def _refuse_too_large(loaded: LoadedModel) -> None:
@@ -75,97 +55,111 @@ def _refuse_too_large(loaded: LoadedModel) -> None:
         )
 
 
-class _Trials:
-    """Runs samples in the model, and in its source if it has one."""
+class _Chooser:
+    """Proposes sizes and values, the most realistic first."""
 
-    def __init__(self, loaded: LoadedModel, model: ir.Model, trial: Callable[[ir.Model], Engine | ShapeTrial]) -> None:
-        source = source_of(loaded.files)
-        self._model = model
-        self._spec = loaded.spec
-        self._owes_shapes = not loaded.sharded
-        try:
-            self._ours = trial(model)
-            self._theirs = source and trial(source.case.graph)
-        except BuildError as error:
-            raise InputError(f"{loaded.spec.model} cannot be judged: {error}") from None
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self.trials = Trials(loaded)
+        self.problems: list[str] = []
+        """Of the candidates so far, the most telling first."""
 
-    def of(self, candidate: LoadedModel) -> tuple[str | None, list[str]]:
-        """Why these shapes cannot be judged, if they cannot; and the optional samples that have to be left out.
+    def candidates(self) -> Iterator[LoadedModel]:
+        """Goldens may be of the first release's sizes and values, so for them those stand if the model runs them."""
+        loaded = self._loaded
+        if not loaded.ranges:
+            yield loaded
+            return
+        model = interface(loaded.files)
+        values = [each for each in usual_values(model, loaded.axes) if each.name not in loaded.spec.inputs]
+        recipes = {each.name: each.recipe for each in values}
+        if loaded.spec.goldens:
+            yield from _released(loaded.choosing(matched=recipes))
+            self.problems.clear()
+        loaded = loaded.replace(inputs={**loaded.spec.inputs, **recipes})
+        loaded = loaded.choosing(notes=tuple(each.note for each in values if each.note))
+        for step in loaded.steps[:1]:
+            _ = step.sample.inputs  # refuses an input that cannot be made up, before the slow steps
+        if loaded.axes.growth:
+            yield from _released(loaded)
+        yield from self._found(loaded)
+        for count in _COUNTS_OF_AXES if loaded.axes.assumed else ():
+            yield from self._found(loaded.choosing(count_of_axes=count), is_first=False)
+        if not loaded.axes.growth and _free_axes(loaded):
+            yield from _released(loaded)
 
-        A sample that the source runs and the model does not is kept: the model fails on it.
-        """
-        filled: set[str] = set()
-        skipped = []
-        for step in candidate.steps:
-            problem = _try(self._ours, step, filled)
-            if self._theirs and (problem is None or self._owes_shapes):
-                theirs = _try(self._theirs, step, filled if problem else set())
-                problem = theirs and (problem or f"{self._spec.against}: {theirs}")
-            if problem and step.kind not in _OPTIONAL:
-                return problem, []
-            if problem:
-                skipped.append(step.kind)
-        if empty := Signature.of(self._model).outputs.keys() - filled:
-            return f"output {min(empty)!r} is empty for every sample, so nothing could be judged. {ASK}", []
-        if isinstance(self._ours, Engine):
-            require_no_effect(self._model, self._ours, [step for step in candidate.steps if step.kind not in skipped])
-        return None, list(dict.fromkeys(skipped))
+    def _found(self, loaded: LoadedModel, *, is_first: bool = True) -> Iterator[LoadedModel]:
+        """With the usual sizes, and then with the nearest that a search finds."""
+        free = _free_axes(loaded)
+        if not free:
+            yield from _released(loaded)
+            return
+        defaults = usual_ranges(interface(loaded.files), loaded.axes)
+        usual = loaded.ranges if loaded.axes.growth else [defaults | own for own in _given(loaded)]
+        yield _with_ranges(loaded, usual)
+        progress.report(f"looking for sizes that {loaded.spec.title} runs")
+        found = []
+        for ranges, given in zip(usual, _given(loaded), strict=True):
+            search = SizeSearch(ranges, ranges.keys() - given.keys(), functools.partial(self.trials.at, loaded))
+            if (own := search.ranges()) is None:
+                if is_first and "cannot run" in str(search.problem):
+                    self.problems.insert(0, f"no sizes were found for {', '.join(map(repr, free))}: {search.problem}")
+                return
+            found.append(own)
+        if changed := [axis for axis in free if any(a[axis] != b[axis] for a, b in zip(usual, found, strict=True))]:
+            names = ", ".join(map(repr, changed))
+            note = f"it does not run the usual sizes of {names}, so others were found. Give yours with --shape."
+            yield _with_ranges(loaded, found).choosing(notes=(*loaded.choices.notes, note))
 
 
-def _in_runtime(model: ir.Model) -> Engine:
-    return open_engine(model, Precision.FP32)
+def _given(loaded: LoadedModel) -> list[dict[str, Range]]:
+    """By profile, the ranges that the user has given."""
+    return [loaded.axes.ranges(each) for each in loaded.spec.profiles or [{}]]
 
 
-def _with(loaded: LoadedModel, **changes: object) -> LoadedModel:
-    return LoadedModel(dataclasses.replace(loaded.spec, **changes), loaded.files)  # type: ignore[arg-type]
+def _has_own_ranges(loaded: LoadedModel) -> bool:
+    """Those of a torch module go by input, not by axis."""
+    return bool(loaded.spec.tokens) or not any(loaded.ranges) or names_function(loaded.spec.model)
 
 
-def _candidates(loaded: LoadedModel) -> Iterator[LoadedModel]:
-    spec = loaded.spec
-    if spec.tokens or not any(loaded.ranges) or names_function(spec.model):  # whose ranges go by input, not by axis
+def _free_axes(loaded: LoadedModel) -> list[str]:
+    """Those that have no range in some profile."""
+    if _has_own_ranges(loaded):
+        return []
+    return [axis for axis in loaded.axes.names if any(axis not in given for given in _given(loaded))]
+
+
+def _released(loaded: LoadedModel) -> Iterator[LoadedModel]:
+    """With each of the first release's guesses for the axes that have no range."""
+    if _has_own_ranges(loaded):
         yield loaded
         return
-    guesses = [loaded.axes.guesses(loaded.axes.ranges(each)) for each in spec.profiles or [{}]]
     seen = []
-    for profiles in zip(*guesses, strict=True):
+    for profiles in zip(*map(loaded.axes.guesses, _given(loaded)), strict=True):
         if profiles not in seen:
             seen.append(profiles)
-            yield _with(loaded, profiles=tuple({name: list(span) for name, span in each.items()} for each in profiles))
+            yield _with_ranges(loaded, profiles)
 
 
-def _try(trial: Engine | ShapeTrial, step: Step, filled: set[str]) -> str | None:
-    """What is wrong with a step, if anything. The outputs that it gives values are added to `filled`."""
-    inputs = step.sample.inputs
-    given = step.kind == GIVEN
-    what = f"the {'inputs' if given else 'generated inputs'} {step.sample.name!r}, of shapes {describe_shapes(inputs)}"
-    try:
-        outputs = trial.run(inputs)
-    except InputError as error:
-        return str(error)
-    except (RunError, BuildError, MemoryError) as error:
-        if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
-            raise InputError(f"{what}, need more memory than there is. Use smaller shapes.") from None
-        remedy = "Correct them." if given else f"Set sizes with --shape or [[profiles]]. {ASK}"
-        return f"the model cannot run {what}: {refusal_in(error)}. {remedy}"
-    filled.update(name for name, output in outputs.items() if output.size)
-    for name, output in outputs.items():
-        if (
-            not isinstance(output, MetaTensor)
-            and tensors.is_float(output.dtype)
-            and output.size
-            and (np.all if given else np.any)(np.isnan(output))
-        ):
-            return f"even in fp32, output {name!r} is NaN for {what}. {'Correct them.' if given else ASK}"
-    return None
+def _with_ranges(loaded: LoadedModel, profiles: Sequence[Mapping[str, Range]]) -> LoadedModel:
+    return loaded.replace(profiles=tuple({name: list(span) for name, span in each.items()} for each in profiles))
 
 
-@contextlib.contextmanager
-def _memory_limit() -> Iterator[None]:
-    """Past it an allocation fails, where otherwise the kernel would kill this process."""
-    old = resource.getrlimit(resource.RLIMIT_DATA)
-    if old[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (resources.memory(), old[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, old)
+def _without(candidate: LoadedModel, refused: Sequence[Step], trials: Trials) -> LoadedModel:
+    """The candidate with the samples that the model does not run at other sizes, or else left out."""
+    elsewhere = {}
+    skipped = []
+    for step in refused:
+        ranges = candidate.ranges[step.profile]
+        sweep = candidate.axes.sweep(ranges)
+        sizes = None
+        if step.kind in sweep and not candidate.axes.growth:
+            sizes = moved(step.kind, sweep[step.kind], ranges, lambda sizes: not trials.at(candidate, sizes).problem)
+        if sizes is None or sizes in sweep.values():
+            skipped.append(step.kind)
+        else:
+            elsewhere[step.profile, step.kind] = sizes
+    if not refused:
+        return candidate
+    spec = dataclasses.replace(candidate.spec, skip=(*candidate.spec.skip, *dict.fromkeys(skipped)))
+    return LoadedModel(spec, candidate.files, dataclasses.replace(candidate.choices, moved=elsewhere))

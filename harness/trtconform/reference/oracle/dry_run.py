@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
 from trtconform._util import tensors
 from trtconform.graph import walk
 from trtconform.graph.shapes import Known, infer
@@ -154,4 +155,9 @@ def _is_valid(node: ir.Node, operands: Sequence[Any], shape: Shape) -> bool:
     if node.op_type == "Gather" and isinstance(operands[1], np.ndarray):
         length = operands[0].shape[walk.attributes(node).get("axis", 0)]
         return bool(((-length <= operands[1]) & (operands[1] < length)).all())
+    if ops.of(node).recurrent:  # its first states have a row for each of its input's
+        rows = 0 if walk.attributes(node).get("layout") else 1
+        states = [state for state in operands[5:7] if state is not None]
+        if any(state.shape[rows] != operands[0].shape[rows] for state in states):
+            return False
     return min(shape, default=1) > 0 or any(value is not None and not value.size for value in operands)
