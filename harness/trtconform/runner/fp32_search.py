@@ -31,6 +31,7 @@ from trtconform.graph.retype import retype
 from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.model.precision import Precision
 from trtconform.model.recording import Ended, Run
+from trtconform.model.samples import shaping
 from trtconform.model.settings import BuilderSettings
 from trtconform.plugins import catalog
 from trtconform.prepare.conversion import converted
@@ -93,7 +94,8 @@ def _search(case: Case, precision: Precision) -> Case:
     progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
     case.register_plugins()
     whole = trial_of(unrolled(case), **WITHOUT_SOURCE, **ON_ONE_DEVICE, decode=0, cache={}, layers=False)
-    whole = whole.replace(builder=BuilderSettings())
+    steps = [step for step in whole.all_steps if step.sample in shaping(whole.samples)]
+    whole = whole.replace(builder=BuilderSettings(), samples=(), steps=steps)
     tried = precision.compute if is_calibrated(case, precision) else precision
     exact = {}
     overflowing: set[str] = set()
