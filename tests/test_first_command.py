@@ -172,7 +172,7 @@ def test_lengths_follow_their_axis(chosen):
         longest = inputs["x"].shape[1]
         assert inputs["x_lens"][0] == longest and all(longest / 2 < each <= longest for each in inputs["x_lens"])
     assert len(set(inputs_of(model)["largest"]["x_lens"])) > 1
-    with pytest.raises(InputError, match="no axis 'tim'. Did you mean 'time'"):
+    with pytest.raises(InputError, match=r"no axis 'tim'. Did you mean 'time'"):
         chosen(masked(), inputs={"x_lens": Recipe(length_of="tim")})
 
 

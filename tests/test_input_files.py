@@ -45,7 +45,7 @@ def read_arrays(folder, *sources, names=("x", "y")):
         ("[tolerances.y]\nrtol = true", "[tolerances.y]: rtol is True. Give a number."),
         ("[tolerances.y]\natol = inf", "[tolerances.y]: atol is inf. Give a finite number"),
         ("[inputs.x]\nbetween = [0, 'a']", "[inputs.x]: between is 'a'. Give a number."),
-        ("[inputs.x]\nvalue = 1\nmask = true", "[inputs.x]: give only one of between, value and mask."),
+        ("[inputs.x]\nvalue = 1\nmask = true", "[inputs.x]: give only one of between, value, mask and length_of."),
         ("[[profiles]]\nx = {mini = 1}", "[profiles]: x: unknown key 'mini'. Did you mean 'min'?"),
         ("[tokens]\nmax_batch = 0\nmax_sequence = 1", "[tokens]: max_batch is 0. Give a number from 1 up."),
         ("format = 'one'", "case.toml: format is 'one'. Give a whole number."),

@@ -85,8 +85,8 @@ class _Chooser:
         yield from self._found(loaded)
         for count in _COUNTS_OF_AXES if loaded.axes.assumed else ():
             yield from self._found(loaded.choosing(count_of_axes=count), is_first=False)
-        if not loaded.axes.growth and _free_axes(loaded):
-            yield from _released(loaded)
+        if not (loaded.axes.growth or loaded.spec.goldens) and (recipes or _free_axes(loaded)):
+            yield from _released(self._loaded)  # a name may have misled
 
     def _found(self, loaded: LoadedModel, *, is_first: bool = True) -> Iterator[LoadedModel]:
         """With the usual sizes, and then with the nearest that a search finds."""
