@@ -35,6 +35,7 @@ from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.graph.uses import are_probabilities
 from trtconform.model.precision import Precision
 from trtconform.model.recording import Ended, Run
+from trtconform.model.samples import shaping
 from trtconform.model.settings import BuilderSettings
 from trtconform.model.summation import Summation
 from trtconform.plugins import catalog
@@ -98,7 +99,8 @@ def _search(case: Case, precision: Precision) -> Case:
     progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
     case.register_plugins()
     whole = trial_of(unrolled(case), **WITHOUT_SOURCE, **ON_ONE_DEVICE, decode=0, cache={}, layers=False)
-    whole = whole.replace(builder=BuilderSettings())
+    steps = [step for step in whole.all_steps if step.sample in shaping(whole.samples)]
+    whole = whole.replace(builder=BuilderSettings(), samples=(), steps=steps)
     tried = precision.compute if is_calibrated(case, precision) else precision
     exact = {}
     overflowing: set[str] = set()
