@@ -2,8 +2,8 @@
 
 python -m benchmarks.detector_score FOLDER [NAME ...]
 
-It fetches the models into FOLDER, and takes scikit-image for its photographs, and transformers with timm. The correct outputs
-are those of this machine's backend, and of simulated kernels. Each fault is planted in every one of them.
+It fetches the models into FOLDER, and takes scikit-image for its photographs, and transformers with timm. The correct
+outputs are those of this machine's backend, and of simulated kernels. Each fault is planted in every one of them.
 """
 
 import sys

@@ -135,7 +135,18 @@ def test_every_field_of_a_case_has_been_thought_of():
     """A new field needs an item, a refusal, or a place among those that only say how to build or where to write."""
     items = {"source", "samples", "steps", "profiles", "sharding", "shard", "placements", "reference", "tolerances"}
     items |= {"against", "dropped_outputs", "layers", "lifecycle", "max_loss", "decode", "cache", "engine", "outputs"}
-    settings = {"name", "notes", "keep_fp32", "plugins", "builder", "goldens", "save_model"}
+    items |= {"dataset", "metrics", "max_drop"}
+    settings = {
+        "postprocess",
+        "calibration",
+        "name",
+        "notes",
+        "keep_fp32",
+        "plugins",
+        "builder",
+        "goldens",
+        "save_model",
+    }
     assert {field.name for field in dataclasses.fields(Case)} == items | settings
 
 

@@ -13,8 +13,8 @@ import zoo
 from polygraphy.json import save_json
 
 from trtconform._util import toml
+from trtconform.data import arrays
 from trtconform.errors import InputError
-from trtconform.sources import arrays
 from trtconform.sources import spec as case_file
 from trtconform.sources.spec import CaseSpec
 from trtconform.tools import known_issues
@@ -26,7 +26,7 @@ def read_case(folder, text):
 
 
 def read_arrays(folder, *sources, names=("x", "y")):
-    return arrays.read(CaseSpec(folder=folder, model=""), sources, names, "input")
+    return arrays.read(map(CaseSpec(folder=folder, model="").named, sources), names, "input")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from polygraphy.json import save_json
 
 from trtconform import Case, GraphBuilder, Precision, Tolerance, judge, retype, seeded
 from trtconform.backends.cpu.backend import open_engine
+from trtconform.data import arrays
 from trtconform.errors import InputError, Mismatch
 from trtconform.graph.loading import load_graph
 from trtconform.model.record import Record
@@ -28,7 +29,6 @@ from trtconform.prepare.conversion import converted
 from trtconform.processes.world import World
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.runner.golden import Judge
-from trtconform.sources import arrays
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.spec import CaseSpec, Recipe
@@ -196,7 +196,9 @@ def test_inputs_are_read_from_every_kind_of_file(tmp_path):
     np.save(tmp_path / "a.npy", np.asfortranarray(values["a"], ">f4"))
     np.save(tmp_path / "other.npy", values["b/c"])
     sources = ["named.npz", "unnamed.npz", "polygraphy.json", "results.json", "plain.JSON", "trtexec.json", "data"]
-    sets = arrays.read(CaseSpec(folder=tmp_path, model=""), [*sources, "a.npy", "b/c=other.npy"], list(values), "input")
+    sets = arrays.read(
+        map(CaseSpec(folder=tmp_path, model="").named, [*sources, "a.npy", "b/c=other.npy"]), list(values), "input"
+    )
     assert len({each.name for each in sets}) == 10
     for each in sets:
         assert {name: array.tolist() for name, array in each.values.items()} == {
@@ -207,7 +209,7 @@ def test_inputs_are_read_from_every_kind_of_file(tmp_path):
 def test_polygraphys_torch_tensors_are_not_unpickled(tmp_path):
     save_json([{"x": torch.ones(2)}], str(tmp_path / "inputs.json"))
     with pytest.raises(InputError, match="pickled torch tensors"):
-        arrays.read(CaseSpec(folder=tmp_path, model=""), ["inputs.json"], ["x"], "input")
+        arrays.read([("", tmp_path / "inputs.json")], ["x"], "input")
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trtconform.case import Case, Reference
     from trtconform.compare.tolerance import Tolerance
     from trtconform.compare.verdict import Verdict
+    from trtconform.data.dataset import Dataset
     from trtconform.errors import Mismatch, TrtconformError
     from trtconform.graph.builder import GraphBuilder
     from trtconform.graph.retype import retype
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from trtconform.model.precision import Precision
     from trtconform.model.result import CaseResult, Cause
     from trtconform.model.samples import Precomputed, Sample, Step
+    from trtconform.model.scores import Score
     from trtconform.model.settings import BuilderSettings, Stage
     from trtconform.model.summation import Summation
     from trtconform.parallel.placement import Partial, Replicate, Shard
@@ -84,6 +86,8 @@ _HOMES = {
     "Step": "model.samples",
     "Subject": "model.checklist",
     "Summation": "model.summation",
+    "Dataset": "data.dataset",
+    "Score": "model.scores",
     "TensorParallel": "parallel.shard",
     "Tolerance": "compare.tolerance",
     "TrtconformError": "errors",
@@ -107,6 +111,7 @@ __all__ = [
     "Conforms",
     "ContextParallel",
     "ContractReport",
+    "Dataset",
     "Engine",
     "EngineBuilder",
     "Expected",
@@ -130,6 +135,7 @@ __all__ = [
     "Rule",
     "RunCase",
     "Sample",
+    "Score",
     "ShapeRange",
     "Shard",
     "Stage",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from trtconform._util import tensors
 from trtconform.compare.tolerance import Tolerance
+from trtconform.data.dataset import Dataset
 from trtconform.errors import InputError
 from trtconform.graph.fingerprint import fingerprint
 from trtconform.graph.loading import ModelSource, load_graph
@@ -73,7 +74,7 @@ class Case:
     Args:
         name: Its name in the reports, and its folder among the goldens.
         source: An fp32 ONNX model or its path, a list of them with one for each rank, a `Network`, or a torch module.
-        samples: The inputs to try. By default, those of `steps`.
+        samples: The inputs to try. By default, those of `steps`. A `Dataset`, or what that takes, becomes `dataset`.
         profiles: TensorRT's optimization profiles. By default, one that spans the samples.
         keep_fp32: The nodes that stay in fp32 in every precision: by name, operator type or torch module, with or
             without shell wildcards. ``"auto"`` finds those that have to.
@@ -99,6 +100,11 @@ class Case:
         decode: For a language model with a KV cache, how many tokens to decode after each sample, which is a prompt.
         cache: By input, the output that it gets in the next step, for pairs that are not found by name or in the graph.
         dropped_outputs: The outputs of `against` that `source` lacks on purpose. Any other that it lacks is a failure.
+        dataset: More samples than memory holds, which stream through the engine.
+        metrics: What to score the dataset by: names such as ``"top1"``, or functions of a prediction and its label.
+        postprocess: A function from the outputs to the prediction that the metrics take.
+        max_drop: How much worse than the float model's a score may be; one limit, or one for each metric by name.
+        calibration: The data on which to calibrate a quantized precision, as for `dataset`.
 
     Example:
         >>> case = Case("mlp", "mlp.onnx", [Sample("ones", {"x": np.ones((2, 32), np.float32)})])
@@ -132,12 +138,18 @@ class Case:
     decode: int = 0
     cache: Mapping[str, str] = field(default_factory=dict)
     dropped_outputs: Sequence[str] = ()
+    dataset: Dataset | None = None
+    metrics: Sequence[str | Callable[..., Any]] = ()
+    postprocess: str | Callable[..., Any] | None = None
+    max_drop: float | dict[str, float] | None = None
+    calibration: Dataset | None = None
 
     def __post_init__(self) -> None:
+        self._take_datasets()
         if self.steps and not self.samples:
             object.__setattr__(self, "samples", list(dict.fromkeys(step.sample for step in self.steps)))
-        for name in ("keep_fp32", "dropped_outputs"):
-            if isinstance(getattr(self, name), str):
+        for name in ("keep_fp32", "dropped_outputs", "metrics"):
+            if isinstance(getattr(self, name), str) or callable(getattr(self, name)):
                 object.__setattr__(self, name, (getattr(self, name),))
         for name in ("goldens", "engine", "against", "save_model"):
             if isinstance(path := getattr(self, name), str) and not path:
@@ -153,6 +165,17 @@ class Case:
             raise InputError(f"case {self.name!r} has samples with the same name: {names}. Give each its own.")
         if any(step.sample not in self.samples for step in self.steps):
             raise InputError(f"case {self.name!r} has a step whose sample is not among its samples. Add it there.")
+
+    def _take_datasets(self) -> None:
+        samples: Any = self.samples
+        if isinstance(samples, Dataset | str | os.PathLike) or callable(samples):
+            if self.dataset is not None:
+                raise InputError(f"case {self.name!r} has two datasets. Give one Dataset both sources.")
+            object.__setattr__(self, "dataset", samples)
+            object.__setattr__(self, "samples", ())
+        for name in ("dataset", "calibration"):
+            if not isinstance(source := getattr(self, name), Dataset | None):
+                object.__setattr__(self, name, Dataset(source))
 
     @classmethod
     def of(cls, source: Case | Network | ModelSource) -> Case:

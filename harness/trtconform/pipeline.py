@@ -24,6 +24,7 @@ from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.checklist import Check, Subject, settled
 from trtconform.model.recording import Entry, Recording, Started
 from trtconform.model.result import BUILD_ONLY, ELSEWHERE, SHARDING_WRONG, CaseResult, Cause
+from trtconform.model.samples import DatasetSample
 from trtconform.plugins import catalog
 from trtconform.prepare.checklist import float_model_name
 from trtconform.prepare.prepared import PreparedCase
@@ -142,7 +143,7 @@ def with_goldens(result: CaseResult, context: Context, options: Options) -> Case
     folder = case.goldens or options.goldens
     if options.ignores_goldens or prepared.calibrated or not folder:
         return result
-    samples = list(dict.fromkeys(step.sample for step in prepared.steps))
+    samples = [*dict.fromkeys(step.sample for step in prepared.steps if not isinstance(step.sample, DatasetSample))]
     notes, changes = context.references.load_goldens(Path(folder), samples, updating=options.updates_goldens)
     used = () if case.goldens else tuple((case.name, sample.name) for sample in (*samples, *case.samples))
     return result.replace(golden_changes=tuple(changes), samples=used).with_notes(*notes)

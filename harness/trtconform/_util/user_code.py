@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from trtconform.errors import InputError
+from trtconform.errors import InputError, TrtconformError
 
 
 @contextlib.contextmanager
@@ -19,3 +19,15 @@ def refusing_exit() -> Iterator[None]:
             f"{caller.filename} calls sys.exit() in line {caller.lineno}, so nothing was checked. Remove the call, or "
             'put it under `if __name__ == "__main__":`.'
         ) from None
+
+
+@contextlib.contextmanager
+def blamed_on(subject: str) -> Iterator[None]:
+    """Make whatever the block raises bad input. `subject` names the user's code, or what it was given."""
+    try:
+        with refusing_exit():
+            yield
+    except TrtconformError:
+        raise
+    except Exception as error:
+        raise InputError(f"{subject} raised {type(error).__name__}: {str(error).rstrip('.')}. Correct it.") from error

@@ -21,6 +21,7 @@ from trtconform.backends.plan_probe import case_was_built_with_tf32
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
 from trtconform.cli.model_options import spec_from
+from trtconform.data import arrays
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.signature import Signature
 from trtconform.model.precision import Precision
@@ -31,7 +32,6 @@ from trtconform.reporting import digest
 from trtconform.reporting.environment import differences, headline
 from trtconform.runner.fp32_search import in_precision
 from trtconform.runner.worker import run_here
-from trtconform.sources import arrays
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model
 from trtconform.target import tf32
@@ -169,7 +169,7 @@ def _plan(
     if spec.samples:
         return (
             path,
-            signature.conform(arrays.read(spec, spec.samples, signature.inputs, "input")[0].values),
+            signature.conform(arrays.read(spec.files(), signature.inputs, "input")[0].values),
             precision,
         )
     if exact := [name for name, port in signature.inputs.items() if not tensors.is_float(port.dtype)]:

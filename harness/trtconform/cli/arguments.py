@@ -11,6 +11,7 @@ from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
 
 _SEVERAL: dict[str, Any] = {"action": "append", "default": []}
 _HOST_CODE = "run the host code in a plan that you trust, such as a version-compatible one"
+_FILES = ".npy, .npz, JSON, raw .bin, or ONNX's test data"
 _seconds = for_argparse(parse_time)
 
 
@@ -84,7 +85,6 @@ def _layers(own: argparse.ArgumentParser) -> None:
 
 def _building(own: argparse.ArgumentParser) -> None:
     add = own.add_argument
-    add("--inputs", metavar="[NAME=]FILE", **_SEVERAL, help=".npy, .npz, JSON, raw .bin, or ONNX's test data")
     add("--shape", metavar="NAME=MIN,OPT,MAX", **_SEVERAL, help="of an axis (batch=1,2,8) or an input (x=1x3,2x3,8x3)")
     add("--keep-fp32", metavar="NODE", **_SEVERAL, help="auto, or nodes by name, operator or module; takes wildcards")
     add("--plugin", metavar="SOURCE", **_SEVERAL, help="MODULE[:NAME], FILE.py[:NAME] or LIB.so[:INIT[:NAMESPACE]]")
@@ -110,6 +110,17 @@ def _one_model(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add("--weakly-typed", action=argparse.BooleanOptionalAction, help=weak)
     add("--calibration-cache", metavar="FILE", **once, help="the scales of int8 for a model without Q/DQ nodes")
     add("--trtexec", metavar='"ARGS"', **once, help="build as this line does: its precisions, shapes and settings")
+    data: dict[str, Any] = {**_SEVERAL, "nargs": "+"}
+    add("--inputs", metavar="[NAME=]FILE", **data, help=f"{_FILES}; a dataset: a folder, a glob, FILE.py:FUNCTION")
+    add("--calibration", metavar="DATA", **data, help="the dataset on which to calibrate int8 and fp8")
+    add(
+        "--metric",
+        metavar="NAME",
+        **_SEVERAL,
+        help="top1, top5, map, iou, wer, cer, psnr, ssim, cosine, recall, or FILE.py:FUNCTION",
+    )
+    add("--max-drop", metavar="[NAME=]X", **_SEVERAL, help="how much worse than the float model's a score may be")
+    add("--postprocess", metavar="FILE.py:FUNCTION", **once, help="from the outputs to what the metrics take")
     _building(own)
     return own
 
@@ -174,6 +185,7 @@ def _ab(own: argparse.ArgumentParser) -> None:
     _backend(own)
     add("--flush-l2", action="store_true", help="flush the GPU's L2 cache before each round")
     add("--allow-host-code", action="store_true", help=_HOST_CODE)
+    add("--inputs", metavar="[NAME=]FILE", **_SEVERAL, help=_FILES)
     _building(own)
 
 

@@ -109,7 +109,10 @@ def describe(model: LoadedModel) -> str:
         for own in model.ranges
     ]
     samples = ", ".join(dict.fromkeys(step.sample.name for step in model.steps))
-    return "; ".join([size, *filter(None, ranges), f"samples {samples}"])
+    dataset = model.case().dataset
+    return "; ".join(
+        [size, *filter(None, ranges), f"samples {samples}", *([f"dataset {dataset.name}"] if dataset else [])]
+    )
 
 
 def _tests(model: LoadedModel, backend: str, *, builds: bool, are_optional: bool) -> list[Test]:

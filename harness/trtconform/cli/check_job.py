@@ -7,17 +7,20 @@ from trtconform._util import progress
 from trtconform.backends.plugin_loading import load_references
 from trtconform.cli import check
 from trtconform.cli.arguments import parser
+from trtconform.cli.model_options import max_drop_from, metrics_from
 from trtconform.errors import InputError, NotJudged, TrtconformError
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Error
+from trtconform.prepare.datasets import refuse_unusable_metrics
 from trtconform.reporting import environment
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import Results
 from trtconform.target.job import Job
 from trtconform.tools.jobs.frozen_case import thaw
+from trtconform.tools.jobs.frozen_dataset import with_scoring
 from trtconform.tools.jobs.replay import Replay
 
-_FOR_THE_JUDGE = ("report_dir", "verbose", "only", "plugin", "arguments")
+_FOR_THE_JUDGE = ("report_dir", "verbose", "only", "plugin", "metric", "postprocess", "max_drop", "arguments")
 """The options that a job does not fix."""
 
 
@@ -34,7 +37,8 @@ def check_job(options: argparse.Namespace) -> int:
     job = Job(Path(options.model))
     for source in options.plugin:
         load_references(source)
-    case = thaw(job)
+    case = with_scoring(thaw(job), job, metrics_from(options), options.postprocess, max_drop_from(options))
+    refuse_unusable_metrics(case)
     runs = {f"{run['id']}-1rank": run for run in job.manifest["runs"]}
     results = Results(environment.of_a_device(None))
     devices = []

@@ -11,6 +11,7 @@ from trtconform.cli.check import describe
 from trtconform.cli.model_options import spec_from
 from trtconform.errors import InputError
 from trtconform.model.precision import Precision
+from trtconform.model.samples import DatasetSample
 from trtconform.prepare.sharding import unrolled
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
@@ -32,7 +33,7 @@ def init(options: argparse.Namespace) -> int:
         model = validate_model(spec)
         for precision in spec.precisions:
             case = unrolled(in_precision(model.case(), precision))
-            for sample in case.samples:
+            for sample in (own for own in case.samples if not isinstance(own, DatasetSample)):
                 progress.report(f"{case.name} in {precision}: writing the golden of the sample {sample.name}")
                 update(golden := GoldenFile(path.parent / "golden", case, sample, precision))
                 if problem := golden.load().unstable:
@@ -40,10 +41,11 @@ def init(options: argparse.Namespace) -> int:
     spec = dataclasses.replace(model.spec, ranks=model.ranks if model.sharded else spec.ranks)
     spec = dataclasses.replace(spec, goldens=True, skip=(*spec.skip, *model.too_large))
     write_atomically(path, as_toml(spec.relocated(path.parent)).encode(errors="surrogateescape"))
-    print(f"{describe(model)}\nwrote {_short(path)} and {_short(golden.path.parents[1])}/")
+    goldens = path.parent / "golden" / file_name(spec.title)
+    print(f"{describe(model)}\nwrote {_short(path)}" + f" and {_short(goldens)}/" * goldens.exists())
     for precision, problem in unstable.items():
         print(f"warning: its {precision} tests will fail: {problem}")
-    print("Commit both, and run pytest.")
+    print(f"Commit {'both' if goldens.exists() else 'it'}, and run pytest.")
     return 0
 
 

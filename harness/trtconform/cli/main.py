@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         from trtconform.cli.run import run
 
         return run(arguments[1:])
-    options = parser().parse_args(_with_trtexec_joined(arguments))
+    options = parser().parse_args(_with_the_model_first(_with_trtexec_joined(arguments)))
     options.arguments = arguments
     with refusing_exit():
         return _carry_out(options)
@@ -33,6 +34,14 @@ def _with_trtexec_joined(arguments: Sequence[str]) -> list[str]:
         at = words.index("--trtexec")
         words[at : at + 2] = [f"--trtexec={words[at + 1]}"]
     return words
+
+
+def _with_the_model_first(words: list[str]) -> list[str]:
+    """``--inputs`` takes several files, and would take a model that follows it for one more."""
+    at = next((at for at, word in enumerate(words) if at > 2 and words[at - 2] == "--inputs" and word[:1] != "-"), 0)
+    if not at or not words[1].startswith("-") or not re.search(r"\.(onnx|toml)$|\.py:", words[at], re.IGNORECASE):
+        return words
+    return [words[0], words[at], *words[1:at], *words[at + 1 :]]
 
 
 def _carry_out(options: argparse.Namespace) -> int:

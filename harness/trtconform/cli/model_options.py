@@ -10,6 +10,7 @@ from typing import Any
 
 from trtconform._util.parsing import list_of, parse_bytes, parse_ranks
 from trtconform._util.toml import suggestion
+from trtconform.data.dataset import is_dataset
 from trtconform.errors import InputError
 from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.model.settings import BuilderSettings
@@ -48,7 +49,11 @@ def spec_from(options: argparse.Namespace) -> CaseSpec:
         against=getattr(options, "against", None),
         max_loss=getattr(options, "max_loss", None),
         plugins=tuple(options.plugin),
-        samples=tuple(options.inputs),
+        samples=_sources(options.inputs),
+        calibration=_sources(getattr(options, "calibration", ())),
+        metrics=metrics_from(options),
+        postprocess=getattr(options, "postprocess", None),
+        max_drop=max_drop_from(options),
         outputs=tuple(getattr(options, "outputs", ())),
         engine=getattr(options, "engine", None),
         layers=getattr(options, "layers", None),
@@ -84,7 +89,9 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
     base = case_file.read(typed.path(typed.model))
     typed = typed.relocated(base.folder)
     names = ("ranks", "shard", "hints", "against", "samples", "outputs", "engine", "profiles", "save_model")
-    replaced = {name: getattr(typed, name) for name in (*names, "decode", "cache")}
+    replaced = {
+        name: getattr(typed, name) for name in (*names, "decode", "cache", "calibration", "metrics", "postprocess")
+    }
     precisions = typed.precisions if options.precision else base.precisions
     settings = {name: value for name, value in vars(typed.builder).items() if value not in (None, ())}
     other_goldens = typed.samples or typed.profiles or typed.keep_fp32 or typed.against or typed.decode
@@ -95,6 +102,7 @@ def _on_top(typed: CaseSpec, options: argparse.Namespace) -> CaseSpec:
         layers=base.layers if typed.layers is None else typed.layers,
         lifecycle=base.lifecycle or typed.lifecycle,
         max_loss=base.max_loss if typed.max_loss is None else typed.max_loss,
+        max_drop=base.max_drop if typed.max_drop is None else typed.max_drop,
         keep_fp32=(*base.keep_fp32, *typed.keep_fp32),
         skip=(*base.skip, *typed.skip),
         dropped_outputs=(*base.dropped_outputs, *typed.dropped_outputs),
@@ -112,6 +120,32 @@ def _by_name(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         if found.setdefault(name, value) != value:
             raise InputError(f"{flag} is given twice for {name!r}. Drop one.")
     return found
+
+
+def _sources(given: Iterable[str | list[str]]) -> tuple[str | list[str], ...]:
+    """Several files after one flag are a dataset, unless each has a name, as the inputs of one sample do."""
+    sources: list[str | list[str]] = []
+    for words in ([own] if isinstance(own, str) else own for own in given):
+        are_files = not any(is_dataset(Path(word)) for word in words) and not any("=" in word for word in words[1:])
+        sources += [words] if len(words) > 1 and are_files else words
+    return tuple(sources)
+
+
+def metrics_from(options: argparse.Namespace) -> tuple[str, ...]:
+    """Those of ``--metric``."""
+    return tuple(name.strip() for given in getattr(options, "metric", ()) for name in given.split(","))
+
+
+def max_drop_from(options: argparse.Namespace) -> float | dict[str, float] | None:
+    """One limit for all metrics, or one for each by name."""
+    try:
+        pairs = [text.rpartition("=") for text in getattr(options, "max_drop", ())]
+        limits = _by_name("--max-drop", ((name.strip(), float(limit)) for name, _, limit in pairs))
+    except ValueError:
+        raise InputError("--max-drop cannot be read. Write 0.01, or top1=0.01 for one metric.") from None
+    if "" in limits and len(limits) > 1:
+        raise InputError("--max-drop is given for all metrics and for one. Give it for each by name.")
+    return limits.get("", limits or None)
 
 
 def _cache_pair(text: str) -> tuple[str, str]:

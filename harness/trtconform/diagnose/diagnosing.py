@@ -1,6 +1,7 @@
 """The one place that decides whose fault a failure is."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from trtconform.compare.assess import assess
 from trtconform.diagnose.made_elsewhere import advice_for_elsewhere
 from trtconform.errors import TrtconformError
 from trtconform.execute.executing import execute
+from trtconform.graph.quantized import is_quantized
 from trtconform.judging.context import Context
 from trtconform.judging.judging import judge
 from trtconform.judging.received import as_received
@@ -61,7 +63,12 @@ _BY_SUBJECT = {
 def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagnosis:
     """The diagnosis of the first of a case's `failures`. One rank calls this, and it may compute the case again."""
     first = failures[0]
+    if first.step:
+        context = context.only(first.step)
+        failures = [first := dataclasses.replace(first, subject=Subject.OUTPUT)]
     prepared = context.prepared
+    if first.subject == Subject.METRIC:
+        return _of_a_metric(prepared)
     if first.subject == Subject.ENGINE:
         return _of_a_refusal(prepared, first, backend)
     if first.by_rounding:
@@ -85,6 +92,15 @@ def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagn
 def of_a_lost_worker(backend: str) -> Diagnosis:
     """For a crash or a hang, which leaves no checks."""
     return Diagnosis() if backend == "cpu" else Diagnosis(Cause.TENSORRT)
+
+
+def _of_a_metric(prepared: PreparedCase) -> Diagnosis:
+    """All that comes before a metric on the checklist has passed."""
+    why = "the samples that got the full check are right."
+    if prepared.precision.quantized or is_quantized(prepared.case.graph):
+        advice = "calibrate on real inputs with --calibration, or leave the layers that lose most out with --keep-fp32"
+        return Diagnosis(Cause.QUANTIZATION, f"the quantization: {why}", advice)
+    return Diagnosis(Cause.PRECISION, f"the precision: {why}", "use a wider precision, or keep nodes in fp32")
 
 
 def _of_a_calibration(context: Context) -> Diagnosis:

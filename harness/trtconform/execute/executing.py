@@ -13,6 +13,7 @@ from trtconform.errors import PeerStopped, PluginError, RunError, TrtconformErro
 from trtconform.execute import engines
 from trtconform.execute.debug_engine import DebugEngine
 from trtconform.execute.lifecycle import Life
+from trtconform.execute.streaming import stream
 from trtconform.execute.tokens import decode
 from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.checklist import Subject
@@ -106,6 +107,8 @@ class _Execution:
             for position in range(len(prepared.steps)):
                 self.position = position
                 yield from self._step(engine, debug)
+            if prepared.items(Subject.DATASET):
+                yield from stream(prepared, engine, debug)
             life = Life(prepared, engine, backend, self.world)
             for item in prepared.items(Subject.LIFECYCLE):
                 yield from life.through(Stage(item.name))

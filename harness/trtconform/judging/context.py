@@ -1,11 +1,12 @@
 """What all parts of judging one recording share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtconform._util.tensors import Tensors
 from trtconform.judging.references import References
 from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
 from trtconform.model.recording import Started
+from trtconform.model.samples import Step
 from trtconform.parallel.unrolling import by_rank
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.processes.world import World
@@ -31,6 +32,10 @@ class Context:
     def made_elsewhere(self) -> bool:
         """Whether the outputs or the plan are the user's."""
         return bool(self.prepared.case.outputs or self.prepared.case.engine)
+
+    def only(self, step: Step) -> "Context":
+        """As if the case had just this step."""
+        return replace(self, prepared=replace(self.prepared, steps=(step,)))
 
     def of_all_ranks(self, outputs: Tensors) -> Tensors:
         """This rank's outputs or, for graphs that came sharded, those of every rank."""

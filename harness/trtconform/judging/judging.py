@@ -10,9 +10,10 @@ from trtconform.judging.context import Context
 from trtconform.judging.decoding import Prompt
 from trtconform.judging.kernels import KernelJudge, as_one_kernel, kernel_check
 from trtconform.judging.outputs import checks_of, equal_row_checks, judge_outputs
+from trtconform.judging.streaming import StreamJudge
 from trtconform.model.checklist import AS_ONE_KERNEL, TOKENS, Check, Subject
 from trtconform.model.kernel_verdict import LayersVerdict
-from trtconform.model.recording import ChangedRun, Ended, Recording, Run, StageEnded, Token
+from trtconform.model.recording import ChangedRun, Ended, ExampleRun, Recording, Run, StageEnded, StreamEnded, Token
 from trtconform.status import Status
 
 JudgeRun = Callable[[Context, Run, LayersVerdict | None], Iterator[Check]]
@@ -39,6 +40,11 @@ def judge(context: Context, recording: Recording, judge_run: JudgeRun = judge_ru
     """
     kernels = KernelJudge(context)
     calibrated = CalibratedJudge(context) if context.prepared.calibrated else None
+
+    def in_full(own: Context, run: Run) -> Iterator[Check]:
+        return CalibratedJudge(own).checks(run) if calibrated else _run(own, run, kernels, judge_run)
+
+    streamed = StreamJudge(context, in_full)
     prompt: Prompt | None = None
     problems: list[str | None] = []
     for entry in recording:
@@ -53,6 +59,10 @@ def judge(context: Context, recording: Recording, judge_run: JudgeRun = judge_ru
                         prompt = None
                         prompt = Prompt(context, entry.position, kernels)
                     yield from prompt.add(entry) if prompt else ()
+                case ExampleRun():
+                    streamed.add(entry)
+                case StreamEnded():
+                    yield from streamed.checks(entry)
                 case ChangedRun():
                     problems.append(None if any(problems) else stages.problem_in(context, entry))
                 case StageEnded():

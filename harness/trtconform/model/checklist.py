@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from trtconform.model.samples import Step
 from trtconform.status import Status
 
 MEASURE = 3
@@ -34,6 +35,9 @@ TENSORS = "inner tensors"
 """These three name the items of `Subject.SOURCE`."""
 TOKENS = "every token"
 """The item of `Subject.DECODING` that is no output."""
+WORST_SAMPLES = "the worst samples of the dataset"
+EVERY_SAMPLE = "every sample of the dataset"
+"""These two name the items of `Subject.DATASET`."""
 OF_THE_ENGINE = "of the engine"
 """The item of `Subject.LOSS` for calibrated int8, where no graph has the loss."""
 OF_THE_SCALES = "the error budget of the calibration's scales"
@@ -64,7 +68,9 @@ class Subject(StrEnum):
     OUTPUT = "output"
     EQUAL_ROWS = "equal rows"
     DECODING = "decoding"
+    DATASET = "dataset"
     LIFECYCLE = "lifecycle"
+    METRIC = "metric"
     LOSS = "loss"
     AGREEMENT = "agreement"
     """Two engines, ranks or runs give the same outputs."""
@@ -141,6 +147,8 @@ class Check:
 
     position: int = 0
     """That of its step. This and the fields below are not in results.json."""
+    step: Step | None = None
+    """In place of that position, for a sample of a dataset."""
     all_zero: bool = False
     """Whether the expected values are."""
     by_rounding: bool = False
@@ -148,7 +156,7 @@ class Check:
     advice: str = ""
     notes: tuple[str, ...] = ()
     details: Any = None
-    """What `CaseResult.with_checks` takes into the result: kernels, a decoding, a loss, evidence or an error."""
+    """What `CaseResult.with_checks` takes into the result: kernels, a decoding, a loss, a score, and the like."""
 
     @classmethod
     def on(cls, subject: Subject, name: str = "", against: str = "", *, problem: str | None, **more: Any) -> Check:
@@ -184,7 +192,7 @@ def describe(subject: str, name: str, against: str) -> str:
     if subject == Subject.FLOAT_MODEL:
         what = f"the float model's {name}"
     elif (subject, name) in ((Subject.SOURCE, TENSORS), (Subject.DECODING, TOKENS)) or (
-        subject == Subject.KERNELS and name
+        subject in (Subject.KERNELS, Subject.DATASET) and name
     ):
         what = name
     elif subject == Subject.LOSS and name:

@@ -8,8 +8,8 @@ from trtconform.model.checklist import Check, Item, combined
 from trtconform.model.kernel_verdict import worse
 from trtconform.model.result import CaseResult, Error
 
-_APPENDED = ("builds", "checks", "decoding", "golden_changes")
-_REPLACED = ("precision", "backend", "sharding", "loss", "oracle")
+_APPENDED = ("builds", "checks", "decoding", "metrics", "golden_changes")
+_REPLACED = ("precision", "backend", "sharding", "loss", "dataset", "oracle")
 
 
 class Record:

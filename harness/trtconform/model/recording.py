@@ -4,13 +4,15 @@ A recording is a sequence of these entries. It streams: each entry is judged, an
 begins with `Started`, unless the build fails, and one that is whole ends with `Ended`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from trtconform.model.arithmetic import Arithmetic
 from trtconform.model.result import Build, Error
+from trtconform.model.samples import Step
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -97,6 +99,28 @@ class Token:
 
 
 @dataclass(frozen=True)
+class ExampleRun:
+    """The outputs of one sample of a dataset."""
+
+    name: str
+    inputs: Arrays
+    label: Any
+    outputs: Arrays
+
+
+@dataclass(frozen=True)
+class StreamEnded:
+    """The dataset's last sample has run."""
+
+    timing: Mapping[str, Any]
+    """The rounds of the case's first step."""
+    layers: str
+    """What TensorRT's inspector says of the engine."""
+    debug: Callable[[Step, Arrays], DebugRun] | None = None
+    """Runs a sample through the debug engine, while this is the last entry. Only the judge knows the worst ones."""
+
+
+@dataclass(frozen=True)
 class ChangedRun:
     """A run in a stage of the engine's life, whose bits are not those of the engine's first answers."""
 
@@ -126,5 +150,5 @@ class Ended:
     position: int = 0
 
 
-Entry = Started | Run | Token | ChangedRun | StageEnded | Ended
+Entry = Started | Run | Token | ExampleRun | StreamEnded | ChangedRun | StageEnded | Ended
 Recording = Iterable[Entry]

@@ -18,6 +18,7 @@ from trtconform.model.checklist import OF_VALUES, Check, Item, combined, open_it
 from trtconform.model.decoded import Decoded
 from trtconform.model.kernel_verdict import LayersVerdict, worse
 from trtconform.model.loss import Loss
+from trtconform.model.scores import Score, Streamed
 from trtconform.status import Status
 
 Json = dict[str, Any]
@@ -32,7 +33,7 @@ SHARDING_NOT_CHECKED = "not checked"
 """Of a model that came sharded, with no single-device model to hold it against."""
 SHARDING_WRONG = "WRONG"
 
-_NOT_STORED = ("position", "all_zero", "by_rounding", "advice", "notes", "details")
+_NOT_STORED = ("position", "step", "all_zero", "by_rounding", "advice", "notes", "details")
 """Fields of a check."""
 
 
@@ -156,6 +157,9 @@ class CaseResult:
     """What was sharded, or what became of a sharding that came with the model."""
     loss: Loss | None = None
     """What quantizing cost, for a quantized case that has a float model."""
+    dataset: Streamed | None = None
+    """How it fared on its dataset."""
+    metrics: tuple[Score, ...] = ()
     timing: Json | None = None
     notes: tuple[str, ...] = ()
     oracle: str | None = None
@@ -240,6 +244,7 @@ class CaseResult:
             if self.layers and self.layers.steps:
                 lines.append(str(self.layers))
             lines += map(str, self.decoding)
+        lines += [str(score) for score in self.metrics if score.is_within]
         if self.sharding:
             lines.append(f"sharding: {self.sharding}")
         if self.loss:
@@ -273,13 +278,20 @@ class CaseResult:
             case Loss():
                 losses = filter(None, (self.loss, details))
                 return self.replace(loss=max(losses, key=lambda loss: (loss.excessive, loss.error)))
+            case Score():
+                return self.replace(metrics=(*self.metrics, details))
+            case Streamed():
+                return self.replace(dataset=details)
             case Evidence():
                 return self.replace(evidence=self.evidence or details)
         return self
 
     def as_json(self) -> Json:
         """Of plain types only, as pytest-xdist needs."""
-        content = dataclasses.asdict(self.replace(evidence=None))
+        checks = tuple(dataclasses.replace(check, step=None) for check in self.checks)
+        content = dataclasses.asdict(self.replace(evidence=None, checks=checks))
+        content["dataset"] = self.dataset and self.dataset.as_json()
+        content["metrics"] = [score.as_json() for score in self.metrics]
         content["loss"] = self.loss and self.loss.as_json()
         content["checklist"] = [_without_defaults(item) for item in content["checklist"]]
         content["checks"] = [_stored_check(check) for check in content["checks"]]

@@ -84,6 +84,13 @@ class ExtraSample(Sample):
         super().__init__(name, inputs, needs_golden=False)
 
 
+class DatasetSample(Sample):
+    """One of the few samples of a dataset that always get the full check. None is stored as a golden."""
+
+    def __init__(self, name: str, inputs: tensors.Tensors) -> None:
+        super().__init__(name, inputs, needs_golden=False)
+
+
 def shaping(samples: Sequence[Sample]) -> list[Sample]:
     """The samples that a graph's scales and types are chosen on."""
     return [sample for sample in samples if not isinstance(sample, ExtraSample)] or list(samples)

@@ -17,6 +17,7 @@ from trtconform.graph.unranked import with_axes
 from trtconform.model.precision import Precision
 from trtconform.parallel.collectives import collectives, require_rank_count
 from trtconform.parallel.placement import Placements, profile_on_rank
+from trtconform.prepare.datasets import calibration_samples
 from trtconform.prepare.profiles import divisible, profiles_of, value_ranges
 from trtconform.prepare.saved_models import saved_path
 from trtconform.prepare.sharding import graph_from_sharding, rank_graphs
@@ -108,7 +109,7 @@ def build_options(
         case.builder,
         value_ranges(case),
         keep_fp32=case.keep_fp32,
-        calibration=tuple(case.samples) if is_calibrated(case, precision) else None,
+        calibration=tuple(calibration_samples(case)) if is_calibrated(case, precision) else None,
     )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from trtconform.case import Case
+from trtconform.data.metrics import choosing
 from trtconform.graph.signature import Profile, Signature
 from trtconform.model import checklist
 from trtconform.model.checklist import AS_ONE_KERNEL, ERROR_BUDGET, INTERFACE, SHAPES, TENSORS, TOKENS, Item, Subject
@@ -18,14 +19,15 @@ from trtconform.reference.quantized_outputs import is_shallow
 from trtconform.reference.source_model import float_model_of, original_of
 
 
-def write_checklist(prepared: PreparedCase, *, kernels: bool) -> tuple[Item, ...]:
-    """What a pass of this case must show. `kernels` says whether it is to be judged kernel by kernel."""
+def write_checklist(prepared: PreparedCase, *, kernels: bool, streams: bool) -> tuple[Item, ...]:
+    """What a pass must show. It is judged kernel by kernel with `kernels`, and on its dataset if that `streams`."""
     items = [
         *([] if prepared.case.outputs else [engine_item(prepared.profiles)]),
         *model_items(prepared),
         *(_calibrated_items if prepared.calibrated else _output_items)(prepared),
         *_decoding_items(prepared),
         *_kernel_items(prepared, kernels),
+        *(_dataset_items(prepared.case) if streams else ()),
         *_lifecycle_items(prepared.case),
     ]
     return tuple(dataclasses.replace(item, ranks=prepared.ranks) for item in items)
@@ -154,6 +156,16 @@ def _kernel_items(prepared: PreparedCase, kernels: bool) -> Iterator[Item]:
     if original_of(case) and not case.came_sharded:
         samples = _distinct(prepared.steps)
         yield Item(Subject.SOURCE, TENSORS, checklist.SOURCE_MODEL, samples=samples, optional=optional)
+
+
+def _dataset_items(case: Case) -> Iterator[Item]:
+    yield Item(Subject.DATASET, checklist.EVERY_SAMPLE, checklist.FLOAT_MODEL, limit="no NaN")
+    yield Item(Subject.DATASET, checklist.WORST_SAMPLES, limit="as the other samples")
+    for metric in case.metrics:
+        name = choosing.name_of(metric)
+        limit = case.max_drop.get(name) if isinstance(case.max_drop, dict) else case.max_drop
+        limit = choosing.choose(metric).usual_max_drop if limit is None else limit
+        yield Item(Subject.METRIC, name, checklist.FLOAT_MODEL, limit=f"{limit!r}")
 
 
 def _lifecycle_items(case: Case) -> Iterator[Item]:

@@ -9,6 +9,7 @@ from trtconform.graph.retype import own_precision
 from trtconform.graph.widen import upcast
 from trtconform.model.precision import Precision
 from trtconform.prepare.converted import ConvertedCase
+from trtconform.prepare.datasets import with_first_samples
 from trtconform.prepare.prompts import with_decoding
 from trtconform.prepare.quantizing import quantized
 from trtconform.prepare.saved_models import require_no_overwrite
@@ -31,9 +32,9 @@ def exported(case: Case) -> Case:
 def resolved(case: Case) -> Case:
     """The case as it is in every precision, which another process can run without torch.
 
-    A module is exported and held to its export, and prompts are continued.
+    A dataset gives its first samples, a module is exported and held to its export, and prompts are continued.
     """
-    case = with_decoding(exported(case))
+    case = with_decoding(exported(with_first_samples(case)))
     if not isinstance(case, ConvertedCase) or case.export is None or case.export_verdicts:
         return case
     from trtconform.reference.module import judge_export

@@ -45,9 +45,10 @@ def trial_of(case: Case, **changes: Any) -> ConvertedCase:
     """For a search: the case's graph as it is, which is built and judged afresh, and leaves no files."""
     afresh: dict[str, Any] = {"goldens": None, "engine": None, "outputs": (), "save_model": None, "lifecycle": False}
     derived: dict[str, Any] = {"export": None, "export_verdicts": {}, "float_case": None}
-    return ConvertedCase.made_from(case, **afresh | derived | changes)
+    return ConvertedCase.made_from(case, **afresh | WITHOUT_DATASET | derived | changes)
 
 
+WITHOUT_DATASET: dict[str, Any] = {"dataset": None, "metrics": (), "postprocess": None, "max_drop": None}
 WITHOUT_SOURCE: dict[str, Any] = {"against": None, "dropped_outputs": (), "max_loss": None}
 """The changes after which a case is held to its own graph."""
 ON_ONE_DEVICE: dict[str, Any] = {"shard": None, "sharding": None}

@@ -20,6 +20,7 @@ from trtconform.prepare.build import prepare_build
 from trtconform.prepare.checklist import engine_item, is_decoded, model_items, write_checklist
 from trtconform.prepare.conversion import converted
 from trtconform.prepare.converted import ON_ONE_DEVICE, ConvertedCase, trial_of
+from trtconform.prepare.datasets import can_stream
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.prepare.profiles import profiles_of
 from trtconform.prepare.refusals import refuse_for_calibration, refuse_unusable
@@ -66,9 +67,11 @@ def prepare(
     kernels = case.layers
     if kernels is None:  # the budget of a quantized graph's outputs is as wide as its loss
         kernels = kernels_by_default or bool(quantizers(case.graph))
-    return dataclasses.replace(
-        prepared, checklist=write_checklist(prepared, kernels=kernels and not prepared.calibrated)
-    )
+    streams = case.dataset is not None and can_stream(case) and not steps
+    if streams and world.size > 1:
+        raise InputError(f"the dataset of {case.name} streams through one device. Run it on one rank.")
+    checklist = write_checklist(prepared, kernels=kernels and not prepared.calibrated, streams=streams)
+    return dataclasses.replace(prepared, checklist=checklist)
 
 
 def prepare_to_build(case: Case, precision: Precision, world: World, *, workspace: int | None = None) -> PreparedCase:

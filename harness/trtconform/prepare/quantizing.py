@@ -22,9 +22,9 @@ from trtconform.graph.quantized import is_quantized, quantized_precisions
 from trtconform.graph.signature import Signature
 from trtconform.graph.widen import upcast
 from trtconform.model.precision import Precision
-from trtconform.model.samples import shaping
 from trtconform.plugins import catalog
 from trtconform.prepare.converted import ConvertedCase
+from trtconform.prepare.datasets import calibration_samples, describe_calibration
 from trtconform.prepare.typing import is_calibrated
 
 _GIVE_QUANTIZED = "Give a model that is quantized already."
@@ -81,7 +81,7 @@ def _require_quantizable(case: Case, precision: Precision) -> None:
         raise InputError(f"{subject}, because it came sharded. Give the whole model.")
     if precision == Precision.INT4:
         return
-    if not case.samples:
+    if not (case.samples or case.calibration):
         raise InputError(f"{subject} without samples to calibrate on. Give a Case that has some.")
     case.register_plugins()
     if plugins := [node for node in walk.all_nodes(case.graph.graph) if catalog.needs_reference(node)]:
@@ -110,7 +110,7 @@ def _quantize(case: Case, precision: Precision) -> tuple[ir.Model, list[str], st
     qdq.insert(model.graph, nodes, _ranges(case, model, nodes, precision), precision)
 
     count = sum(node.op_type in qdq.PRODUCTS for node in walk.all_nodes(model.graph))
-    how = f"weights only, in blocks of {qdq.BLOCK}" if precision == Precision.INT4 else "calibrated on its samples"
+    how = f"weights only, in blocks of {qdq.BLOCK}" if precision == Precision.INT4 else describe_calibration(case)
     wide = list(map(walk.label, nodes)) if precision == Precision.INT8 else []
     return model, wide, f"{case.name} in {precision}: {len(nodes)} of its {count} products are quantized ({how})"
 
@@ -143,7 +143,7 @@ def _calibrated(case: Case, model: ir.Model, nodes: Sequence[ir.Node]) -> dict[s
         if node in nodes:
             operands[copy.name] = node.inputs[:2]
     signature = Signature.of(model)
-    feeds = ({**weights, **signature.conform(sample.inputs)} for sample in shaping(case.samples))
+    feeds = ({**weights, **signature.conform(sample.inputs)} for sample in calibration_samples(case))
     with Cache().scratch() as folder, _temporary_files_in(folder), _silenced_root_logger():
         saving.save(light, folder / "float.onnx")
         try:

@@ -10,6 +10,8 @@ from trtconform.graph.quantized import is_quantized
 from trtconform.graph.signature import Signature
 from trtconform.model.precision import Precision
 from trtconform.model.settings import BuilderSettings, Stage
+from trtconform.prepare.converted import ConvertedCase
+from trtconform.prepare.datasets import refuse_unusable_metrics
 from trtconform.prepare.sharding import interface
 from trtconform.prepare.typing import is_calibrated
 from trtconform.reference.source_model import float_model_of
@@ -30,6 +32,13 @@ def refuse_unusable(case: Case) -> None:
     if case.max_loss is not None and is_quantized(case.graph) and not float_model_of(case):
         raise InputError(NOTHING_TO_MEASURE)
     _refuse_tolerances(case)
+    refuse_unusable_metrics(case)
+    if case.calibration is not None and (case.engine or case.outputs or case.builder.calibration_cache):
+        raise InputError(
+            "calibration can have no effect: the plan, the outputs or the cache have their scales. Drop it."
+        )
+    if case.calibration is not None and not isinstance(case, ConvertedCase) and is_quantized(case.graph):
+        raise InputError("calibration can have no effect: the model came quantized. Drop it, or give the float model.")
     is_configured = case.builder != BuilderSettings(calibration_cache=case.builder.calibration_cache)
     of_a_build = {"save_model": case.save_model, "builder": is_configured}
     of_ranks = {"shard": case.shard, "hints": case.sharding}

@@ -16,6 +16,7 @@ Table = list[list[str]]
 NOTE = "note"
 NOT_CHECKED = "not checked"
 EXPECTED = "expected to fail, and did"
+FLOATS = ("fp32", "tf32", "fp16", "bf16")
 _SWAMPED = 2.0
 """Times the error of the whole output."""
 

@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from trtconform.model.checklist import Subject
-from trtconform.reporting import checklist_table, decoding_table, digest, evidence, kernel_views, loss_views
+from trtconform.reporting import (
+    checklist_table,
+    dataset_views,
+    decoding_table,
+    digest,
+    evidence,
+    kernel_views,
+    loss_views,
+)
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 from trtconform.reporting.tables import aligned
@@ -39,6 +47,8 @@ def tabulate(results: Json, title: str, *, verbose: bool = False) -> Iterator[st
         )
     yield from ("", *aligned(digest.used_columns(rows)), "")
     yield from decoding_table.table(tests)
+    if streamed := dataset_views.table(tests):
+        yield from (*aligned([row[1:] for row in streamed]), *dataset_views.lines(tests), "")
     problems: dict[str, list[str]] = {}
     for test in tests:
         if test["outcome"] != "passed":
@@ -54,12 +64,15 @@ def tabulate(results: Json, title: str, *, verbose: bool = False) -> Iterator[st
 
 
 def _has_right_outputs(test: Json) -> bool:
-    return all(check["passed"] for check in test["checks"] if check["subject"] != Subject.LOSS)
+    """Whether all that it fails for is its loss or a metric. Those have columns of their own."""
+    subjects = {check["subject"] for check in test["checks"] if not check["passed"]}
+    return bool(subjects) and subjects <= {Subject.LOSS, Subject.METRIC}
 
 
 def _word(test: Json, passed: str) -> str:
-    if (test["error"] or {}).get("failure") == Status.EXCESSIVE_LOSS and _has_right_outputs(test):
-        return passed  # the loss has a column of its own
+    is_excessive = (test["error"] or {}).get("failure") == Status.EXCESSIVE_LOSS
+    if (is_excessive or test.get("metrics")) and _has_right_outputs(test):
+        return passed
     if test["outcome"] in FAILURES:
         return "not judged" if (test["error"] or {}).get("failure") == Status.NOT_JUDGED else "FAILED"
     return passed if test["outcome"] == "passed" else test["outcome"]

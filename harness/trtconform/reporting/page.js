@@ -189,6 +189,12 @@ function gridSection(tests) {
   return make("section", { id: "grid" }, make("h2", {}, "Workloads"), table(["workload", "precision", ...header.slice(2)], rows, cells, 45));
 }
 
+function datasetsSection([[header, ...rows], lines, [titles, ...changed]]) {
+  const toned = (row) => row.map((cell) => (/^(FAILED|inconclusive) /.test(cell) ? make("span", { class: tone(cell) }, cell) : cell));
+  const samples = titles && [make("h2", {}, "The samples that changed most"), table(titles, changed, (row) => row, 12)];
+  return make("section", { id: "datasets" }, make("h2", {}, "Precisions side by side"), table(header, rows, toned, 45), lines.map((line) => make("p", { class: "faint" }, line)), samples);
+}
+
 function operatorsSection(tests) {
   const { columns, rows } = data.operators;
   const shade = (result) => (/^(passed|built)/.test(result) ? "good" : /^(unsupported|not judged)/.test(result) ? "faint" : /known/.test(result) ? "unsure" : "bad");
@@ -249,6 +255,7 @@ function draw() {
     make("p", { class: data.environment.backend === "cpu" ? "unsure" : "" }, data.headline),
     data.gate && make("section", { id: "gate" }, make("h2", {}, "Gate: ", make("span", { class: tone(data.gate.verdict) }, data.gate.verdict)), list(data.gate.lines)),
     data.grid.length > 0 && gridSection(tests),
+    data.datasets[0].length > 0 && datasetsSection(data.datasets),
     data.operators && operatorsSection(tests),
     data.remarks.length > 0 && make("section", { id: "remarks" }, make("h2", {}, "Notes, and what was not checked"), list(data.remarks)),
     failures && tests,

@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from string import Template
 
-from trtconform.reporting import checklist_table, digest, evidence, kernel_views, operators
+from trtconform.reporting import checklist_table, dataset_views, digest, evidence, kernel_views, operators
 from trtconform.reporting.environment import flattened, run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 
 _HERE = Path(__file__).parent
 _LONGEST_MESSAGE = 6000
 _MOST_CHECKS = 40
+_DATASET_VIEWS = (dataset_views.table, dataset_views.lines, dataset_views.changed)
 
 
 def render(results: Json) -> str:
@@ -25,6 +26,7 @@ def render(results: Json) -> str:
         "environment": flattened(results["environment"]),
         "gate": gate and {"verdict": gate["verdict"], "lines": list(digest.gate_lines(gate))},
         "grid": digest.grid(results["tests"]),
+        "datasets": [list(view(results["tests"])) for view in _DATASET_VIEWS],
         "operators": operators.matrix(results["tests"]),
         "totals": operators.totals(results["tests"]),
         "remarks": list(digest.remarks(results)),

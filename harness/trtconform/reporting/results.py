@@ -61,6 +61,8 @@ def make_entry(
         "decoding": [],
         "sharding": None,
         "loss": None,
+        "dataset": None,
+        "metrics": [],
         "timing": None,
         "notes": [],
         "oracle": None,

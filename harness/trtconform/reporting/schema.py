@@ -109,6 +109,29 @@ class _Loss(_Strict):
     limit: float | None
 
 
+class _Score(_Strict):
+    name: str
+    samples: int
+    reference: float | None
+    score: float | None
+    drop: float | None
+    interval: Annotated[list[float | None], Field(min_length=2, max_length=2)]
+    max_drop: float | None
+    higher_is_better: bool
+    labelled: bool
+    changed: list[Annotated[tuple[str, float | None, float | None], Field(strict=False)]]
+
+
+class _Dataset(_Strict):
+    name: str
+    samples: int
+    typical_error: float | None
+    seconds: _Seconds
+    device_bytes: int | None
+    fell_back: list[str]
+    reformats: list[str]
+
+
 class _DecodedStep(_Strict):
     past: int
     top1: float
@@ -151,6 +174,8 @@ class _Test(_TimedTest):
     decoding: list[_Decoded] = []
     sharding: str | None = None
     loss: _Loss | None = None
+    dataset: _Dataset | None = None
+    metrics: list[_Score] = []
     notes: list[str]
     error: _Error | None = None
     conformance: _Conformance | None = None

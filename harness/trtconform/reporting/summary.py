@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from trtconform._util.plurals import plural
-from trtconform.reporting import checklist_table, digest, operators
+from trtconform.reporting import checklist_table, dataset_views, digest, operators
 from trtconform.reporting.environment import headline
 from trtconform.reporting.results import FAILURES, Json, Results
 from trtconform.reporting.tables import aligned
@@ -30,6 +30,8 @@ def summarize(
         yield from ("", *aligned(totals, color=color), "")
     elif counts := Counter(operators.result(test) for test in results.tests if operators.operator(test)):
         yield f"node tests: {', '.join(f'{count:,} {result}' for result, count in counts.most_common())}"
+    if streamed := dataset_views.table(results.tests):
+        yield from ("", *aligned(streamed, color=color), *dataset_views.lines(results.tests), "")
     times = digest.times(content, only_ranks=benchmarks)
     if len(times) > 1 + _MOST_ROWS and not (verbose or benchmarks):
         yield f"timed: {plural(len(times) - 1, 'benchmark')}; -v or --benchmark-only shows their times"

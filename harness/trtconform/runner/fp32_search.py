@@ -41,6 +41,7 @@ from trtconform.model.summation import Summation
 from trtconform.plugins import catalog
 from trtconform.prepare.conversion import converted
 from trtconform.prepare.converted import ON_ONE_DEVICE, WITHOUT_SOURCE, trial_of
+from trtconform.prepare.datasets import can_stream, with_failed_samples
 from trtconform.prepare.preparing import prepare
 from trtconform.prepare.sharding import unrolled
 from trtconform.prepare.typing import is_calibrated
@@ -49,6 +50,7 @@ from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.reference.ranges import RangeWatcher, around_outliers
 
 _SECONDS = 300.0
+_PASSES_OVER_A_DATASET = 3
 _OF_THE_CEILING = 0.5
 """The share that the cpu backend may use. A correct engine may have twice its error."""
 _UNRELATED = 2.0
@@ -67,7 +69,16 @@ def in_precision(case: Case, precision: Precision) -> Case:
 @per_object
 def _with_nodes_found(case: Case, precision: Precision) -> Case:
     named = case.replace(keep_fp32=[pattern for pattern in case.keep_fp32 if pattern != AUTO])
-    return named if precision.dtype.itemsize > 2 or blackwell_format(case.graph) else _search(named, precision)
+    if precision.dtype.itemsize > 2 or blackwell_format(case.graph):
+        return named
+    found = _search(named, precision)
+    for _ in range(_PASSES_OVER_A_DATASET if case.dataset and can_stream(case) and not precision.quantized else 0):
+        trial = trial_of(found, **WITHOUT_SOURCE, dataset=case.dataset, layers=False, builder=BuilderSettings())
+        harder = with_failed_samples(named, pipeline.run(prepare(trial, precision, World()), CpuBackend(), World()))
+        if harder is named:
+            break
+        found = _search(named := harder, precision)
+    return found
 
 
 def keeping(case: Case, labels: Collection[str]) -> Case:

@@ -119,7 +119,12 @@ class Judge:
                 if not any(check.judged for check in checks if check.output == name):
                     error = error_of_open_items([Item(Subject.OUTPUT, name)], checks)
                     raise NotJudged(f"{case.name} in {self.precision}: {error.text}")
-            asked = {"layers": case.layers, "decode": case.decode, "lifecycle": case.lifecycle}
+            asked = {
+                "layers": case.layers,
+                "decode": case.decode,
+                "lifecycle": case.lifecycle,
+                "a dataset": case.dataset,
+            }
             if unjudged := [name for name, value in asked.items() if value]:
                 raise NotJudged(
                     f"{case.name} asks for {' and '.join(unjudged)}, which golden.check cannot judge from outputs. "

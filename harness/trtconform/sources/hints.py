@@ -8,12 +8,12 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from trtconform.data.arrays import parse_json
 from trtconform.errors import InputError, ShardingError
 from trtconform.graph import walk
 from trtconform.graph.loading import load_graph
 from trtconform.parallel.shard import count_collectives, other_collectives, run_sharder
 from trtconform.parallel.transformer.context import attentions_along
-from trtconform.sources.arrays import parse_json
 
 
 class Hints:

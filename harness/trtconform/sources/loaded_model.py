@@ -10,15 +10,17 @@ import numpy as np
 from trtconform._util import resources
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
+from trtconform.data import arrays
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.quantized import is_quantized
 from trtconform.graph.retype import own_precision
 from trtconform.graph.signature import Profile, Shape, Signature
 from trtconform.model.samples import GIVEN, ExtraSample, Precomputed, Sample, Step
+from trtconform.prepare.datasets import first_samples
 from trtconform.prepare.prompts import decoding_steps
 from trtconform.prepare.sharding import interface, steps_on
-from trtconform.sources import arrays, memory
+from trtconform.sources import memory
 from trtconform.sources.axes import Axes
 from trtconform.sources.choices import Choices
 from trtconform.sources.generating import Generator
@@ -53,7 +55,7 @@ class LoadedModel:
             )
         self.too_large: dict[str, int] = {}
         """By name, the bytes that a generated sample would need which is left out for that."""
-        self.steps = [*map(Step, self.files.samples), *self._given(), *self._sweep()]
+        self.steps = [*map(Step, self.files.samples), *self._given(), *self._of_the_dataset(), *self._sweep()]
         self._profiles_in_all: Sequence[Profile] = self._profiles()
         if spec.decode:
             self.steps, self._profiles_in_all = decoding_steps(
@@ -136,7 +138,7 @@ class LoadedModel:
 
     def _given(self) -> Iterator[Step]:
         signature = dataclasses.replace(self.signature, profiles=self._profiles())
-        for each in arrays.read(self.spec, self.spec.samples, signature.inputs, "input"):
+        for each in arrays.read(self.spec.files(), signature.inputs, "input"):
             title = each.name if each.name == GIVEN else f"{GIVEN}-{each.name}"
             if self.spec.decode and each.values.keys() != signature.inputs.keys():  # a prompt
                 yield Step(Sample(title, each.values, needs_golden=self.spec.goldens))
@@ -148,6 +150,13 @@ class LoadedModel:
             except InputError as error:
                 raise InputError(f"{each.name}: {error}") from None
             yield Step(Sample(title, conformed, needs_golden=self.spec.goldens))
+
+    def _of_the_dataset(self) -> Iterator[Step]:
+        spec = self.spec
+        if dataset := spec.dataset():
+            case = self.files.replace(profiles=self._profiles(), decode=spec.decode)
+            streams = self.ranks == (1,) and not (spec.decode or spec.outputs)
+            yield from map(Step, first_samples(case, dataset, streams=streams))
 
     def _sweep(self) -> Iterator[Step]:
         extra = {"wide", "tall", "matched", *(name for _, name in self.choices.moved)}
@@ -203,7 +212,7 @@ class LoadedModel:
         if self.ranges or spec.engine or self.ranks != (1,):
             raise InputError("outputs made elsewhere need no engine. Drop --shape, --engine, --ranks and --shard.")
         names = list(self.signature.outputs)
-        sets = arrays.read(spec, spec.outputs, self.signature.outputs, "output")
+        sets = arrays.read(map(spec.named, spec.outputs), self.signature.outputs, "output")
         if len(sets) != len(self.steps):
             raise InputError(f"there are {len(self.steps)} sets of inputs and {len(sets)} of outputs. Give as many.")
         for found in sets:
@@ -236,6 +245,11 @@ class LoadedModel:
                 layers=spec.layers,
                 lifecycle=lifecycle,
                 max_loss=spec.max_loss,
+                dataset=spec.dataset(),
+                metrics=[spec.function(metric) for metric in spec.metrics],
+                postprocess=spec.postprocess and spec.function(spec.postprocess),
+                max_drop=spec.max_drop,
+                calibration=spec.calibration_data(),
             )
         return self._cases[lifecycle, own_goldens]
 

@@ -4,10 +4,11 @@ import itertools
 from pathlib import Path
 
 from trtconform.case import Case
+from trtconform.data.functions import names_function
 from trtconform.errors import InputError
 from trtconform.parallel.placement import parse_placement
 from trtconform.sources.spec import CaseSpec
-from trtconform.sources.torch_module import from_function, names_function
+from trtconform.sources.torch_module import from_function
 
 
 def model_files(spec: CaseSpec) -> Case:

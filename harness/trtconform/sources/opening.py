@@ -10,6 +10,7 @@ from trtconform.backends.plan_probe import probe
 from trtconform.backends.plugin_loading import PortablePlugins, load_references
 from trtconform.backends.tensorrt.prebuilt import open_plan, precision_shown, renaming_notes
 from trtconform.case import Case
+from trtconform.data.functions import names_function
 from trtconform.errors import InputError, SetupError
 from trtconform.graph.loading import load_graph
 from trtconform.graph.modelopt import blackwell_format
@@ -23,7 +24,6 @@ from trtconform.reference.source_model import float_model_of
 from trtconform.sources import spec as case_file
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.spec import CaseSpec
-from trtconform.sources.torch_module import names_function
 from trtconform.sources.validation import validate_model
 from trtconform.target.plan_files import is_plan
 
@@ -106,6 +106,8 @@ def open_model(spec: CaseSpec, backend: str, *, precision_given: bool) -> Loaded
         model = model.replace(precisions=(model.own_precision,))
     if spec.builder.calibration_cache and Precision.INT8 not in model.spec.precisions:
         raise InputError("a calibration cache has the scales of int8. Add --precision int8, or drop the cache.")
+    if spec.calibration and not {Precision.INT8, Precision.FP8}.intersection(model.spec.precisions):
+        raise InputError("calibration is for int8 and fp8. Add --precision int8, or drop it.")
     for ranks in model.ranks:
         steps_on(model.case(ranks), ranks)
     for precision in model.spec.precisions:

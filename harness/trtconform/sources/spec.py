@@ -16,6 +16,8 @@ from trtconform._util.files import as_path, as_text
 from trtconform._util.parsing import MOST_RANKS, parse_bytes
 from trtconform.case import STRATEGIES
 from trtconform.compare.tolerance import Tolerance
+from trtconform.data.dataset import Dataset, Source, is_dataset
+from trtconform.data.functions import names_function
 from trtconform.errors import InputError
 from trtconform.model.precision import DEFAULT_PRECISIONS, Precision
 from trtconform.model.settings import BuilderSettings
@@ -67,7 +69,12 @@ class CaseSpec:
     dropped_outputs: tuple[str, ...] = ()
     max_loss: float | None = None
     plugins: tuple[str, ...] = ()
-    samples: tuple[str, ...] = ()
+    samples: tuple[str | list[str], ...] = ()
+    """A list among them is the files of a dataset."""
+    calibration: tuple[str | list[str], ...] = ()
+    metrics: tuple[str, ...] = ()
+    postprocess: str | None = None
+    max_drop: float | dict[str, float] | None = None
     outputs: tuple[str, ...] = ()
     engine: str | None = None
     save_model: str | None = None
@@ -85,9 +92,9 @@ class CaseSpec:
     builder: BuilderSettings = field(default_factory=BuilderSettings)
 
     def __post_init__(self) -> None:
-        for key in ("hints", "against", "engine", "save_model", "samples", "outputs", "plugins"):
+        for key in ("hints", "against", "engine", "save_model", "samples", "outputs", "plugins", "calibration"):
             value = getattr(self, key)
-            if "" in (value if isinstance(value, tuple) else [value]):
+            if any(own in ("", []) for own in (value if isinstance(value, tuple) else [value])):
                 raise InputError(f"{key} is empty. Give a path, or leave it out.")
 
     def path(self, text: str) -> Path:
@@ -102,14 +109,51 @@ class CaseSpec:
             (as_text(name), self.path(file)) if equals and not self.path(source).exists() else ("", self.path(source))
         )
 
+    def files(self) -> list[tuple[str, Path]]:
+        """Those of `samples` that are no dataset, as `named` gives them."""
+        named = (self.named(source) for source in self.samples if isinstance(source, str))
+        return [(name, path) for name, path in named if not is_dataset(path)]
+
+    def dataset(self) -> Dataset | None:
+        """All others of `samples`."""
+        single = self.files()
+        return self._joined([own for own in self.samples if isinstance(own, list) or self.named(own) not in single])
+
+    def calibration_data(self) -> Dataset | None:
+        """`calibration`, in which a single file is a dataset too."""
+        return self._joined(
+            [own if isinstance(own, list) or is_dataset(self.named(own)[1]) else [own] for own in self.calibration]
+        )
+
+    def _joined(self, sources: list[str | list[str]]) -> Dataset | None:
+        unnamed: list[Source] = []
+        named: dict[str, Source] = {}
+        for source in sources:
+            name, path = self.named(source if isinstance(source, str) else source[0])
+            files: Source = path if isinstance(source, str) else [path, *map(self.path, source[1:])]
+            if name in named:
+                raise InputError(f"the input {name!r} has two datasets. Give one folder, glob or list of files.")
+            if name:
+                named[name] = files
+            else:
+                unnamed.append(files)
+        return Dataset(*unnamed, named=named) if sources else None
+
+    def function(self, text: str) -> str:
+        """A metric or a post-processing as another process finds it."""
+        return str(self.path(text).absolute()) if names_function(text) else text
+
     def relocated(self, folder: Path, *, absolute: bool = False) -> "CaseSpec":
         """The same case, for a file in another folder."""
 
         def move(path: Path) -> str:
             return str(path.absolute()) if absolute else os.path.relpath(path, folder)
 
-        def sources(texts: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(f"{name}={move(path)}" if name else move(path) for name, path in map(self.named, texts))
+        def source(text: Any) -> Any:
+            if isinstance(text, list):
+                return list(map(source, text))
+            name, path = self.named(text)
+            return f"{name}={move(path)}" if name else move(path)
 
         def plugin(source: str) -> str:
             return move(self.path(source)) if re.search(r"\.(py|so)\b", source) else source
@@ -124,8 +168,11 @@ class CaseSpec:
             engine=self.engine and move(self.path(self.engine)),
             save_model=self.save_model and move(self.path(self.save_model)),
             builder=dataclasses.replace(self.builder, calibration_cache=cache and move(self.path(cache))),
-            samples=sources(self.samples),
-            outputs=sources(self.outputs),
+            samples=tuple(map(source, self.samples)),
+            calibration=tuple(map(source, self.calibration)),
+            outputs=tuple(map(source, self.outputs)),
+            metrics=tuple(map(plugin, self.metrics)),
+            postprocess=self.postprocess and plugin(self.postprocess),
             plugins=tuple(map(plugin, self.plugins)),
         )
 

@@ -1,41 +1,26 @@
 """Cases whose source is a PyTorch module."""
 
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from trtconform._util import tensors
-from trtconform._util.user_code import refusing_exit
+from trtconform._util.user_code import blamed_on
 from trtconform.case import Case
-from trtconform.errors import InputError, TrtconformError
+from trtconform.data.functions import find_function
+from trtconform.errors import InputError
 from trtconform.graph.pytorch import is_module
 from trtconform.graph.signature import Profile, ShapeRange
 from trtconform.model.samples import GIVEN, Sample
-from trtconform.plugins.sources import resolve
 from trtconform.prepare.conversion import exported
 from trtconform.sources.spec import CaseSpec, Ranges
 
 
-def names_function(model: str) -> bool:
-    """Whether a case file's model is ``FILE.py:FUNCTION``."""
-    return bool(re.fullmatch(r".*\.py(:[\w.]*)?", model, re.IGNORECASE))
-
-
 def from_function(spec: CaseSpec) -> Case:
     """The function returns a module and its inputs: a tensor, a tuple, a dict, or a list of such samples."""
-    function = resolve(spec.model, spec.folder)
-    if not callable(function) or is_module(function):
-        raise InputError(
-            f"{spec.model} is no function. Write FILE.py:FUNCTION, for one that returns module and inputs."
-        )
-    try:
-        with refusing_exit():
-            returned = function()
-    except TrtconformError:
-        raise
-    except Exception as error:  # the user's code
-        raise InputError(f"{spec.model} raised {type(error).__name__}: {error}. Correct it.") from error
+    function = find_function(spec.model, "returns module and inputs", spec.folder)
+    with blamed_on(spec.model):
+        returned = function()
     if not (isinstance(returned, tuple | list) and len(returned) == 2 and is_module(returned[0])):
         raise InputError(f"{spec.model} returned a {type(returned).__name__}. Return a module and its example inputs.")
     module, examples = returned

@@ -6,6 +6,7 @@ import shlex
 from typing import Any
 
 from trtconform._util.parsing import parse_bytes
+from trtconform.data.functions import names_function
 from trtconform.errors import InputError
 from trtconform.graph.loading import load_graph
 from trtconform.graph.quantized import is_quantized
@@ -13,7 +14,6 @@ from trtconform.graph.retype import own_precision
 from trtconform.model.precision import Precision
 from trtconform.model.settings import BuilderSettings
 from trtconform.sources.spec import CaseSpec
-from trtconform.sources.torch_module import names_function
 
 _FLAGS = {"fp16": ["FP16"], "bf16": ["BF16"], "int8": ["INT8"], "best": ["FP16", "INT8"]}
 _FLAGS |= {"heuristic": ["ENABLE_TACTIC_HEURISTIC"], "noTF32": [], "stronglyTyped": []}

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from trtconform._util import progress, resources
+from trtconform.data.functions import names_function
 from trtconform.errors import InputError
 from trtconform.graph.modelopt import blackwell_format
 from trtconform.model.samples import Step
@@ -15,7 +16,6 @@ from trtconform.sources.moving import moved
 from trtconform.sources.size_search import SizeSearch
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.tokens import Range
-from trtconform.sources.torch_module import names_function
 from trtconform.sources.trials import Trials
 from trtconform.sources.usual_sizes import usual_ranges
 from trtconform.sources.usual_values import usual_values

@@ -49,8 +49,8 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with zipfile.ZipFile(path) as archive:
-                self.header: dict[str, Any] = json.loads(archive.read(_HEADER))
+            self._zip = zipfile.ZipFile(path)
+            self.header: dict[str, Any] = json.loads(self._zip.read(_HEADER))
             self._count = int(self.header["count"])
         except DAMAGE as error:
             raise self.damaged(error) from None
@@ -62,9 +62,8 @@ class Archive:
         if not 0 <= index < self._count:
             raise IndexError(index)
         try:
-            with zipfile.ZipFile(self.path) as archive:
-                content = json.loads(archive.read(f"{index}.json"))
-                return wire.decode(content, lambda number: bytearray(archive.read(f"{index}.{number}")))
+            content = json.loads(self._zip.read(f"{index}.json"))
+            return wire.decode(content, lambda number: bytearray(self._zip.read(f"{index}.{number}")))
         except (*DAMAGE, AttributeError) as error:
             raise self.damaged(error) from None
 

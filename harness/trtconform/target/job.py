@@ -165,7 +165,8 @@ class _Recorder:
         timings = None
         if self._release.times_tactics:
             timings = path.read_bytes() if path.is_file() else b""
-        samples = [self._inputs[index] for index in range(self._job.manifest["samples"])] if recipe.calibrates else []
+        calibration = self._job.manifest.get("calibration") or range(self._job.manifest["samples"])
+        samples = [self._inputs[index] for index in calibration] if recipe.calibrates else []
         built = self._session.build(str(self._job.file(self._variant["graph"])), recipe, samples, timings)
         if built["timings"]:
             path.write_bytes(built["timings"])  # TensorRT ignores one that is cut off

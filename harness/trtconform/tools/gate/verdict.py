@@ -15,7 +15,7 @@ from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
 from trtconform.status import Status
 from trtconform.target.rounds import LEAST_ROUNDS
-from trtconform.tools.gate import accuracy, baselines, checklists, latency
+from trtconform.tools.gate import accuracy, baselines, checklists, latency, metrics
 from trtconform.tools.timing import kernels
 
 FAILED = "failed"
@@ -92,6 +92,7 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
             continue
         losses = [*accuracy.lost_coverage(before, after), *accuracy.wider_tolerances(before, after)]
         losses += accuracy.grown_loss(before, after)
+        losses += metrics.worse(before, after)
         losses += checklists.weaker(before, after, same_backend=same_backend)
         if same_backend:
             losses += accuracy.lost_headroom(before, after, thresholds.headroom)

@@ -13,13 +13,14 @@ from trtconform.graph import calibration_cache, saving
 from trtconform.graph.loading import load_graph
 from trtconform.graph.signature import ShapeRange
 from trtconform.model.precision import Precision
-from trtconform.model.samples import Sample, Step
+from trtconform.model.samples import DatasetSample, Sample, Step
 from trtconform.model.settings import BuilderSettings
 from trtconform.prepare.conversion import widened
 from trtconform.prepare.converted import ConvertedCase
 from trtconform.prepare.quantizing import as_quantized
 from trtconform.target.archive import Archive
 from trtconform.target.job import INPUTS, Job
+from trtconform.tools.jobs.frozen_dataset import freeze_scoring, thaw_dataset
 
 Json = dict[str, Any]
 _PLAIN = ("name", "layers", "max_loss", "decode", "cache", "dropped_outputs")
@@ -40,6 +41,7 @@ def freeze(case: Case, folder: Path) -> Json:
     return {
         **{name: getattr(case, name) for name in _PLAIN},
         "max_loss": "inf" if case.max_loss == math.inf else case.max_loss,
+        "dataset": freeze_scoring(case),
         "model": "model.onnx",
         "against": None if case.against is None else "source.onnx",
         "engine": "model.plan" if case.engine else None,
@@ -57,6 +59,8 @@ def thaw(job: Job) -> Case:
     inputs = Archive(job.file(INPUTS))
 
     def sample(index: int, name: str) -> Sample:
+        if frozen.get("dataset"):
+            return DatasetSample(name, all_from_target(inputs[index]))
         return Sample(name, lambda: all_from_target(inputs[index]), needs_golden=False)
 
     def file(name: str | None) -> str | None:
@@ -76,6 +80,7 @@ def thaw(job: Job) -> Case:
         profiles=[{name: ShapeRange(*span) for name, span in own.items()} for own in frozen["profiles"]],
         tolerances={name: Tolerance(**tolerance) for name, tolerance in frozen["tolerances"].items()},
         samples=samples,
+        dataset=thaw_dataset(job),
         steps=[Step(samples[index], *rest) for index, *rest in frozen["steps"]],
     )
 

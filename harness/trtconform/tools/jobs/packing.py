@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import shutil
 import tempfile
@@ -36,6 +37,7 @@ from trtconform.runner.fp32_search import in_precision
 from trtconform.status import Status
 from trtconform.target import archive, job, shipping
 from trtconform.tools.jobs.frozen_case import Json, freeze, freeze_variant
+from trtconform.tools.jobs.frozen_dataset import write_datasets
 
 RUN_SCRIPT = '''"""Builds and runs this job's engines with this Python's TensorRT, and records what they do."""
 
@@ -121,7 +123,9 @@ def _fill(folder: Path, order: Order) -> None:
         )
     inputs: list[tensors.Tensors] = [signature.conform(sample.inputs) for sample in case.samples]
     calls = list(_calls(prepared, order.timed, inputs))
-    archive.write(folder / job.INPUTS, {}, map(all_to_target, inputs))
+    calibration: list[int] = []
+    streamed = write_datasets(prepared, folder, len(inputs), calls, calibration)
+    archive.write(folder / job.INPUTS, {}, map(all_to_target, itertools.chain(inputs, streamed)))
     manifest = {
         "format": job.FORMAT,
         "trtconform": machine.version("trtconform"),
@@ -130,6 +134,7 @@ def _fill(folder: Path, order: Order) -> None:
         "inputs": list(signature.inputs),
         "outputs": list(signature.outputs),
         "samples": len(case.samples),
+        "calibration": calibration,
         "plugins": list(_plugins(case, folder)),
         "runs": runs,
         "calls": calls,

@@ -16,7 +16,7 @@ from trtconform.graph.loading import load_graph
 from trtconform.graph.retype import own_precision
 from trtconform.model.arithmetic import TENSOR_CORES
 from trtconform.model.precision import Precision
-from trtconform.model.recording import DebugRun, Ended, Entry, Run, Started, Token
+from trtconform.model.recording import DebugRun, Ended, Entry, ExampleRun, Run, Started, StreamEnded, Token
 from trtconform.model.result import Build, CaseResult, Error
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.prepare.preparing import prepare
@@ -24,8 +24,9 @@ from trtconform.processes.world import World
 from trtconform.reporting import environment
 from trtconform.status import Status
 from trtconform.target import archive, plan_files
-from trtconform.target.job import FORMAT, Job
+from trtconform.target.job import FORMAT, INPUTS, Job
 from trtconform.tools.jobs.frozen_case import Json, thaw_variant
+from trtconform.tools.jobs.frozen_dataset import example_of, labels_of
 from trtconform.tools.timing.latency import summarize
 
 _NONSENSE = (LookupError, TypeError, ValueError, AttributeError)
@@ -49,6 +50,8 @@ class Replay:
         self._run = run
         self._case = case
         self._file = archive.Archive(path)
+        self._inputs = archive.Archive(job.file(INPUTS))
+        self._labels = labels_of(job)
         self._timing: Json | None = None
         header = self._file.header
         try:
@@ -97,6 +100,8 @@ class Replay:
             except _NONSENSE as error:
                 raise self._file.damaged(repr(error)) from None
             yield entry
+            if isinstance(entry, ExampleRun) and index == len(self._job.manifest["calls"]) and self._timing:
+                yield StreamEnded(self._timing, layers)
 
     def _entry(self, plain: Json, index: int, prepared: PreparedCase, layers: str) -> Entry:
         if plain["entry"] == "started":
@@ -120,6 +125,9 @@ class Replay:
             debug = DebugRun(obstacle=str(plain["obstacle"]))
         if "timing" in plain:
             self._timing = _timing_of(plain["timing"])
+        if "example" in call:
+            example = example_of(self._inputs, self._labels, call)
+            return ExampleRun(*example, outputs)
         if call["token"] is None:
             return Run(call["position"], outputs, debug)
         return Token(call["position"], call["token"], outputs, float(plain["seconds"]), debug)

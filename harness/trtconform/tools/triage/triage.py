@@ -19,6 +19,7 @@ from trtconform.model.result import CaseResult, Cause
 from trtconform.plugins import catalog
 from trtconform.plugins.network import Network
 from trtconform.prepare.converted import WITHOUT_SOURCE, ConvertedCase, trial_of
+from trtconform.prepare.datasets import can_stream, with_failed_samples
 from trtconform.prepare.sharding import sharding_fault, steps_on, unrolled
 from trtconform.prepare.typing import is_calibrated, typed_for, with_typing
 from trtconform.reference.source_model import original_of
@@ -74,6 +75,10 @@ class Triage:
         built = ConvertedCase.made_from(in_precision(typed, self.precision), precision=self.precision)
         if self.ranks > 1 and built.came_sharded and original_of(built) and (finding := self._sharding(built)):
             return finding
+        if built.dataset and can_stream(built):
+            with Runner(self.backend) as runner:
+                result = runner.run(trial_of(built, dataset=built.dataset), self.precision, timeout=self.timeout)
+            built = with_failed_samples(built, result)
         as_given = trial_of(built, lifecycle=built.lifecycle)
         case = trial_of(unrolled(as_given), **WITHOUT_SOURCE, lifecycle=built.lifecycle)
         can_build = (self.backend == "tensorrt" or not choice.why_no_builder()) and not isinstance(case.source, Network)

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,16 @@ import onnx
 
 from trtconform._util import npy, resources
 from trtconform._util.files import as_text, open_error, read_text
+from trtconform.data import raw
 from trtconform.errors import InputError, TrtconformError
 from trtconform.graph.signature import TensorSpec
-from trtconform.sources import raw
-from trtconform.sources.spec import CaseSpec
 from trtconform.target import inspector
 
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+NEEDS_A_LOADER = (
+    "Only you know how to resize and normalize it for the model. Write a function that yields the inputs, and give "
+    "--inputs FILE.py:FUNCTION."
+)
 _MOST_JSON = 1 << 30
 _TRTEXEC_ERROR = 3e-6
 """It prints six digits."""
@@ -37,17 +41,16 @@ class Arrays:
     """What the file's format has added."""
 
 
-def read(spec: CaseSpec, sources: Sequence[str], ports: Mapping[str, TensorSpec], role: str) -> list[Arrays]:
+def read(sources: Iterable[tuple[str, Path]], ports: Mapping[str, TensorSpec], role: str) -> list[Arrays]:
     """The sets of arrays in `sources`. `ports` are the model's tensors, and `role` is ``input`` or ``output``.
 
-    The sources that are written as ``NAME=FILE``, or named after a tensor, come last. The first file of each name is in
-    one set, the second in the next, and so on.
+    Each source is a tensor's name, which may be empty, and a file. Those with a name, or whose file is named after a
+    tensor, come last. The first file of each name is in one set, the second in the next, and so on.
     """
     names = list(ports)
     sets: list[Arrays] = []
     loose: dict[str, list[np.ndarray]] = {}
-    for source in sources:
-        name, path = spec.named(source)
+    for name, path in sources:
         if raw.is_raw(path):
             name, array = raw.read(path, name, ports, role)
             found = [Arrays(path.stem, {"": array})]
@@ -62,7 +65,7 @@ def read(spec: CaseSpec, sources: Sequence[str], ports: Mapping[str, TensorSpec]
         elif name or as_text(path.stem) in names:
             loose.setdefault(name or as_text(path.stem), []).extend(found[0].values.values())
         else:
-            raise InputError(f"{path} is one array, and the model's {role}s are {list(names)}. Write NAME={source}.")
+            raise InputError(f"{path} is one array, and the model's {role}s are {list(names)}. Write NAME={path.name}.")
     if len({len(arrays) for arrays in loose.values()}) > 1:
         counts = ", ".join(f"{len(arrays)} for {name!r}" for name, arrays in loose.items())
         raise InputError(f"the {role}s have unequal numbers of files: {counts}. Give one of each for every sample.")
@@ -82,6 +85,8 @@ def _read(path: Path, names: Sequence[str], role: str) -> list[Arrays]:
         raise InputError(problem)
     with path.open("rb") as file:
         head = file.read(64)
+    if path.suffix.lower() in PICTURES:
+        raise InputError(f"{path} is a picture. {NEEDS_A_LOADER}")
     try:
         if head.startswith(b"\x93NUMPY"):
             return [Arrays(path.stem, {"": npy.load(path)})]
@@ -129,6 +134,11 @@ def _tensor_proto(path: Path) -> tuple[str, np.ndarray]:
 def _numbered(folder: Path, pattern: str) -> list[Path]:
     matches = {path: re.fullmatch(pattern, path.name, re.IGNORECASE) for path in folder.iterdir()}
     return [path for _, path in sorted((int(match[1]), path) for path, match in matches.items() if match)]
+
+
+def is_test_data(folder: Path) -> bool:
+    """Whether a folder has the layout of ONNX's test data."""
+    return bool(_numbered(folder, r"(?:test_data_set|input|output)_(\d+)(?:\.pb)?"))
 
 
 def _test_data(folder: Path, names: Sequence[str], role: str) -> list[Arrays]:
