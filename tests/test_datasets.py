@@ -203,6 +203,20 @@ def test_an_overflow_in_a_late_sample_is_named_and_auto_cures_it(command):
     assert code == 0, said
 
 
+def test_with_a_metric_one_delicate_sample_is_a_note_and_without_one_a_failure():
+    op = GraphBuilder("delicate")
+    op("Sub", op("Add", op.input("x", [8, 32]), 30.0), 30.0, name="y")
+
+    def load():
+        yield from batches(30)()
+        yield {"x": seeded.normal("faint", (8, 32), 0.1) * np.float32([[3]] + [[0.3]] * 7)}
+
+    case = Case("delicate", op.model({"y": [8, 32]}), load)
+    assert run_here(case, Precision.FP16, "cpu").cause == Cause.PRECISION
+    result = run_here(case.replace(metrics="cosine"), Precision.FP16, "cpu")
+    assert result.passed and "on load/30: the model loses too much accuracy" in str(result)
+
+
 def test_a_model_that_leaves_its_source_only_in_a_late_sample_fails():
     def clipped(most):
         op = GraphBuilder("clipped")

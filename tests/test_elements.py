@@ -18,6 +18,7 @@ from trtconform.graph.loading import load_graph
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
+from trtconform.runner.worker import run_here
 
 
 def head(side, classes=4, *, anchors_first=False, score_gain=1.0):
@@ -123,3 +124,14 @@ def test_updating_a_golden_says_how_far_each_part_moved(tmp_path, side, classes,
         said = update(GoldenFile(tmp_path, case, sample, Precision.FP32))
     axes = ":, :, " if anchors_first else ":, "
     assert f"off in [{axes}0:4], 50% off in [{axes}4:{4 + classes}]" in said, said
+
+
+def test_a_class_whose_weights_round_badly_is_no_false_alarm():
+    """Its logit is off by the same amount in every row, and by far more than the other classes'."""
+    op = GraphBuilder("classes")
+    weights = seeded.normal("w", (16, 500), 0.02)
+    weights[:2, 7] = 60.015, -60
+    op("Softmax", op("MatMul", op.input("x", [40, 16]), weights), name="y")
+    x = seeded.normal("x", (40, 16))
+    x[:, :2] = 1
+    assert run_here(Case("classes", op.model({"y": [40, 500]}), [Sample("x", {"x": x})]), Precision.FP16, "cpu").passed

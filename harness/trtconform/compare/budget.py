@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -73,6 +74,11 @@ class Budget:
     summation: Summation
     proportional: float | None = None
     """For rows of probabilities: the RMS of the rounded run's relative errors, in its worst row."""
+    proportional_worst: float | None = None
+    proportional_column: float | None = None
+    """In units of that, the worst element and the worst column. A class's weights give all its values one error."""
+    column: float | None = None
+    """The RMS of the worst column, where the noise has no factor for each."""
     ceiling: float | None = None
     """In place of the precision's, for a graph that quantizes."""
     truncation: Truncation | None = None
@@ -103,8 +109,9 @@ class Budget:
         if self.proportional is None:
             return None
         noise = _proportional_noise(shape, dtype, self.proportional)
-        worst = max(self.worst, 4.0)
-        return replace(self, noise=noise, rms=1.0, worst=worst, mean=1.0, truncation=self.proportional_truncation)
+        worst = max(self.worst, 4.0, self.proportional_worst or 0.0)
+        own: dict[str, Any] = {"column": self.proportional_column, "truncation": self.proportional_truncation}
+        return replace(self, noise=noise, rms=1.0, worst=worst, mean=1.0, **own)
 
     def at_least(self, relative_error: float) -> "Budget":
         """With room for a further error in each value, such as printing it causes."""
@@ -158,8 +165,10 @@ def measure_budget(
 
     if probabilities:
         unit = _proportional_noise(oracle.shape, dtype, relative)
-        worst_row = max(float(scan(run, oracle, unit).row_rms.max()) for run in runs)
-        proportional = max(relative, relative * worst_row, _exponent_noise(oracle, dtype))
+        largest = Truncation.of([scan(run, oracle, unit) for run in runs])
+        proportional = max(relative, relative * largest.row, _exponent_noise(oracle, dtype))
+        worst, column = (figure * relative / proportional for figure in (largest.worst, largest.column))
+        budget = replace(budget, proportional_worst=worst, proportional_column=column)
         truncation = _truncation(truncated, oracle, _proportional_noise(oracle.shape, dtype, proportional))
         budget = replace(budget, proportional=proportional, proportional_truncation=truncation)
     if mask is not None:

@@ -62,6 +62,7 @@ class Limits:
             gain=abs(budget.gain) + drift,
             mean=abs(budget.mean) + multiple / 2,
             ceiling=ceiling,
+            least_column=multiple * (budget.column or 0.0),
         )
         if arithmetic.truncating_accumulator and budget.truncation:
             limits = limits._with(budget.truncation)
@@ -75,7 +76,7 @@ class Limits:
             element=math.hypot(self.element, 1.5 * truncation.worst),
             gain=self.gain + truncation.gain,
             mean=self.mean + truncation.mean,
-            least_column=1.5 * truncation.column,
+            least_column=max(self.least_column, 1.5 * truncation.column),
         )
 
     def column(self, height: int) -> float:

@@ -13,6 +13,7 @@ from trtconform._util import progress, tensors
 from trtconform._util.plurals import plural
 from trtconform.backends.base import Engine
 from trtconform.backends.cpu.backend import open_engine
+from trtconform.compare.expected import OVERFLOWS
 from trtconform.compare.parts import PartErrors, energy_of
 from trtconform.data.dataset import Example
 from trtconform.data.metrics.choosing import Meter, predictor
@@ -105,7 +106,12 @@ class StreamJudge:
             return
         for check in checks:
             item = context.prepared.item(check.subject, check.output)
-            if check.judged or not (check.passed or (item and item.optional)):
+            if self._meters and _is_only_inexact(check):
+                problem = (check.message or "").partition(". ")[0]
+                subject = f"{self._case.name} in {context.prepared.precision}, on {run.name}"
+                note = f"{subject}: {problem}. The metric decides"
+                yield Check.on(Subject.DATASET, WORST_SAMPLES, problem=None, sample=run.name, notes=(note,))
+            elif check.judged or not (check.passed or (item and item.optional)):
                 yield dataclasses.replace(check, **place)
 
     def _check_of_all(self, end: StreamEnded, worst: tuple[str, ...], *, by_rounding: bool) -> Check:
@@ -124,6 +130,12 @@ class StreamJudge:
             problem = f"{count} give NaN or infinity, and the float model does not. The first is {self._not_finite[0]}."
         facts = {"details": summary, "by_rounding": by_rounding and bool(problem)}
         return Check.on(Subject.DATASET, EVERY_SAMPLE, FLOAT_MODEL, problem=problem, **facts)
+
+
+def _is_only_inexact(check: Check) -> bool:
+    """Whether it is above the ceiling as a correct engine is. Among thousands of samples, some are that delicate."""
+    is_of_rounding = check.failed and check.by_rounding and check.subject == Subject.OUTPUT and not check.tolerance
+    return is_of_rounding and OVERFLOWS not in (check.message or "")
 
 
 def costs(end: StreamEnded, precision: Precision) -> dict[str, Any]:

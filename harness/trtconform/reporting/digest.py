@@ -183,7 +183,7 @@ def notes(tests: Sequence[Json]) -> list[str]:
     for precision in dict.fromkeys(test["precision"] for test in tests):
         builds = [build for test in tests if test["precision"] == precision for build in test["builds"]]
         if changes := list(_conversion_changes(builds)):
-            parts.append(f"in {precision}, {' and '.join(changes)}")
+            parts.append(f"in {precision}, {', '.join(changes[:-1])}{' and ' * (len(changes) > 1)}{changes[-1]}")
     if parts:
         lines.append(f"{'; '.join(parts)}; results.json names them")
     return lines
@@ -191,7 +191,7 @@ def notes(tests: Sequence[Json]) -> list[str]:
 
 def _swamped_errors(test: Json) -> Iterator[str]:
     """For an output that passed, where large values make its one error say little. A failure has its own line."""
-    checks = [check for check in test["checks"] if check.get("parts") and check["passed"]]
+    checks = [check for check in evidence.of_values(test) if check.get("parts") and check["passed"]]
     worst = {check["output"]: check for check in sorted(checks, key=lambda check: max(check["parts"].values()))}
     for output, check in worst.items():
         if max(check["parts"].values()) > _SWAMPED * (check["error"] or 0):
