@@ -243,7 +243,7 @@ def bad_files(tmp_path):
     ("arguments", "words"),
     [
         ("missing.onnx", "cannot read"),
-        (".", "cannot read"),
+        (".", "is a folder, and has no job.json"),
         ("empty.onnx", "is empty"),
         ("half.onnx", "truncated"),
         ("text.onnx", "not an ONNX model"),

@@ -207,7 +207,8 @@ def test_the_search_for_an_overflow_finds_it_in_scores_that_never_exist(monkeypa
     monkeypatch.setattr(devices.HOST, "block", 5000)
     inputs = {"x": seeded.normal("x", (8, 100, 16))}
     inputs["x"][7, 99] = 100
-    cause, _ = instability.first_cause(load_graph(attention()), (), inputs, Precision.FP16)
+    graph = load_graph(attention())
+    cause, _ = instability.first_cause(graph, retype(graph, Precision.FP16), inputs, Precision.FP16)
     assert "node 'scores' (MatMul), whose result should reach 160,000" in cause
 
 

@@ -108,7 +108,7 @@ def test_only_what_tensorrt_needs_becomes_a_constant(named):
             assert not outcome.failed and [each.name for each in case.model.graph.initializer] == constants
         for name, reason in (("det_2d", "the parser has no Det"), ("identity_sequence", "type")):
             outcome = running.run(runner, named[name], FP32, 60)[1]
-            assert outcome.status == Status.UNSUPPORTED and reason in outcome.message
+            assert outcome.status == Status.UNSUPPORTED and reason in outcome.message, outcome.message
 
 
 def test_a_reason_is_one_line_without_the_preamble():

@@ -77,7 +77,7 @@ def test_a_refused_graph_is_cut_down_to_its_node_and_reported(tmp_path):
     assert (finding.root_cause, finding.nodes) == (Cause.TENSORRT, 1) and "volumes (Det)" in str(finding)
     assert [node.op_type for node in onnx.load(finding.folder / "model.onnx").graph.node] == ["Det"]
     code, said = reproduce(finding.folder)
-    assert code == 1 and "FAILED: the parser refused" in said
+    assert code == 1 and "parser refused the graph:\n  node 'volumes' (Det)" in said
 
 
 @pytest.mark.builder

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper, numpy_helper
 from scipy import special
 
 from fixtures.attention.case import attention_case
@@ -245,6 +246,8 @@ def chain(*steps):
         ([("Add", 4000.0), ("Sub", 4000.0)], 1, "It starts at node 'step0' (Add)"),
         ([("Mul", 1e-9), ("Mul", 1e4)], 1, "Constant 'c0' has values too small for fp16"),
         ([("Div", 1e6)], 1000, "Constant 'c0' is too large for fp16"),
+        ([("Mul", 1e-4), ("Pow", 2.0), ("Pow", -0.1)], 1, "overflows in fp16. It starts at node 'step1' (Pow)"),
+        ([("Pow", 8.0), ("Pow", -0.1)], 1, "'step1' (Pow), which takes values that are too close to 0 for fp16"),
         ([("Mul", 0.5)], 1e6, "Input 'x' is too large: fp16 ends at 65,504"),
     ],
 )
@@ -253,6 +256,22 @@ def test_a_graph_that_fails_in_a_precision_never_passes_and_is_explained(steps, 
     verdict = judge(case.model, x, correct(case, x))
     assert not verdict and explanation in str(verdict)
     assert judge(case.model, x, correct(case, x, Precision.FP32), "fp32")
+
+
+def test_a_constant_that_does_not_fit_is_named_inside_a_branch_and_once_for_all_outputs(tmp_path, command):
+    factor = numpy_helper.from_array(np.float32(2**20), "factor")
+    nodes = [
+        helper.make_node("Constant", [], ["factor"], value=factor),
+        helper.make_node("Div", ["large", "factor"], ["r"], "inner"),
+    ]
+    branch = helper.make_graph(nodes, "branch", [], [helper.make_tensor_value_info("r", 1, [64])])
+    op = GraphBuilder("branching")
+    op("Mul", op.input("x", [64]), 1000.0, name="large")
+    chosen = op("If", op.input("flag", [], bool), then_branch=branch, else_branch=branch, name="y")
+    onnx.save(op.model({chosen: [64], op("Neg", chosen, name="z"): [64]}), tmp_path / "model.onnx")
+    code, said = command("check model.onnx --precision fp16 --no-build")
+    assert code == 1 and said.count("is too large for fp16; it is used by node 'inner' (Div)") == 1
+    assert "also:  No engine can get output 'z' right." in said
 
 
 def test_the_ceiling_holds_however_wide_the_budget_is():

@@ -69,7 +69,9 @@ class BudgetRule:
                     *patterns,
                 )
                 chaotic = view.budget is not None and view.budget.chaotic
-                verdict = OutputVerdict(name, problems, usage, error=error, chaotic=chaotic)
+                verdict = OutputVerdict(
+                    name, problems, usage, misplaced=bool(found.misplaced), error=error, chaotic=chaotic
+                )
                 if _is_only_above_the_ceiling(found):
                     advice = "only --layers can judge it" if chaotic else ""
                     return dataclasses.replace(verdict, by_rounding=True, advice=advice)

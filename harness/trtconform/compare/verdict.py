@@ -28,6 +28,8 @@ class OutputVerdict:
     usage: dict[str, float] = field(default_factory=dict)
     """By check, the share of its limit that the output uses. Above 1 fails."""
     misshapen: bool = False
+    misplaced: bool = False
+    """Whether it has NaN or infinity where the oracle does not, or the reverse."""
     error: float | None = None
     """The RMS of its errors over the RMS of the expected values, where that was measured."""
     parts: dict[str, float] = field(default_factory=dict)
@@ -66,7 +68,7 @@ class OutputVerdict:
     def headroom(self) -> float:
         """The share of the tightest limit that is left: 1 for an exact output, negative for a wrong one."""
         left = 1 - max(self.usage.values(), default=0.0)
-        return -math.inf if self.wrong and left >= 0 else left
+        return -math.inf if self.misplaced or (self.wrong and left >= 0) else left
 
     def describe(self) -> str:
         """What is wrong with it, without the advice."""

@@ -80,10 +80,13 @@ def _others(problems: Sequence[Check]) -> list[str]:
     for check in problems:
         firsts.setdefault((check.subject, check.output, check.by_rounding), check)
     first, *others = firsts.values()
+    opening = (first.message or "").partition("\n")[0]
     lines: dict[str, None] = {}
     for check in others:
         line = (check.message or "").partition("\n")[0]
-        if line != (first.message or "").partition("\n")[0]:
+        if line != opening:
+            said, _, last_sentence = line.rpartition(". ")
+            line = last_sentence if said and opening.startswith(said) else line
             lines[line if check.sample in (None, first.sample) else f"on {check.sample}: {line}"] = None
     shown = list(lines)
     if len(shown) > _MOST_OTHERS + 1:

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trtconform.model.samples import Step
 from trtconform.status import Status
+
+if TYPE_CHECKING:  # the pytest plugin loads this module in every project, and must not load NumPy
+    from trtconform.model.samples import Step
 
 MEASURE = 3
 """The version of the error budget. Headrooms of different versions cannot be compared."""

@@ -79,7 +79,8 @@ def first_cause(model: ir.Model, typed: Retyped, inputs: tensors.Tensors, precis
     """
     last_line = advice(precision)
     precision = precision.compute
-    largest_value = f"{precision} ends at {_figure(float(ml_dtypes.finfo(precision.dtype).max))}"
+    limit = float(ml_dtypes.finfo(precision.dtype).max)
+    largest_value = f"{precision} ends at {_figure(limit)}"
     for name, values in Signature.of(typed.graph).conform(inputs).items():
         if tensors.is_float(values.dtype) and (np.isinf(values) & np.isfinite(inputs[name])).any():
             return f" Input {name!r} is too large: {largest_value}.{last_line}", True
@@ -116,22 +117,35 @@ def first_cause(model: ir.Model, typed: Retyped, inputs: tensors.Tensors, precis
     if overflowing and all(wrong[name].error < _DRIFT for name in faulty(first)):
         first = overflowing[-1]
     where = walk.describe(first)
-    touched = [*map(walk.name_of, (*walk.reads(first), *first.outputs))]
-    for name in touched:
-        if name in filled:
-            return f" Constant {filled[name]!r} is too large for {precision}; it is used by {where}.{last_line}", False
-        if name in typed.flushed and _is_lost(model, name, typed.flushed[name]):
-            return f" Constant {name!r} has values too small for {precision}; it is used by {where}.{last_line}", False
+    if constant := _unfit_constant(model, first, typed, filled, precision):
+        return f" {constant}.{last_line}", False
     largest = max((largest_of.get(name, 0) for name in map(walk.name_of, walk.reads(first))), default=0)
     result = next(value for value in first.outputs if value.name in wrong)
     how = wrong[walk.name_of(result)]
     if first not in overflowing and (source := _source_of(model, typed, result, how, inputs, precision)):
         return f" It starts at {source}. The result of {where} then {how.text}.{last_line}", False
+    if first in overflowing and ops.of(first).pointwise and max(largest, largest_of[walk.name_of(result)]) < limit / 2:
+        return f" It starts at {where}, which takes values that are too close to 0 for {precision}.{last_line}", True
     text = f" It starts at {where}, whose result {how.text}"
     if first in overflowing:
         text += f" from values of up to {_figure(largest)}" if largest else ""
         text += f", and {largest_value}"
     return f"{text}.{last_line}", first in overflowing
+
+
+def _unfit_constant(
+    model: ir.Model, node: ir.Node, typed: Retyped, filled: Mapping[str, str], precision: Precision
+) -> str | None:
+    """In words, a constant that the type cannot hold, and that `node` or a node of its subgraphs uses."""
+    inner = [each for graph in walk.subgraphs(node) for each in walk.all_nodes(graph) if each.op_type != "Constant"]
+    for user in (*inner, node):
+        where = walk.describe(user)
+        for name in map(walk.name_of, (*user.inputs, *user.outputs)):
+            if name in filled:
+                return f"Constant {filled[name]!r} is too large for {precision}; it is used by {where}"
+            if name in typed.flushed and _is_lost(model, name, typed.flushed[name]):
+                return f"Constant {name!r} has values too small for {precision}; it is used by {where}"
+    return None
 
 
 def _source_of(

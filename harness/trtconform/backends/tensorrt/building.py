@@ -26,8 +26,7 @@ def build(model: ir.Model, options: BuildOptions, *, keeps_timings: bool = True)
     path = None if options.anew else timing_file.shared_file(release)
     if options.timing_cache:
         path = Path(options.timing_cache)
-    signature = Signature.of(model)
-    samples = [all_to_target(signature.conform(sample.inputs)) for sample in options.calibration or ()]
+    samples = [all_to_target(Signature.of(model).conform(sample.inputs)) for sample in options.calibration or ()]
     timings = timing_file.read(path) if path else None
     with source_of(model, options.precision) as source:
         built = sessions.session().build(source, recipe_for(model, options), samples, timings)
