@@ -5,6 +5,7 @@ Every way into trtconform comes through here. What runs cases again and again st
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ from trtconform.backends.base import Builder
 from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.diagnose.diagnosing import Diagnosis, diagnose
 from trtconform.diagnose.message import by_importance, error_of, error_of_open_items
+from trtconform.errors import GoldenStale
 from trtconform.execute.executing import RunStep, execute, run_once
+from trtconform.graph.revision import revision_of
 from trtconform.judging.context import Context
 from trtconform.judging.judging import JudgeRun, judge, judge_run
 from trtconform.judging.model_checks import judge_model, stops_the_run
@@ -29,6 +32,8 @@ from trtconform.prepare.checklist import float_model_name
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.processes import job
 from trtconform.processes.world import World
+from trtconform.reference.goldens.moves import with_moves
+from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.oracle import devices
 
 
@@ -104,6 +109,7 @@ def begin(prepared: PreparedCase, backend: str | None, world: World) -> CaseResu
         rank=world.rank,
         ranks=world.size,
         workload=prepared.case.name,
+        revision=dict(revision_of((prepared.float_model or prepared).case.graph)),
         precision=prepared.precision,
         backend=backend,
         sharding=prepared.sharding,
@@ -143,7 +149,11 @@ def with_goldens(result: CaseResult, context: Context, options: Options) -> Case
     if options.ignores_goldens or prepared.calibrated or not folder:
         return result
     samples = list(dict.fromkeys(step.sample for step in prepared.steps))
-    notes, changes = context.references.load_goldens(Path(folder), samples, updating=options.updates_goldens)
+    try:
+        notes, changes = context.references.load_goldens(Path(folder), samples, updating=options.updates_goldens)
+    except GoldenStale as stale:
+        goldens = [GoldenFile(Path(folder), case, sample, prepared.precision) for sample in samples]
+        raise context.world.once(functools.partial(with_moves, stale, goldens)) from None
     used = () if case.goldens else tuple((case.name, sample.name) for sample in (*samples, *case.samples))
     return result.replace(golden_changes=tuple(changes), samples=used).with_notes(*notes)
 

@@ -9,7 +9,7 @@ from trtconform.model.kernel_verdict import worse
 from trtconform.model.result import CaseResult, Error
 
 _APPENDED = ("builds", "checks", "decoding", "golden_changes")
-_REPLACED = ("precision", "backend", "sharding", "loss", "oracle")
+_REPLACED = ("revision", "precision", "backend", "sharding", "loss", "oracle")
 
 
 class Record:

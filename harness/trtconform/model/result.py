@@ -140,6 +140,8 @@ class CaseResult:
     ranks: int = 1
     workload: str | None = None
     """The case's name."""
+    revision: Json | None = None
+    """The model's opset, node count, and hashes of its graph and weights."""
     precision: str | None = None
     backend: str | None = None
     """What ran the engine, or `BUILD_ONLY` or `ELSEWHERE`."""

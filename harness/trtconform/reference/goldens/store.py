@@ -15,6 +15,7 @@ from trtconform.backends import machine
 from trtconform.case import Case
 from trtconform.compare.expected import Expectation
 from trtconform.errors import GoldenDamaged, GoldenError, GoldenMissing, GoldenStale
+from trtconform.graph.revision import Revision, revision_of
 from trtconform.model.precision import Precision
 from trtconform.model.samples import Sample
 from trtconform.reference.goldens import manifest
@@ -36,6 +37,11 @@ class GoldenFile:
     @property
     def path(self) -> Path:
         return self.folder / file_name(self.case.name) / file_name(self.sample.name) / f"{self.precision}.json"
+
+    @property
+    def revision(self) -> Revision:
+        """That of the model which gives the expected values."""
+        return revision_of((original_of(self.case) or self.case).graph)
 
     def _made_from(self) -> Json:
         case = self.case
@@ -81,6 +87,7 @@ class GoldenFile:
             "case": self.case.name,
             "sample": self.sample.name,
             "made_from": self._made_from(),
+            "revision": self.revision,
             **manifest.encode(expectation.compact(), keep),
             "versions": {name: machine.version(name) for name in ("trtconform", "numpy", "onnx", "onnxruntime")},
         }

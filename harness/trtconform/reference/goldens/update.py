@@ -1,28 +1,20 @@
 """Bringing goldens up to date, from the oracle alone, and finding those that nothing uses."""
 
-import dataclasses
-import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from trtconform._util import tensors
 from trtconform._util.cache import Cache
 from trtconform._util.files import file_name
-from trtconform._util.percent import by_part
-from trtconform.compare.assess import assess
 from trtconform.compare.budget import Budget
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.limits import Limits
-from trtconform.compare.wording import count_of
 from trtconform.errors import GoldenDamaged, GoldenMissing, GoldenStale
 from trtconform.model.precision import Precision
 from trtconform.reference.expectation import expect
+from trtconform.reference.goldens.moves import moves
 from trtconform.reference.goldens.store import GoldenFile, referenced_files
-
-_NO_MOVE = 0.01
-"""Budgets."""
 
 
 def update(golden: GoldenFile) -> str | None:
@@ -38,7 +30,8 @@ def update(golden: GoldenFile) -> str | None:
             reason = "it was damaged"
         else:
             reason = _staleness(golden) or _difference(old, compact)
-            reason = reason and f"{reason}: {_moves(old, fresh)}"
+            if reason:
+                reason += ": " + "; ".join(f"{name!r} {move.text}" for name, move in moves(old, fresh).items())
         if reason:
             golden.save(compact)
     return reason
@@ -77,31 +70,6 @@ def _other_size(was: Budget, now: Budget, precision: Precision) -> bool:
     return not (0.5 < was.noise.relative / now.noise.relative < 2 and 0.25 < old / new < 4)
 
 
-def _moves(old: Expectation, new: Expectation) -> str:
-    """The new oracle's values, judged as if an engine had given them for the old golden."""
-    moves = [f"{name!r} is gone" for name in old.outputs if name not in new.outputs]
-    for name, now in new.outputs.items():
-        moves.append(f"{name!r} {_move(old.outputs[name], now, old.precision) if name in old.outputs else 'is new'}")
-    return "; ".join(moves)
-
-
-def _move(was: ExpectedOutput, now: ExpectedOutput, precision: Precision) -> str:
-    if (was.shape, was.dtype) != (now.shape, now.dtype):
-        return f"was {was.dtype.name} {list(was.shape)}, and is {now.dtype.name} {list(now.shape)}"
-    if not was.budget:
-        new_values = tensors.to_host(now.values)
-        count = int(np.count_nonzero((was.values != new_values) & (new_values == new_values)))
-        return f"differs in {count_of(count, new_values.size)}" if count else "is the same"
-    plain = dataclasses.replace(was, alternatives=None, records=None, also_as=tensors.dtype_of(now.values))
-    (verdict,) = assess({"": now.values}, Expectation(precision, {"": plain}, "")).outputs
-    if not math.isfinite(verdict.headroom):
-        return "has NaN or infinity in other places"
-    if 1 - verdict.headroom < _NO_MOVE:
-        return "did not move"
-    share = by_part(verdict.parts) or f"{100 * (verdict.error or 0):.2g}% of its RMS"
-    return f"moved by {1 - verdict.headroom:.3g}× its budget ({share})"
-
-
 def _same(was: ExpectedOutput, now: ExpectedOutput) -> bool:
     if was.sketch and now.sketch:
         return _close(was.sketch.projections, now.sketch.projections, 2e-7)
@@ -113,13 +81,19 @@ def _close(old: np.ndarray, new: np.ndarray, tolerance: float) -> bool:
     return np.allclose(old, new, rtol=tolerance, atol=1e-12 * size, equal_nan=True)
 
 
-def orphans(folder: Path, samples_by_case: Mapping[str, Collection[str]]) -> list[str]:
-    """What lies in `folder` that the given cases, and the manifests, do not account for. Nothing is deleted."""
+def orphans(
+    folder: Path, samples_by_case: Mapping[str, Collection[str]], others: Collection[str] | None = ()
+) -> list[str]:
+    """What lies in `folder` that the given cases, and the manifests, do not account for. Nothing is deleted.
+
+    `others` are the cases that exist and did not run; None if they are not all known.
+    """
     known = {file_name(case): {file_name(name) for name in names} for case, names in samples_by_case.items()}
     found = []
     for case in sorted(path for path in folder.glob("*") if any(path.glob("*/*.json"))):
         if case.name not in known:
-            found.append(f"{case}: no test of this run used it")
+            if others is not None and case.name not in map(file_name, others):
+                found.append(f"{case}: no test of this run used it")
             continue
         for sample in sorted(path for path in case.iterdir() if path.is_dir()):
             if sample.name not in known[case.name]:
