@@ -17,16 +17,22 @@ def refuse_rivals(path: Path, spec: CaseSpec, others: Iterable[Path] = ()) -> No
 
     Files that differ only in what no golden depends on, such as their builder settings, may share them.
     """
-    beside = [file for file in path.parent.iterdir() if file.name.lower().endswith(CASE_FILE_SUFFIX)]
-    for other in sorted({*beside, *others} - {path}):
-        theirs = None
-        with contextlib.suppress(InputError):  # it is reported when it is run
-            theirs = case_file.read(other)
-        if theirs and _are_rivals(spec, theirs):
+    for other, theirs in case_files_in(path.parent, others).items():
+        if other != path and _are_rivals(spec, theirs):
             raise InputError(
                 f"{path.name} and {other} would overwrite each other's goldens: both call their case {spec.title!r}, "
                 f'and they expect other values. Give one a name of its own, as in name = "{spec.title}-2".'
             )
+
+
+def case_files_in(folder: Path, others: Iterable[Path] = ()) -> dict[Path, CaseSpec]:
+    """Those in `folder` and among `others` that can be read."""
+    beside = [file for file in folder.glob("*") if file.name.lower().endswith(CASE_FILE_SUFFIX)]
+    found = {}
+    for path in sorted({*beside, *others}):
+        with contextlib.suppress(InputError):  # it is reported when it is run
+            found[path] = case_file.read(path)
+    return found
 
 
 def _are_rivals(first: CaseSpec, second: CaseSpec) -> bool:
