@@ -45,7 +45,7 @@ def parser() -> argparse.ArgumentParser:
     command("run", "run the shipped suites; takes pytest's arguments")
     _check(command("check", "build, run and judge a model of your own, or judge a job"))
     _pack(command("pack", "write a job that another machine runs with only TensorRT and NumPy"))
-    init = _one_model(command("init", "write a case file for pytest, with its goldens"))
+    init = _one_model(command("init", "write a case file and goldens for a model, or for a Triton repository"))
     init.add_argument("--force", action="store_true", help="replace the case file")
     triage = _running(_one_model(command("triage", "find whose fault a failure is, and cut it down")), timeout=120)
     triage.add_argument(
@@ -58,6 +58,7 @@ def parser() -> argparse.ArgumentParser:
     report = command("report", "write the HTML, Markdown and JUnit reports from results", "gate")
     report.add_argument("results", metavar="RESULTS.json")
     report.add_argument("--report-dir", metavar="DIR", default="reports", help="default reports/")
+    _history(command("history", "print and plot the runs so far, with their steps and creeps"))
     compare = command("compare", "compare two .npy files by an explicit tolerance")
     compare.add_argument("actual", metavar="ACTUAL.npy")
     compare.add_argument("expected", metavar="EXPECTED.npy")
@@ -185,6 +186,15 @@ def _gate(own: argparse.ArgumentParser) -> None:
     add("--memory-threshold", metavar="SHARE", default="10%", help="for device memory and plan size (default 10%%)")
     add("--headroom-threshold", metavar="SHARE", default="50%", help="of an output's headroom (default 50%%)")
     add("--report-dir", metavar="DIR", help="write the reports there, with the comparison")
+
+
+def _history(own: argparse.ArgumentParser) -> None:
+    add = own.add_argument
+    add("sources", metavar="RESULTS", nargs="*", help="more runs: results.json files, or folders such as CI artifacts")
+    add("--model", metavar="NAME", **_SEVERAL, help="only this model; takes wildcards")
+    add("--last", metavar="N", type=for_argparse(parse_count), default=200, help="runs of a machine (default 200)")
+    add("--report-dir", metavar="DIR", default="reports", help="has history/, and gets the page (default reports/)")
+    add("-v", "--verbose", action="store_true", help="print every figure, step and creep")
 
 
 def _accept(own: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtconform._util import progress
-from trtconform._util.files import CASE_FILE_SUFFIX, file_name
+from trtconform._util.files import CASE_FILE_SUFFIX, as_text, file_name
 from trtconform._util.plurals import plural
 from trtconform.backends import choice
 from trtconform.cli.model_options import names_precision, spec_from
@@ -26,7 +26,8 @@ from trtconform.model.precision import Precision
 from trtconform.model.result import BUILD_ONLY, CaseResult, Error
 from trtconform.processes.executor import Executor
 from trtconform.processes.naming import count_ranks
-from trtconform.reporting import environment, views
+from trtconform.reporting import environment, model_names, views
+from trtconform.reporting.commit import commit_of
 from trtconform.reporting.model_table import tabulate
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
@@ -34,7 +35,10 @@ from trtconform.runner.run import Runner
 from trtconform.runner.sharing import require_gpus
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.opening import open_model
+from trtconform.sources.spec import CaseSpec
+from trtconform.sources.triton import served_name
 from trtconform.status import Status
+from trtconform.tools.history import entries
 from trtconform.tools.triage.triage import Triage
 
 _BAD_INPUT = (InputError, SetupError, ShardingError, GoldenError)
@@ -63,7 +67,7 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
     with progress.shown(), contextlib.ExitStack() as stack:
         spec = spec_from(options)
         backend = "cpu" if spec.outputs else choice.resolve(options.backend)
-        results = Results(environment.describe(backend))
+        results = Results(environment.describe(backend), commit=commit_of(Path.cwd()))
         precision_given = names_precision(options)
         runners = {
             name: stack.enter_context(Runner(name, started=started if name == "tensorrt" else None))
@@ -78,12 +82,13 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
         tests = _tests(model, backend, builds=not options.no_build, are_optional=not precision_given)
         chosen = only([test.parameters for test in tests], options.only)
         tests = [test for test in tests if test.parameters in chosen]
-        results.tests = [entry(model.spec.title, test, None, options) for test in tests]
+        title, workload = _names(model.spec)
+        results.tests = [entry(title, test, None, options) for test in tests]
         views.publish(results, folder)
         codes = set()
         for index, test in enumerate(tests):
             result, code = _run(runners[test.backend], model, test, options)
-            results.tests[index] = entry(model.spec.title, test, result, options)
+            results.tests[index] = model_names.renamed(entry(title, test, result, options), workload)
             codes.add(code)
     return finish(results, codes, describe(model), options)
 
@@ -96,7 +101,8 @@ def finish(results: Results, codes: set[int], description: str, options: argpars
     results.finished = True
     results.exit_code = code = min(codes - {0}, default=0)
     views.publish(results, folder)
-    print("\n".join(tabulate(results.as_json(), description, verbose=options.verbose)))
+    warnings = entries.append(results.as_json(), folder)
+    print("\n".join([*tabulate(results.as_json(), description, verbose=options.verbose), *warnings]))
     print(f"reports: {folder / 'report.html'}, and results.json, summary.md and junit.xml beside it")
     return code
 
@@ -110,6 +116,17 @@ def describe(model: LoadedModel) -> str:
     ]
     samples = ", ".join(dict.fromkeys(step.sample.name for step in model.steps))
     return "; ".join([size, *filter(None, ranges), f"samples {samples}"])
+
+
+def _names(spec: CaseSpec) -> tuple[str, str]:
+    """A model's name in the ids of its tests, and in the reports. That of a model.onnx comes from where it lies."""
+    path = spec.path(spec.model).absolute()
+    if spec.title != model_names.ANY_MODEL or path.parent == Path.cwd():
+        return spec.title, spec.title
+    if served := served_name(path):
+        return served, served
+    folder = path.parent.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.parent.name
+    return spec.title, model_names.in_folder(spec.title, as_text(folder))
 
 
 def _tests(model: LoadedModel, backend: str, *, builds: bool, are_optional: bool) -> list[Test]:

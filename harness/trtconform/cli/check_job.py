@@ -11,6 +11,7 @@ from trtconform.errors import InputError, NotJudged, TrtconformError
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Error
 from trtconform.reporting import environment
+from trtconform.reporting.commit import commit_of
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import Results
 from trtconform.target.job import Job
@@ -36,7 +37,7 @@ def check_job(options: argparse.Namespace) -> int:
         load_references(source)
     case = thaw(job)
     runs = {f"{run['id']}-1rank": run for run in job.manifest["runs"]}
-    results = Results(environment.of_a_device(None))
+    results = Results(environment.of_a_device(None), commit=commit_of(Path.cwd()))
     devices = []
     codes = set()
     with progress.shown():

@@ -12,6 +12,7 @@ from trtconform.errors import PeerStopped, TrtconformError
 from trtconform.processes.launched import detect
 from trtconform.pytest_plugin import matrix, options, path_options
 from trtconform.pytest_plugin.reporter import Reporter, set_reports_aside
+from trtconform.pytest_plugin.selection import Selection
 from trtconform.pytest_plugin.state import (
     IS_RANK,
     LAUNCHED_POOL,
@@ -83,8 +84,11 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "precisions(*names): run the test only in these precisions")
     if (python := options.settings_of(config).tensorrt_python) is not None:
         _use_python(config, python)
-    if not config.stash.get(IS_RANK, False) and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Reporter(config), "trtconform-reporter")
+    if config.stash.get(IS_RANK, False):
+        return
+    config.pluginmanager.register(selection := Selection(config), "trtconform-selection")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Reporter(config, selection), "trtconform-reporter")
 
 
 def _use_python(config: pytest.Config, python: str) -> None:

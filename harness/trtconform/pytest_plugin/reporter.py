@@ -12,6 +12,7 @@ import pytest
 from trtconform.errors import TrtconformError
 from trtconform.pytest_plugin import matrix
 from trtconform.pytest_plugin.options import settings_of
+from trtconform.pytest_plugin.selection import Selection
 from trtconform.pytest_plugin.state import BACKEND, NOT_CHECKED, NOT_RUN_ATTRIBUTE, RECORD_ATTRIBUTE, UNMATCHED
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry, read
@@ -52,13 +53,15 @@ def set_reports_aside(config: pytest.Config, args: Sequence[str]) -> None:
 class Reporter:
     """A pytest plugin for the one process that reports."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, selection: Selection) -> None:
         self.config = config
+        self._selection = selection
         self.results: Results | None = None
         self.tests: dict[str, Json] = {}
         self.records: dict[str, Json] = {}
         self.closing_line = ""
         self._pinned: Json | None = None
+        self._warnings: list[str] = []
         self._refused = False
         self._benchmark_tables = False
         self._previous = config.stash.get(_PREVIOUS, None)
@@ -81,9 +84,11 @@ class Reporter:
         self._restore()
 
     def _begin(self) -> Results:
+        from trtconform.reporting.commit import commit_of
         from trtconform.reporting.environment import describe
 
         self.results = Results(describe(backend_name(self.config)), not_checked=self.config.stash.get(NOT_CHECKED, []))
+        self.results.commit = commit_of(self.config.rootpath)
         self.results.unmatched_issues = self.config.stash.get(UNMATCHED, [])
         return self.results
 
@@ -146,13 +151,14 @@ class Reporter:
 
     def _write(self) -> Path:
         from trtconform.pytest_plugin.rerun import rerun
-        from trtconform.reporting import views
+        from trtconform.reporting import model_names, views
 
         assert self.results is not None
         self.results.tests = [
             make_entry(nodeid, entry["outcome"], entry["message"], entry["seconds"], self.records.get(nodeid))
             for nodeid, entry in self.tests.items()
         ]
+        self.results.tests = model_names.kept_apart(self.results.tests)
         for test in self.results.tests:
             test["rerun"] = rerun(self.config, test)
         if self.results.exit_code == pytest.ExitCode.OK and self._checked_nothing():
@@ -179,7 +185,9 @@ class Reporter:
 
         share = settings_of(self.config).gate_threshold
         thresholds = Thresholds(latency=share, memory=share) if share else Thresholds()
-        results.gate = against(self._pinned or self._baseline(), [results.as_json()], thresholds)
+        results.gate = against(
+            self._pinned or self._baseline(), [results.as_json()], thresholds, self._selection.leaves_out
+        )
         if results.exit_code in (pytest.ExitCode.OK, INCONCLUSIVE):
             results.exit_code = EXIT_CODES[results.gate["verdict"]] or results.exit_code
 
@@ -194,6 +202,7 @@ class Reporter:
                 self._previous.delete()
             return
         from trtconform.pytest_plugin import benchmarks
+        from trtconform.tools.history import entries
 
         try:
             if self.results is None:
@@ -209,6 +218,7 @@ class Reporter:
             if settings_of(self.config).update_golden:
                 results.orphans = self._orphans()
             path = self._write()
+            self._warnings = entries.append(results.as_json(), path.parent)
             with contextlib.suppress(ValueError):
                 path = path.relative_to(self.config.invocation_params.dir)
             self.closing_line = f"results: {path}, and report.html, summary.md and junit.xml beside it"
@@ -224,12 +234,19 @@ class Reporter:
 
     def _orphans(self) -> list[str]:
         from trtconform.reference.goldens.update import orphans
+        from trtconform.sources.rivals import case_files_in
 
         used: dict[str, dict[str, set[str]]] = {}
         for record in self.records.values():
             for case, sample in record.get("samples", ()):
                 used.setdefault(record["golden_folder"], {}).setdefault(case, set()).add(sample)
-        return [line for folder, cases in used.items() for line in orphans(Path(folder), cases)]
+        lines = []
+        for name, cases in used.items():
+            folder = Path(name)
+            others = [spec.title for spec in case_files_in(folder.parent).values() if spec.goldens]
+            home = self.config.rootpath if settings_of(self.config).golden_dir else folder.parent
+            lines += orphans(folder, cases, others if self._selection.takes_all_in(home) else None)
+        return lines
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.results is None or not self.closing_line:
@@ -246,7 +263,7 @@ class Reporter:
             terminalreporter.line(line)
         if settings_of(self.config).update_golden and not self.results.golden_changes:
             terminalreporter.line("no golden was written")
-        terminalreporter.line(self.closing_line)
+        terminalreporter.line("\n".join([*self._warnings, self.closing_line]))
         if self.results.gate and (verdict := self.results.gate["verdict"]) != "passed":
             _end_in_red(terminalreporter, f"gate {verdict}")
         elif self.results.exit_code == INCONCLUSIVE and self.results.finished:

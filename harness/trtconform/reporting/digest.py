@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from trtconform._util.percent import by_part
 from trtconform._util.plurals import plural
 from trtconform.model.result import BUILD_ONLY, BY_REFERENCE, SHARDING_NOT_CHECKED
-from trtconform.reporting import evidence, loss_views, operators
+from trtconform.reporting import evidence, loss_views, model_names, operators
 from trtconform.reporting.results import FAILURES, NOT_RUN, Json, result_of
 from trtconform.status import Status
 
@@ -119,7 +119,9 @@ def is_shared(test: Json) -> bool:
 
 
 def short_id(test: Json) -> str:
-    """Without its file, unless that is a case file."""
+    """Without its file, unless that is a case file; and with its folder, if that is part of its model's name."""
+    if (folder := model_names.folder_of(test)) and f"{test['workload']}/".startswith(f"{folder}/"):
+        return test["id"]
     return test["id"].rpartition("/" if ".toml::" in test["id"] else "::")[2]
 
 
@@ -176,7 +178,7 @@ def remarks(results: Json) -> Iterator[tuple[str, str]]:
 
 def notes(tests: Sequence[Json]) -> list[str]:
     """The tests' own notes, and one line for all that converting to a precision has changed or spared."""
-    lines = list(dict.fromkeys(note for test in tests for note in test["notes"]))
+    lines = model_names.shared_notes(tests)
     lines += dict.fromkeys(line for test in tests for line in _swamped_errors(test))
     parts = []
     for precision in dict.fromkeys(test["precision"] for test in tests):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trtconform.model.checklist import OF_VALUES
+from trtconform.model.result import BY_REFERENCE
 from trtconform.reporting.results import Json
 
 
@@ -27,6 +28,11 @@ def checked(tests: Sequence[Json], outcomes: Sequence[str] = ("passed", "xpassed
         test["outcome"] in outcomes and uses_trtconform(test) and (judged(test) or not of_values(test))
         for test in tests
     )
+
+
+def by_reference(test: Json) -> bool:
+    """Whether a reference function ran in place of a plugin."""
+    return any(BY_REFERENCE in build.get("plugins", {}).values() for build in test["builds"])
 
 
 def has_headroom(test: Json) -> bool:

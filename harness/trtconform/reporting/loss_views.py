@@ -1,5 +1,6 @@
 """What the reports say of the cost of quantizing."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from trtconform.model.loss import Loss
@@ -9,6 +10,12 @@ from trtconform.reporting.results import Json
 def of(test: Json) -> Loss | None:
     """The test's loss, if it has one."""
     return Loss.from_json(test["loss"]) if test.get("loss") else None
+
+
+def finite_error(test: Json) -> float | None:
+    """The largest relative error of an output, if the test has a loss and that is finite."""
+    loss = of(test)
+    return loss.error if loss and math.isfinite(loss.error) else None
 
 
 def cell(test: Json) -> str:

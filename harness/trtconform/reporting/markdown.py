@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from trtconform.reporting import digest, operators
+from trtconform.reporting import before_after, digest, operators
 from trtconform.reporting.environment import run_headline
 from trtconform.reporting.results import FAILURES, Json, cause
 
@@ -54,6 +54,8 @@ def _parts(results: Json) -> Iterator[str]:
         yield _more(len(failures) - _MOST_FAILURES).strip()
     if grid := digest.grid(results["tests"]):
         yield from ("### Results", table([grid[0], *sorted(grid[1:], key=lambda row: "FAILED" not in row[2:])]))
+    if gate and (accuracy := before_after.table(gate)):
+        yield from ("### Accuracy against the baseline", table(accuracy))
     if totals := operators.totals(results["tests"]):
         yield from ("### Operators", table(totals))
     yield _listed(digest.remarks(results))

@@ -28,6 +28,7 @@ class Results:
     started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     finished: bool = False
     exit_code: int | None = None
+    commit: Json | None = None
     not_checked: list[str] = field(default_factory=list)
     golden_changes: list[str] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
@@ -50,6 +51,7 @@ def make_entry(
     """
     empty: Json = {
         "workload": None,
+        "revision": None,
         "precision": None,
         "ranks": 1,
         "backend": None,

@@ -16,8 +16,13 @@ class _Gpu(_Strict):
     name: str
 
 
-class _Environment(_Strict):
+class Environment(_Strict):
+    """The machine and the versions of a run."""
+
+    model_config = ConfigDict(extra="allow")
+
     backend: Literal["cpu", "tensorrt"]
+    tensorrt: str | None = None
     gpus: list[_Gpu]
     packages: dict
 
@@ -131,6 +136,23 @@ class _Error(_Strict):
     text: str
 
 
+class Revision(_Strict):
+    """Of a test's model."""
+
+    opset: int | None
+    nodes: int
+    graph: str
+    weights: str
+
+
+class Commit(_Strict):
+    """Of the project in which a run was made."""
+
+    id: str
+    subject: str
+    modified: bool
+
+
 class _TimedTest(_Strict):
     id: str
     outcome: str
@@ -140,6 +162,7 @@ class _TimedTest(_Strict):
 class _Test(_TimedTest):
     message: str | None
     workload: str | None
+    revision: Revision | None = None
     precision: str | None
     ranks: int
     backend: str | None
@@ -163,16 +186,17 @@ class _EarlierRun(_Strict):
 
 class _Run(_Strict):
     format: int
-    environment: _Environment
+    environment: Environment
     finished: bool
+    commit: Commit | None = None
     tests: list[_Test]
     earlier: list[_EarlierRun] = []
 
 
-def problem(content: Any) -> str | None:
+def problem(content: Any, kind: type[BaseModel] = _Run) -> str | None:
     """The first thing that is wrong in `content`, with its place."""
     try:
-        _Run.model_validate(content)
+        kind.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "its content"

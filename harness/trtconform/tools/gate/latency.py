@@ -12,8 +12,8 @@ from trtconform.reporting.results import Json
 from trtconform.target.rounds import LEAST_ROUNDS
 from trtconform.tools.timing.statistics import undisturbed
 
-_FOLLOWS = 0.75
-_GIVE_OR_TAKE = 0.25
+FOLLOWS = 0.75
+GIVE_OR_TAKE = 0.25
 """When the machine slows the control by some share, it slows an engine by half to all of that."""
 
 
@@ -26,6 +26,11 @@ class _Noise(NamedTuple):
 
 
 _NOISE = {"CUDA events": _Noise(0.01, 0.03, 0.15), "host clock": _Noise(0.015, 0.08, 0.5)}
+
+
+def noise_of(clock: str) -> _Noise:
+    """How much runs that are timed by this clock differ at least."""
+    return _NOISE.get(clock, _NOISE["host clock"])
 
 
 @dataclass(frozen=True)
@@ -53,13 +58,13 @@ def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: floa
     controlled = all(
         run.get("control") and run.get("control_workload") == runs[0].get("control_workload") for run in runs
     )
-    noise = _NOISE.get(candidate[0]["clock"], _NOISE["host clock"])
+    noise = noise_of(candidate[0]["clock"])
 
     def machine(run: Json) -> float:
         return math.log(undisturbed(run["control"])) if controlled else 0.0
 
     def level(run: Json) -> float:
-        return math.log(undisturbed(run["seconds"])) - _FOLLOWS * machine(run)
+        return math.log(undisturbed(run["seconds"])) - FOLLOWS * machine(run)
 
     sides = (baseline, candidate)
     change = statistics.median(map(level, candidate)) - statistics.median(map(level, baseline))
@@ -72,7 +77,7 @@ def compare(baseline: Sequence[Json], candidate: Sequence[Json], threshold: floa
 
     def reach(benchmarks: int) -> float:
         deviations = statistics.NormalDist().inv_cdf(1 - 0.005 / benchmarks)
-        return deviations * math.sqrt(variance) + _GIVE_OR_TAKE * abs(shift)
+        return deviations * math.sqrt(variance) + GIVE_OR_TAKE * abs(shift)
 
     same_machine = abs(shift) <= noise.largest_shift
     limit = math.log1p(threshold)

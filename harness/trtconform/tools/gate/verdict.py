@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from trtconform._util.plurals import plural
-from trtconform.model.result import BUILD_ONLY, BY_REFERENCE
-from trtconform.reporting import digest, evidence, operators, results
+from trtconform.model.result import BUILD_ONLY
+from trtconform.reporting import before_after, digest, evidence, operators, results
 from trtconform.reporting.environment import differences
 from trtconform.reporting.results import FAILURES, Json
 from trtconform.status import Status
 from trtconform.target.rounds import LEAST_ROUNDS
-from trtconform.tools.gate import accuracy, baselines, checklists, latency
+from trtconform.tools.gate import accuracy, baselines, checklists, latency, pairing
+from trtconform.tools.gate.pairing import LeftOut
 from trtconform.tools.timing import kernels
 
 FAILED = "failed"
@@ -48,7 +49,9 @@ class Thresholds:
     """The share of its headroom that an output may lose."""
 
 
-def against(baseline: Path | Json, candidates: Sequence[Json], thresholds: Thresholds) -> Json:
+def against(
+    baseline: Path | Json, candidates: Sequence[Json], thresholds: Thresholds, left_out: LeftOut | None = None
+) -> Json:
     """The ``gate`` of results.json. In a folder, the baseline is the one for the candidate's kind of machine."""
     environment = candidates[-1]["environment"]
     if isinstance(baseline, Path) and not baseline.is_file() and baseline.suffix.lower() != ".json":
@@ -59,13 +62,16 @@ def against(baseline: Path | Json, candidates: Sequence[Json], thresholds: Thres
                 [*_unfinished(candidates), *_failures(candidates), Finding(INCONCLUSIVE, None, text)], [], {}
             )
     pinned = results.read(baseline) if isinstance(baseline, Path) else baseline
-    return judge(baselines.runs_of(pinned), candidates[::-1], thresholds)
+    return judge(baselines.runs_of(pinned), candidates[::-1], thresholds, left_out)
 
 
-def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thresholds) -> Json:
+def judge(
+    baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thresholds, left_out: LeftOut | None = None
+) -> Json:
     """Each side has its newest run first; the others are repeats."""
-    old = {test["id"]: test for test in baseline[0]["tests"]}
     new = {test["id"]: test for test in candidates[0]["tests"]}
+    pinned = pairing.by_id(baseline[0]["tests"], new)
+    old = pairing.selected(pinned, new, left_out)
     was = baseline[0]["environment"]
     now = candidates[0]["environment"]
     same_backend = was["backend"] == now["backend"]
@@ -74,6 +80,7 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
         findings.append(Finding(FAILED, None, f"the run used the {now['backend']} backend, and the baseline tensorrt"))
     if not baseline[0]["finished"] or not evidence.checked(baseline[0]["tests"]):
         findings.append(Finding(INCONCLUSIVE, None, "the baseline did not finish, or nothing passed in it"))
+    findings += _not_selected(pinned, old)
     machines = list(dict.fromkeys(baselines.hardware(run["environment"]) for run in (baseline[0], *candidates)))
     if len(machines) > 1:
         findings.append(
@@ -111,12 +118,13 @@ def judge(baseline: Sequence[Json], candidates: Sequence[Json], thresholds: Thre
             if change.verdict == "slower" and after["timing"].get("kernels"):
                 lines = kernels.slowdown(before["timing"].get("kernels", ()), after["timing"]["kernels"])
                 findings += [Finding(FAILED, name, line) for line in lines]
-    if added := new.keys() - old.keys():
+    if added := new.keys() - pinned.keys():
         findings.append(Finding(NOTE, None, f"{plural(len(added), 'test')} not in the baseline"))
-    changes = differences(was, now)
+    pairs = [(before, new[name]) for name, before in old.items() if name in new]
+    changes = [*differences(was, now), *before_after.changed_models(pairs)]
     if same_backend:
         changes += operators.changes(baseline[0]["tests"], candidates[0]["tests"])
-    return _section(findings, changes, timings)
+    return _section(findings, changes, timings) | {"accuracy": before_after.accuracy(pairs)}
 
 
 def _section(findings: Sequence[Finding], changes: list[str], timings: Json) -> Json:
@@ -125,6 +133,13 @@ def _section(findings: Sequence[Finding], changes: list[str], timings: Json) -> 
     verdict = ranked[0].level if ranked and ranked[0].level != NOTE else PASSED
     listed = [finding._asdict() for finding in ranked]
     return {"verdict": verdict, "findings": listed, "changes": changes, "timings": timings}
+
+
+def _not_selected(pinned: Json, selected: Json) -> Iterator[Finding]:
+    if count := len(pinned) - len(selected):
+        yield Finding(NOTE, None, f"not selected, so not gated: {count:,} of {plural(len(pinned), 'pinned test')}")
+        if not any(map(evidence.uses_trtconform, selected.values())):
+            yield Finding(INCONCLUSIVE, None, "no selected test is in the baseline. Run `trtconform accept`.")
 
 
 def _unfinished(candidates: Sequence[Json]) -> Iterator[Finding]:
@@ -167,17 +182,13 @@ def _outcome(name: str, before: Json, after: Json | None, *, same_backend: bool)
             yield Finding(FAILED, name, "is no longer timed")
 
 
-def _by_reference(test: Json) -> bool:
-    return any(BY_REFERENCE in build.get("plugins", {}).values() for build in test["builds"])
-
-
 def _strength(test: Json) -> tuple[int, bool]:
-    return _STRENGTH.get(test["backend"], 0), not _by_reference(test)
+    return _STRENGTH.get(test["backend"], 0), not evidence.by_reference(test)
 
 
 def _how(test: Json) -> str:
     backend = test["backend"] or "none"
-    return f"{backend} with reference functions for plugins" if _by_reference(test) else backend
+    return f"{backend} with reference functions for plugins" if evidence.by_reference(test) else backend
 
 
 def _memory(name: str, before: Json, after: Json, thresholds: Thresholds) -> Iterator[Finding]:
@@ -202,7 +213,7 @@ def _not_comparable(name: str, before: Json, after: Json) -> Finding | None:
     new = after["timing"]
     if any(map(digest.is_shared, (before, after))):
         return Finding(NOTE, name, "its ranks share a GPU or CPU, so its time does not gate")
-    if _by_reference(before) or _by_reference(after):
+    if evidence.by_reference(before) or evidence.by_reference(after):
         return Finding(NOTE, name, "a reference function ran in it, so its time does not gate")
     if (old["clock"], old.get("l2")) != (new["clock"], new.get("l2")):
         return Finding(INCONCLUSIVE, name, "was timed in another way. Use the same options, or accept a new baseline.")

@@ -1,0 +1,1 @@
+"""The runs of a project so far, and what changed over them."""
