@@ -21,6 +21,7 @@ from trtconform.reporting.results import Results, make_entry
 from trtconform.sources import spec
 from trtconform.sources.tokens import TokenBudget
 from trtconform.tools import known_issues
+from trtconform.tools.history.entries import Entry, Figures
 
 PACKAGE = CHECKOUT / "harness/trtconform"
 DOCS = CHECKOUT / "docs"
@@ -122,6 +123,8 @@ TABLES = {
     ("reference/results.md", "layers"): fields(LayersVerdict),
     ("reference/results.md", "loss"): fields(Loss),
     ("reference/results.md", "decoding"): fields(Decoded),
+    ("reference/history.md", "An entry"): set(Entry.model_fields),
+    ("reference/history.md", "A test"): set(Figures.model_fields),
     ("reference/python.md", "Case"): fields(Case),
     ("failures.md", "Whose fault it is"): set(Cause.__members__),
     ("plans.md", "Test an engine's life cycle"): set(trtconform.Stage),

@@ -68,6 +68,8 @@ def test_real_recordings_are_judged(command, recordings, tensorrt, code, outcome
     assert "3 right, 100% of the graph" in said
     assert 0 < tests[0]["timing"]["median"] < 1e-3
     assert tensorrt in Path("reports/report.html").read_text()
+    history = command("history")[1]
+    assert f"{tensorrt} on 1 x NVIDIA H100" in history and "latency" in history
 
 
 def test_a_default_precision_that_the_device_lacks_is_skipped(command):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from runs import check, entry, node_test, run, timing
+from test_history import on_day
 
 from trtconform import CaseResult
 from trtconform.compare.expected import ExpectedOutput
@@ -17,6 +18,7 @@ from trtconform.compare.heat import heat_map
 from trtconform.model.kernel_verdict import LayersVerdict, StepVerdict
 from trtconform.reporting import junit, markdown, page
 from trtconform.tools.gate.verdict import Thresholds, judge
+from trtconform.tools.history import entries
 
 HOSTILE = "</script><img src=x onerror='window.hacked=1'> `|*_[a](http://b) @c $style \x00\ud800"
 
@@ -188,3 +190,14 @@ def test_the_page_shows_operator_by_precision_with_the_faulty_first(visit):
     ]
     tab.click("#operators button:has-text('unsupported')")
     assert tab.inner_text("#count") == "1 of 5" and "conv-bf16" in tab.inner_text("#tests .test")
+
+
+def test_the_history_page_marks_shifts_and_keeps_text_as_text(visit, command, tmp_path):
+    for day in range(24):
+        seconds = 1e-3 * (1.3 if day >= 6 else 1) * 1.02 ** max(0, day - 13)
+        entries.append(on_day(day, seconds, workload=HOSTILE[:-2]), tmp_path / "reports")
+    assert command("history")[0] == 0
+    tab = visit(tmp_path / "reports/history.html")
+    chart = tab.locator("figure", has_text="latency")
+    assert [chart.locator(mark).count() for mark in ("circle", ".step.bad", ".creep.bad")] == [24, 1, 1]
+    assert tab.locator("summary").inner_text() == HOSTILE[:-2].strip() and not tab.locator("img").count()

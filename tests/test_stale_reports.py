@@ -29,7 +29,7 @@ def reports(project):
 
 
 def contents(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("*.*")}
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ def test_no_green_report_is_left(project, reports, file, text, arguments, headin
         assert f"= trtconform: {heading} =" in run.output or KILL in text
         assert (reports / "summary.md").read_text().startswith(f"## trtconform: {heading}\n")
         assert sorted(contents(reports)) == sorted(REPORTS)
+        assert (reports / "history").exists() == (heading != "did not finish")
     else:
         assert run.code != 0
         assert contents(reports).keys().isdisjoint(REPORTS)
@@ -89,7 +90,8 @@ def test_a_run_of_other_tests_leaves_the_reports(project, reports, arguments):
 
 
 def test_the_last_results_can_be_the_baseline(project, reports):
-    run = project.pytest("--baseline=reports/results.json", "--precision=bf16")
+    project.write("suite.py", "def test_renamed(precision): pass")
+    run = project.pytest("--baseline=reports/results.json")
     assert run.code == 1
     assert "test_a[fp16]: has gone missing" in run.output
 
