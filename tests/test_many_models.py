@@ -63,6 +63,15 @@ def test_a_stale_golden_tells_the_kinds_of_change_apart(command, change, model, 
     assert {path: path.read_bytes() for path in Path("golden").rglob("*.*")} == before
 
 
+def test_a_source_that_did_not_move_does_not_vouch_for_a_changed_model(command):
+    save_model("m.onnx")
+    save_model("source.onnx")
+    assert command("init m.onnx --against source.onnx")[0] == 0
+    save_model("m.onnx", activation="Sigmoid")
+    code, said = command("check m.trtconform.toml --backend cpu --no-build")
+    assert code == 2 and "golden stale" in said and "the same" not in said
+
+
 def test_a_revision_ignores_names_and_sees_a_large_weight_change():
     def revision(name, weight):
         op = GraphBuilder(name)

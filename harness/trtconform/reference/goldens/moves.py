@@ -17,6 +17,7 @@ from trtconform.graph import revision
 from trtconform.model.precision import Precision
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile, read_manifest
+from trtconform.reference.source_model import original_of
 
 _NO_MOVE = 0.01
 """Budgets."""
@@ -76,7 +77,7 @@ def with_moves(stale: GoldenStale, goldens: Iterable[GoldenFile]) -> GoldenStale
     if len(ranked) > _MOST_OUTPUTS:
         outputs.append(f"{len(ranked) - _MOST_OUTPUTS:,} more moved no further")
     lines = {
-        "model": "; ".join(changes),
+        "source model" if original_of(compared[0].case) else "model": "; ".join(changes),
         "outputs": "; ".join(outputs),
         "so": _reading(ranked[0][1].budgets, changes, [golden.sample.name for golden in compared]),
     }
@@ -85,11 +86,15 @@ def with_moves(stale: GoldenStale, goldens: Iterable[GoldenFile]) -> GoldenStale
 
 
 def _moves_since(golden: GoldenFile) -> dict[str, Move]:
-    """Empty for a golden of other inputs, and for one that cannot be read or computed again."""
+    """Empty where the change cannot show: with other inputs, a reference, or a source model that is as it was."""
+    if golden.case.reference:
+        return {}
     progress.report(f"{golden.case.name} in {golden.precision}: how far the sample {golden.sample.name} has moved")
     try:
         old = golden.load(even_if_stale=True)
-        if read_manifest(golden.path)["made_from"]["inputs"] != golden.sample.digest:
+        made_from = read_manifest(golden.path)["made_from"]
+        source = original_of(golden.case)
+        if made_from["inputs"] != golden.sample.digest or (source and made_from.get("against") == source.digest):
             return {}
         return moves(old, expect(golden.case, golden.sample.inputs, golden.precision, explain=False))
     except TrtconformError:
