@@ -232,9 +232,7 @@ class TestTheShippedSuites:
         path.write_text(path.read_text().replace("1e-6", "1e-5"))
         run = project.pytest("suites/single/test_attention.py", "-k", "not builds", "--update-golden")
         assert run.code == 1 and set(run.outcomes.values()) == {"failed"}
-        assert (
-            "fp16.json: the graph changed" in run.output and "golden/swiglu: no test of this run used it" in run.output
-        )
+        assert "fp16.json: the graph changed" in run.output and run.results["orphans"] == []
 
     @pytest.mark.slow
     def test_benchmarks_are_saved_and_compared_from_one_rank(self, project):
