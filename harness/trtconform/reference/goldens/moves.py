@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtconform._util import progress, tensors
-from trtconform._util.percent import by_part
+from trtconform._util.percent import by_part, percent
 from trtconform.compare.assess import assess
 from trtconform.compare.expected import Expectation, ExpectedOutput
 from trtconform.compare.wording import count_of
@@ -53,7 +53,7 @@ def _move(was: ExpectedOutput, now: ExpectedOutput, precision: Precision) -> Mov
     budgets = 1 - verdict.headroom
     if budgets < _NO_MOVE:
         return Move(0, "did not move")
-    share = by_part(verdict.parts) or f"{100 * (verdict.error or 0):.2g}% of its RMS"
+    share = by_part(verdict.parts) or f"{percent(verdict.error or 0)} of its RMS"
     return Move(budgets, f"moved by {budgets:.3g}× its budget ({share})")
 
 
