@@ -13,6 +13,7 @@ from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Error
 from trtconform.prepare.datasets import refuse_unusable_metrics
 from trtconform.reporting import environment
+from trtconform.reporting.commit import commit_of
 from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import Results
 from trtconform.target.job import Job
@@ -40,7 +41,7 @@ def check_job(options: argparse.Namespace) -> int:
     case = with_scoring(thaw(job), job, metrics_from(options), options.postprocess, max_drop_from(options))
     refuse_unusable_metrics(case)
     runs = {f"{run['id']}-1rank": run for run in job.manifest["runs"]}
-    results = Results(environment.of_a_device(None))
+    results = Results(environment.of_a_device(None), commit=commit_of(Path.cwd()))
     devices = []
     codes = set()
     with progress.shown():
