@@ -20,6 +20,7 @@ from trtconform.reference.goldens.update import update
 from trtconform.runner.fp32_search import in_precision
 from trtconform.sources import triton
 from trtconform.sources.axes import Axes
+from trtconform.sources.choices import Choices
 from trtconform.sources.rivals import refuse_rivals
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model
@@ -85,7 +86,7 @@ def _init_repository(folder: Path, options: argparse.Namespace) -> int:
 def _served_spec(model: triton.ServedModel, file: Path, options: argparse.Namespace) -> tuple[CaseSpec, set[str]]:
     """With the configuration's shapes, and those of --shape on top. Returns also the names there that it lacks."""
     spec = spec_from(argparse.Namespace(**vars(options) | {"model": str(file)}))
-    axes = Axes(load_graph(file))
+    axes = Axes(load_graph(file), [model.shapes()], Choices().count_of_axes)
     asked = spec.profiles[0] if spec.profiles else {}
     own = {name: span for name, span in asked.items() if name in axes.names or name in axes.of}
     ranges = model.ranges(axes) | {axis: list(span) for axis, span in axes.ranges(own).items()}

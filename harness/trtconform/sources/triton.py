@@ -72,19 +72,28 @@ class ServedModel:
         path = path / _FILE if path.is_dir() else path  # with external weights, a model may be a folder
         return path if path.suffix.lower() == ".onnx" and path.exists() else None
 
+    def shapes(self) -> dict[str, list[list[int]]]:
+        """For each input that the configuration lists, its smallest, optimal and largest shape. An open size is -1."""
+        found = {}
+        for port in self._config.input:
+            dims = port.reshape.shape if port.HasField("reshape") else port.dims
+            found[port.name] = [[*(span[end] for span in self._batch()), *dims] for end in range(3)]
+        return found
+
+    def _batch(self) -> list[list[int]]:
+        """The range of the batch axis, if there is one."""
+        most = self._config.max_batch_size
+        usual = min(self._config.dynamic_batching.preferred_batch_size, default=(most + 1) // 2)
+        return [[1, usual, most]] if most > 0 else []
+
     def ranges(self, axes: InputAxes) -> dict[str, list[int]]:
         """By dynamic axis of the model, the min, opt and max that the configuration gives. A dim of -1 gives none."""
-        config = self._config
-        batch = []
-        if most := max(config.max_batch_size, 0):
-            usual = min(config.dynamic_batching.preferred_batch_size, default=(most + 1) // 2)
-            batch = [[1, usual, most]]
+        batch = self._batch()
         shapes = {name: batch + [[-1] * 3] * (len(own) - len(batch)) for name, own in axes.of.items()}
-        for port in config.input:
-            if port.name not in axes.of:
-                raise self._misfit(f"an input {port.name!r}, and the model has {', '.join(map(repr, axes.of))}")
-            dims = port.reshape.shape if port.HasField("reshape") else port.dims
-            shapes[port.name] = batch + [[size] * 3 for size in dims]
+        for name, listed in self.shapes().items():
+            if name not in axes.of:
+                raise self._misfit(f"an input {name!r}, and the model has {', '.join(map(repr, axes.of))}")
+            shapes[name] = [list(span) for span in zip(*listed, strict=True)]
         found: dict[str, list[int]] = {}
         for name, spans in shapes.items():
             own = axes.of[name]
