@@ -184,6 +184,20 @@ def test_init_takes_a_triton_repository(command):
     assert "batch 1 to 3, width 8" in command("init repo/served --force --precision fp16 --shape batch=1,2,3")[1]
 
 
+def test_a_served_input_without_a_declared_shape_gets_that_of_the_configuration(command):
+    op = GraphBuilder("unranked")
+    op("Relu", op.input("x", [1]), name="y")
+    model = op.model({"y": [1]})
+    for port in (*model.graph.input, *model.graph.output):
+        port.type.tensor_type.ClearField("shape")
+    Path("repo/a/1").mkdir(parents=True)
+    onnx.save(model, "repo/a/1/model.onnx")
+    Path("repo/a/config.pbtxt").write_text('max_batch_size: 4 input { name: "x" dims: [3, 5] }')
+    assert command("init repo --precision fp16")[0] == 0
+    written = tomllib.loads(Path("repo/a/a.trtconform.toml").read_text())
+    assert written["profiles"] == [{"x:0": [1, 2, 4], "x:1": [3, 3, 3], "x:2": [5, 5, 5]}]
+
+
 @pytest.mark.parametrize(
     ("config", "options", "words"),
     [

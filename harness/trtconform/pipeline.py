@@ -10,10 +10,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trtconform.backends import sessions
 from trtconform.backends.base import Builder
 from trtconform.backends.cpu.backend import CpuBackend
+from trtconform.case import Case
 from trtconform.diagnose.diagnosing import Diagnosis, diagnose
 from trtconform.diagnose.message import by_importance, error_of, error_of_open_items
 from trtconform.errors import GoldenStale
@@ -36,6 +38,7 @@ from trtconform.processes.world import World
 from trtconform.reference.goldens.moves import with_moves
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.oracle import devices
+from trtconform.reference.source_model import float_model_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,12 +113,20 @@ def begin(prepared: PreparedCase, backend: str | None, world: World) -> CaseResu
         rank=world.rank,
         ranks=world.size,
         workload=prepared.case.name,
-        revision=dict(revision_of((prepared.float_model or prepared).case.graph)),
+        revision=_revision(prepared.case),
         precision=prepared.precision,
         backend=backend,
         sharding=prepared.sharding,
     )
     return result.with_notes(*prepared.notes)
+
+
+def _revision(case: Case) -> dict[str, Any]:
+    """A model that was quantized has its float model's revision, so that it is one model in all precisions."""
+    if float_model := float_model_of(case):
+        own = revision_of(case.graph)
+        return {**revision_of(float_model.graph), "quantization": own["graph"] + own["weights"]}
+    return dict(revision_of(case.graph))
 
 
 def model_checks(context: Context) -> list[Check]:

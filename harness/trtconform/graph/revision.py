@@ -12,7 +12,9 @@ from trtconform.graph import walk
 from trtconform.graph.weights import origin
 
 Revision = Mapping[str, Any]
-"""The ``opset``, the number of ``nodes``, and a hash each of the ``graph`` and the ``weights``."""
+"""The ``opset``, the number of ``nodes``, and a hash each of the ``graph`` and the ``weights``.
+
+A float model that was quantized also has a hash of that ``quantization``."""
 
 OTHER_WEIGHTS = "the weights changed"
 _PIECES = 64
@@ -57,6 +59,8 @@ def changes(before: Revision | None, after: Revision | None) -> list[str]:
         found.append("some nodes changed")
     if before["opset"] != after["opset"]:
         found.append(f"the opset went from {before['opset']} to {after['opset']}")
+    if not found and len({before.get("quantization"), after.get("quantization")} - {None}) > 1:
+        found.append("it was calibrated or quantized otherwise")
     return found
 
 

@@ -166,6 +166,7 @@ class Revision(_Strict):
     nodes: int
     graph: str
     weights: str
+    quantization: str | None = None
 
 
 class Commit(_Strict):

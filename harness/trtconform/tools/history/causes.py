@@ -90,7 +90,8 @@ def _causes(series: Series, shift: Shift) -> Iterator[str]:
     last = series.runs[shift.end]
     before, after = (run.models[series.model].revision for run in (first, last))
     if before and after:
-        yield from revision.changes(before.model_dump(), after.model_dump())
+        old, new = ({"quantization": series.figures(position).quantization} for position in (shift.start, shift.end))
+        yield from revision.changes(before.model_dump() | old, after.model_dump() | new)
     samples = {series.figures(position).samples for position in (shift.start, shift.end)}
     if len(samples - {""}) > 1:
         yield "the samples or shapes changed"

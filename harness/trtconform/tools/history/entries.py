@@ -40,6 +40,7 @@ class Figures(_Data):
     failed: bool = False
     samples: str = ""
     """A hash of the names of its samples, and of its profiles."""
+    quantization: str | None = None
     latency: Timed | None = None
     device_bytes: NonNegativeInt | None = None
     plan_bytes: NonNegativeInt | None = None
@@ -77,7 +78,7 @@ def entry_of(results: Json) -> Entry:
             name = model_names.in_folder(test["workload"], model_names.folder_of(test))
             model = models.setdefault(name, Model())
             if test.get("revision") and not model.revision:
-                model.revision = schema.Revision(**test["revision"])
+                model.revision = schema.Revision(**test["revision"] | {"quantization": None})
             model.tests[_short_name(test)] = figures
     return Entry(
         format=FORMAT,
@@ -133,6 +134,7 @@ def _figures(test: Json) -> Figures | None:
                 figures.lower_is_better += [] if metric.get("higher_is_better", True) else [metric["name"]]
     if figures == Figures():
         return None
+    figures.quantization = (test.get("revision") or {}).get("quantization")
     if test["checklist"]:
         samples = {sample for item in test["checklist"] for sample in item.get("samples", ())}
         profiles = [profile for item in test["checklist"] for profile in item.get("profiles", ())]
