@@ -106,7 +106,7 @@ def test_a_product_that_is_kept_in_fp32_is_not_quantized():
         (Case("two", two_layers()), "int8", "without samples"),
         (case_of(one_product()), "fp8", "came quantized to int8"),
         (case_of(two_layers(), engine="model.plan"), "fp8", "scales of its own"),
-        (Case("two", two_layers(), [Sample("bad", {"x": X["x"] * np.inf})]), "fp8", "not finite|could not quantize"),
+        (Case("two", two_layers(), [Sample("bad", {"x": X["x"] * np.inf})]), "fp8", "not finite"),
         (workloads.convolution_case(), "int4", "has no MatMul or Gemm"),
     ],
 )

@@ -1,23 +1,17 @@
-"""From a float case to one in fp8, int8 or int4. ONNX Runtime's quantizer calibrates it, on the case's samples."""
+"""From a float case to one in fp8, int8 or int4. It is calibrated on the case's samples."""
 
 import contextlib
 import glob
-import logging
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
 
-from trtconform._util import progress
-from trtconform._util.cache import Cache
+from trtconform._util import progress, resources
 from trtconform.case import Case
 from trtconform.errors import BuildError, InputError
-from trtconform.graph import editing, fp32_regions, modelopt, qdq, runtime, saving, walk
-from trtconform.graph.loading import load_graph
+from trtconform.graph import editing, fp32_regions, modelopt, qdq, runtime, walk
 from trtconform.graph.quantized import is_quantized, quantized_precisions
 from trtconform.graph.signature import Signature
 from trtconform.graph.widen import upcast
@@ -28,14 +22,6 @@ from trtconform.prepare.datasets import calibration_samples, describe_calibratio
 from trtconform.prepare.typing import is_calibrated
 
 _GIVE_QUANTIZED = "Give a model that is quantized already."
-_LARGE = 1 << 14
-"""Values of a weight."""
-_SYMMETRIC_OPERANDS = {
-    "ActivationSymmetric": True,
-    "WeightSymmetric": True,
-    "QuantizeBias": False,
-    "OpTypesToExcludeOutputQuantization": list(qdq.PRODUCTS),
-}
 
 
 def quantized(case: Case, precision: Precision) -> Case:
@@ -129,81 +115,43 @@ def _ranges(case: Case, model: ir.Model, nodes: Sequence[ir.Node], precision: Pr
 
 
 def _calibrated(case: Case, model: ir.Model, nodes: Sequence[ir.Node]) -> dict[str, qdq.Range]:
-    """The ranges that ONNX Runtime's quantizer gives the operands, read off its int8 scales.
-
-    Its graph is not used: that quantizes residuals too, and differs between its versions. Its own fp8 scales would cut
-    off all beyond 4.5 standard deviations.
-    """
-    from onnxruntime.quantization import quantize_static
-
-    light, weights = _with_weights_as_inputs(model)
-    operands = {}
-    for position, (node, copy) in enumerate(zip(model.graph, light.graph, strict=True)):
-        copy.name = f"node{position}"
-        if node in nodes:
-            operands[copy.name] = node.inputs[:2]
+    """The largest magnitude that each operand reaches on the samples, in fp32. Weights are left out."""
+    operands = [
+        walk.name_of(value) for node in nodes for value in node.inputs[: 2 if qdq.weight_of(node) is None else 1]
+    ]
+    watched, results = _with_largest_values(model, list(dict.fromkeys(operands)))
     signature = Signature.of(model)
-    feeds = ({**weights, **signature.conform(sample.inputs)} for sample in calibration_samples(case))
-    with Cache().scratch() as folder, _temporary_files_in(folder), _silenced_root_logger():
-        saving.save(light, folder / "float.onnx")
-        try:
-            quantize_static(
-                folder / "float.onnx",
-                folder / "int8.onnx",
-                SimpleNamespace(get_next=lambda: next(feeds, None)),
-                op_types_to_quantize=list(qdq.PRODUCTS),
-                nodes_to_quantize=list(operands),
-                extra_options=_SYMMETRIC_OPERANDS,
-            )
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise InputError(
-                f"ONNX Runtime could not quantize {case.name}: {str(error).strip():.300}. {_GIVE_QUANTIZED}"
-            ) from None
-        products = [node for node in load_graph(folder / "int8.onnx").graph if node.name in operands]
-    ranges = {}
-    for product in products:
-        for value, operand in zip(operands[walk.label(product)], product.inputs, strict=False):
-            source = operand and operand.producer()
-            if source and source.op_type == "DequantizeLinear" and (scale := walk.reads(source)[1].const_value):
-                amax = qdq.LARGEST[Precision.INT8] * scale.numpy().astype(np.float64)
-                ranges[walk.name_of(value)] = qdq.Range(amax.reshape(()))
-    return ranges
+    largest = np.zeros(len(results))
+    with _as_input_error(case):
+        session = runtime.open_session(watched, threads=resources.threads())
+    for sample in calibration_samples(case):
+        inputs = signature.conform(sample.inputs)
+        with _as_input_error(case):
+            largest = np.maximum(largest, session.run(list(results.values()), inputs))
+    largest[largest == 0] = qdq.LARGEST[Precision.INT8]  # the samples say nothing of its range
+    return {name: qdq.Range(np.asarray(value)) for name, value in zip(results, largest, strict=True)}
 
 
-def _with_weights_as_inputs(model: ir.Model) -> tuple[ir.Model, dict[str, np.ndarray]]:
-    """The quantizer writes and reads its model five times. Without the weights that takes no time."""
-    light = model.clone()
-    editing.forget_inner_shapes(light.graph)
-    weights = {}
-    for name, value in list(light.graph.initializers.items()):
-        tensor = value.const_value
-        if tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size > _LARGE:
-            weights[name] = np.ascontiguousarray(tensor.numpy())
-            light.graph.initializers.pop(name)
-            value.const_value = None
-            editing.declare(value, tensor.dtype)
-            value.shape = ir.Shape(tensor.shape.numpy())
-            light.graph.inputs.append(value)
-    return light, weights
+def _with_largest_values(model: ir.Model, tensors: Sequence[str]) -> tuple[ir.Model, dict[str, str]]:
+    """A copy that also returns the largest magnitude in each tensor, and by tensor the name of that output."""
+    copy = model.clone()
+    editing.forget_inner_shapes(copy.graph)
+    known = walk.defined(copy.graph)
+    names = editing.Names(copy.graph)
+    op = editing.NewNodes(lambda: names.fresh("largest"))
+    results = {name: op("ReduceMax", op("Abs", known[name]), keepdims=0) for name in tensors}
+    copy.graph.extend(op)
+    for value in results.values():
+        editing.declare(value, ir.DataType.FLOAT)
+        copy.graph.outputs.append(value)
+    return copy, {name: walk.name_of(value) for name, value in results.items()}
 
 
 @contextlib.contextmanager
-def _temporary_files_in(folder: Path) -> Iterator[None]:
-    """The quantizer makes temporary folders, which a process that is killed would leave for good."""
-    usual = tempfile.tempdir
-    tempfile.tempdir = str(folder)
+def _as_input_error(case: Case) -> Iterator[None]:
     try:
         yield
-    finally:
-        tempfile.tempdir = usual
-
-
-@contextlib.contextmanager
-def _silenced_root_logger() -> Iterator[None]:
-    """The quantizer logs advice, and would give a root logger that has no handler one of its own."""
-    handler = logging.NullHandler()
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise InputError(
+            f"ONNX Runtime could not calibrate {case.name}: {str(error).strip():.300}. {_GIVE_QUANTIZED}"
+        ) from None
