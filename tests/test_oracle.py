@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from onnx import TensorProto, helper
 from torch.nn import functional
 
 from trtconform import GraphBuilder, Summation, seeded
 from trtconform.errors import BuildError
+from trtconform.ops.families import convolution
 from trtconform.reference.oracle.evaluate import Oracle, evaluate
 
 EPSILON = float(np.float32(1e-5))
@@ -213,3 +216,18 @@ def test_index_arithmetic_keeps_the_types_of_the_model():
     expected = (torch.log(torch.from_numpy(distances).float() / 8) / np.log(16.0) * 8).long()
     result = evaluate(op.model({"y": [120]}, {"y": np.int64}), {"distance": distances})
     assert result.values["y"].tolist() == expected.tolist()
+
+
+@given(st.data())
+def test_a_convolution_is_torchs_however_it_is_cut_into_blocks(data):
+    rank, group, batch, channels, filters = (data.draw(st.integers(1, 3)) for _ in range(5))
+    kernel, strides, dilations, pads = (data.draw(st.tuples(*[st.integers(1, 3)] * rank)) for _ in range(4))
+    x = seeded.normal("x", (batch, group * channels, *(7, 9, 8)[:rank])).astype(np.float64)
+    weights = seeded.normal("w", (group * filters, channels, *kernel)).astype(np.float64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution, "_FEWEST_PLACES", data.draw(st.integers(1, 40)))
+        patch.setattr(convolution, "_BLOCK", data.draw(st.sampled_from([1, 1000, 1 << 18])))
+        (found,) = convolution.conv(x, weights, group=group, strides=strides, dilations=dilations, pads=2 * pads)
+    in_torch = getattr(functional, f"conv{rank}d")
+    wanted = in_torch(torch.from_numpy(x), torch.from_numpy(weights), None, strides, pads, dilations, group)
+    np.testing.assert_allclose(found, wanted.numpy(), rtol=0, atol=1e-12)

@@ -1,16 +1,21 @@
-"""Conv and ConvTranspose in float64, as one matrix product for each position in the kernel.
+"""Conv and ConvTranspose in float64, as matrix products.
 
 onnx.reference takes minutes for a ResNet, and gets a ConvTranspose with groups wrong.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from trtconform.ops.families.products import product
 from trtconform.ops.operands import Operands
+
+_BLOCK = 1 << 18
+"""So many values of a Conv's unfolded input stay in the processor's cache."""
+_FEWEST_PLACES = 256
+"""With fewer in a block, and many filters, reading the weights would take most of the time."""
 
 
 def padding(
@@ -56,15 +61,29 @@ def conv(
     if (places < 1).any() or x.shape[1] != weights.shape[1] * group:
         raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
     padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)])
-    filters = weights.reshape(group, len(weights) // group, *weights.shape[1:])
-    result = np.zeros((len(x), *filters.shape[:2], int(places.prod())), x.dtype)
-    for offset in np.ndindex(weights.shape[2:]):
-        starts = spacing * offset
-        window = padded[:, :, *map(slice, starts, starts + (places - 1) * step + 1, step)]
-        columns = window.reshape(len(x), group, weights.shape[1], result.shape[-1])
-        result += np.ascontiguousarray(filters[..., *offset]) @ columns
-    result = result.reshape(len(x), len(weights), *places)
+    spatial = tuple(range(2, x.ndim))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, tuple(reach), spatial)
+    windows = windows[:, :, *(slice(None, None, each) for each in (*step, *spacing))]
+    windows = windows.transpose(1, *range(x.ndim, x.ndim + rank), 0, *spatial)
+    whole_kernel = [slice(None)] * (1 + rank)
+    terms = math.prod(weights.shape[1:])
+    filters = weights.reshape(group, len(weights) // group, terms)
+    result = np.empty((len(x), len(weights), *places), x.dtype)
+    fewest = min(_FEWEST_PLACES, 16 * filters.shape[1])
+    for block in _blocks((len(x), *places), max(1, fewest, _BLOCK // max(1, group * terms))):
+        part = result.swapaxes(0, 1)[:, *block]
+        columns = np.ascontiguousarray(windows[*whole_kernel, *block]).reshape(group, terms, math.prod(part.shape[1:]))
+        part[...] = (filters @ columns).reshape(part.shape)
     return [result if bias is None else result + bias.reshape(-1, *[1] * rank)]
+
+
+def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
+    """Cover an array with blocks of at most so many elements. Each has a slice for every axis."""
+    rest = math.prod(shape[1:])
+    count = max(1, most // rest)
+    for start in range(0, shape[0], count):
+        for inner in _blocks(shape[1:], most) if rest > most else [(slice(None),) * (len(shape) - 1)]:
+            yield slice(start, start + count), *inner
 
 
 def conv_transpose(
