@@ -22,7 +22,7 @@ from trtconform.judging.streaming import costs
 from trtconform.model.recording import ExampleRun, StreamEnded
 from trtconform.prepare.preparing import prepare
 from trtconform.processes.world import World
-from trtconform.reporting import dataset_views
+from trtconform.reporting import before_after, dataset_views
 from trtconform.runner.worker import run_here
 from trtconform.target import archive
 from trtconform.target.job import Job
@@ -281,6 +281,11 @@ def test_the_gate_holds_metrics_to_the_baseline(command, options, words):
     assert command(f"{CHECK} --precision fp16 {options.removesuffix('retrained')}")[0] == 0
     code, said = command("gate reports/baselines reports/results.json")
     assert code == bool(words) and (words or "gate: passed") in said, said
+    if "retrained" in options:
+        pinned = json.loads(next(Path("reports/baselines").iterdir()).read_text())["tests"]
+        rows = before_after.accuracy(list(zip(pinned, results(), strict=True)))
+        old, new = (tests[0]["metrics"][0]["score"] for tests in (pinned, results()))
+        assert before_after.table({"accuracy": rows})[1][-1] == f"top1 {old:.4f} → {new:.4f}"
 
 
 def test_layers_that_fell_back_are_named_where_int8_is_no_faster():

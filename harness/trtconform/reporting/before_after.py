@@ -1,16 +1,20 @@
 """Each model in the baseline and now: its accuracy, and whether it is still the same model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trtconform._util.plurals import plural
 from trtconform.graph import revision
-from trtconform.reporting import digest, evidence, loss_views
+from trtconform.reporting import dataset_views, digest, evidence, loss_views
 from trtconform.reporting.results import Json
 
 Pairs = Sequence[tuple[Json, Json]]
 """Each test that both runs have: in the baseline, and now."""
-_FORMS = {"error": digest.relative_error, "headroom": "{:.0%}".format, "loss": "{:.2g}".format}
+_FORMS: dict[str, Callable[[float], str]] = {
+    "error": digest.relative_error,
+    "headroom": "{:.0%}".format,
+    "loss": "{:.2g}".format,
+}
 
 
 def changed_models(pairs: Pairs) -> list[str]:
@@ -39,7 +43,9 @@ def _figures(tests: Sequence[Json]) -> Json:
     losses = [loss for loss in map(loss_views.finite_error, tests) if loss is not None]
     has_failed = any(not check["passed"] for test in tests for check in evidence.judged(test))
     headroom = None if has_failed else evidence.headroom(*tests)
-    return {"error": evidence.error(*tests), "headroom": headroom, "loss": max(losses, default=None)}
+    metrics = {score.name: score.score for test in tests for score in dataset_views.scores(test)}
+    finite = {name: score for name, score in metrics.items() if math.isfinite(score)}
+    return {"error": evidence.error(*tests), "headroom": headroom, "loss": max(losses, default=None), "metrics": finite}
 
 
 def table(gate: Json) -> digest.Table:
@@ -51,15 +57,17 @@ def table(gate: Json) -> digest.Table:
             return 1.0
         return after / before if before and after is not None else math.inf
 
-    rows = [["workload", "precision", "ranks", "RMS error", "headroom", "cost of quantizing"]]
+    rows = [["workload", "precision", "ranks", "RMS error", "headroom", "cost of quantizing", "metrics"]]
     for row in sorted(gate.get("accuracy", ()), key=growth, reverse=True):
         ranks = plural(row["ranks"], "rank") if row["ranks"] > 1 else ""
-        rows.append([row["workload"], row["precision"] or "", ranks, *(_cell(row, figure) for figure in _FORMS)])
+        cells = [_cell(row["before"][figure], row["after"][figure], form) for figure, form in _FORMS.items()]
+        old, new = (row[side]["metrics"] for side in ("before", "after"))
+        scores = (f"{name} {_cell(old.get(name), new.get(name), '{:.4f}'.format)}" for name in old | new)
+        rows.append([row["workload"], row["precision"] or "", ranks, *cells, "; ".join(scores)])
     return digest.used_columns(rows)
 
 
-def _cell(row: Json, figure: str) -> str:
-    values = [row["before"][figure], row["after"][figure]]
-    if values == [None, None]:
+def _cell(before: float | None, after: float | None, form: Callable[[float], str]) -> str:
+    if before is None and after is None:
         return ""
-    return " → ".join("none" if value is None else _FORMS[figure](value) for value in values)
+    return " → ".join("none" if value is None else form(value) for value in (before, after))
