@@ -8,6 +8,7 @@ untouched file. Outputs that fail are one too, unless the message puts them down
 import argparse
 import collections
 import json
+import re
 import subprocess
 import sys
 import time
@@ -25,6 +26,8 @@ ASKED = "asked for inputs"
 NO_VERDICT = "no verdict"
 FALSE_ALARM = "FALSE ALARM"
 SECONDS = 1800
+CONV_TRANSPOSE_IN_BF16 = r"Could not infer output types for operation: +\d+: deconv"
+"""The log of the finding ``transposed_convolution_in_bf16``."""
 
 BUILD_ALONE = """
 import json, sys
@@ -62,7 +65,8 @@ def of_one_precision(model, outputs, build):
     if not builds_alone(model, build):
         return REFUSAL
     lacks_the_type = build["precision"] != "fp32" and build["error"]["failure"] == "unsupported"
-    return REFUSED_TYPE if lacks_the_type else FALSE_ALARM
+    is_known = build["precision"] == "bf16" and re.search(CONV_TRANSPOSE_IN_BF16, build["message"])
+    return REFUSED_TYPE if lacks_the_type or is_known else FALSE_ALARM
 
 
 def outcomes(model, options):
