@@ -1,10 +1,8 @@
 """What is asked for is checked or refused, every way in agrees, and no file is lost."""
 
 import json
-import os
-import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +17,7 @@ from trtconform import Case, ContextParallel, GraphBuilder, Precision, Sample, S
 from trtconform.backends.cpu.backend import open_engine
 from trtconform.cli.main import main
 from trtconform.errors import InputError
+from trtconform.prepare.quantizing import quantized
 from trtconform.runner.worker import run_here
 from trtconform.tools.triage.triage import Triage
 
@@ -334,19 +333,7 @@ def test_golden_check_does_not_pass_what_it_has_not_judged(project):
     assert "has lost the output" in run.test("[fp16-lost]")["error"]["text"]
 
 
-@pytest.mark.fresh
-def test_sigterm_while_quantizing_leaves_no_temporary_files(tmp_path):
-    op = GraphBuilder("long")
-    x = op.input("x", [4, 16])
-    for layer in range(300):
-        x = op("Tanh", op("MatMul", x, zoo.weight(f"w{layer}", 16, 16)))
-    path = zoo.saved(op.model({x: [4, 16]}), tmp_path)
-    (tmp_path / "tmp").mkdir()
-    environment = os.environ | {"TMPDIR": str(tmp_path / "tmp"), "TRTCONFORM_CACHE": str(tmp_path / "cache")}
-    command = [sys.executable, "-m", "trtconform", "check", path, "--backend=cpu", "--no-build", "--precision=int8"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
-        while not any("ort.quant" in folder for folder, _, _ in os.walk(tmp_path)):
-            assert process.poll() is None
-            time.sleep(0.01)
-        process.terminate()
-    assert not list(tmp_path.rglob("ort.quant*"))
+def test_quantizing_makes_no_temporary_files_that_a_signal_could_leave(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))  # so making one raises
+    case = quantized(Case("mlp", zoo.mlp(), [Sample("given", {"x": X})]), Precision.INT8)
+    assert "QuantizeLinear" in {node.op_type for node in case.graph.graph}
