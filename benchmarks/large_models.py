@@ -38,6 +38,7 @@ def private_bytes(process):
 
 
 def measure(label, *command, environment=None):
+    """Prints a row, and returns its seconds."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         variables = os.environ | {"TRTCONFORM_CACHE": folder, "CUDA_CACHE_PATH": folder} | (environment or {})
         variables["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(machine.tensorrt_module() == "tensorrt_rtx"))
@@ -54,10 +55,11 @@ def measure(label, *command, environment=None):
         log.seek(0)
         print("".join(f"    {line[:300]}\n" for line in log.read().splitlines()[-14:]), file=sys.stderr, flush=True)
         sys.stdout.flush()
+    return seconds
 
 
 def building(folder):
-    """The seconds that TensorRT took to build and to load the engine, without its watched twin."""
+    """The seconds that TensorRT took to build and to load the engine, without its debug engine."""
     reports = folder.glob("reports/results.json")
     builds = [build for path in reports for test in json.loads(path.read_text())["tests"] for build in test["builds"]]
     return ", ".join(f"{build['build_seconds']:.1f} + {build['load_seconds']:.1f} s" for build in builds[:1])

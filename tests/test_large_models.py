@@ -39,7 +39,7 @@ def all_is_large(monkeypatch):
     monkeypatch.setattr("trtconform.graph.packing.APART_FROM", 0)
     monkeypatch.setattr("trtconform.graph.saving.IN_MEMORY_UP_TO", 100_000)
     monkeypatch.setattr("trtconform.graph.fingerprint._STAMPED_FROM", 0)
-    monkeypatch.setattr("trtconform.reference.oracle.devices.HEAVY_FROM", 0)
+    monkeypatch.setattr("trtconform.reference.oracle.cost.HEAVY_FROM", 0)
 
 
 def embedder(scale=1.0):

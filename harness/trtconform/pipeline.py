@@ -20,6 +20,7 @@ from trtconform.diagnose.diagnosing import Diagnosis, diagnose
 from trtconform.diagnose.message import by_importance, error_of, error_of_open_items
 from trtconform.errors import GoldenStale
 from trtconform.execute.executing import RunStep, execute, run_once
+from trtconform.execute.runtime_cache import RuntimeCache
 from trtconform.graph.revision import revision_of
 from trtconform.judging.context import Context
 from trtconform.judging.judging import JudgeRun, judge, judge_run
@@ -37,7 +38,7 @@ from trtconform.processes import job
 from trtconform.processes.world import World
 from trtconform.reference.goldens.moves import with_moves
 from trtconform.reference.goldens.store import GoldenFile
-from trtconform.reference.oracle import devices
+from trtconform.reference.oracle import cost
 from trtconform.reference.source_model import float_model_of
 
 
@@ -69,11 +70,17 @@ def run(prepared: PreparedCase, builder: Builder | None, world: World, options: 
 
     `builder` is a backend unless the case is only built, and may be None for outputs that were made elsewhere.
     """
-    recording = execute(prepared, builder, world, run_step=options.run_step, save_plans=options.save_plans)
+    kernels = RuntimeCache(prepared)
+    recording = execute(
+        prepared, builder, world, run_step=options.run_step, save_plans=options.save_plans, runtime_cache=kernels
+    )
     backend = ELSEWHERE if prepared.case.outputs else getattr(builder, "name", BUILD_ONLY)
     ahead = builder is not None and _is_worth_working_ahead(prepared, builder, world, options)
     with contextlib.closing(recording):
-        return judge_recording(prepared, recording, backend if prepared.steps else BUILD_ONLY, world, options, ahead)
+        result = judge_recording(prepared, recording, backend if prepared.steps else BUILD_ONLY, world, options, ahead)
+    if result.passed:
+        kernels.keep()
+    return result
 
 
 def judge_recording(
@@ -226,5 +233,4 @@ def _is_worth_working_ahead(prepared: PreparedCase, builder: Builder, world: Wor
         return False
     if case.plugins or catalog.candidates(case.graph) or "tensorrt" not in builder.identity():
         return False
-    is_heavy = any(devices.is_heavy(case.graph, step.sample.inputs) for step in prepared.steps)
-    return is_heavy and not sessions.times_tactics()
+    return not sessions.times_tactics() and any(cost.is_long(case.graph, step.sample.inputs) for step in prepared.steps)

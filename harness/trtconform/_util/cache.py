@@ -31,6 +31,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtconform"
 
 
+def digest_of(key: Mapping[str, Any]) -> str:
+    """The name of a key's entry."""
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+
+
 @dataclass(frozen=True)
 class Entry:
     """What the cache holds for one key."""
@@ -49,17 +54,30 @@ class Cache:
 
     def fetch(self, key: Mapping[str, Any], make: Callable[[], memoryview]) -> Entry:
         """The entry for `key`, made by `make` if there is no intact one. Of several processes, only one makes it."""
-        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-        path = self.folder / f"{name}.entry"
-        with self._lock(name[:2]):
+        path = self._path(key)
+        with self._lock(path.name[:2]):
             found = path.exists()
             if found and (data := _read(path)) is not None:
                 return Entry(data, "cache")
             data = make()
             self._store(path, data)
-        if self.limit:  # a cache that keeps nothing leaves the entries of others alone
-            self._evict()
+        self._evict()
         return Entry(data, "rebuilt" if found else "built")
+
+    def get(self, key: Mapping[str, Any]) -> memoryview | None:
+        """The entry for `key`, if there is an intact one."""
+        return _read(self._path(key)) if self.limit else None
+
+    def put(self, key: Mapping[str, Any], data: memoryview) -> None:
+        """Store an entry, in place of any that `key` has."""
+        if self.limit:
+            path = self._path(key)
+            with self._lock(path.name[:2]):
+                self._store(path, data)
+            self._evict()
+
+    def _path(self, key: Mapping[str, Any]) -> Path:
+        return self.folder / f"{digest_of(key)}.entry"
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -96,6 +114,8 @@ class Cache:
                 file.write(data)
 
     def _evict(self) -> None:
+        if not self.limit:  # a cache that keeps nothing leaves the entries of others alone
+            return
         entries = []
         for path in self.folder.glob("*.entry"):
             with contextlib.suppress(FileNotFoundError):

@@ -4,12 +4,18 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _LONG_FROM = 2.0
 _AGAIN_EVERY = 20.0
 _REFRESH_EVERY = 0.25
+_WORTH_SAYING = 5.0
+_TELLING_SHARE = 0.03
+"""Of a loop's work. The time of less is mostly that of getting started."""
 
 
 @dataclass
@@ -18,13 +24,53 @@ class _Listener:
     follows_workers: bool
 
 
+@dataclass(eq=False)
+class _Pace:
+    """How far a loop has got. `done` and `total` are amounts of work."""
+
+    total: float
+    start: float
+    done: float = 0.0
+    end: float | None = None
+    """When it is expected to end."""
+
+    def advance(self, work: float) -> None:
+        self.done += work
+        if self.total > self.done >= _TELLING_SHARE * self.total:
+            self.end = self.start + (time.monotonic() - self.start) * self.total / self.done
+
+
 _listeners: list[_Listener] = []
+_paces: list[_Pace] = []
 
 
 def report(step: str) -> None:
     """Say what this process does now. Without a listener, nothing happens."""
     for listener in _listeners[-1:]:
-        listener.receive(step)
+        listener.receive(step + _time_left())
+
+
+def paced(items: Iterable[T], work: Sequence[float] | int) -> Iterator[T]:
+    """The items. Steps that are reported meanwhile say how long the rest will take.
+
+    `work` is an amount for each item, or their count if they are alike; 0 if that is not known.
+    """
+    pace = _Pace(work if isinstance(work, int) else sum(work), time.monotonic())
+    _paces.append(pace)
+    try:
+        for index, item in enumerate(items):
+            yield item
+            pace.advance(1 if isinstance(work, int) else work[index])
+    finally:
+        _paces.remove(pace)
+
+
+def _time_left() -> str:
+    end = _paces[0].end if _paces else None
+    seconds = end - time.monotonic() if end else 0.0
+    if seconds < _WORTH_SAYING:
+        return ""
+    return f" (about {round(seconds / 60)} min left)" if seconds > 100 else f" (about {5 * round(seconds / 5)} s left)"
 
 
 def relay(step: str) -> None:

@@ -60,8 +60,12 @@ class Plan:
     """``built``, ``cache``, or ``rebuilt`` when the cached one was damaged."""
     plugins: Mapping[str, str] = field(default_factory=dict)
     """By name, how each plugin of the graph runs."""
-    kernels: dict[int, bytes] | None = None
-    """For a plan that is loaded many times: where its engines leave what they compiled, for the next load."""
+    key: str = ""
+    """Its name in the plan cache, if that keeps it."""
+    kernels: Mapping[int, bytes] | None = None
+    """What `Engine.kernels` gave for an earlier load. Even with none, its engine has TensorRT-RTX's runtime cache."""
+    beside: "Engine | None" = None
+    """A loaded engine whose runtime cache its engine shares."""
     calibration_cache: str = ""
     """The scales that TensorRT's calibration gave it."""
     may_be_stripped: bool = False
@@ -154,6 +158,10 @@ class Engine(ABC):
     def layers(self) -> str:
         """What TensorRT's inspector says of it, as JSON."""
         return "{}"
+
+    def kernels(self) -> dict[int, bytes]:
+        """By context, the serialized runtime cache, with what TensorRT-RTX has compiled."""
+        return {}
 
     def lifecycle(self) -> Lifecycle:
         """Raises `Unavailable` unless this is one of TensorRT's engines."""

@@ -34,6 +34,11 @@ def gpu_memory() -> int:
     return cuda.Gpu().total_bytes if gpus() else 0
 
 
+def gpu_float64_rate() -> float:
+    """The first GPU's multiply-adds a second in float64; 0 without one."""
+    return cuda.Gpu().float64_rate if gpus() else 0.0
+
+
 @functools.cache
 def driver_version() -> str | None:
     """None without NVIDIA's driver. The first call starts NVML for this process."""

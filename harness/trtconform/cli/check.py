@@ -3,8 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import shlex
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +16,7 @@ from trtconform._util import progress
 from trtconform._util.files import CASE_FILE_SUFFIX, as_text, file_name
 from trtconform._util.plurals import plural
 from trtconform.backends import choice
+from trtconform.case import Case
 from trtconform.cli.model_options import names_precision, spec_from
 from trtconform.errors import (
     GoldenError,
@@ -33,6 +38,7 @@ from trtconform.reporting.previous import PreviousReports
 from trtconform.reporting.results import NOT_RUN, Json, Results, make_entry
 from trtconform.runner.run import Runner
 from trtconform.runner.sharing import require_gpus
+from trtconform.runner.side_by_side import workers_for
 from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.opening import open_model
 from trtconform.sources.spec import CaseSpec
@@ -64,15 +70,11 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
     """0 if every output is right, 1 if one is not, 2 for bad input, and 3 if one could not be judged."""
     folder = Path(options.report_dir)
     PreviousReports.set_aside(folder)  # whatever happens now, no earlier run's reports are left
-    with progress.shown(), contextlib.ExitStack() as stack:
+    with progress.shown():
         spec = spec_from(options)
         backend = "cpu" if spec.outputs else choice.resolve(options.backend)
         results = Results(environment.describe(backend), commit=commit_of(Path.cwd()))
         precision_given = names_precision(options)
-        runners = {
-            name: stack.enter_context(Runner(name, started=started if name == "tensorrt" else None))
-            for name in (backend, BUILD_ONLY)
-        }
         model = open_model(spec, backend, precision_given=precision_given)
 
         if options.allow_host_code and not model.spec.engine:
@@ -86,10 +88,10 @@ def check(options: argparse.Namespace, started: Executor | None = None) -> int:
         results.tests = [entry(title, test, None, options) for test in tests]
         views.publish(results, folder)
         codes = set()
-        for index, test in enumerate(tests):
-            result, code = _run(runners[test.backend], model, test, options)
-            results.tests[index] = model_names.renamed(entry(title, test, result, options), workload)
-            codes.add(code)
+        with contextlib.closing(_run_all(model, tests, options, started)) as outcomes:
+            for index, (result, code) in enumerate(outcomes):
+                results.tests[index] = model_names.renamed(entry(title, tests[index], result, options), workload)
+                codes.add(code)
     return finish(results, codes, describe(model), options)
 
 
@@ -152,9 +154,22 @@ def only(asked: list[str], chosen: str | None) -> list[str]:
     return asked if chosen is None else [chosen.lower()]
 
 
-def _run(runner: Runner, model: LoadedModel, test: Test, options: argparse.Namespace) -> tuple[CaseResult, int]:
-    """The result, and its exit code."""
-    case = model.case(test.ranks, own_goldens=True)
+def _run_all(
+    model: LoadedModel, tests: list[Test], options: argparse.Namespace, started: Executor | None
+) -> Generator[tuple[CaseResult, int], None, None]:
+    """Each test's result, and its exit code."""
+    for backend, group in itertools.groupby(tests, lambda test: test.backend):
+        own = list(group)
+        cases = [model.case(test.ranks, own_goldens=True) for test in own]
+        may_overlap = backend != BUILD_ONLY and model.ranks == (1,) and not (options.triage or started)
+        workers = workers_for(cases[0], len(own), backend) if may_overlap else 1
+        # The runner closes first, which ends the threads' calls.
+        with ThreadPoolExecutor(workers) as threads, Runner(backend, workers=workers, started=started) as runner:
+            each = threads.map if workers > 1 else map
+            yield from each(functools.partial(_run, runner, options), cases, own)
+
+
+def _run(runner: Runner, options: argparse.Namespace, case: Case, test: Test) -> tuple[CaseResult, int]:
     try:
         result = runner.run(case, test.precision, ranks=test.ranks, timeout=options.timeout or math.inf)
     except TrtconformError as error:

@@ -12,9 +12,10 @@ from trtconform.runner.workers import open_executor
 
 @contextlib.contextmanager
 def head_start(options: argparse.Namespace) -> Iterator[Executor | None]:
-    """The executor for one rank on TensorRT, or None if the options ask for another."""
+    """The executor for one run on TensorRT, or None if the options ask for other runs."""
     other = options.engine or options.allow_host_code or options.outputs or options.shard or options.ranks
-    if other or not _is_tensorrt(options.backend):
+    has_one_precision = options.only or "," not in (options.precision or ",")
+    if other or not has_one_precision or not _is_tensorrt(options.backend):
         yield None
         return
     with open_executor("tensorrt") as executor:

@@ -57,7 +57,7 @@ class Dataset:
     def examples(self, ports: Ports) -> Iterator[Example]:
         """All of them, from the start. `ports` are the model's inputs."""
         for source in self._sources:
-            if callable(source) or (isinstance(source, str) and names_function(source)):
+            if _is_loader(source):
                 yield from _from_function(source, ports)
             else:
                 for path in _files(source):
@@ -69,6 +69,12 @@ class Dataset:
         for paths in zip(*files.values(), strict=True):
             yield from _from_files(list(zip(files, paths, strict=True)), ports)
 
+    def likely_count(self) -> int:
+        """How many samples its files are likely to hold; 0 if it has a loader, which does not say."""
+        if any(map(_is_loader, self._sources)):
+            return 0
+        return sum(len(_files(source)) for source in (*self._sources, *list(self._named.values())[:1]))
+
     def __repr__(self) -> str:
         return f"Dataset({self.name!r})"
 
@@ -78,6 +84,10 @@ def is_dataset(path: Path) -> bool:
     if path.is_dir():
         return not arrays.is_test_data(path)
     return names_function(str(path)) or (glob.has_magic(str(path)) and not path.exists())
+
+
+def _is_loader(source: Any) -> bool:
+    return callable(source) or (isinstance(source, str) and names_function(source))
 
 
 def _absolute(source: Source) -> Any:

@@ -31,7 +31,7 @@ from trtconform.prepare.preparing import prepare
 from trtconform.prepare.sharding import sharding_fault
 from trtconform.processes.world import World
 from trtconform.reference import instability
-from trtconform.reference.oracle import devices
+from trtconform.reference.oracle import cost
 from trtconform.reference.oracle.evaluate import evaluate
 from trtconform.status import Status
 
@@ -130,7 +130,7 @@ def _parses_in_fp32(prepared: PreparedCase) -> bool:
     graph = prepared.case.graph
     if choice.why_no_builder() or catalog.candidates(graph):
         return False
-    return devices.is_heavy(graph, {}) or not refused_operators(graph)
+    return cost.is_heavy(graph, {}) or not refused_operators(graph)
 
 
 def _of_the_graph(context: Context, failure: Check, backend: str) -> Diagnosis | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trtconform._util import progress
 from trtconform._util.files import file_name, replacing
@@ -31,6 +32,10 @@ class Built:
     record: Build
     prepared: PreparedBuild
 
+    def loading(self, **changes: Any) -> "Built":
+        """With these fields of its `Plan` changed."""
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
+
 
 def build_plan(builder: Builder, prepared: PreparedBuild, world: World) -> Built:
     """This rank's plan. All ranks call this."""
@@ -43,18 +48,18 @@ def build_plan(builder: Builder, prepared: PreparedBuild, world: World) -> Built
         world.each(lambda: saved_models.save(prepared.typed.graph, path))
     held: dict[int, memoryview] = {}
 
-    def build_if_owner() -> tuple[Signature, Build, str] | None:
+    def build_if_owner() -> tuple[Signature, Build, str, str] | None:
         if owners[world.rank] != world.rank:
             return None
         built = _compile(builder, prepared, world)
         held[world.rank] = built.plan.data
-        return built.signature, built.record, built.plan.calibration_cache
+        return built.signature, built.record, built.plan.key, built.plan.calibration_cache
 
     described = world.each(build_if_owner)[owners[world.rank]]
     assert described is not None
-    signature, record, calibration_cache = described
+    signature, record, key, calibration_cache = described
     data = world.deliver(owners, {owner: owner for owner in owners}, held)
-    plan = Plan(data, record.origin, record.plugins, calibration_cache=calibration_cache)
+    plan = Plan(data, record.origin, record.plugins, key, calibration_cache=calibration_cache)
     return Built(plan, signature, dataclasses.replace(record, rank=world.rank), prepared)
 
 

@@ -25,7 +25,7 @@ from trtconform.prepare.build import PreparedBuild
 from trtconform.prepare.prepared import PreparedCase
 from trtconform.processes.world import World
 from trtconform.reference.kernels.blocks import MOST_SCORES
-from trtconform.reference.oracle import devices
+from trtconform.reference.oracle import cost
 from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
 from trtconform.target import inspector
 
@@ -78,7 +78,7 @@ class DebugEngine:
                 return
         try:
             built = self._early.result() if self._early else self._plan(debug_outputs=outputs)
-            self._engine = PlacedEngine.of(load_engine(self._backend, built, self._world)[0])
+            self._engine = PlacedEngine.of(load_engine(self._backend, built.loading(beside=engine), self._world)[0])
         except (BuildError, RunError) as error:
             self._obstacle = f"its debug engine could not be made: {error}"
 
@@ -117,7 +117,7 @@ class DebugEngine:
             return False
         if "tensorrt" not in self._backend.identity() or sessions.times_tactics():
             return False
-        is_heavy = devices.is_heavy(self._build.graph, {})
+        is_heavy = cost.is_heavy(self._build.graph, {})
         return is_heavy and _BYTES_TO_BUILD_TWICE * _weight_count(self._build) < resources.memory()
 
     def _first(self, problem: str | None) -> str | None:

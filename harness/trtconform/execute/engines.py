@@ -7,6 +7,7 @@ from trtconform.backends.base import Backend, Builder, Engine
 from trtconform.case import Case
 from trtconform.errors import NotJudged
 from trtconform.execute.building import Built, after_building, build_plan, load_engine
+from trtconform.execute.runtime_cache import RuntimeCache
 from trtconform.graph.modelopt import blackwell_format
 from trtconform.graph.signature import Signature
 from trtconform.model.arithmetic import TENSOR_CORES
@@ -28,7 +29,11 @@ def only_build(
 
 
 def build_engine(
-    backend: Backend, prepared: PreparedBuild, world: World, save_plans: Path | None = None
+    backend: Backend,
+    prepared: PreparedBuild,
+    world: World,
+    save_plans: Path | None = None,
+    runtime_cache: RuntimeCache | None = None,
 ) -> tuple[Engine, Started]:
     """A loaded engine. All ranks call this."""
     if format_name := blackwell_format(prepared.graph):
@@ -40,7 +45,7 @@ def build_engine(
             f"{prepared.name} is {outcome}: {format_name} needs a Blackwell GPU, and trtconform only builds it."
         )
     built, started = only_build(backend, prepared, world, save_plans)
-    engine, build = load_engine(backend, built, world)
+    engine, build = load_engine(backend, runtime_cache.attached_to(built) if runtime_cache else built, world)
     layers = engine.layers() if prepared.options.settings.weakly_typed else "{}"
     notes = (*started.notes, *typing_notes(prepared, layers))
     return engine, Started(backend.name, backend.arithmetic, build, notes, layers, built.plan.calibration_cache)

@@ -1,6 +1,7 @@
 """The second stage: from a `PreparedCase` to a recording."""
 
 import contextlib
+import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from trtconform.errors import PeerStopped, PluginError, RunError, TrtconformErro
 from trtconform.execute import engines
 from trtconform.execute.debug_engine import DebugEngine
 from trtconform.execute.lifecycle import Life
+from trtconform.execute.runtime_cache import RuntimeCache
 from trtconform.execute.streaming import stream
 from trtconform.execute.tokens import decode
 from trtconform.model.arithmetic import TENSOR_CORES
@@ -42,6 +44,7 @@ def execute(
     *,
     run_step: RunStep = run_once,
     save_plans: Path | None = None,
+    runtime_cache: RuntimeCache | None = None,
 ) -> Generator[Entry, None, None]:
     """Build the engine, and take all steps through one execution context. All ranks call this.
 
@@ -53,8 +56,9 @@ def execute(
         world: The ranks.
         run_step: Runs one step.
         save_plans: A folder for the plans that TensorRT builds.
+        runtime_cache: Gives the engine the kernels of an earlier run, and is given those of this one.
     """
-    execution = _Execution(prepared, world, run_step, save_plans)
+    execution = _Execution(prepared, world, run_step, save_plans, runtime_cache)
     try:
         yield from execution.entries(builder)
     except PeerStopped:
@@ -70,12 +74,17 @@ def execute(
         yield Ended()
 
 
+def _size_of(step: Step) -> int:
+    return 1 + sum(math.prod(array.shape) for array in step.sample.inputs.values())
+
+
 @dataclass
 class _Execution:
     prepared: PreparedCase
     world: World
     run_step: RunStep
     save_plans: Path | None
+    runtime_cache: RuntimeCache | None
     has_engine: bool = False
     position: int = 0
 
@@ -104,11 +113,13 @@ class _Execution:
             if debug:
                 debug.load_beside(engine)
             yield started
-            for position in range(len(prepared.steps)):
+            for position in progress.paced(range(len(prepared.steps)), list(map(_size_of, prepared.steps))):
                 self.position = position
                 yield from self._step(engine, debug)
             if prepared.items(Subject.DATASET):
                 yield from stream(prepared, engine, debug)
+            if self.runtime_cache:
+                self.runtime_cache.take_from(engine)
             life = Life(prepared, engine, backend, self.world)
             for item in prepared.items(Subject.LIFECYCLE):
                 yield from life.through(Stage(item.name))
@@ -117,7 +128,7 @@ class _Execution:
         prepared = self.prepared
         if prepared.build is None:
             return engines.open_engine(backend, prepared.case, prepared.precision, self.world)
-        return engines.build_engine(backend, prepared.build, self.world, self.save_plans)
+        return engines.build_engine(backend, prepared.build, self.world, self.save_plans, self.runtime_cache)
 
     def _step(self, engine: Engine, debug: DebugEngine | None) -> Iterator[Entry]:
         prepared = self.prepared

@@ -168,7 +168,9 @@ class Life:
             kernels: dict[int, bytes] = {}
             for _ in range(2):
                 plan, signature = self._build(builder)
-                yield from self._run_plan(dataclasses.replace(plan, kernels=kernels), signature)
+                with self._load(dataclasses.replace(plan, kernels=kernels), signature) as engine:
+                    yield from self._run(engine)
+                    kernels = engine.kernels()
 
     def _in_fresh_process(self) -> Outputs:
         backend = self._backend

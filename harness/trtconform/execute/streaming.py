@@ -17,7 +17,7 @@ def stream(prepared: PreparedCase, engine: Engine, debug: DebugEngine | None) ->
     """The engine is timed last, since a stopwatch may change how it runs."""
     case = prepared.case
     assert case.dataset is not None
-    for count, example in enumerate(examples_of(case, case.dataset)):
+    for count, example in enumerate(progress.paced(examples_of(case, case.dataset), case.dataset.likely_count())):
         job.stage("running")
         progress.report(f"{case.name} in {prepared.precision}: {count + 1:,} samples of {case.dataset.name}")
         try:

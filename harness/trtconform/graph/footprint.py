@@ -1,13 +1,18 @@
-"""The shapes inside a graph, and the memory that judging it takes, without running it."""
+"""The shapes inside a graph, and the memory and the work that judging it takes, without running it."""
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
+from trtconform import ops
+from trtconform._util.memo import per_object
 from trtconform.graph import walk
 from trtconform.graph.shapes import Shapes
 from trtconform.graph.signature import Shape
+from trtconform.ops.operands import Operands
 
 _BYTES_PER_VALUE = 24
 """A value in float64, a temporary as large, and the rounded run's."""
@@ -30,3 +35,36 @@ def least_bytes(model: ir.Model, inputs: Mapping[str, Sequence[int]]) -> int:
     for node in model.graph:
         largest = max(largest, sum(sizes.get(walk.name_of(value), 0) for value in {*node.inputs, *node.outputs}))
     return _BYTES_PER_VALUE * largest + _BYTES_PER_WEIGHT * weights
+
+
+class Work(NamedTuple):
+    """What one run of a graph computes. Bodies, and tensors whose shapes depend on values, are left out."""
+
+    nodes: int
+    values: int
+    """Of all results."""
+    multiply_adds: int
+
+
+def work_of(model: ir.Model, inputs: Mapping[str, Sequence[int]]) -> Work:
+    """For inputs of these shapes."""
+    return _work_of(model, tuple((name, tuple(shape)) for name, shape in inputs.items()))
+
+
+@per_object
+def _work_of(model: ir.Model, inputs: tuple[tuple[str, Shape], ...]) -> Work:
+    shapes = {**inner_shapes(model, dict(inputs)), **dict(inputs)}
+    values = multiply_adds = 0
+    for node in model.graph:
+        results = [shapes[value.name] for value in node.outputs if value.name in shapes]
+        values += sum(map(math.prod, results))
+        is_known = results and all(value.name in shapes for value in node.inputs if value)
+        if is_known and ops.of(node).tensor_cores:
+            operands = [_blank(shapes[walk.name_of(value)]) if value else None for value in node.inputs]
+            terms = Operands(node, walk.opset(model), operands, _blank(results[0])).terms()
+            multiply_adds += terms * math.prod(results[0])
+    return Work(len(model.graph), values, multiply_adds)
+
+
+def _blank(shape: Shape) -> np.ndarray:
+    return np.broadcast_to(0.0, shape)

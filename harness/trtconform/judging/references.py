@@ -14,6 +14,7 @@ from trtconform.errors import BuildError, GoldenMissing, GoldenStale, InputError
 from trtconform.model.precision import Precision
 from trtconform.model.samples import Sample
 from trtconform.processes.world import World
+from trtconform.reference.cached import cached_expectation
 from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
@@ -69,7 +70,7 @@ class References:
 
     def of_one_run(self, sample: Sample) -> Expectation:
         """As `of`, for inputs that do not come again, such as those with an engine's own cache."""
-        return self.world.once(lambda: self._compute(sample, whole=True))
+        return self.world.once(lambda: self._compute(sample, whole=True, once=True))
 
     def known(self, sample: Sample) -> Expectation | None:
         """A sample's expectation, if that has been worked out. One rank alone may ask."""
@@ -94,15 +95,18 @@ class References:
             stop.set()
             thread.join()
 
-    def _expect(self, sample: Sample) -> Expectation:
+    def _expect(self, sample: Sample, once: bool = False) -> Expectation:
         work_out = expect_mixed if self.case.is_mixed else expect
-        return work_out(self.case, sample.inputs, self.precision, explain=not self.searching)
+        if self.searching or once:
+            return work_out(self.case, sample.inputs, self.precision, explain=not self.searching)
+        anew = functools.partial(work_out, self.case, sample.inputs, self.precision)
+        return cached_expectation(self.case, sample, self.precision, anew)
 
-    def _compute(self, sample: Sample, whole: bool) -> Expectation:
+    def _compute(self, sample: Sample, whole: bool, once: bool = False) -> Expectation:
         case = self.case
         progress.report(f"{case.name} in {self.precision}: judging the sample {sample.name}")
         try:
-            found = self._ready.pop(sample, None) or self._expect(sample)
+            found = self._ready.pop(sample, None) or self._expect(sample, once)
         except (BuildError, RunError, InputError, PluginError) as error:
             raise NotJudged(str(error)) from None
         may_be_large = case.reference or self.world.size > 1

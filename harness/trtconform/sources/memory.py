@@ -12,7 +12,7 @@ from trtconform.errors import BuildError, InputError
 from trtconform.graph import saving
 from trtconform.graph.footprint import least_bytes
 from trtconform.graph.signature import Shape
-from trtconform.reference.oracle import devices
+from trtconform.reference.oracle import cost, devices
 from trtconform.reference.oracle.dry_run import DryRun, MetaTensor, NeedsValues
 
 _SMALL_BELOW = 256 << 20
@@ -29,7 +29,7 @@ _known: WeakKeyDictionary[ir.Model, dict[object, int]] = WeakKeyDictionary()
 
 def is_small(model: ir.Model, shapes: Mapping[str, Shape]) -> bool:
     """Whether the whole model runs at these shapes in little time and memory."""
-    return not devices.is_heavy(model, {}) and least_bytes(model, shapes) < _SMALL_BELOW
+    return not cost.is_heavy(model, {}) and least_bytes(model, shapes) < _SMALL_BELOW
 
 
 def needed(model: ir.Model, shapes: Mapping[str, Shape], *, builds: bool) -> int:

@@ -68,8 +68,12 @@ def require_collectives(operations: Iterable[str]) -> None:
         raise Unavailable(f"{RELEASE} has no {' and no '.join(missing)}. Install TensorRT 11 or later.")
 
 
-def create_context(engine: Any, kernels: bytes | None = None) -> tuple[Any, Any]:
-    """A context, and what has to live as long as it does. Given `kernels`, even none, it keeps those it compiles."""
+def create_context(engine: Any, kernels: bytes | None = None, others: Any = None) -> tuple[Any, Any]:
+    """A context, and its settings, which have to live as long as it does.
+
+    Given `kernels`, even none, it has a runtime cache for those it compiles. Given the settings of another context as
+    `others`, it shares the runtime cache of that.
+    """
     if not IS_RTX:
         return _without_nvtx(engine.create_execution_context()), None
     # By default RTX swaps in shape-specialized kernels whenever a background thread has compiled them. Bits and
@@ -78,8 +82,12 @@ def create_context(engine: Any, kernels: bytes | None = None) -> tuple[Any, Any]
     if config is None:
         return None, None
     config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-    cache = None if kernels is None else config.create_runtime_cache()
-    if cache is not None and (not kernels or cache.deserialize(kernels)):
+    cache = others[1] if others else None
+    if cache is None and kernels is not None:
+        cache = config.create_runtime_cache()
+        if cache is not None and kernels:
+            cache.deserialize(kernels)  # kernels that do not fit this GPU leave it empty
+    if cache is not None:
         config.set_runtime_cache(cache)
     return _without_nvtx(engine.create_execution_context(config)), (config, cache)
 

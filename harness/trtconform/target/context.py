@@ -27,10 +27,13 @@ def depends_on_data(shape: tuple[int, ...]) -> bool:
 class Context:
     """A deserialized engine with its execution context."""
 
-    def __init__(self, plan: bytes | memoryview, stream: cuda.Stream, kernels: bytes | None = None) -> None:
+    def __init__(
+        self, plan: bytes | memoryview, stream: cuda.Stream, kernels: bytes | None = None, beside: Context | None = None
+    ) -> None:
         self._stream = stream
         self.gpu = stream.gpu
         self.has_collectives = False
+        self._settings: Any = None
         self._runtime = plans.runtime()
         self.engine = self._runtime.deserialize_cuda_engine(plan)
         require(self.engine, f"could not load the plan. {compat.load_hint(stream.gpu.capability)}")
@@ -39,13 +42,13 @@ class Context:
         self.profiles = plans.profiles_of(self.engine)
         self.shares_profiles = RELEASE.types_strongly or not self.profiles
         """Before TensorRT 10, an optimization profile belongs to one context."""
-        self.create_native(kernels)
+        self.create_native(kernels, beside)
         self.device_bytes = len(plan) + compat.scratch_bytes(self.engine)
         """Its weights, which are most of the plan, and its scratch memory."""
 
-    def create_native(self, kernels: bytes | None = None) -> None:
-        """Make its ``trt.IExecutionContext``."""
-        self.native, self._settings = compat.create_context(self.engine, kernels)
+    def create_native(self, kernels: bytes | None = None, beside: Context | None = None) -> None:
+        """Make its ``trt.IExecutionContext``, with a runtime cache of these `kernels`, or that of `beside`."""
+        self.native, self._settings = compat.create_context(self.engine, kernels, beside and beside._settings)
         require(self.native, "could not create an execution context.")
         self._copies: list[Buffer] = []
         self._in_place: list[InPlace] = []

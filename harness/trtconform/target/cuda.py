@@ -23,7 +23,7 @@ _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 _NON_BLOCKING = 1
 _CAPTURE_IN_THIS_THREAD = 1
-_PROCESSORS, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76  # CUdevice_attribute
+_KILOHERTZ, _PROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _SINGLE_TO_DOUBLE = 13, 16, 38, 75, 76, 87  # CUdevice_attribute
 _CYCLES_PER_SECOND = 2e9
 _THREADS = 256
 _CONTROL_ROUNDS = 4096
@@ -139,6 +139,13 @@ class Gpu:
     @property
     def l2_bytes(self) -> int:
         return self._attribute(_L2_BYTES)
+
+    @property
+    def float64_rate(self) -> float:
+        """Its multiply-adds a second in float64, at most. On most GPUs that is a 64th of those in float32."""
+        lanes = 64 if (self._attribute(_MAJOR), self._attribute(_MINOR)) <= (8, 0) else 128
+        cycles = 1000.0 * self._attribute(_KILOHERTZ) * self._attribute(_PROCESSORS)
+        return lanes * cycles / self._attribute(_SINGLE_TO_DOUBLE)
 
     def _attribute(self, which: int) -> int:
         return _made_by("cuDeviceGetAttribute", c_int, which, self._device)

@@ -104,11 +104,15 @@ class Session:
         self._require_gpu().use()
         return plans.fits_this_process(plan)
 
-    def load(self, plan: bytes | memoryview, kernels: bytes | None = None) -> Engine:
-        """Deserialize a plan. Given `kernels`, even none, TensorRT-RTX keeps those that it compiles."""
+    def load(self, plan: bytes | memoryview, kernels: bytes | None = None, beside: Engine | None = None) -> Engine:
+        """Deserialize a plan.
+
+        Given `kernels`, even none, TensorRT-RTX keeps those that it compiles in a runtime cache. With `beside`, it
+        shares that engine's.
+        """
         LOG.clear()
         stream = cuda.Stream(self._require_gpu())
-        return Engine(stream, [Context(plan, stream, kernels)])
+        return Engine(stream, [Context(plan, stream, kernels, beside.contexts[0] if beside else None)])
 
     def lifecycle(self, engine: Engine, outputs: Sequence[str]) -> Lifecycle:
         return Lifecycle(engine, outputs)

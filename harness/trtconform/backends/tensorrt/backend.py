@@ -79,7 +79,7 @@ class TensorRTBackend(TensorRTBuilder):
             raise RunError(f"{error}\n{tf32.advice_for_plans()}", failure=error.failure) from None
         if is_given:
             loaded.call_as(list(signature.inputs), list(signature.outputs))
-        engine = TensorRTEngine(loaded, plan, signature, world, gpu)
+        engine = TensorRTEngine(loaded, signature, world, gpu)
         self._engines.add(engine)
         return engine
 
@@ -114,7 +114,9 @@ def _load(plan: Plan, signature: Signature, gpu: cuda.Gpu) -> Any:
         from trtconform.backends.tensorrt.hosted import load_partitioned
 
         return load_partitioned(plan, gpu)
-    loaded = sessions.session().load(plan.data, None if plan.kernels is None else plan.kernels.get(0, b""))
+    kernels = None if plan.kernels is None else plan.kernels.get(0, b"")
+    beside = plan.beside.loaded if isinstance(plan.beside, TensorRTEngine) else None
+    loaded = sessions.session().load(plan.data, kernels, beside)
     if signature.ranks > 1:
         loaded.contexts[0].has_collectives = True
     return loaded

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from trtconform._util.cache import Cache
+from trtconform._util.cache import Cache, digest_of
 from trtconform.backends import machine, sessions
 from trtconform.backends.base import BuildOptions, Plan
 from trtconform.backends.plugin_loading import load_in_other_python
@@ -92,7 +92,8 @@ class TensorRTBuilder:
         make = build_apart if options.apart and not nodes else self._build
         entry = self.cache.fetch(key, lambda: _with_its_scales(make(model, options)))
         metadata, data = plan_files.split(entry.data)
-        return Plan(data, entry.origin, how, calibration_cache=metadata.get("calibration_cache", ""))
+        name = digest_of(key) if self.cache.limit else ""
+        return Plan(data, entry.origin, how, name, calibration_cache=metadata.get("calibration_cache", ""))
 
     def _build(self, model: ir.Model, options: BuildOptions) -> Plan:
         return build(model, options, keeps_timings=not self.shares_its_gpu)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtconform._util import tensors
 from trtconform.backends import clocks, sessions
-from trtconform.backends.base import Bindings, Engine, Lifecycle, Plan
+from trtconform.backends.base import Bindings, Engine, Lifecycle
 from trtconform.backends.tensorrt.nccl import Communicator, Peers
 from trtconform.backends.tensorrt.traces import trace_of
 from trtconform.backends.tensorrt.types import all_from_target, all_to_target, from_target, to_target
@@ -34,14 +34,11 @@ class TensorRTEngine(Engine):
 
     clock = "CUDA events"
 
-    def __init__(
-        self, loaded: "target.Engine", plan: Plan, signature: Signature, world: World, gpu: "cuda.Gpu | TorchGpu"
-    ) -> None:
+    def __init__(self, loaded: "target.Engine", signature: Signature, world: World, gpu: "cuda.Gpu | TorchGpu") -> None:
         super().__init__(signature, world)
         self.loaded = loaded
         self.gpu: Any = gpu
         self.is_in_process = type(gpu) is not cuda.Gpu
-        self._kept = plan.kernels
         self._peers = Peers(world) if signature.ranks > 1 else None
         if self._peers:
             loaded.peers = self._peers
@@ -90,6 +87,9 @@ class TensorRTEngine(Engine):
     def layers(self) -> str:
         return self.loaded.layers()
 
+    def kernels(self) -> dict[int, bytes]:
+        return dict(enumerate(self.loaded.kernels()))
+
     def lifecycle(self) -> Lifecycle:
         return _Lifecycle(self)
 
@@ -113,8 +113,6 @@ class TensorRTEngine(Engine):
         if self._closed:
             return
         super().close()
-        if self._kept is not None and not self._kept:
-            self._kept.update(enumerate(self.loaded.kernels()))
         self.loaded.close()
         if self.is_in_process:
             self.gpu.empty_pool()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,11 +11,9 @@ import onnx_ir as ir
 from trtconform._util import tensors
 from trtconform.backends import machine
 from trtconform.errors import InputError, SetupError
-from trtconform.graph import saving
+from trtconform.reference.oracle import cost
 
 CHOICE = "TRTCONFORM_REFERENCE"
-HEAVY_FROM = 1 << 22
-"""Values, of weights and inputs together. For fewer, starting torch and CUDA takes longer than it saves."""
 
 T = TypeVar("T")
 
@@ -53,22 +50,16 @@ class Device:
 HOST = Device()
 
 
-def is_heavy(model: ir.Model, inputs: tensors.Tensors) -> bool:
-    """Whether evaluating the model is real work."""
-    values = sum(tensor.size for _, tensor in saving.weights(model))
-    values += sum(math.prod(getattr(array, "shape", ())) for array in inputs.values())
-    return values >= HEAVY_FROM
-
-
 def uses_gpu() -> bool:
     """Whether heavy work goes to a GPU. torch is not imported to find out."""
     return _choice() != "cpu" and bool(machine.gpus()) and machine.installed("torch")
 
 
 def choose(model: ir.Model, inputs: tensors.Tensors) -> Device:
-    """The GPU for heavy work, if there is one that torch can use. TRTCONFORM_REFERENCE may say ``cpu`` or ``gpu``."""
+    """The GPU, if torch can use it and it is the faster. TRTCONFORM_REFERENCE may say ``cpu`` or ``gpu``."""
     forced = _choice() == "gpu"
-    device = _gpu() if (forced or is_heavy(model, inputs)) and uses_gpu() else HOST
+    is_wanted = uses_gpu() and (forced or cost.is_faster_on_gpu(model, inputs, machine.gpu_float64_rate()))
+    device = _gpu() if is_wanted else HOST
     if forced and device is HOST:
         raise SetupError(
             f"{CHOICE} is gpu, and there is no GPU that torch can use. Unset it, or run trtconform doctor."

@@ -70,6 +70,7 @@ class Local:
         self._watch = self._launch.stopwatch(flush_l2=self._entry.flush_l2)
         if old is None:
             warm(self._watch, World(), _WARM_UP_SECONDS)
+            self._plan = replace(self._plan, kernels=self._engine.kernels())
         else:
             old.close()
             self._watch.iterate()
