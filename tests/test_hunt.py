@@ -159,9 +159,9 @@ def test_a_hunt_that_cannot_check_anything_is_not_green(tmp_path, monkeypatch, c
 def test_a_graph_that_the_end_of_the_hunt_cuts_short_is_no_hang(monkeypatch):
     recipe, case = realize(Recipe((Step("attention"),)))
     with Runner.for_search(choice.resolve("auto"), 1) as runner:
-        hunt = search.Search(runner, 0, [Precision.FP32], [1], timeout=0.0001)
+        hunt = search.Search(runner, 0, [Precision.FP32], [1], timeout=1e-9)
         assert hunt._attempt(recipe, case).status == Status.TIMED_OUT
-        monkeypatch.setattr(search.Search, "_deadline", property(lambda self: time.monotonic() + 0.001))
+        monkeypatch.setattr(search.Search, "_deadline", property(lambda self: time.monotonic() + 2e-5))
         hunt.timeout = 60
         assert hunt._attempt(recipe, case).message == "the hunt ended first"
 
