@@ -56,6 +56,8 @@ class Options:
     judging_timeout: float | None = None
     """In a worker: the seconds allowed for judging one run, if not those of the job."""
     save_plans: Path | None = None
+    tensorrt: str | None = None
+    """The release that made a recording elsewhere."""
     run_step: RunStep = run_once
     judge_run: JudgeRun = judge_run
     on_entry: Callable[[Entry], object] = lambda entry: None
@@ -93,7 +95,10 @@ def judge_recording(
 ) -> CaseResult:
     """As `run`, for a recording that `backend` has made, or makes as it is read."""
     references = References(prepared.whole, prepared.precision, world, options.searching)
-    context = Context(prepared, references, TENSOR_CORES)
+    is_ours = backend in ("tensorrt", BUILD_ONLY) and not options.tensorrt
+    context = Context(
+        prepared, references, TENSOR_CORES, tensorrt=str(sessions.release()) if is_ours else options.tensorrt
+    )
     result = begin(prepared, backend, world)
     if prepared.steps:
         job.stage(job.JUDGING, options.judging_timeout)

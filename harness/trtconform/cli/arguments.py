@@ -52,6 +52,7 @@ def parser() -> argparse.ArgumentParser:
     triage.add_argument(
         "--seconds", type=_seconds, default=100, help="when to stop searching (default 100 a precision)"
     )
+    _fix(command("fix", "write a model that this TensorRT gets right"))
     _hunt(command("hunt", "search generated graphs for faults of TensorRT"))
     _ab(command("ab", "time two models, plans or Python environments in turns"))
     _gate(command("gate", "hold a run's results against a baseline"))
@@ -147,6 +148,17 @@ def _check(own: argparse.ArgumentParser) -> None:
     add("--no-gpu-sharing", action="store_true", help="refuse to put several ranks on one GPU")
     add("--no-build", action="store_true", help="on the cpu backend, do not have TensorRT build it")
     add("--triage", action="store_true", help="on a failure, find whose fault it is")
+
+
+def _fix(own: argparse.ArgumentParser) -> None:
+    add = _one_model(own).add_argument
+    _backend(own)
+    _layers(own)
+    add("--out", metavar="FIXED.onnx", action=_Once, required=True, help="the file to write")
+    add("--force", action="store_true", help="replace that file")
+    add("--lifecycle", action="store_true", help="also take the fixed model through an engine's life cycle")
+    add("--seconds", type=_seconds, default=900, help="when to stop searching (default 900)")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=600, help="for a build or a sample (default 600)")
 
 
 def _pack(own: argparse.ArgumentParser) -> None:

@@ -6,19 +6,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trtconform._util import progress, tensors
-from trtconform.backends import choice
+from trtconform.backends import choice, sessions
 from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.backends.tensorrt.parsing import refused_operators
+from trtconform.case import Case
 from trtconform.compare.assess import assess
+from trtconform.diagnose.known import findings_for, fix_command
 from trtconform.diagnose.made_elsewhere import advice_for_elsewhere
 from trtconform.errors import TrtconformError
 from trtconform.execute.executing import execute
+from trtconform.findings.matching import MAYBE, Match
 from trtconform.graph.quantized import is_quantized
 from trtconform.judging.context import Context
 from trtconform.judging.judging import judge
 from trtconform.judging.received import as_received
 from trtconform.judging.references import References
 from trtconform.model.checklist import ORACLE, SOURCE_MODEL, Check, Subject
+from trtconform.model.kernel_verdict import LayersVerdict
 from trtconform.model.precision import Precision
 from trtconform.model.result import Cause
 from trtconform.model.samples import Sample
@@ -45,6 +49,8 @@ class Diagnosis(NamedTuple):
     cause: Cause | None = None
     reason: str = ""
     advice: str = ""
+    known: Sequence[Match] = ()
+    """The findings that it matches."""
 
 
 _BY_SUBJECT = {
@@ -62,6 +68,29 @@ _BY_SUBJECT = {
 
 def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagnosis:
     """The diagnosis of the first of a case's `failures`. One rank calls this, and it may compute the case again."""
+    diagnosis = _whose_fault(context, failures, backend)
+    if diagnosis.cause != Cause.TENSORRT or failures[0].subject == Subject.LIFECYCLE:
+        return diagnosis
+    first = failures[0]
+    prepared = context.prepared
+    case = prepared.case.replace(samples=(), steps=prepared.steps) if prepared.steps else prepared.case
+    verdicts = (check.details for check in failures if isinstance(check.details, LayersVerdict))
+    status = first.failure or Status.WRONG_VALUES
+    known = findings_for(case, prepared.precision, context.tensorrt, status, first.message or "", next(verdicts, None))
+    return _with_findings(diagnosis, known, prepared.case, prepared.precision)
+
+
+def _with_findings(diagnosis: Diagnosis, known: Sequence[Match], case: Case, precision: Precision) -> Diagnosis:
+    command = fix_command(case, precision)
+    if known and known[0].certainty != MAYBE:
+        return Diagnosis(Cause.TENSORRT, advice=command, known=known)
+    advice = diagnosis.advice or command
+    if command and advice == _TRIAGE:
+        advice = f"`trtconform fix` looks for a cure, and {_TRIAGE}"
+    return diagnosis._replace(advice=advice, known=known)
+
+
+def _whose_fault(context: Context, failures: Sequence[Check], backend: str) -> Diagnosis:
     first = failures[0]
     if first.step:
         context = context.only(first.step)
@@ -89,9 +118,12 @@ def diagnose(context: Context, failures: Sequence[Check], backend: str) -> Diagn
     return _of_the_engine(context, failures, backend)
 
 
-def of_a_lost_worker(backend: str) -> Diagnosis:
+def of_a_lost_worker(case: Case, precision: Precision, backend: str, status: Status) -> Diagnosis:
     """For a crash or a hang, which leaves no checks."""
-    return Diagnosis() if backend == "cpu" else Diagnosis(Cause.TENSORRT)
+    if backend == "cpu":
+        return Diagnosis()
+    known = findings_for(case, precision, str(sessions.release()), status, "", None)
+    return _with_findings(Diagnosis(Cause.TENSORRT), known, case, precision)
 
 
 def _of_a_metric(prepared: PreparedCase) -> Diagnosis:

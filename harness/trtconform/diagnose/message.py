@@ -1,5 +1,6 @@
 """The message of a case that did not pass: what is wrong, how much, where, whose fault it is, and what to do."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from trtconform.diagnose.diagnosing import Diagnosis
@@ -13,6 +14,7 @@ _MOST_OTHERS = 4
 _MOST_SAMPLES = 8
 _NAME_WHAT_THEY_ARE_AGAINST = (Subject.FLOAT_MODEL, Subject.OUTPUT, Subject.EQUAL_ROWS, Subject.AGREEMENT)
 _NO_DIAGNOSIS = Diagnosis()
+_LOG = re.compile(r"\n\S+'s log:\n.*", re.DOTALL)
 
 
 def by_importance(checks: Iterable[Check]) -> list[Check]:
@@ -33,17 +35,24 @@ def error_of(problems: Sequence[Check], ranks: int, diagnosis: Diagnosis = _NO_D
     """For the checks that `by_importance` gives, of which there is at least one."""
     first = problems[0]
     lines = [first.message or str(first.failure)]
+    if any(match.finding.log for match in diagnosis.known):  # the check keeps the log
+        lines[0] = _LOG.sub("", lines[0])
     if place := _place(problems, ranks):
         lines.append(f"  on:    {place}")
     lines += [f"  also:  {line}" for line in _others(problems)]
-    if diagnosis.reason:
-        lines.append(f"  cause: {diagnosis.reason}")
-    if advice := first.advice or diagnosis.advice:
-        lines.append(f"  next:  {advice}")
+    lines += closing_lines(diagnosis._replace(advice=first.advice or diagnosis.advice))
     kind = (Mismatch if first.failed else NotJudged).__name__
     if isinstance(first.details, Error):
         kind = first.details.kind
     return Error(kind, first.failure or Status.WRONG_VALUES, "\n".join(lines), diagnosis.cause)
+
+
+def closing_lines(diagnosis: Diagnosis) -> list[str]:
+    """Whose fault it is, and what to do."""
+    lines = [f"  cause: {diagnosis.reason}"] if diagnosis.reason else []
+    for match in diagnosis.known:
+        lines += [f"  {match.certainty + ':':7}{match}", f"  cure:  {match.finding.workaround}"]
+    return [*lines, f"  next:  {diagnosis.advice}"] if diagnosis.advice else lines
 
 
 def error_of_open_items(items: Sequence[Item], checks: Sequence[Check]) -> Error:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from trtconform.errors import InputError
 from trtconform.graph import editing, walk
+from trtconform.graph.types import element_types
 from trtconform.graph.widen import upcast
 
 
@@ -19,6 +20,7 @@ def align(source: ir.Model, model: ir.Model, dropped: Collection[str] = ()) -> t
     editing.drop_weight_inputs(graph)
     _require_dropped(dropped, source, model)
     kept = [value for value in graph.outputs if value.name not in dropped]
+    kept += _inner_outputs(aligned, model, len(model.graph.outputs) - len(kept))
     inputs = _pairs("input", list(graph.inputs), walk.real_inputs(model.graph))
     outputs = _pairs("output", kept, list(model.graph.outputs))
     if unfed := [value.name for value in graph.inputs if value not in inputs.values()]:
@@ -36,6 +38,17 @@ def align(source: ir.Model, model: ir.Model, dropped: Collection[str] = ()) -> t
             tensors[name].name = names.fresh(name)
         value.name = name
     return aligned, notes, lost
+
+
+def _inner_outputs(source: ir.Model, model: ir.Model, more: int) -> list[ir.Value]:
+    """The source's inner tensors that the model returns too, if it has `more` outputs than the source."""
+    names = {value.name for value in model.graph.outputs}
+    made = (value for node in source.graph for value in node.outputs if not value.is_graph_output())
+    inner = [value for value in made if value.name in names] if more > 0 else []
+    types = element_types(source) if inner else {}
+    for value in filter(types.get, inner):
+        editing.declare(value, types[value])
+    return inner
 
 
 def _require_dropped(dropped: Collection[str], source: ir.Model, model: ir.Model) -> None:

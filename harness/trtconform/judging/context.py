@@ -22,6 +22,8 @@ class Context:
     references: References
     arithmetic: Arithmetic
     started: Started = _NOT_STARTED
+    tensorrt: str | None = None
+    """The release that built the engine."""
 
     @property
     def world(self) -> World:

@@ -131,12 +131,14 @@ class LayersVerdict:
             what = "the model overflows"
         else:
             what = "the model differs from its source" if self.of_source else "the engine computes a kernel wrongly"
-        yield f"{what}: {first}"
         part = "tensor" if self.of_source else "kernel"
+        others = [step for step in self.steps if step.status == "wrong" and step is not first]
+        alike = sum(step.operators == first.operators for step in others)
+        yield f"{what}: {first}" + (f", and {plural(alike, f'more {part}')} of this pattern" if alike else "")
         place = f"{part} {self.steps.index(first) + 1} of {len(self.steps)}, which gives {first.tensor!r}"
         if first.kernels:
             place += f" ({', '.join(first.kernels[:_NODES_IN_A_MESSAGE])})"
-        if later := sum(step.status == "wrong" for step in self.steps if step is not first):
+        if later := len(others) - alike:
             place += f", and {plural(later, f'later {part}')}"
         yield f"  in:    {place}"
 

@@ -33,7 +33,7 @@ def require_no_overwrite(case: Case, precision: Precision) -> None:
     require_writable(folder)
     pattern = re.compile(rf"{re.escape(_stem(case, precision))}(-rank\d+of\d+)?\.onnx.*", re.IGNORECASE)
     targets = [path for path in folder.glob("*") if pattern.fullmatch(path.name) and path.exists()]
-    for source in _files_read(case) if targets else ():
+    for source in files_read(case) if targets else ():
         if any(map(source.samefile, targets)):
             raise InputError(f"saving the model would overwrite {source}, which is checked. Choose another folder.")
 
@@ -54,7 +54,8 @@ def _stem(case: Case, precision: Precision) -> str:
     return f"{file_name(case.name)}-{precision}"
 
 
-def _files_read(case: Case) -> Iterator[Path]:
+def files_read(case: Case) -> Iterator[Path]:
+    """Those of the case's model and its source, with their weights."""
     named = [*case.source, case.against] if isinstance(case.source, list | tuple) else [case.source, case.against]
     yield from (Path(path) for path in named if isinstance(path, str | os.PathLike))
     graphs = [*case.graphs] if case.against is None else [*case.graphs, load_graph(case.against)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from trtconform._util.plurals import plural
-from trtconform.model.checklist import describe
+from trtconform.model.checklist import Subject, describe
 from trtconform.reporting.results import Json
 from trtconform.reporting.tables import aligned
 
@@ -33,8 +33,11 @@ def _answer(item: Json, checks: Sequence[Json]) -> str:
     return "passed" if is_whole and shows_something and all(check["passed"] for check in checks) else "not judged"
 
 
-def limits(test: Json) -> Iterator[str]:
-    """For the first failure of each output: how far it is beyond each limit of its error budget."""
+def details(test: Json) -> Iterator[str]:
+    """What a failure's message leaves out: each limit of an output's budget, and the log of a known finding."""
+    said = (test.get("error") or {}).get("text", "")
+    engines = (check for check in test["checks"] if check["subject"] == Subject.ENGINE and not check["passed"])
+    yield from dict.fromkeys(check["message"] for check in engines if said and (check["message"] or "") not in said)
     firsts: dict[str, Json] = {}
     for check in test["checks"]:
         if not check["passed"] and check.get("usage"):
@@ -51,4 +54,4 @@ def lines(tests: Sequence[Json]) -> Iterator[str]:
     for test in tests:
         if table := rows(test):
             yield from aligned([[f"checklist of {test['id'].rpartition('::')[2]}", "on", "limit", "answer"], *table])
-            yield from (*limits(test), "")
+            yield from (*details(test), "")

@@ -41,7 +41,7 @@ def summarize(
     yield from (f"{title}: {line}" for title, line in remarks)
     for test in results.tests if verbose else ():
         if test["outcome"] in FAILURES:
-            yield from (f"{digest.short_id(test)}: {line}" for line in checklist_table.limits(test))
+            yield from (f"{digest.short_id(test)}: {line}" for line in checklist_table.details(test))
     if results.gate:
         yield from gate_summary(results.gate)
 

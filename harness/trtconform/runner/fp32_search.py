@@ -1,8 +1,8 @@
 """``keep_fp32 = "auto"``: finding a small set of nodes that have to stay in fp32.
 
 Those that overflow or meet outliers are read off the oracle's values, and those in a type that TensorRT refuses off
-its parser. Only if the graph is still inaccurate is there a search, in which the pipeline tries sets of nodes on the
-cpu backend.
+its parser and the findings. Only if the graph is still inaccurate is there a search, in which the pipeline tries sets
+of nodes on the cpu backend.
 """
 
 import functools
@@ -19,13 +19,15 @@ from trtconform import pipeline
 from trtconform._util import progress, tensors
 from trtconform._util.memo import per_object
 from trtconform._util.shrinking import shrink
-from trtconform.backends import choice
+from trtconform.backends import choice, sessions
 from trtconform.backends.cpu.backend import CpuBackend
 from trtconform.backends.tensorrt.parsing import refused_operators
 from trtconform.case import Case
 from trtconform.compare.budget import measure_budget, of_probabilities
 from trtconform.compare.limits import CEILINGS
+from trtconform.diagnose.known import shapes_of
 from trtconform.execute.executing import execute
+from trtconform.findings.matching import nodes_that_need_fp32
 from trtconform.graph import fp32_regions, walk
 from trtconform.graph.fp32_regions import AUTO
 from trtconform.graph.modelopt import blackwell_format
@@ -123,6 +125,9 @@ def _search(case: Case, precision: Precision) -> Case:
         overflowing |= watcher.overflowing
         coarse |= watcher.coarse
     reasons = {"for overflow": overflowing, "for a type that TensorRT refuses": _refused(case, precision)}
+    if not case.is_mixed:
+        known = nodes_that_need_fp32(str(sessions.release()), precision.compute, shapes_of(case))
+        reasons["for a known fault of TensorRT"] = set(map(walk.label, known))
     if not is_quantized(whole.graph):  # beside the loss by quantizing, this would gain nothing
         reasons["for outliers"] = around_outliers(whole.graph.graph, coarse) - overflowing
 

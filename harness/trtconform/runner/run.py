@@ -14,6 +14,7 @@ from trtconform.backends.plan_probe import probe
 from trtconform.backends.plugin_loading import PortablePlugins
 from trtconform.case import Case
 from trtconform.diagnose.diagnosing import of_a_lost_worker
+from trtconform.diagnose.message import closing_lines
 from trtconform.errors import InputError
 from trtconform.judging.judging import JudgeRun, judge_run
 from trtconform.model.precision import Precision
@@ -151,12 +152,18 @@ class Runner:
             executor = self.executor(self._setting_for(case, precision, plugins, timeout), ranks)
             results = executor.call(worker.run_job, *arguments, timeout=timeout)
         except WorkerLost as lost:
-            error = dataclasses.replace(Error.of(lost), cause=of_a_lost_worker(self.backend).cause)
-            if lost.stage == JUDGING:
-                error = Error(error.kind, Status.NOT_JUDGED, f"the oracle failed: {lost}")
+            error = self._error_of(lost, case, precision)
             result = CaseResult(ranks=ranks, workload=case.name, precision=precision, backend=self.backend, error=error)
             return result.replace(seconds=time.monotonic() - start)
         return CaseResult(**merge([vars(result) for result in results]))
+
+    def _error_of(self, lost: WorkerLost, case: Case, precision: Precision) -> Error:
+        error = Error.of(lost)
+        if lost.stage == JUDGING:
+            return Error(error.kind, Status.NOT_JUDGED, f"the oracle failed: {lost}")
+        diagnosis = of_a_lost_worker(case, precision, self.backend, lost.failure or Status.CRASHED)
+        lines = [error.text, *([] if self._searching else closing_lines(diagnosis))]
+        return dataclasses.replace(error, text="\n".join(lines), cause=diagnosis.cause)
 
     def _setting_for(self, case: Case, precision: Precision, plugins: PortablePlugins, timeout: float) -> Precision:
         """The precision whose processes a case runs in. A plan from elsewhere needs TF32 as its build had it."""

@@ -22,6 +22,10 @@ _REFUSAL = re.compile(r"not supported|unsupported|does not support", re.IGNORECA
 _SKIPPED_TACTIC = re.compile(r"Skipping tactic|UNSUPPORTED_STATE")
 _FORMATS_OF_OUTPUTS = {"FLOAT": ("CHW32", "HWC"), "HALF": ("CHW2", "CHW4", "HWC8", "HWC16", "DHWC8", "CDHW32")}
 """By type, those besides LINEAR."""
+_SAID_BY_THE_PARSER = re.compile(
+    r"While parsing node number|--- (Begin|End) node ---|ERROR: \S+ In function|cudaError 35"
+)
+"""The log repeats the parser's errors. With no GPU, it also says that there is no driver."""
 _OPERATOR = re.compile(r"While parsing node number \d+ \[(\w+)")
 
 
@@ -66,7 +70,11 @@ class Draft:
         """As `fill`, with a `BuildError` for a refusal."""
         if self.fill(source):
             return
-        lines = dict.fromkeys(f"  node {node} ({operator}): {why}" for node, operator, why in self.refusals())
+        lines = dict.fromkeys(
+            f"  node {node} ({operator}): " + why.partition("\n")[0] for node, operator, why in self.refusals()
+        )
+        if lines:
+            LOG.drop(_SAID_BY_THE_PARSER)
         hints = []
         if self._has_plugins:
             hints.append(f"If a node is a plugin, load its module or library. {plugins.listing()}")

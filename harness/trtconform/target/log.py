@@ -45,6 +45,11 @@ class Log(trt.ILogger):  # type: ignore[misc]
     def clear(self) -> None:
         self.recent.clear()
 
+    def drop(self, pattern: re.Pattern[str]) -> None:
+        """Forget the messages in which it is found."""
+        kept = [entry for entry in self.recent if not pattern.search(entry[1])]
+        self.recent = deque(kept, self.recent.maxlen)
+
     @property
     def errors(self) -> list[str]:
         return [message for level, message in self.recent if level >= logging.ERROR]

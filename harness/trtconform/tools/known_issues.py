@@ -161,7 +161,9 @@ def failures(record: dict[str, Any], ending: str, text: str) -> list[Failure]:
             lines.append(kernels[sample])
         place = describe(subject, check["output"], "") + (f" of the sample {sample}" if sample else "")
         kind = kind_of(check["failure"])
-        found.append(Failure(kind, text if subject == Subject.ENGINE else "\n".join(lines), subject, place))
+        if subject == Subject.ENGINE:  # the ending may name a finding in place of TensorRT's log
+            lines = [text] if check["message"] in text else [text, check["message"]]
+        found.append(Failure(kind, "\n".join(lines), subject, place))
     if all(failure.kind != ending for failure in found):
         found.append(Failure(ending, text))
     return found

@@ -76,7 +76,8 @@ class Replay:
         case = thaw_variant(self._case, self._job, self._run, self._typing, self.precision)
         prepared = prepare(case, self.precision, World(), kernels_by_default=True)
         self._require_the_packed_graph(prepared)
-        result = pipeline.judge_recording(prepared, self._entries(prepared), "tensorrt", World())
+        options = pipeline.Options(tensorrt=self.environment["tensorrt"])
+        result = pipeline.judge_recording(prepared, self._entries(prepared), "tensorrt", World(), options)
         return result.replace(timing=self._timing, seconds=time.monotonic() - start)
 
     def _require_the_packed_graph(self, prepared: PreparedCase) -> None:

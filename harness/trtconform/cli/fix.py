@@ -1,0 +1,170 @@
+"""``trtconform fix``."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtconform._util import progress
+from trtconform._util.files import require_writable
+from trtconform._util.plurals import plural
+from trtconform.backends import choice, sessions
+from trtconform.case import Case
+from trtconform.cli import check
+from trtconform.cli.model_options import names_precision, spec_from
+from trtconform.errors import InputError, SetupError, TrtconformError
+from trtconform.model.precision import Precision
+from trtconform.model.result import BUILD_ONLY, CaseResult
+from trtconform.prepare import saved_models
+from trtconform.prepare.build import prepare_build
+from trtconform.prepare.converted import ConvertedCase
+from trtconform.prepare.typing import typed_for
+from trtconform.processes.world import World
+from trtconform.reporting import digest
+from trtconform.reporting.environment import describe, headline
+from trtconform.runner.fp32_search import in_precision
+from trtconform.runner.run import Runner
+from trtconform.sources.loaded_model import LoadedModel
+from trtconform.sources.opening import open_model
+from trtconform.status import Status
+from trtconform.tools.fix.profiles import narrower_profiles
+from trtconform.tools.fix.search import Attempt, Search
+from trtconform.tools.timing.ab import time_in_turns
+from trtconform.tools.timing.candidates import Entry, Remote
+
+_TIMING_SECONDS = 10.0
+_NOT_CHECKED = (
+    "With no GPU, TensorRT has only built it, and its numbers were NOT checked. "
+    "In ONNX Runtime it agrees with its source."
+)
+
+
+def fix(options: argparse.Namespace) -> int:
+    """0 once the model is written, 1 if there is no cure, and 3 if it cannot be judged."""
+    backend = choice.resolve(options.backend)
+    if backend == "cpu" and (reason := choice.why_no_builder()):
+        raise SetupError(f"fix needs TensorRT: {reason}.")
+    out = Path(options.out)
+    with progress.shown(), Runner(backend) as runner, Runner(BUILD_ONLY) as builder:
+        model, precision = _open(options, backend)
+        _require_new(out, model, force=options.force)
+        print(f"{check.describe(model)}\n{headline(describe(backend))}\n", flush=True)
+        case = model.case().replace(layers=backend == "tensorrt" and model.spec.layers is not False)
+        case = ConvertedCase.made_from(in_precision(typed_for(case, backend), precision), precision=precision)
+        run = functools.partial(_run, runner, builder, precision, options.timeout or math.inf)
+        narrower = functools.partial(narrower_profiles, model)
+        search = Search(case, precision, run, str(sessions.release()), time.monotonic() + options.seconds, narrower)
+        first = search.first()
+        found = search.cured(first)
+        if found and (case.against or case.dataset or case.lifecycle):  # the search leaves these out
+            owed = found.case if case.against or not found.cures else found.case.replace(against=case.graph)
+            found = dataclasses.replace(found, result=run(owed))
+        if found is None or not found.is_right:
+            print("\n".join(_no_cure(search, first, found)))
+            return 3 if (found or first).result.status == Status.NOT_JUDGED else 1
+        saved_models.save(prepare_build(found.case, precision, World()).typed.graph, out)
+        print("\n".join(_report(search, first, found, backend)), flush=True)
+        if backend == "tensorrt" and found.cures:
+            print(_latency(model, first, found, precision, options.timeout or math.inf))
+    print(f"wrote {out}, {_types_of(found.case, precision)}")
+    return 0
+
+
+def _open(options: argparse.Namespace, backend: str) -> tuple[LoadedModel, Precision]:
+    """A file has one precision: the one that is named, or else the model's own."""
+    spec = spec_from(options)
+    is_named = names_precision(options)
+    if is_named and len(spec.precisions) > 1:
+        raise InputError("a fixed model has one precision. Name it, as in --precision fp16.")
+    if spec.engine or spec.outputs:
+        raise InputError("fix builds its own engines. Drop the case file's engine and outputs.")
+    model = open_model(spec, backend, precision_given=is_named)
+    if max(model.ranks) > 1 or model.sharded:
+        raise InputError("fix works on one rank. Fix the model of one device, and shard the result.")
+    return model, spec.precisions[0] if is_named else model.own_precision
+
+
+def _require_new(out: Path, model: LoadedModel, *, force: bool) -> None:
+    if out.is_dir() or out.suffix.lower() != ".onnx":
+        raise InputError(f"--out {str(out)!r} is no name of an ONNX file. Name a new one, such as fixed.onnx.")
+    require_writable(out.parent)
+    taken = [path for path in (out, out.with_name(f"{out.name}.data")) if path.exists()]
+    for source in saved_models.files_read(model.case()) if taken else ():
+        if any(map(source.samefile, taken)):
+            raise InputError(f"--out would overwrite {source}, which the model is read from. Name another file.")
+    if taken and not force:
+        raise InputError(f"{taken[0]} exists. Name another file, or pass --force to replace it.")
+
+
+def _run(runner: Runner, builder: Runner, precision: Precision, timeout: float, case: Case) -> CaseResult:
+    """With no GPU, TensorRT builds the case, and the cpu backend runs it."""
+    if runner.backend == "cpu":
+        built = builder.run(case, precision, timeout=timeout)
+        if built.status != Status.BUILT or not case.samples:
+            return built
+    return runner.run(case, precision, timeout=timeout)
+
+
+def _report(search: Search, first: Attempt, found: Attempt, backend: str) -> Iterator[str]:
+    if found.cures:
+        yield f"{search.precision}: {_opening(first.result)}"
+        yield from (f"  known: {line}" for line in search.findings.values())
+        yield "changed:"
+        yield from (f"  {change}" for change in found.changes)
+    else:
+        yield f"{search.precision}: nothing fails, so nothing was changed."
+    kernels = found.result.layers
+    if backend == "cpu":
+        yield _NOT_CHECKED
+    elif kernels and kernels.steps:
+        yield f"{'fixed: it passes against its source' if found.cures else 'it passes'}; {kernels}"
+    else:
+        yield "its outputs pass. Its kernels were NOT checked, so a fault that the outputs hide may be left."
+
+
+def _no_cure(search: Search, first: Attempt, found: Attempt | None) -> Iterator[str]:
+    if found and found.cures:
+        yield from ("the engine is right with these changes:", *(f"  {change}" for change in found.changes))
+    result = (found or first).result
+    lines = (line for line in result.message.splitlines() if not line.startswith("  next:  trtconform fix"))
+    yield f"{search.precision}: " + "\n".join(lines)
+    tried = (
+        f"none of {plural(search.count, 'change')} cured it"
+        if search.count and not found
+        else "fix has no cure for that"
+    )
+    late = " in the time. Raise --seconds" if search.is_out_of_time and not found else ""
+    yield f"\n{tried}{late}. Nothing was written."
+
+
+def _opening(result: CaseResult) -> str:
+    """What is wrong and where, without whose fault it is."""
+    lines = result.message.splitlines()
+    return "\n".join([lines[0], *(line for line in lines[1:] if line.startswith(("  where:", "  node ")))])
+
+
+def _types_of(case: Case, precision: Precision) -> str:
+    if case.is_mixed:
+        return f"for a weakly typed build in {precision}"
+    return f"in {precision}, for a strongly typed build"
+
+
+def _latency(model: LoadedModel, first: Attempt, found: Attempt, precision: Precision, timeout: float) -> str:
+    """At the optimal shape, each engine in a process of its own."""
+    if first.result.status not in (Status.WRONG_VALUES, Status.WRONG_SHAPE):
+        return "latency: the source gives no engine that runs, so there is nothing to compare with"
+    progress.report("timing both engines in turns")
+    inputs = dict(model.typical(1).sample.inputs)
+    try:
+        with contextlib.ExitStack() as stack:
+            entries = (Entry(own.case, inputs, precision, "tensorrt", model.spec.plugins) for own in (first, found))
+            before, after = (stack.enter_context(contextlib.closing(Remote(own, None, timeout))) for own in entries)
+            timed = time_in_turns(before, after, 0.01, _TIMING_SECONDS)
+    except TrtconformError as error:
+        return f"latency: not measured: {error}"
+    old, new = map(digest.duration, timed.seconds)
+    return f"latency: {new} in place of {old} ({timed.ratio - 1:+.1%})"

@@ -1,0 +1,175 @@
+"""Trying cures until a case passes against its source, and then dropping all that is not needed."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from trtconform._util import progress
+from trtconform._util.shrinking import shrink
+from trtconform.case import Case
+from trtconform.errors import TrtconformError
+from trtconform.findings.matching import MAYBE
+from trtconform.graph import walk
+from trtconform.model.precision import Precision
+from trtconform.model.result import CaseResult, Cause
+from trtconform.prepare.converted import WITHOUT_SOURCE, trial_of
+from trtconform.status import Status
+from trtconform.tools.fix.cures import Barrier, Cure, InFp32
+from trtconform.tools.fix.proposing import Failure, refused_operators, said_by_tensorrt, wrong_nodes
+from trtconform.tools.triage.reducing import reduce
+from trtconform.tools.triage.symptoms import gist
+
+_MOST_CURES = 8
+_SHARE_FOR_CUTTING_DOWN = 0.25
+"""Of the time that is left."""
+_STAGES = {Status.RUN_ERROR: 2, Status.WRONG_SHAPE: 3, Status.WRONG_VALUES: 3}
+"""How far a run got. The parser is 0, and the builder 1."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The model with some cures, and how it fared."""
+
+    cures: tuple[Cure, ...]
+    case: Case
+    changes: tuple[str, ...]
+    """A line for each cure."""
+    result: CaseResult
+
+    @property
+    def is_right(self) -> bool:
+        return self.result.status in (Status.PASSED, Status.BUILT)
+
+
+@dataclass
+class Search:
+    """One search for a cure.
+
+    Attributes:
+        case: As it is built in the precision.
+        run: Builds a case's engine, and judges it.
+        release: TensorRT's.
+        deadline: By `time.monotonic`. After it, no further cure is tried or dropped.
+        narrower: Gives the profiles to try.
+    """
+
+    case: Case
+    precision: Precision
+    run: Callable[[Case], CaseResult]
+    release: str
+    deadline: float
+    narrower: Callable[[], Iterator[Cure]] = lambda: iter(())
+    findings: dict[str, str] = field(default_factory=dict)
+    """By name, those that it has met."""
+    _tried: dict[tuple[Cure, ...], Attempt | None] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        """How many changed models it has run."""
+        return sum(bool(cures and attempt) for cures, attempt in self._tried.items())
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def first(self) -> Attempt:
+        """The model as it is."""
+        return Attempt((), self.case, (), self.run(self._trial(self.case, is_changed=False)))
+
+    def cured(self, start: Attempt) -> Attempt | None:
+        """An attempt that is right, with as little changed as there was time to find."""
+        found = self._from(start)
+        if found and len(found.cures) > 1:
+            needed, _ = shrink(found.cures, self._is_right, self.deadline)
+            found = self._attempt(needed)
+        for index in range(len(found.cures) if found else 0):
+            found = found and self._lessened(found, index)
+        return found
+
+    def _from(self, start: Attempt) -> Attempt | None:
+        """A model may have several faults, so a cure that only gets further is built on."""
+        if start.is_right:
+            return start
+        failure = Failure(start.case, self.precision, start.result, self.release, lambda: self._cut_down(start))
+        self.findings |= {match.finding.name: str(match) for match in failure.known if match.certainty != MAYBE}
+        cures = failure.cures(self.narrower) if len(start.cures) < _MOST_CURES else ()
+        for cure in itertools.takewhile(lambda _: not self.is_out_of_time, cures):
+            if cure in start.cures or (*start.cures, cure) in self._tried:
+                continue
+            attempt = self._attempt((*start.cures, cure))
+            is_better = attempt and (attempt.is_right or _gets_further(start.result, attempt.result))
+            if attempt and is_better and (found := self._from(attempt)):
+                return found
+        return None
+
+    def _lessened(self, found: Attempt, index: int) -> Attempt | None:
+        """With barriers at fewer of a pattern's tensors, or fewer of its operators in fp32."""
+        cure = found.cures[index]
+        parts: Sequence[tuple[str, ...]]
+        if isinstance(cure, Barrier):
+            parts = cure.places
+        elif isinstance(cure, InFp32) and cure.labels:
+            operators = {walk.label(node): node.op_type for node in walk.all_nodes(found.case.graph.graph)}
+            kinds = dict.fromkeys(map(operators.get, cure.labels))
+            parts = [tuple(label for label in cure.labels if operators.get(label) == kind) for kind in kinds]
+        else:
+            return found
+
+        def with_only(kept: Sequence[tuple[str, ...]]) -> tuple[Cure, ...]:
+            less = dataclasses.replace(cure, places=tuple(kept)) if isinstance(cure, Barrier) else InFp32(sum(kept, ()))
+            return (*found.cures[:index], less, *found.cures[index + 1 :])
+
+        kept, _ = shrink(parts, lambda kept: self._is_right(with_only(kept)), self.deadline)
+        return found if len(kept) == len(parts) else self._attempt(with_only(kept))
+
+    def _is_right(self, cures: Sequence[Cure]) -> bool:
+        attempt = self._attempt(cures)
+        return attempt is not None and attempt.is_right
+
+    def _attempt(self, cures: Sequence[Cure]) -> Attempt | None:
+        """None if they do not apply, or make a case that cannot be run."""
+        cures = tuple(cures)
+        if cures not in self._tried:
+            case = self.case
+            changes = []
+            try:
+                for cure in cures:
+                    case, change = cure.applied(case)
+                    changes.append(change)
+                progress.report(f"{case.name} in {self.precision}: trying {changes[-1].partition('. ')[0]}")
+                self._tried[cures] = Attempt(cures, case, tuple(changes), self.run(self._trial(case, is_changed=True)))
+            except TrtconformError:
+                self._tried[cures] = None
+        return self._tried[cures]
+
+    def _trial(self, case: Case, *, is_changed: bool) -> Case:
+        """A changed model is held to the one that it was made from, so that no cure can change what it computes."""
+        return trial_of(case, **WITHOUT_SOURCE | {"against": self.case.graph if is_changed else None})
+
+    def _cut_down(self, failed: Attempt) -> list[str]:
+        deadline = time.monotonic() + _SHARE_FOR_CUTTING_DOWN * (self.deadline - time.monotonic())
+        reduced = reduce(self.run, failed.case, failed.result, deadline)
+        return [walk.label(node) for node in reduced.case.graph.graph]
+
+
+def _gets_further(before: CaseResult, after: CaseResult) -> bool:
+    """Whether the failure is gone, and one that it hid has come to light."""
+    if after.cause == Cause.PRECISION:
+        return before.cause != Cause.PRECISION
+    if after.cause != Cause.TENSORRT:
+        return False
+    if before.cause == Cause.PRECISION or _stage(before) != _stage(after):
+        return _stage(after) >= _stage(before)
+    if wrong := before.layers and before.layers.first_wrong:
+        return bool(wrong_nodes(after)) and wrong_nodes(after).isdisjoint(wrong.nodes)
+    return _stage(after) < _STAGES[Status.WRONG_VALUES] and _complaint(before) != _complaint(after)
+
+
+def _stage(result: CaseResult) -> int:
+    return 0 if refused_operators(result) else _STAGES.get(result.status, 1)
+
+
+def _complaint(result: CaseResult) -> tuple[object, ...]:
+    return result.status, refused_operators(result), gist(said_by_tensorrt(result))
