@@ -3,12 +3,15 @@
 import re
 
 import pytest
+from packaging.specifiers import SpecifierSet
 from projects import CHECKOUT
 
+from benchmarks import findings_page
 from fixtures.patterns.composed import COMPOSED
 from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform import Precision
 from trtconform.errors import InputError
+from trtconform.findings.catalog import findings
 from trtconform.prepare.sharding import unrolled
 from trtconform.runner.worker import run_on_cpu
 from trtconform.status import Status
@@ -48,5 +51,11 @@ def test_the_shipped_file_names_real_tests_and_every_finding_is_in_it_and_in_the
             issue.names(names)
         )
         assert issue.link.startswith("https://") or issue.link.removeprefix("docs/evidence/findings.md#") in anchors
-    for name in (*(each.name for each in FINDINGS), *BY_NODE_TESTS):
-        assert name in {issue.name for issue in issues} and f"`{name}`" in manual
+    assert manual == findings_page.page(), "run python -m benchmarks.findings_page"
+    known = {finding.name: finding for finding in findings()}
+    assert {*(each.name for each in FINDINGS), *BY_NODE_TESTS} <= known.keys()
+    by_name = {issue.name: issue for issue in issues}
+    for finding in (each for each in known.values() if each.section != "Refusals"):
+        issue = by_name[finding.name]
+        assert (issue.tensorrt, issue.failure) == (finding.tensorrt, tuple(finding.failure))
+        assert all(SpecifierSet(issue.versions).contains(f"{version}.1") for version in finding.versions)

@@ -32,6 +32,7 @@ from trtconform.status import Status
 from trtconform.tools.fuzz import search
 from trtconform.tools.fuzz.patterns import PATTERNS
 from trtconform.tools.fuzz.recipes import Recipe, Step, compose, generate, realize
+from trtconform.tools.fuzz.sampled_graph import InvalidGraph, SampledGraph
 from trtconform.tools.fuzz.simplifying import neighbours, simplify
 from trtconform.tools.triage.symptoms import is_clear
 
@@ -188,3 +189,8 @@ def test_a_crash_of_tensorrt_costs_one_case(project):
     run = project.pytest("suites/test_own.py", "--precision=fp16", "--workers=1")
     assert list(run.outcomes.values()) == ["passed", "failed", "passed"] and "killed by SIGSEGV" in run.output
     assert run.test("before_loop]")["error"]["failure"] == "crashed"
+
+
+def test_weights_that_would_not_fit_in_memory_are_never_drawn():
+    with pytest.raises(InvalidGraph, match="more than"):
+        SampledGraph().weights(350_000, 350_000)

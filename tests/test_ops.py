@@ -19,7 +19,15 @@ from trtconform.ops.registry import RUNTIME_DOMAIN, register
 from trtconform.reference.oracle.kernels import Kernel
 from trtconform.tools.operators.node_tests import node_tests
 
-OF_ONNX_RUNTIME = {"Attention", "DequantizeLinear", "Gelu", "MatMulNBits", "QLinearConv", "QuantizeLinear"}
+OF_ONNX_RUNTIME = {
+    "EmbedLayerNormalization",
+    "Attention",
+    "DequantizeLinear",
+    "Gelu",
+    "MatMulNBits",
+    "QLinearConv",
+    "QuantizeLinear",
+}
 AFTER_ONNX_1_19 = {"CausalConvWithState", "LinearAttention", "LogCumSumExp"}
 EXAMPLES = 6
 

@@ -17,7 +17,8 @@ from trtconform.case import Case
 from trtconform.cli import check
 from trtconform.cli.model_options import names_precision, spec_from
 from trtconform.errors import InputError, SetupError, TrtconformError
-from trtconform.model.precision import Precision
+from trtconform.graph.retype import TYPED_AS, own_precision
+from trtconform.model.precision import HALF_PRECISIONS, Precision
 from trtconform.model.result import BUILD_ONLY, CaseResult
 from trtconform.prepare import saved_models
 from trtconform.prepare.build import prepare_build
@@ -32,7 +33,7 @@ from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.opening import open_model
 from trtconform.status import Status
 from trtconform.tools.fix.profiles import narrower_profiles
-from trtconform.tools.fix.search import Attempt, Search
+from trtconform.tools.fix.search import Attempt, Search, build_and_run
 from trtconform.tools.timing.ab import time_in_turns
 from trtconform.tools.timing.candidates import Entry, Remote
 
@@ -55,7 +56,7 @@ def fix(options: argparse.Namespace) -> int:
         print(f"{check.describe(model)}\n{headline(describe(backend))}\n", flush=True)
         case = model.case().replace(layers=backend == "tensorrt" and model.spec.layers is not False)
         case = ConvertedCase.made_from(in_precision(typed_for(case, backend), precision), precision=precision)
-        run = functools.partial(_run, runner, builder, precision, options.timeout or math.inf)
+        run = functools.partial(build_and_run, runner, builder, precision, options.timeout or math.inf)
         narrower = functools.partial(narrower_profiles, model)
         search = Search(case, precision, run, str(sessions.release()), time.monotonic() + options.seconds, narrower)
         first = search.first()
@@ -66,7 +67,7 @@ def fix(options: argparse.Namespace) -> int:
         if found is None or not found.is_right:
             print("\n".join(_no_cure(search, first, found)))
             return 3 if (found or first).result.status == Status.NOT_JUDGED else 1
-        saved_models.save(prepare_build(found.case, precision, World()).typed.graph, out)
+        _write(found, precision, out)
         print("\n".join(_report(search, first, found, backend)), flush=True)
         if backend == "tensorrt" and found.cures:
             print(_latency(model, first, found, precision, options.timeout or math.inf))
@@ -100,13 +101,14 @@ def _require_new(out: Path, model: LoadedModel, *, force: bool) -> None:
         raise InputError(f"{taken[0]} exists. Name another file, or pass --force to replace it.")
 
 
-def _run(runner: Runner, builder: Runner, precision: Precision, timeout: float, case: Case) -> CaseResult:
-    """With no GPU, TensorRT builds the case, and the cpu backend runs it."""
-    if runner.backend == "cpu":
-        built = builder.run(case, precision, timeout=timeout)
-        if built.status != Status.BUILT or not case.samples:
-            return built
-    return runner.run(case, precision, timeout=timeout)
+def _write(found: Attempt, precision: Precision, out: Path) -> None:
+    """The graph that was built, with what was changed in its metadata."""
+    graph = prepare_build(found.case, precision, World()).typed.graph.clone()
+    if found.changes:
+        graph.metadata_props["trtconform.fix"] = "\n".join([f"for {sessions.release()}:", *found.changes])
+    if not found.case.is_mixed and own_precision(graph) != precision.compute and precision.compute in HALF_PRECISIONS:
+        graph.metadata_props[TYPED_AS] = str(precision.compute)
+    saved_models.save(graph, out)
 
 
 def _report(search: Search, first: Attempt, found: Attempt, backend: str) -> Iterator[str]:
@@ -133,11 +135,11 @@ def _no_cure(search: Search, first: Attempt, found: Attempt | None) -> Iterator[
     lines = (line for line in result.message.splitlines() if not line.startswith("  next:  trtconform fix"))
     yield f"{search.precision}: " + "\n".join(lines)
     tried = (
-        f"none of {plural(search.count, 'change')} cured it"
+        f"no cure was found, in {plural(search.count, 'attempt')}"
         if search.count and not found
         else "fix has no cure for that"
     )
-    late = " in the time. Raise --seconds" if search.is_out_of_time and not found else ""
+    late = ", and the time is up. Raise --seconds" if search.is_out_of_time and not found else ""
     yield f"\n{tried}{late}. Nothing was written."
 
 

@@ -1,6 +1,5 @@
 """The message of a case that did not pass: what is wrong, how much, where, whose fault it is, and what to do."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from trtconform.diagnose.diagnosing import Diagnosis
@@ -14,7 +13,6 @@ _MOST_OTHERS = 4
 _MOST_SAMPLES = 8
 _NAME_WHAT_THEY_ARE_AGAINST = (Subject.FLOAT_MODEL, Subject.OUTPUT, Subject.EQUAL_ROWS, Subject.AGREEMENT)
 _NO_DIAGNOSIS = Diagnosis()
-_LOG = re.compile(r"\n\S+'s log:\n.*", re.DOTALL)
 
 
 def by_importance(checks: Iterable[Check]) -> list[Check]:
@@ -36,7 +34,8 @@ def error_of(problems: Sequence[Check], ranks: int, diagnosis: Diagnosis = _NO_D
     first = problems[0]
     lines = [first.message or str(first.failure)]
     if any(match.finding.log for match in diagnosis.known):  # the check keeps the log
-        lines[0] = _LOG.sub("", lines[0])
+        opening, *rest = lines[0].splitlines()
+        lines = [opening, *(line for line in rest if line.startswith("  node "))]
     if place := _place(problems, ranks):
         lines.append(f"  on:    {place}")
     lines += [f"  also:  {line}" for line in _others(problems)]

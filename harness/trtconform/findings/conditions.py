@@ -164,7 +164,7 @@ def recurrent_layout(node: ir.Node, shapes: SampledShapes) -> bool:
 
 @_condition
 def wrap_after_cropping(node: ir.Node, shapes: SampledShapes) -> bool:
-    return walk.attributes(node).get("mode") == "wrap" and min(shapes.integers(node, 1) or [0]) < 0
+    return walk.attributes(node).get("mode") == "wrap" and min(shapes.integers(node, 1) or [-1]) < 0
 
 
 @_condition
@@ -192,6 +192,16 @@ def attention_before_loop(node: ir.Node, shapes: SampledShapes) -> bool:
 def attentions_with_one_mask(node: ir.Node, shapes: SampledShapes) -> bool:
     mask = node.inputs[3] if _has_input(node, 3) else None
     return mask is not None and shapes.types.get(mask) == ir.DataType.BOOL and len(mask.consumers()) > 1
+
+
+@_condition
+def elu_after_if(node: ir.Node, shapes: SampledShapes) -> bool:
+    return any(other.op_type == "If" for other in shapes.model.graph)
+
+
+@_condition
+def elus_after_lstm(node: ir.Node, shapes: SampledShapes) -> bool:
+    return any(other.op_type == "LSTM" for other in shapes.model.graph)
 
 
 @_condition

@@ -21,6 +21,8 @@ from trtconform.model.precision import HALF_PRECISIONS, Precision
 
 TYPE_IDS = {ir.DataType.FLOAT16: 1, ir.DataType.BFLOAT16: 7}
 """By convention a plugin's field ``type_id`` is the number of a TensorRT type. That of fp32 is 0."""
+TYPED_AS = "trtconform.precision"
+"""A key of a model's metadata."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,14 @@ class Retyped:
 
 
 def own_precision(model: ir.Model) -> Precision:
-    """The precision of most of a model's weights or, if it has next to none, of its inputs."""
+    """The precision of most of a model's weights or, if it has next to none, of its inputs.
+
+    A model that was typed with many weights kept in fp32 says its precision in its metadata.
+    """
+    ports = {value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}
+    for precision in HALF_PRECISIONS:
+        if model.metadata_props.get(TYPED_AS) == precision and onnx_type(precision.dtype) in ports:
+            return precision
     counts: Counter[ir.DataType | None] = Counter()
     for value in model.graph.initializers.values():
         if value.const_value is not None:

@@ -19,8 +19,9 @@ _INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
 _THREADS_FROM = 1 << 22
 """Values. For a node that reads fewer, starting threads takes longer than computing it."""
 
-_Types = tuple[tuple[np.dtype, int | None] | None, ...]
-"""For each input its type and rank. A sequence has no rank."""
+_Sizes = tuple[int | None, ...]
+_Types = tuple[tuple[np.dtype, _Sizes | None] | None, ...]
+"""For each input its type and its axes. A sequence has none."""
 
 
 class Form(NamedTuple):
@@ -28,6 +29,8 @@ class Form(NamedTuple):
 
     node: bytes
     opsets: tuple[tuple[str, int], ...]
+    needs_sizes: bool = False
+    """Some of ONNX Runtime's own operators refuse a weight whose shape is not declared."""
 
     @classmethod
     def of(cls, node: ir.Node, opsets: Mapping[str, int], *, wide: bool) -> "Form":
@@ -43,15 +46,15 @@ class Form(NamedTuple):
             versions[""] = 20  # the first for which ONNX Runtime has float64; it renames bilinear and bicubic
             for mode in (attribute for attribute in message.attribute if attribute.name == "mode"):
                 mode.s = mode.s.removeprefix(b"bi")
-        return cls(message.SerializeToString(), tuple(versions.items()))
+        return cls(message.SerializeToString(), tuple(versions.items()), node.domain == "com.microsoft")
 
 
 def in_runtime(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:
     """A large node gets a session of its own, whose threads end with it."""
     if sum(getattr(array, "size", 0) for array in inputs) >= _THREADS_FROM and resources.threads() > 1:
-        session = _session(form, _types(inputs), resources.threads())
+        session = _session(form, _types(form, inputs), resources.threads())
     else:
-        session = _shared_session(form, _types(inputs))
+        session = _shared_session(form, _types(form, inputs))
     if isinstance(session, str):
         raise NotImplementedError(session)
     return session.run(None, _feeds(inputs))
@@ -59,7 +62,7 @@ def in_runtime(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:
 
 def in_reference(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:
     """onnx.reference is slow, and has nearly every operator in float64."""
-    return list(_evaluator(form, _types(inputs)).run(None, _feeds(inputs)))
+    return list(_evaluator(form, _types(form, inputs)).run(None, _feeds(inputs)))
 
 
 def in_float32(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -87,11 +90,11 @@ def _feeds(inputs: Sequence[Any]) -> dict[str, Any]:
     return feeds
 
 
-def _types(inputs: Sequence[Any]) -> _Types:
-    def type_of(value: Any) -> tuple[np.dtype, int | None]:
+def _types(form: Form, inputs: Sequence[Any]) -> _Types:
+    def type_of(value: Any) -> tuple[np.dtype, _Sizes | None]:
         if isinstance(value, list):
             return value[0].dtype if value else np.dtype(np.float64), None
-        return value.dtype, value.ndim
+        return value.dtype, value.shape if form.needs_sizes else (None,) * value.ndim
 
     return tuple(None if value is None else type_of(value) for value in inputs)
 
@@ -99,10 +102,10 @@ def _types(inputs: Sequence[Any]) -> _Types:
 def _model(form: Form, types: _Types, opsets: Mapping[str, int]) -> onnx.ModelProto:
     node = onnx.NodeProto.FromString(form.node)
     inputs = []
-    for name, (dtype, rank) in ((name, found) for name, found in zip(node.input, types, strict=True) if found):
-        declared = helper.make_tensor_type_proto(onnx_type(dtype), None if rank is None else rank * [None])
+    for name, (dtype, sizes) in ((name, found) for name, found in zip(node.input, types, strict=True) if found):
+        declared = helper.make_tensor_type_proto(onnx_type(dtype), sizes)
         inputs.append(
-            helper.make_value_info(name, helper.make_sequence_type_proto(declared) if rank is None else declared)
+            helper.make_value_info(name, helper.make_sequence_type_proto(declared) if sizes is None else declared)
         )
     if node.op_type == "Resize" and inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT:
         inputs[0].type.tensor_type.ClearField("shape")  # or inference refuses sizes that are no constant

@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from trtconform import ops
 from trtconform.graph import walk
 from trtconform.graph.saving import proto_graphs, skeleton
 from trtconform.model.precision import HALF_PRECISIONS
@@ -88,4 +89,5 @@ def _stand_ins(node: onnx.NodeProto, declared: set[str]) -> list[onnx.NodeProto]
     untyped = [name for name in node.output if name and name not in declared and node.input]
     rest = onnx.NodeProto(op_type=node.op_type, domain=FOREIGN, attribute=node.attribute)
     rest.output.extend(name for name in node.output if name not in untyped)
-    return [rest, *(helper.make_node("Reshape", [node.input[0], _ANY_SHAPE], [name]) for name in untyped)]
+    like = dict(zip(node.output, ops.named(node.op_type, node.domain).typed_as, strict=False))
+    return [rest, *(helper.make_node("Reshape", [node.input[like.get(own, 0)], _ANY_SHAPE], [own]) for own in untyped)]

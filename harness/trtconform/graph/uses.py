@@ -30,8 +30,11 @@ def use_of(value: ir.Value, *, integer: bool) -> Use:
         for node, index in (_reached(value, _computes_integers) if integer else direct)
         if index in ops.of(node).indices and not (index == 1 and node in lookups)
     )
+    tables = [(walk.name_of(node.inputs[0]), walk.attributes(node).get("axis", 0)) for node in lookups]
+    fused = ((node, dict(ops.of(node).tables).get(index)) for node, index in direct)
+    tables += [(walk.name_of(node.inputs[table]), 0) for node, table in fused if table]
     return Use(
-        tuple((walk.name_of(node.inputs[0]), walk.attributes(node).get("axis", 0)) for node in lookups),
+        tuple(tables),
         next(exacting, None),
         frozenset(_operator(node, index) for node, index in direct),
     )

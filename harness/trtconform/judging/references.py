@@ -97,10 +97,8 @@ class References:
 
     def _expect(self, sample: Sample, once: bool = False) -> Expectation:
         work_out = expect_mixed if self.case.is_mixed else expect
-        if self.searching or once:
-            return work_out(self.case, sample.inputs, self.precision, explain=not self.searching)
-        anew = functools.partial(work_out, self.case, sample.inputs, self.precision)
-        return cached_expectation(self.case, sample, self.precision, anew)
+        anew = functools.partial(work_out, self.case, sample.inputs, self.precision, explain=not self.searching)
+        return anew() if once else cached_expectation(self.case, sample, self.precision, anew, keep=not self.searching)
 
     def _compute(self, sample: Sample, whole: bool, once: bool = False) -> Expectation:
         case = self.case

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from trtconform._util.node_names import listed
 from trtconform._util.percent import percent
 from trtconform._util.plurals import plural
 
 StepStatus = Literal["passed", "wrong", "overflow"]
 
-_NODES_IN_A_MESSAGE = 12
+_KERNELS_IN_A_MESSAGE = 12
 _ENOUGH = 0.9
 
 
@@ -43,12 +44,8 @@ class StepVerdict:
     """False if the step is too long, or its budget too wide, for a pass to say that its nodes are right."""
 
     def describe_nodes(self) -> str:
-        """The nodes with their operators. Of a long step, the first and the last."""
-        names = [f"{node!r} ({operator})" for node, operator in zip(self.nodes, self.operators, strict=True)]
-        if len(names) > _NODES_IN_A_MESSAGE:
-            half = _NODES_IN_A_MESSAGE // 2
-            names[half:-half] = [f"{len(names) - 2 * half:,} more"]
-        return ", ".join(names)
+        """The nodes with their operators."""
+        return listed(self.nodes, self.operators)
 
     def describe_error(self) -> str:
         """How far off its tensor is."""
@@ -137,7 +134,7 @@ class LayersVerdict:
         yield f"{what}: {first}" + (f", and {plural(alike, f'more {part}')} of this pattern" if alike else "")
         place = f"{part} {self.steps.index(first) + 1} of {len(self.steps)}, which gives {first.tensor!r}"
         if first.kernels:
-            place += f" ({', '.join(first.kernels[:_NODES_IN_A_MESSAGE])})"
+            place += f" ({', '.join(first.kernels[:_KERNELS_IN_A_MESSAGE])})"
         if later := len(others) - alike:
             place += f", and {plural(later, f'later {part}')}"
         yield f"  in:    {place}"

@@ -32,6 +32,8 @@ class OpInfo:
     """The inputs that are indices, sizes or counts, for which no values can be made up."""
     indexes_axis: bool = False
     """Its second input indexes the first along the attribute ``axis``."""
+    tables: tuple[tuple[int, int], ...] = ()
+    """For an operator that looks rows up: each input of indices, with the input that is its table."""
     size_input: int | None = None
     """The input that gives only the shape of the result."""
     needs_positive: bool = False
@@ -113,6 +115,8 @@ class OpInfo:
     is_random: Callable[[ir.Node], bool] = lambda node: False
     type_attribute: str = ""
     """Its result is fp32 unless this attribute says otherwise."""
+    typed_as: tuple[int, ...] = ()
+    """For an operator that ONNX does not define: by result, the input whose type it has, if not the first."""
     shape_of_input: bool = False
     """Its result has the type and shape of its first input, which ONNX does not infer."""
 

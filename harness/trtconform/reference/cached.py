@@ -41,9 +41,9 @@ _CLASSES: dict[str, Any] = {part.__name__: part for part in _PARTS}
 
 
 def cached_expectation(
-    case: Case, sample: Sample, precision: Precision, work_out: Callable[[], expected.Expectation]
+    case: Case, sample: Sample, precision: Precision, work_out: Callable[[], expected.Expectation], *, keep: bool = True
 ) -> expected.Expectation:
-    """What `work_out` gives, bit for bit. If that takes long, it is kept for the next run."""
+    """What `work_out` gives, bit for bit. If that takes long, it is kept for the next run, unless not `keep`."""
     cache = Cache()
     if not cache.limit or not _is_all_content(case) or not cost.is_long(case.graph, sample.inputs):
         return work_out()
@@ -54,7 +54,7 @@ def cached_expectation(
     outputs = expectation.outputs.values()
     is_numbers = all(output.dtype.kind not in "OSU" for output in outputs)
     least_bytes = 8 * sum(np.prod(output.shape) for output in outputs)
-    if is_numbers and least_bytes * _SHARE_OF_THE_CACHE <= cache.limit:
+    if keep and is_numbers and least_bytes * _SHARE_OF_THE_CACHE <= cache.limit:
         cache.put(key, pack(expectation))
     return expectation
 

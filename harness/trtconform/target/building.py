@@ -70,9 +70,13 @@ class Draft:
         """As `fill`, with a `BuildError` for a refusal."""
         if self.fill(source):
             return
-        lines = dict.fromkeys(
-            f"  node {node} ({operator}): " + why.partition("\n")[0] for node, operator, why in self.refusals()
-        )
+        nodes: dict[tuple[str, str], dict[str, None]] = {}
+        for node, operator, why in self.refusals():
+            nodes.setdefault((operator, why.partition("\n")[0]), {})[node] = None
+        lines = [
+            f"  node {first} ({operator}): {why}" + (f" ({len(others):,} more like it)" if others else "")
+            for (operator, why), (first, *others) in nodes.items()
+        ]
         if lines:
             LOG.drop(_SAID_BY_THE_PARSER)
         hints = []

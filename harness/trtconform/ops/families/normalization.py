@@ -11,7 +11,7 @@ from trtconform.ops.axes import Labels, Shapes, alike, axis_of
 from trtconform.ops.estimates import REACH
 from trtconform.ops.noise import Call, stored
 from trtconform.ops.operands import Operands, Shape
-from trtconform.ops.registry import register
+from trtconform.ops.registry import RUNTIME_DOMAIN, register
 
 EPSILON = float(np.float32(1e-5))  # attributes are float32, and so are their defaults
 
@@ -155,3 +155,4 @@ _coupling("GroupNormalization", shape_of_input=True, kernel=_group_norm, terms=_
 _coupling("BatchNormalization", folded=True, noise=_batch_noise)
 _coupling("LpNormalization", terms=lambda operands: operands.shape[operands.attribute("axis", -1)])
 _coupling("MeanVarianceNormalization SoftmaxCrossEntropyLoss")
+register("EmbedLayerNormalization", domain=RUNTIME_DOMAIN, tables=((0, 2), (1, 4), (8, 3)), typed_as=(2, 0, 2))

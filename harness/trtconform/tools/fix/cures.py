@@ -73,11 +73,10 @@ class Barrier:
         names = list(dict.fromkeys(name for group in self.places for name in group))
         if not names or any(name not in known for name in names):
             raise DoesNotApply("barrier")
-        count = plural(len(names), "tensor")
         if self.as_outputs:
-            text = f"{count} became outputs, which breaks the fusion. Bind them, and ignore them: {_some(names)}"
+            text = f"{plural(len(names), 'more output')} against fusion. Bind them, and ignore them: {_some(names)}"
             return _with_graph(case, mark_outputs(case.graph, names)), text
-        text = f"a barrier against fusion at {count}: {_some(names)}"
+        text = f"a barrier against fusion at {plural(len(names), 'tensor')}: {_some(names)}"
         return _with_graph(case, with_barriers(case.graph, names)), text
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -48,6 +48,7 @@ class Failure:
     """A case, and how it failed.
 
     Attributes:
+        source_tensors: The names that the model had before any cure. Only those can be held to it as outputs.
         cut_down: Gives the labels of few nodes that fail alike. It is slow, and so is asked last.
     """
 
@@ -55,6 +56,7 @@ class Failure:
     precision: Precision
     result: CaseResult
     release: str
+    source_tensors: Container[str]
     cut_down: Callable[[], Sequence[str]]
 
     @functools.cached_property
@@ -114,7 +116,8 @@ class Failure:
         yield from _rewrites_at(suspects)
         places = tuple(barriers.places(suspects, shapes_of(self.case)))
         yield Barrier(places, as_outputs=False)
-        yield Barrier(places, as_outputs=True)
+        of_the_source = (tuple(name for name in group if name in self.source_tensors) for group in places)
+        yield Barrier(tuple(filter(None, of_the_source)), as_outputs=True)
         yield from self._in_fp32(
             [node for each in occurrences(suspects, self.case.graph.graph) for node in each.values()]
         )

@@ -15,6 +15,7 @@ from trtconform.graph import walk
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Cause
 from trtconform.prepare.converted import WITHOUT_SOURCE, trial_of
+from trtconform.runner.run import Runner
 from trtconform.status import Status
 from trtconform.tools.fix.cures import Barrier, Cure, InFp32
 from trtconform.tools.fix.proposing import Failure, refused_operators, said_by_tensorrt, wrong_nodes
@@ -92,7 +93,8 @@ class Search:
         """A model may have several faults, so a cure that only gets further is built on."""
         if start.is_right:
             return start
-        failure = Failure(start.case, self.precision, start.result, self.release, lambda: self._cut_down(start))
+        names = walk.defined(self.case.graph.graph)
+        failure = Failure(start.case, self.precision, start.result, self.release, names, lambda: self._cut_down(start))
         self.findings |= {match.finding.name: str(match) for match in failure.known if match.certainty != MAYBE}
         cures = failure.cures(self.narrower) if len(start.cures) < _MOST_CURES else ()
         for cure in itertools.takewhile(lambda _: not self.is_out_of_time, cures):
@@ -152,6 +154,15 @@ class Search:
         deadline = time.monotonic() + _SHARE_FOR_CUTTING_DOWN * (self.deadline - time.monotonic())
         reduced = reduce(self.run, failed.case, failed.result, deadline)
         return [walk.label(node) for node in reduced.case.graph.graph]
+
+
+def build_and_run(runner: Runner, builder: Runner, precision: Precision, timeout: float, case: Case) -> CaseResult:
+    """The usual `Search.run`. With no GPU, TensorRT builds the case, and the cpu backend runs it."""
+    if runner.backend == "cpu":
+        built = builder.run(case, precision, timeout=timeout)
+        if built.status != Status.BUILT:
+            return built
+    return runner.run(case, precision, timeout=timeout)
 
 
 def _gets_further(before: CaseResult, after: CaseResult) -> bool:

@@ -20,9 +20,11 @@ _LENGTHS = (1, 1, 1, 2, 2, 2, 3, 4)
 """Mostly short: a later pattern can hide a fault, and a short graph is quick to try and to cut down."""
 _PLAINNESS = (2, 6, 6)
 """Some graphs have nearly every feature. Most have few, as one can switch off the fusion that another breaks."""
-_ALWAYS_VARIED = ("kind", "differing", "function", "layout", "batch_axis")
+_ALWAYS_VARIED = ("kind", "differing", "function", "layout", "batch_axis", "block_width")
 """Choices with these names are drawn evenly, as none of their options is more special than another."""
 _ON_RANKS_ONE_IN = 12
+_BLOCK_ONE_IN = 5
+"""So many graphs are a slice of a real architecture, by itself."""
 _MOST_FUSED = ("attention",) * 8 + ("convolution", "products") * 2
 """These come more often, as they have the most choices and the most fusions."""
 _QUANTIZED = (*QUANTIZED_PATTERNS, "quantized_products")
@@ -115,7 +117,7 @@ def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequ
     """The same on every machine."""
     several = [each for each in ranks if each > 1]
     alone = 1 in ranks and (not several or _draw(f"{seed}/{trial}/alone", _ON_RANKS_ONE_IN) > 0)
-    kinds = [*(each for each in PATTERNS if each != "collective"), *_MOST_FUSED]
+    kinds = [*(each for each in PATTERNS if each not in ("collective", "block")), *_MOST_FUSED]
     weighted = [*precisions, *(each for each in precisions if each.dtype.itemsize == 2)]  # these have more fusions
     for attempt in count():
         own = f"{seed}/{trial}/{attempt}"
@@ -124,6 +126,8 @@ def generate(seed: int, trial: int, precisions: Sequence[Precision], ranks: Sequ
             kinds[_draw(f"{own}/piece{at}", len(kinds))]
             for at in range(_LENGTHS[_draw(f"{own}/pieces", len(_LENGTHS))])
         ]
+        if _draw(f"{own}/block", _BLOCK_ONE_IN) == 0:
+            names = ["block"]
         if size > 1:
             names.insert(_draw(f"{own}/collective", len(names) + 1), "collective")
         precision = weighted[_draw(f"{own}/precision", len(weighted))]

@@ -52,6 +52,11 @@ def fixed(dim: Dim) -> int:
     return dim
 
 
+def _require_small(dims: Sequence[Dim]) -> None:
+    if np.max(product(*dims)) > _MOST_ELEMENTS:
+        raise InvalidGraph(f"a tensor would have more than {_MOST_ELEMENTS:,} elements")
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor of a `SampledGraph`."""
@@ -88,8 +93,7 @@ class SampledGraph:
 
     def _value(self, kind: str, dims: Sequence[Dim], dtype: Any = _FLOAT) -> Value:
         self._samples = max([self._samples, *(len(each) for each in dims if isinstance(each, tuple))])
-        if np.max(product(*dims)) > _MOST_ELEMENTS:
-            raise InvalidGraph(f"a tensor would have more than {_MOST_ELEMENTS:,} elements")
+        _require_small(dims)
         return Value(self._name(kind), tuple(dims), np.dtype(dtype))
 
     def _drawn(self, value: Value, draw: Callable[[str, tuple[int, ...]], np.ndarray]) -> Value:
@@ -120,6 +124,7 @@ class SampledGraph:
 
     def weights(self, *shape: Dim, terms: int = 1, offset: float = 0.0) -> Value:
         """Such that a sum of so many `terms` keeps the size of its operand."""
+        _require_small(shape)
         return self.constant(seeded.normal(f"weights{self._count}", tuple(map(fixed, shape)), terms**-0.5) + offset)
 
     def __call__(self, operator: str, *operands: Any, dims: Sequence[Dim] | None = None, **attributes: Any) -> Value:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from trtconform._util import npy, tensors
 from trtconform.backends import sessions
@@ -18,7 +19,7 @@ from trtconform.case import Case
 from trtconform.compare.heat import largest_error
 from trtconform.compare.limits import CEILINGS
 from trtconform.errors import InputError, TrtconformError
-from trtconform.graph import saving
+from trtconform.graph import saving, walk
 from trtconform.graph.retype import retype
 from trtconform.graph.signature import Signature, profile_for
 from trtconform.model.precision import Precision
@@ -45,6 +46,9 @@ from trtconform_target.target.reproducing import main
 
 sys.exit(main(Path(__file__).parent, sys.argv[1:]))
 '''
+
+_LISTED_NODES = 40
+_LONGEST_NAME = 16
 
 
 class Control(NamedTuple):
@@ -171,6 +175,22 @@ class _Errors(NamedTuple):
         )
 
 
+def _listing(graph: ir.Graph) -> Iterator[str]:
+    """The first nodes, a line each. Long names of tensors give way to short ones."""
+    short: dict[ir.Value, str] = {}
+
+    def name(value: ir.Value | None) -> str:
+        if value is None or len(walk.name_of(value)) <= _LONGEST_NAME:
+            return walk.name_of(value)
+        producer = value.producer()
+        kind = producer.op_type.lower() if producer else "weight" if value.is_initializer() else "input"
+        return short.setdefault(value, f"{kind}_{len(short) + 1}")
+
+    for node in list(graph)[:_LISTED_NODES]:
+        operands = ", ".join(map(name, node.inputs))
+        yield f"{', '.join(map(name, node.outputs))} = {node.op_type}({operands})"
+
+
 def _story(
     case: Case,
     precision: Precision,
@@ -179,14 +199,13 @@ def _story(
     environment: Mapping[str, Any],
     control: Control | None,
 ) -> Iterator[str]:
-    model = case.model
     ranks = case.ranks
     gpus = ", ".join(each["name"] for each in environment["gpus"])
     where = f"On {gpus}, driver {environment['driver']}" if gpus else "With no GPU"
     yield f"# {environment['tensorrt']}: {result.status} in {precision}"
     typing = "weakly" if case.builder.weakly_typed else "strongly"
     yield f"{where}, in a {typing} typed network. versions.json has the other versions."
-    yield block("\n".join(f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in model.graph.node[:40]))
+    yield block("\n".join(_listing(case.graph.graph)))
     yield block(result.message)
     if errors:
         rows = [f"| {plain(name)} | {each.engine:.3g} | {each.rounded:.3g} |" for name, each in errors.items()]

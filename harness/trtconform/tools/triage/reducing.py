@@ -1,5 +1,6 @@
 """Cutting a failing graph down."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from trtconform.prepare.sharding import steps_on
 from trtconform.tools.triage.subgraphs import Subgraphs
 from trtconform.tools.triage.symptoms import symptom
 
-_REACHES = (0, 2, 8)
+_REACHES = (0, 1, 2, 4, 8)
 """How many neighbours deep to go around a wrong kernel's nodes. They may decide its fusion and its layout."""
 
 
@@ -64,8 +65,9 @@ def reduce(
                 return False
             return tuple(nodes) in found
 
-        for start in [*(subgraphs.around(named, reach) for reach in _REACHES if named), subgraphs.nodes]:
-            if fails(start):
-                nodes, finished = shrink(start, fails, deadline, in_parallel, width)
+        near = [list(own) for own in dict.fromkeys(tuple(subgraphs.around(named, reach)) for reach in _REACHES) if own]
+        for starts in [*(near[first : first + width] for first in range(0, len(near), width)), [subgraphs.nodes]]:
+            if failing := list(itertools.compress(starts, list(in_parallel(fails, starts)))):
+                nodes, finished = shrink(failing[0], fails, deadline, in_parallel, width)
                 return Reduced(*found[tuple(nodes)], finished)
     return Reduced(case, failure, False)

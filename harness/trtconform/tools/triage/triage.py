@@ -9,8 +9,10 @@ from typing import Any
 
 from trtconform._util import progress
 from trtconform._util.files import file_name
-from trtconform.backends import choice
+from trtconform._util.node_names import listed
+from trtconform.backends import choice, sessions
 from trtconform.case import Case
+from trtconform.diagnose.known import findings_for
 from trtconform.errors import InputError, TrtconformError
 from trtconform.graph import walk
 from trtconform.graph.quantized import quantizers
@@ -171,22 +173,23 @@ class Triage:
         reduced = reduce(attempt, case, failure, deadline, in_parallel, runner.workers, self._report)
         nodes = list(reduced.case.graph.graph)
         has_plugins = any(catalog.find(node) for node in nodes)
-        listed = [f"{walk.label(node)} ({node.op_type})" for node in nodes[:12]]
-        if len(nodes) > len(listed):
-            listed.append("...")
+        labels = [walk.label(node) for node in nodes]
         doubt = "" if reduced.smallest else ", and fewer may"
+        named = listed(labels, [node.op_type for node in nodes])
         lines = [
             f"{reduced.result.status}: {reduced.result.message}",
-            f"{len(nodes)} of the {len(case.graph.graph)} nodes show it{doubt}: {', '.join(listed)}",
+            f"{len(nodes)} of the {len(case.graph.graph)} nodes show it{doubt}: {named}",
         ]
         if wrong := failure.layers and failure.layers.first_wrong:
             lines.insert(0, f"the search began at the first wrong kernel, with the nodes {wrong.describe_nodes()}")
+        release = str(sessions.release())
+        known = findings_for(case, self.precision, release, failure.status, failure.message, failure.layers)
+        lines += [f"{match.certainty}: {match}" for match in known]
         kept = []
-        if self.precision.dtype.itemsize == 2 and len(nodes) < len(case.graph.graph) and not has_plugins:
-            labels = [walk.label(node) for node in nodes]
-            if not self._attempt(runner, keeping(case, labels)).failed:
-                kept = labels
-                lines.append(f"The whole model passes with keep_fp32 = {json.dumps([*case.keep_fp32, *kept])}")
+        may_help = self.precision.dtype.itemsize == 2 and len(nodes) < len(case.graph.graph) and not has_plugins
+        if may_help and not self._attempt(runner, keeping(case, labels)).failed:
+            kept = labels
+            lines.append(f"The whole model passes with keep_fp32 = {json.dumps([*case.keep_fp32, *kept])}")
         folder = self.folder / file_name(f"{case.name}-{self.precision}")
         bug_report.write(folder, reduced.case, self.precision, reduced.result, self.backend)
         return Finding(Cause.PLUGIN if has_plugins else Cause.TENSORRT, lines, kept, len(nodes), folder)

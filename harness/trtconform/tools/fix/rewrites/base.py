@@ -54,7 +54,7 @@ class Editor:
 
 
 Rule = Callable[[ir.Node, Editor], ir.Value | Sequence[ir.Value | None] | None]
-"""Returns what takes the place of the node's results, or None to leave it as it is."""
+"""Returns what takes the place of the node's results, or None to leave it as it is. It leaves its own nodes so."""
 
 
 @dataclass(frozen=True)
@@ -93,18 +93,23 @@ def rewritten(
     Also returns, by the label of each node that was replaced, those of the new ones.
     """
     model = model.clone()
-    shapes = SampledShapes(model, samples)
-    names = editing.Names(model.graph)
+    replaced: dict[str, list[str]] = {}
+    while more := _in_one_pass(SampledShapes(model, samples), how, operators):  # a pass may make more shapes known
+        replaced |= more
+    RemoveUnusedNodesPass()(model)
+    RemoveUnusedOpsetsPass()(model)
+    return model, replaced
+
+
+def _in_one_pass(shapes: SampledShapes, how: Rewrite, operators: Collection[str]) -> dict[str, list[str]]:
+    names = editing.Names(shapes.model.graph)
     edits = []
-    for node in walk.all_nodes(model.graph):
+    for node in walk.all_nodes(shapes.model.graph):
         if how.is_for(node) and node.op_type in (operators or [node.op_type]):
             op = Editor(node, shapes, names)
             if (results := how.rule(node, op)) is not None:
                 edits.append((node, op, [results] if isinstance(results, ir.Value) else results))
-    replaced = {walk.label(node): _replace(node, op, results) for node, op, results in edits}
-    RemoveUnusedNodesPass()(model)
-    RemoveUnusedOpsetsPass()(model)
-    return model, replaced
+    return {walk.label(node): _replace(node, op, results) for node, op, results in edits}
 
 
 def _replace(node: ir.Node, op: Editor, results: Sequence[ir.Value | None]) -> list[str]:
@@ -119,6 +124,8 @@ def _replace(node: ir.Node, op: Editor, results: Sequence[ir.Value | None]) -> l
         own.name, own.type, own.shape = old.name, old.type, old.shape
         old.replace_all_uses_with(own, replace_graph_outputs=True)
     node.prepend(op.nodes)
+    for inner in (inner for body in walk.subgraphs(node) for inner in body):
+        inner.resize_inputs(0)  # or what it reads from outside would count as used
     graph.remove(node, safe=True)
     return [walk.label(own) for own in op.nodes]
 

@@ -55,7 +55,9 @@ def _function_of(node: ir.Node, op: Editor) -> ir.Function | None:
     else:
         return None
     function = onnx.FunctionProto.FromString(data)
-    return ir.serde.deserialize_function(function) if function.node else None
+    del function.output[len(node.outputs) :]
+    is_whole = set(function.output) <= {name for inner in function.node for name in inner.output}
+    return ir.serde.deserialize_function(function) if function.node and is_whole else None
 
 
 def _axes(value: ir.Value, op: Editor) -> list[None] | None:

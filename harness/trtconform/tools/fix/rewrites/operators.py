@@ -87,7 +87,9 @@ def hard_swish(node: ir.Node, op: Editor) -> ir.Value:
 @rewrite("GlobalLpPool", "given absolute values")
 def lp_pool(node: ir.Node, op: Editor) -> ir.Value | None:
     (x,) = operands(node, 1)
-    return op("GlobalLpPool", op("Abs", x), **op.attributes) if op.attributes.get("p", 2) % 2 else None
+    if op.attributes.get("p", 2) % 2 == 0 or getattr(x.producer(), "op_type", "") == "Abs":
+        return None
+    return op("GlobalLpPool", op("Abs", x), **op.attributes)
 
 
 @rewrite("RNN LSTM GRU", "given the default layout, between Transposes")
@@ -111,15 +113,6 @@ def wrap(node: ir.Node, op: Editor) -> ir.Value | None:
         return None
     cropped = op("Pad", x, [min(0, pad) for pad in pads], None, axes)
     return op("Pad", cropped, [max(0, pad) for pad in pads], None, axes, mode="wrap")
-
-
-@rewrite("Attention", "given an additive mask in place of a boolean one")
-def additive_mask(node: ir.Node, op: Editor) -> Sequence[ir.Value] | None:
-    query, key, value, mask = operands(node, 4)
-    if node.domain or op.shapes.types.get(mask) != ir.DataType.BOOL:
-        return None
-    inputs = [query, key, value, op("Where", mask, 0.0, -np.inf), *node.inputs[4:]]
-    return op.several(len(node.outputs), "Attention", *inputs, **op.attributes)
 
 
 @rewrite("Conv", "the bias is added in a node of its own")

@@ -11,7 +11,7 @@ from trtconform.tools.fix.rewrites.base import Editor, Rule, is_used, operands, 
 
 _LAYER_NORMALIZATION_FROM = 17
 _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Elu": ["alpha"], "Selu": ["alpha", "gamma"]}
-_RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = {}
 
 
 @rewrite(
@@ -19,13 +19,13 @@ _RULES: dict[str, Rule] = {}
     "ONNX Runtime's fused operators, spelled out in ONNX's own",
 )
 def runtime_operators(node: ir.Node, op: Editor) -> ir.Value | Sequence[ir.Value | None] | None:
-    rule = _RULES.get(node.op_type)
+    rule = RULES.get(node.op_type)
     return rule(node, op) if rule else None
 
 
 def _rule(operators: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(operators.split(), rule))
+        RULES.update(dict.fromkeys(operators.split(), rule))
         return rule
 
     return register

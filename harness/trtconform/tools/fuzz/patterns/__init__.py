@@ -3,7 +3,7 @@
 No float pattern has a jump in its result, as Floor or ArgMax would: a near tie could then fall either way.
 """
 
-from trtconform.tools.fuzz.patterns import attention, control, images, movement, norms, products, quantized
+from trtconform.tools.fuzz.patterns import attention, blocks, control, images, movement, norms, products, quantized
 from trtconform.tools.fuzz.patterns.base import Pattern
 
 PATTERNS: dict[str, Pattern] = {
@@ -25,6 +25,7 @@ PATTERNS: dict[str, Pattern] = {
         movement.empty,
         control.control,
         control.collective,
+        blocks.block,
     )
 }
 QUANTIZED_PATTERNS: dict[str, Pattern] = {
