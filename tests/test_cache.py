@@ -27,6 +27,13 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, damage):
     assert [fetch(cache, 1), fetch(cache, 1)] == ["rebuilt", "cache"]
 
 
+def test_an_entry_that_only_saves_time_needs_no_writable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    for folder, found in ((tmp_path / "file" / "cache", None), (tmp_path / "cache", b"values")):
+        Cache(folder).put({"key": 1}, memoryview(b"values"))
+        assert Cache(folder).get({"key": 1}) == found
+
+
 def test_the_least_recently_used_entry_goes_first(tmp_path):
     cache = Cache(tmp_path, limit=2500)
     fetch(cache, "used again"), fetch(cache, "left")

@@ -49,9 +49,10 @@ def test_a_plan_is_cached_under_everything_that_decides_it(build, monkeypatch):
     assert build(precision=Precision.BF16).record.origin == "built"
 
 
-def test_parser_errors_name_the_node_and_bring_the_log(build):
-    with pytest.raises(BuildError, match=r"(?s)parser refused.*node 'y' \(NoSuchOp\).*log:\n  \[error\]"):
+def test_a_parser_error_names_the_node_and_is_said_once(build):
+    with pytest.raises(BuildError, match=r"(?s)parser refused.*node 'y' \(NoSuchOp\)") as refusal:
         build("NoSuchOp")
+    assert str(refusal.value).count("Plugin not found") == str(refusal.value).count("NoSuchOp") == 1
 
 
 def test_builder_errors_bring_the_log(build):

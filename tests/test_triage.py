@@ -74,7 +74,8 @@ def reproduce(folder):
 def test_a_refused_graph_is_cut_down_to_its_node_and_reported(tmp_path):
     case = Case("buried", zoo.buried_refusal(), samples(1, 3))
     finding = Triage(case, Precision.FP32, choice.resolve("auto"), tmp_path).run()
-    assert (finding.root_cause, finding.nodes) == (Cause.TENSORRT, 1) and "volumes (Det)" in str(finding)
+    assert (finding.root_cause, finding.nodes) == (Cause.TENSORRT, 1)
+    assert "show it: 'volumes' (Det)" in str(finding)
     assert [node.op_type for node in onnx.load(finding.folder / "model.onnx").graph.node] == ["Det"]
     code, said = reproduce(finding.folder)
     assert code == 1 and "parser refused the graph:\n  node 'volumes' (Det)" in said

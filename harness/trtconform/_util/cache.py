@@ -69,9 +69,11 @@ class Cache:
         return _read(self._path(key)) if self.limit else None
 
     def put(self, key: Mapping[str, Any], data: memoryview) -> None:
-        """Store an entry, in place of any that `key` has."""
-        if self.limit:
-            path = self._path(key)
+        """Store an entry, in place of any that `key` has. A folder that cannot be written costs only later time."""
+        if not self.limit:
+            return
+        path = self._path(key)
+        with contextlib.suppress(InputError, OSError):
             with self._lock(path.name[:2]):
                 self._store(path, data)
             self._evict()

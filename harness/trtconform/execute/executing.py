@@ -105,12 +105,13 @@ class _Execution:
         with contextlib.ExitStack() as stack:
             debug = None
             if prepared.item(Subject.KERNELS):
-                debug = stack.enter_context(contextlib.closing(DebugEngine(prepared, backend, self.world)))
+                debug = DebugEngine(prepared, backend, self.world)
             with debug.built_meanwhile() if debug else contextlib.nullcontext():
                 engine, started = self._engine(backend)
                 stack.enter_context(engine)
                 self.has_engine = True
             if debug:
+                stack.callback(debug.close)  # before the engine, whose runtime cache it shares
                 debug.load_beside(engine)
             yield started
             for position in progress.paced(range(len(prepared.steps)), list(map(_size_of, prepared.steps))):

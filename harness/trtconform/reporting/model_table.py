@@ -49,12 +49,12 @@ def tabulate(results: Json, title: str, *, verbose: bool = False) -> Iterator[st
     yield from decoding_table.table(tests)
     if streamed := dataset_views.table(tests):
         yield from (*aligned([row[1:] for row in streamed]), *dataset_views.lines(tests), "")
-    problems: dict[str, list[str]] = {}
+    problems: dict[str, list[Json]] = {}
     for test in tests:
-        if test["outcome"] != "passed":
-            problems.setdefault(cause(test), []).append(test["precision"])
-    for text, precisions in problems.items():
-        yield f"{', '.join(dict.fromkeys(precisions))}: {text}\n"
+        if test["outcome"] != "passed":  # the command that comes next may name the precision
+            problems.setdefault(cause(test).replace(f"--precision {test['precision']}", ""), []).append(test)
+    for alike in problems.values():
+        yield f"{', '.join(dict.fromkeys(test['precision'] for test in alike))}: {cause(alike[0])}\n"
     yield from (f"{subject}: {cost}\n" for subject, cost in loss_views.by_workload(tests))
     if verbose:
         yield from checklist_table.lines(tests)

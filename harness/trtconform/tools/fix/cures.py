@@ -74,7 +74,7 @@ class Barrier:
         if not names or any(name not in known for name in names):
             raise DoesNotApply("barrier")
         if self.as_outputs:
-            text = f"{plural(len(names), 'more output')} against fusion. Bind them, and ignore them: {_some(names)}"
+            text = f"{plural(len(names), 'more output')} against fusion, to bind and to ignore: {_some(names)}"
             return _with_graph(case, mark_outputs(case.graph, names)), text
         text = f"a barrier against fusion at {plural(len(names), 'tensor')}: {_some(names)}"
         return _with_graph(case, with_barriers(case.graph, names)), text
