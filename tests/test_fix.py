@@ -277,6 +277,7 @@ def test_with_no_cure_nothing_is_written(command):
     onnx.save(op.model({"y": [2]}), "model.onnx")
     code, said = command("fix model.onnx --out fixed.onnx")
     assert code == 1 and "Nothing was written" in said and not Path("fixed.onnx").exists()
+    assert "--seconds" not in said and "Raise --seconds" in command("fix model.onnx --out fixed.onnx --seconds 0")[1]
 
 
 @pytest.mark.builder

@@ -54,7 +54,9 @@ def fix(options: argparse.Namespace) -> int:
         model, precision = _open(options, backend)
         _require_new(out, model, force=options.force)
         print(f"{check.describe(model)}\n{headline(describe(backend))}\n", flush=True)
-        case = model.case().replace(layers=backend == "tensorrt" and model.spec.layers is not False)
+        case = model.case()
+        if backend == "tensorrt" and case.layers is None:  # so kernels that cannot be judged are no pass
+            case = case.replace(layers=True)
         case = ConvertedCase.made_from(in_precision(typed_for(case, backend), precision), precision=precision)
         run = functools.partial(build_and_run, runner, builder, precision, options.timeout or math.inf)
         narrower = functools.partial(narrower_profiles, model)
@@ -126,6 +128,7 @@ def _report(search: Search, first: Attempt, found: Attempt, backend: str) -> Ite
         yield f"{'fixed: it passes against its source' if found.cures else 'it passes'}; {kernels}"
     else:
         yield "its outputs pass. Its kernels were NOT checked, so a fault that the outputs hide may be left."
+    yield from (f"note: {note}" for note in found.result.notes)
 
 
 def _no_cure(search: Search, first: Attempt, found: Attempt | None) -> Iterator[str]:
@@ -134,13 +137,15 @@ def _no_cure(search: Search, first: Attempt, found: Attempt | None) -> Iterator[
     result = (found or first).result
     lines = (line for line in result.message.splitlines() if not line.startswith("  next:  trtconform fix"))
     yield f"{search.precision}: " + "\n".join(lines)
-    tried = (
-        f"no cure was found, in {plural(search.count, 'attempt')}"
-        if search.count and not found
-        else "fix has no cure for that"
-    )
-    late = ", and the time is up. Raise --seconds" if search.is_out_of_time and not found else ""
-    yield f"\n{tried}{late}. Nothing was written."
+    yield ""
+    if found or not (search.count or search.is_out_of_time):
+        yield "fix has no cure for that. Nothing was written."
+        return
+    yield f"no cure was found, in {plural(search.count, 'attempt')}. Nothing was written."
+    if search.is_out_of_time:
+        yield "  next:  the time ran out. Raise --seconds"
+    elif (unjudged := search.first_not_judged) is not None:
+        yield f"  next:  try --no-layers. One attempt could not be judged: {unjudged.message.splitlines()[0]}"
 
 
 def _opening(result: CaseResult) -> str:

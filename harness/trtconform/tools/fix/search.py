@@ -72,6 +72,12 @@ class Search:
         return sum(bool(cures and attempt) for cures, attempt in self._tried.items())
 
     @property
+    def first_not_judged(self) -> CaseResult | None:
+        """The result of an attempt that may be right, and has not been shown to be."""
+        results = (attempt.result for attempt in self._tried.values() if attempt)
+        return next((result for result in results if result.status == Status.NOT_JUDGED and result.message), None)
+
+    @property
     def is_out_of_time(self) -> bool:
         return time.monotonic() > self.deadline
 
