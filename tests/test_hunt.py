@@ -158,11 +158,16 @@ def test_a_hunt_that_cannot_check_anything_is_not_green(tmp_path, monkeypatch, c
 
 @pytest.mark.builder
 def test_a_graph_that_the_end_of_the_hunt_cuts_short_is_no_hang(monkeypatch):
+    class HoldsUpItsWorker:
+        def __reduce__(self):
+            return time.sleep, (600,)
+
     recipe, case = realize(Recipe((Step("attention"),)))
+    case = case.replace(notes=[HoldsUpItsWorker()])
     with Runner.for_search(choice.resolve("auto"), 1) as runner:
-        hunt = search.Search(runner, 0, [Precision.FP32], [1], timeout=1e-9)
+        hunt = search.Search(runner, 0, [Precision.FP32], [1], timeout=0.05)
         assert hunt._attempt(recipe, case).status == Status.TIMED_OUT
-        monkeypatch.setattr(search.Search, "_deadline", property(lambda self: time.monotonic() + 2e-5))
+        monkeypatch.setattr(search.Search, "_deadline", property(lambda self: time.monotonic() + 0.05))
         hunt.timeout = 60
         assert hunt._attempt(recipe, case).message == "the hunt ended first"
 
