@@ -17,7 +17,7 @@ import onnxruntime
 import scipy
 import torch
 
-from benchmarks.published import FILES
+from benchmarks.published import BY_NAME
 from fixtures.proof.tensor_cores import correct_in_fp16
 from trtconform import Case, Expected, Precision, Sample
 from trtconform.backends import choice
@@ -43,13 +43,9 @@ def photograph(name, height, width, *, normalized=True):
     return image.transpose(2, 0, 1)[None].astype(np.float32)
 
 
-def published(name):
-    return next(file for file in FILES if file.name == name).fetch
-
-
 def centerface(folder):
     """Its file declares a batch of ten pictures of 32², and its own package replaces those sizes."""
-    model = onnx.load(published("centerface")(folder))
+    model = onnx.load(BY_NAME["centerface"].fetch(folder))
     for port in (model.graph.input[0], *model.graph.output):
         for axis in (0, 2, 3):
             port.type.tensor_type.shape.dim[axis].dim_param = f"{port.name}/{axis}"
@@ -145,12 +141,12 @@ class Detector(NamedTuple):
 
 
 DETECTORS = {
-    "yolov8n": Detector(published("nudenet"), lambda: photograph("astronaut", 320, 320, normalized=False), in_yolo),
+    "yolov8n": Detector(BY_NAME["nudenet"].fetch, lambda: photograph("astronaut", 320, 320, normalized=False), in_yolo),
     "centerface": Detector(
         centerface, lambda: 255 * photograph("astronaut", 320, 320, normalized=False), in_centerface
     ),
-    "picodet": Detector(published("layout-cdla"), lambda: photograph("pages", 800, 608), in_picodet),
-    "dbnet": Detector(published("ppocr4-det"), lambda: photograph("page", 192, 384), in_a_mask),
+    "picodet": Detector(BY_NAME["layout-cdla"].fetch, lambda: photograph("pages", 800, 608), in_picodet),
+    "dbnet": Detector(BY_NAME["ppocr4-det"].fetch, lambda: photograph("page", 192, 384), in_a_mask),
     "detr": Detector(detr, lambda: photograph("coffee", 256, 256), in_detr),
 }
 

@@ -72,6 +72,7 @@ FILES = [
     Published("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     Published("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
 ]
+BY_NAME = {file.name: file for file in FILES}
 HELD_OUT = FILES[2::3]
 """Every third, in the order of their sources. No default was tuned on them."""
 DEVELOPMENT = [file for file in FILES if file not in HELD_OUT]

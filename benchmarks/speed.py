@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from benchmarks.large_models import CHECK, POLYGRAPHY, llama, measure
-from benchmarks.published import FILES
+from benchmarks.published import BY_NAME
 from trtconform import Case, GraphBuilder, Precision, Sample, retype, seeded
 from trtconform.backends import machine
 from trtconform.graph import saving
@@ -43,10 +43,6 @@ def pictures():
 """
 
 
-def published(folder, name):
-    return next(file for file in FILES if file.name == name).fetch(folder)
-
-
 def beside_the_peers(folder, model, name, array):
     """Polygraphy and the floor get the graph in fp16, so that all three build the same engine."""
     if not machine.gpus():
@@ -65,7 +61,7 @@ def cold_and_again(label, *command):
 
 
 def detector(folder):
-    model = published(folder, "nudenet")
+    model = BY_NAME["nudenet"].fetch(folder)
     np.save(picture := folder / "picture.npy", seeded.normal("picture", (1, 3, 320, 320), 0.25) + 0.5)
     options = ("--inputs", picture, "--precision", "fp16", "--layers")
     cold_and_again("YOLOv8n at 320², fp16, with kernels", *CHECK, model, *options)
@@ -73,7 +69,7 @@ def detector(folder):
 
 
 def detector_with_no_options(folder):
-    cold_and_again("YOLOv8n, no options", *CHECK, published(folder, "nudenet"))
+    cold_and_again("YOLOv8n, no options", *CHECK, BY_NAME["nudenet"].fetch(folder))
 
 
 def write_convolutions(folder, count, height, width):
@@ -96,7 +92,7 @@ def convolutions(folder):
 
 def basic_pitch(folder):
     options = ("--precision", "fp32,fp16", "--backend", "cpu", "--no-build")
-    cold_and_again("basic-pitch, fp32 and fp16, on the CPU", *CHECK, published(folder, "basic-pitch"), *options)
+    cold_and_again("basic-pitch, fp32 and fp16, on the CPU", *CHECK, BY_NAME["basic-pitch"].fetch(folder), *options)
 
 
 def llama_kernels(folder):
@@ -115,7 +111,7 @@ def dataset(folder):
     """The rate is from the difference of two sizes, so it leaves out the start and the build."""
     (folder / "loader.py").write_text(LOADER)
     options = ("--inputs", f"{folder / 'loader.py'}:pictures", "--metric", "top1", "--max-drop", 1, "--no-build")
-    command = (*CHECK, published(folder, "orientation"), *options, "--precision", "fp16")
+    command = (*CHECK, BY_NAME["orientation"].fetch(folder), *options, "--precision", "fp16")
     few, many = (
         measure(f"{n:,} pictures of 224², top1", *command, environment={"PICTURES": str(n)}) for n in (100, 1000)
     )

@@ -42,8 +42,17 @@ def dtype_of(tensor: Tensor) -> np.dtype:
 
 @functools.cache
 def _numpy_type(dtype: object) -> np.dtype:
-    name = str(dtype).removeprefix("torch.")
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def dtype_named(name: str) -> np.dtype:
+    """The type of this name in NumPy or ml_dtypes."""
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def shapes(arrays: Tensors) -> dict[str, tuple[int, ...]]:
+    """Each tensor's shape, by its name."""
+    return {name: tuple(array.shape) for name, array in arrays.items()}
 
 
 def is_float(dtype: np.dtype) -> bool:

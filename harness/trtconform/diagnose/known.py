@@ -23,8 +23,8 @@ def findings_for(
     case: Case, precision: Precision, release: str | None, status: Status, text: str, kernels: LayersVerdict | None
 ) -> list[Match]:
     """Those that fit a failure with this `text`, and this verdict on its kernels."""
-    wrong = [node for step in (kernels.steps if kernels else ()) if step.status == "wrong" for node in step.nodes]
-    return matches(Symptoms(release, precision.compute, status, text, set(wrong)), shapes_of(case))[:_MOST_MATCHES]
+    wrong = kernels.wrong_nodes if kernels else set()
+    return matches(Symptoms(release, precision.compute, status, text, wrong), shapes_of(case))[:_MOST_MATCHES]
 
 
 def fix_command(case: Case, precision: Precision) -> str:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtconform.findings.catalog import Finding
 from trtconform.graph import walk
 from trtconform.graph.sampled_shapes import SampledShapes
+from trtconform.ops.axes import operand
 
 Condition = Callable[[ir.Node, SampledShapes], object]
 CONDITIONS: dict[str, Condition] = {}
@@ -27,10 +28,6 @@ def _condition(function: Condition, *others: str) -> Condition:
 
 def _also(*others: str) -> Callable[[Condition], Condition]:
     return lambda function: _condition(function, *others)
-
-
-def _has_input(node: ir.Node, index: int) -> bool:
-    return index < len(node.inputs) and node.inputs[index] is not None
 
 
 def _before(node: ir.Node, steps: int) -> set[str]:
@@ -62,7 +59,7 @@ def transposed_attention(node: ir.Node, shapes: SampledShapes) -> bool:
 @_condition
 def convolution_after_one_pixel(node: ir.Node, shapes: SampledShapes) -> bool:
     pixels = [math.prod(shape[2:]) for shape in shapes.of(node.outputs[0])]
-    return _has_input(node, 2) and 1 in pixels and max(pixels[pixels.index(1) :]) > 1
+    return operand(node, 2) is not None and 1 in pixels and max(pixels[pixels.index(1) :]) > 1
 
 
 @_condition
@@ -144,7 +141,7 @@ def trilu_without_upper(node: ir.Node, shapes: SampledShapes) -> bool:
 
 @_condition
 def clip_without_a_bound(node: ir.Node, shapes: SampledShapes) -> bool:
-    return not node.attributes and not (_has_input(node, 1) and _has_input(node, 2))
+    return not node.attributes and None in (operand(node, 1), operand(node, 2))
 
 
 @_condition
@@ -169,7 +166,7 @@ def wrap_after_cropping(node: ir.Node, shapes: SampledShapes) -> bool:
 
 @_condition
 def causal_mask_with_lengths(node: ir.Node, shapes: SampledShapes) -> bool:
-    return _has_input(node, 6)
+    return operand(node, 6) is not None
 
 
 @_condition
@@ -190,7 +187,7 @@ def attention_before_loop(node: ir.Node, shapes: SampledShapes) -> bool:
 
 @_condition
 def attentions_with_one_mask(node: ir.Node, shapes: SampledShapes) -> bool:
-    mask = node.inputs[3] if _has_input(node, 3) else None
+    mask = operand(node, 3)
     return mask is not None and shapes.types.get(mask) == ir.DataType.BOOL and len(mask.consumers()) > 1
 
 
@@ -233,4 +230,4 @@ def nearest_resize_at_a_tie(node: ir.Node, shapes: SampledShapes) -> bool:
 
 @_condition
 def reduction_with_axes_as_input(node: ir.Node, shapes: SampledShapes) -> bool:
-    return _has_input(node, 1)
+    return operand(node, 1) is not None

@@ -14,6 +14,7 @@ from trtconform import ops
 from trtconform._util import resources
 from trtconform.graph.runtime import newest_opset, open_session
 from trtconform.graph.types import onnx_type
+from trtconform.ops.registry import RUNTIME_DOMAIN
 
 _INNER_TYPE_ATTRIBUTES = ("stash_type", "softmax_precision")
 _THREADS_FROM = 1 << 22
@@ -46,7 +47,7 @@ class Form(NamedTuple):
             versions[""] = 20  # the first for which ONNX Runtime has float64; it renames bilinear and bicubic
             for mode in (attribute for attribute in message.attribute if attribute.name == "mode"):
                 mode.s = mode.s.removeprefix(b"bi")
-        return cls(message.SerializeToString(), tuple(versions.items()), node.domain == "com.microsoft")
+        return cls(message.SerializeToString(), tuple(versions.items()), node.domain == RUNTIME_DOMAIN)
 
 
 def in_runtime(form: Form, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -26,7 +26,7 @@ class SampledShapes:
     @functools.cached_property
     def _shapes(self) -> list[Shapes]:
         """From the inputs' shapes alone: their values are those of one sample only."""
-        given = [{name: tuple(array.shape) for name, array in sample.items()} for sample in self._samples]
+        given = [tensors.shapes(sample) for sample in self._samples]
         declared = {
             walk.name_of(value): value.shape.numpy()
             for value in walk.real_inputs(self.model.graph)

@@ -11,6 +11,7 @@ from trtconform.graph import editing, walk
 from trtconform.graph.editing import Names, NewNodes
 from trtconform.graph.types import FLOAT, HALF_TYPES, TYPE_ATTRIBUTES, Types, element_types, is_standard
 from trtconform.graph.weights import Converted
+from trtconform.ops.registry import RUNTIME_DOMAIN
 
 ROUNDING_ATTRIBUTE = "trtconform/rounding"
 """On an emulated node that ONNX does not define: the half type that it computes in."""
@@ -127,7 +128,7 @@ def _narrow_positions(node: ir.Node, types: Types, names: Names) -> None:
 
 def _round_results(node: ir.Node, types: Types, names: Names) -> None:
     halves = [types[value] for value in (*node.outputs, *node.inputs) if value in types and types[value] in HALF_TYPES]
-    if halves and not is_standard(node) and not node.domain.startswith("com.microsoft"):
+    if halves and not is_standard(node) and not node.domain.startswith(RUNTIME_DOMAIN):
         node.attributes[ROUNDING_ATTRIBUTE] = ir.AttrInt64(ROUNDING_ATTRIBUTE, int(halves[0]))
     for exact in node.outputs:
         if types.get(exact) not in HALF_TYPES:

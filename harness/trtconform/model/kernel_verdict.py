@@ -89,6 +89,11 @@ class LayersVerdict:
         return next((step for step in self.steps if step.status == "wrong"), None)
 
     @property
+    def wrong_nodes(self) -> set[str]:
+        """The labels of the nodes in all steps that the engine got wrong."""
+        return {label for step in self.steps if step.status == "wrong" for label in step.nodes}
+
+    @property
     def first_overflow(self) -> StepVerdict | None:
         """The first step that is spoilt by a value that does not fit its type."""
         return next((step for step in self.steps if step.status == "overflow"), None)

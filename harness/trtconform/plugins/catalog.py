@@ -5,6 +5,7 @@ import onnx_ir as ir
 from trtconform.errors import BuildError, InputError
 from trtconform.graph import modelopt, walk
 from trtconform.graph.types import is_standard
+from trtconform.ops.registry import RUNTIME_DOMAIN
 from trtconform.parallel.collectives import OP_TYPE
 from trtconform.plugins.plugin import Identity, Plugin
 from trtconform.plugins.standard import STANDARD
@@ -39,7 +40,7 @@ def find(node: ir.Node) -> Plugin | None:
 
 def needs_reference(node: ir.Node) -> bool:
     """ONNX Runtime computes the operators of its own domains."""
-    return may_be_plugin(node) and (find(node) is not None or not node.domain.startswith("com.microsoft"))
+    return may_be_plugin(node) and (find(node) is not None or not node.domain.startswith(RUNTIME_DOMAIN))
 
 
 def with_reference(node: ir.Node) -> Plugin:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.data.metrics import choosing
 from trtconform.graph.signature import Profile, Signature
@@ -85,7 +86,7 @@ def limit_of(case: Case, output: str) -> str:
 
 def runs_whole(prepared: PreparedCase, step: Step) -> bool:
     """False for a decoder's long sample that fits the engine only a token at a time."""
-    shapes = {name: array.shape for name, array in step.sample.inputs.items()}
+    shapes = tensors.shapes(step.sample.inputs)
     return step.kind != DECODE or covers(prepared.profiles, shapes)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from trtconform._util import tensors
 from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph.input_axes import InputAxes
@@ -23,7 +24,7 @@ def profiles_of(case: Case) -> Sequence[Profile]:
     if not any(port.dynamic for port in signature.inputs.values()):
         return ()
     inputs = [signature.conform(sample.inputs) for sample in case.samples]
-    return spanning(case, [{name: array.shape for name, array in arrays.items()} for arrays in inputs])
+    return spanning(case, [tensors.shapes(arrays) for arrays in inputs])
 
 
 def spanning(case: Case, runs: Sequence[Mapping[str, Shape]]) -> Sequence[Profile]:

@@ -55,7 +55,7 @@ def decoding_steps(
     prompts = prompts or list(_made_up(case, decoder, profiles, needs_golden))
     reference = functools.cache(lambda: _reference(case))
     continued = []
-    needed = [{name: array.shape for name, array in step.sample.inputs.items()} for step in ordinary]
+    needed = [tensors.shapes(step.sample.inputs) for step in ordinary]
     for prompt in prompts:
         inputs = _checked(decoder, prompt, case.decode)
         batch, length = inputs[decoder.tokens].shape

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from trtconform._util import tensors
@@ -128,7 +127,7 @@ def unpack(data: memoryview) -> expected.Expectation:
             return _CLASSES[content["class"]](**value({"named": content["fields"]}))
         if "named" in content:
             return {name: value(item) for name, item in content["named"].items()}
-        dtype = np.dtype(getattr(ml_dtypes, content["dtype"], content["dtype"]))
+        dtype = tensors.dtype_named(content["dtype"])
         if "blob" not in content:
             return dtype
         array = np.frombuffer(blobs[content["blob"]], dtype).reshape(content["shape"])

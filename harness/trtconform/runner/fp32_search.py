@@ -112,7 +112,8 @@ def _search(case: Case, precision: Precision) -> Case:
     progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
     case.register_plugins()
     whole = trial_of(unrolled(case), **WITHOUT_SOURCE, **ON_ONE_DEVICE, decode=0, cache={}, layers=False)
-    steps = [step for step in whole.all_steps if step.sample in shaping(whole.samples)]
+    samples = shaping(whole.samples)
+    steps = [step for step in whole.all_steps if step.sample in samples]
     whole = whole.replace(builder=BuilderSettings(), samples=(), steps=steps)
     tried = precision.compute if is_calibrated(case, precision) else precision
     exact = {}

@@ -1,6 +1,6 @@
 """Whether the precisions of one model run at the same time, each in a worker of its own."""
 
-from trtconform._util import resources
+from trtconform._util import resources, tensors
 from trtconform.backends import machine, sessions
 from trtconform.case import Case
 from trtconform.graph.footprint import least_bytes
@@ -23,7 +23,7 @@ def workers_for(case: Case, runs: int, backend: str) -> int:
     samples = {*case.samples, *(step.sample for step in case.steps)}
     if not any(cost.is_long(case.graph, sample.inputs) for sample in samples):  # starting workers would take longer
         return 1
-    shapes = ({name: array.shape for name, array in sample.inputs.items()} for sample in samples)
+    shapes = (tensors.shapes(sample.inputs) for sample in samples)
     each = _BYTES_OF_A_WORKER + _TIMES_THE_LEAST * max(least_bytes(case.graph, own) for own in shapes)
     memory = min(resources.memory(), machine.gpu_memory()) if backend == "tensorrt" else resources.memory()
     return runs if runs * each <= memory else 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtconform._util import resources
+from trtconform._util import resources, tensors
 from trtconform.backends.plugin_loading import load_plugin
 from trtconform.case import Case
 from trtconform.data import arrays
@@ -145,7 +145,7 @@ class LoadedModel:
                 continue
             try:
                 if each.values.keys() == signature.inputs.keys():
-                    self._require_memory({name: array.shape for name, array in each.values.items()})
+                    self._require_memory(tensors.shapes(each.values))
                 signature.profile_for(conformed := signature.conform(each.values))
             except InputError as error:
                 raise InputError(f"{each.name}: {error}") from None

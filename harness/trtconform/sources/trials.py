@@ -106,11 +106,11 @@ class Trials:
         except InputError as error:
             return str(error), []
         largest = max(samples, key=lambda inputs: sum(map(np.size, inputs.values())))
-        all_are_run = self._ours.is_run(_shapes(largest))
+        all_are_run = self._ours.is_run(tensors.shapes(largest))
         filled: set[str] = set()
         refused = []
         for step in dict.fromkeys(candidate.steps):
-            problem = self._problem(step, filled, all_are_run or self._ours.is_run(_shapes(step.sample.inputs)))
+            problem = self._problem(step, filled, all_are_run or self._ours.is_run(tensors.shapes(step.sample.inputs)))
             if problem and step.kind not in OPTIONAL:
                 return problem, []
             if problem:
@@ -151,10 +151,6 @@ class Trials:
             theirs = self._theirs.problem(step, filled if problem else set(), in_runtime=in_runtime)
             return theirs and (problem or f"{self._against}: {theirs}")
         return problem
-
-
-def _shapes(inputs: tensors.Tensors) -> dict[str, Shape]:
-    return {name: tuple(array.shape) for name, array in inputs.items()}
 
 
 @contextlib.contextmanager

@@ -147,6 +147,8 @@ def _with_ranges(loaded: LoadedModel, profiles: Sequence[Mapping[str, Range]]) -
 
 def _without(candidate: LoadedModel, refused: Sequence[Step], trials: Trials) -> LoadedModel:
     """The candidate with the samples that the model does not run at other sizes, or else left out."""
+    if not refused:
+        return candidate
     elsewhere = {}
     skipped = []
     for step in refused:
@@ -159,7 +161,5 @@ def _without(candidate: LoadedModel, refused: Sequence[Step], trials: Trials) ->
             skipped.append(step.kind)
         else:
             elsewhere[step.profile, step.kind] = sizes
-    if not refused:
-        return candidate
     spec = dataclasses.replace(candidate.spec, skip=(*candidate.spec.skip, *dict.fromkeys(skipped)))
     return LoadedModel(spec, candidate.files, dataclasses.replace(candidate.choices, moved=elsewhere))

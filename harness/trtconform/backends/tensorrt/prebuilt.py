@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtconform._util.files import open_error
+from trtconform._util.tensors import dtype_named
 from trtconform.backends import sessions
 from trtconform.backends.base import GIVEN_PLAN, Plan
-from trtconform.backends.tensorrt.types import dtype_named
 from trtconform.errors import InputError
 from trtconform.graph.signature import ShapeRange, Signature, TensorSpec
 from trtconform.model.precision import Precision

@@ -2,20 +2,13 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from trtconform._util import tensors
 from trtconform.errors import InputError
 from trtconform.target.tensors import KINDS, Tensor, bits_of
 
-
-def dtype_named(kind: str) -> np.dtype:
-    """The type of this name in NumPy or ml_dtypes."""
-    return np.dtype(getattr(ml_dtypes, kind, kind))
-
-
-DTYPES = {name: dtype_named(kind) for name, kind in KINDS.items()}
+DTYPES = {name: tensors.dtype_named(kind) for name, kind in KINDS.items()}
 """By the name of the ``trt.DataType``."""
 
 
@@ -40,7 +33,7 @@ def from_target(tensor: Tensor) -> np.ndarray:
     data = tensor.data
     if bits_of(tensor.kind) == 4:
         data = np.stack([data & 0xF, data >> 4], axis=1).reshape(-1)[: math.prod(tensor.shape)]
-    return data.view(dtype_named(tensor.kind)).reshape(tensor.shape)
+    return data.view(tensors.dtype_named(tensor.kind)).reshape(tensor.shape)
 
 
 def all_to_target(arrays: tensors.Tensors) -> dict[str, Tensor]:

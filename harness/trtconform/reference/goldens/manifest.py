@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from trtconform._util import tensors
 from trtconform.compare.budget import Budget, SmallValues, Truncation
 from trtconform.compare.elements import ElementNoise
 from trtconform.compare.expected import Alternatives, Expectation, ExpectedOutput, Pool, Records, Ties
@@ -64,7 +64,7 @@ def decode(manifest: Json, fetch: Callable[[Json], np.ndarray]) -> Expectation:
         arrays = {role: fetch(file) for role, file in entry["files"].items()}
         outputs[name] = ExpectedOutput(
             shape=tuple(entry["shape"]),
-            dtype=np.dtype(getattr(ml_dtypes, entry["dtype"], entry["dtype"])),
+            dtype=tensors.dtype_named(entry["dtype"]),
             axes=tuple(entry["axes"]),
             values=arrays.get("oracle"),
             sketch=_decode_sketch(arrays),

@@ -85,7 +85,7 @@ class DryRun(Run):
 
     def shapes(self, inputs: Mapping[str, Any]) -> dict[str, Shape]:
         """The shapes of the outputs. An input may be a `MetaTensor`."""
-        found = {name: tuple(array.shape) for name, array in inputs.items()}
+        found = tensors.shapes(inputs)
         for name, result in self.stream(inputs):
             if name in self.signature.outputs:
                 found[name] = tuple(result.shape)

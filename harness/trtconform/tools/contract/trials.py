@@ -113,8 +113,8 @@ def _expect(plugin: Plugin, arrays: list[np.ndarray], precision: Precision) -> E
     outputs = {str(at): array for at, array in enumerate(reference.compute(plugin, wide, {}))}
     types = {name: tensors.dtype_of(array) for name, array in (inputs | outputs).items()}
     model = plugin.alone(
-        {name: array.shape for name, array in inputs.items()},
-        {name: array.shape for name, array in outputs.items()},
+        tensors.shapes(inputs),
+        tensors.shapes(outputs),
         {name: dtype for name, dtype in types.items() if not tensors.is_float(dtype)},
     )
     return expect(Case(plugin.name, model, plugins=[plugin]), inputs, precision)

@@ -39,8 +39,7 @@ def refused_operators(result: CaseResult) -> list[str]:
 
 def wrong_nodes(result: CaseResult) -> set[str]:
     """The labels of the nodes in wrong kernels."""
-    steps = result.layers.steps if result.layers and not result.layers.of_source else ()
-    return {label for step in steps if step.status == "wrong" for label in step.nodes}
+    return result.layers.wrong_nodes if result.layers and not result.layers.of_source else set()
 
 
 @dataclass

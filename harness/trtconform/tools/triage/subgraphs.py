@@ -153,7 +153,7 @@ class Subgraphs:
 
     def _profiles(self, samples: Mapping[Sample, Sample]) -> list[Profile]:
         """For each profile of the whole case, one that spans its steps and is optimal at the same step."""
-        shapes = {old: {name: array.shape for name, array in new.inputs.items()} for old, new in samples.items()}
+        shapes = {old: tensors.shapes(new.inputs) for old, new in samples.items()}
         first = shapes[self._samples[0]]
         dynamic = [name for name in first if any(own[name] != first[name] for own in shapes.values())]
         profiles: list[Profile] = []

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtconform.ops.registry import RUNTIME_DOMAIN
 from trtconform.tools.fix.rewrites.base import Editor, Rule, is_used, operands, rewrite
 
 _LAYER_NORMALIZATION_FROM = 17
@@ -15,7 +16,7 @@ RULES: dict[str, Rule] = {}
 
 
 @rewrite(
-    "com.microsoft LayerNormalization SimplifiedLayerNormalization",
+    f"{RUNTIME_DOMAIN} LayerNormalization SimplifiedLayerNormalization",
     "ONNX Runtime's fused operators, spelled out in ONNX's own",
 )
 def runtime_operators(node: ir.Node, op: Editor) -> ir.Value | Sequence[ir.Value | None] | None:
