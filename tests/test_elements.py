@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import trtconform
 from fixtures.proof.tensor_cores import correct_in_fp16
 from trtconform import Case, GraphBuilder, Precision, Sample, seeded
+from trtconform.backends.cpu.backend import open_engine
 from trtconform.compare.assess import assess
 from trtconform.graph.loading import load_graph
 from trtconform.reference.expectation import expect
@@ -135,3 +136,24 @@ def test_a_class_whose_weights_round_badly_is_no_false_alarm():
     x = seeded.normal("x", (40, 16))
     x[:, :2] = 1
     assert run_here(Case("classes", op.model({"y": [40, 500]}), [Sample("x", {"x": x})]), Precision.FP16, "cpu").passed
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_many_divisions_by_a_rounded_reciprocal_are_no_false_alarm(precision):
+    """TensorRT-RTX computes the hard swishes of a PicoDet so, and their errors all point one way."""
+
+    def chain(divide):
+        op = GraphBuilder("chain")
+        x = op("MatMul", op.input("x", [256, 32]), seeded.normal("w", (32, 32), 0.2))
+        for _ in range(12):
+            x = divide(op, op("Mul", x, 5.9))
+        return op.model({op("Identity", x, name="y"): [256, 32]})
+
+    inputs = {"x": seeded.normal("x", (256, 32))}
+    engine = trtconform.retype(chain(lambda op, x: op("Mul", x, 1 / 6)), precision).graph
+    y = open_engine(engine, Precision(precision)).run(inputs)["y"]
+    model = chain(lambda op, x: op("Div", x, 6.0))
+    assert trtconform.judge(model, inputs, {"y": y}, precision)
+    assert not trtconform.judge(model, inputs, {"y": y}, precision, arithmetic=trtconform.Arithmetic.ieee())
+    too_large = (y.astype(np.float32) * (1 + 24 * Precision(precision).roundoff)).astype(y.dtype)
+    assert not trtconform.judge(model, inputs, {"y": too_large}, precision)

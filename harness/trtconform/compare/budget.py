@@ -32,7 +32,10 @@ _LOST = 0.3
 
 @dataclass(frozen=True)
 class Truncation:
-    """The errors of runs in which the products were truncated: the largest of each `Scan` figure."""
+    """The errors of runs with a GPU's one-sided errors: the largest of each `Scan` figure.
+
+    In fp32 and tf32 those are of truncated products, and in the half types of rounded reciprocals.
+    """
 
     rms: float
     row: float
@@ -82,7 +85,7 @@ class Budget:
     ceiling: float | None = None
     """In place of the precision's, for a graph that quantizes."""
     truncation: Truncation | None = None
-    """Where this was not measured, it is bounded from the lengths of the sums."""
+    """Where the products' was not measured, it is bounded from the lengths of the sums."""
     proportional_truncation: Truncation | None = None
     small: SmallValues | None = None
     elements: ElementNoise | None = None
@@ -145,7 +148,7 @@ def measure_budget(
         summation: The lengths of the sums that lead to it.
         least_noise: A floor for the noise of each row.
         repeats: More results like `rounded`, in which the roundings fell otherwise.
-        truncated: Results with the errors that truncating accumulators may have.
+        truncated: Results with the errors of `Truncation`.
         ceiling: For a graph that quantizes.
         levels: How many times to split off the small values.
     """

@@ -8,7 +8,7 @@ import numpy as np
 from trtconform.compare.budget import Budget, Truncation, few
 from trtconform.compare.scan import Scan
 from trtconform.model.arithmetic import TENSOR_CORES, Arithmetic
-from trtconform.model.precision import ALL_PRECISIONS, Precision
+from trtconform.model.precision import ALL_PRECISIONS, HALF_PRECISIONS, Precision
 
 CEILINGS = {precision: precision.ceiling for precision in ALL_PRECISIONS}
 QUANTIZED_CEILING = 0.2
@@ -46,7 +46,7 @@ class Limits:
         amplification = max(1.0, budget.noise.relative / (4 * precision.roundoff))
         multiple = _rounding_multiple(budget, precision, arithmetic)
         drift = amplification * precision.roundoff * (4 * multiple if precision == Precision.FP32 else 1.5)
-        if arithmetic.truncating_accumulator and not budget.truncation:
+        if arithmetic.truncating_accumulator and (precision in HALF_PRECISIONS or not budget.truncation):
             shrinkage = arithmetic.shrinkage(budget.summation.product_chain) * amplification
             multiple = math.hypot(multiple, shrinkage / budget.noise.relative)
             drift += shrinkage

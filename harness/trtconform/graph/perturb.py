@@ -3,14 +3,18 @@
 import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from trtconform import ops
 from trtconform.graph import walk
 from trtconform.graph.editing import Names, NewNodes, redirect
-from trtconform.graph.types import FLOAT, HALF_TYPES, Types
+from trtconform.graph.types import FLOAT, HALF_TYPES, Types, numpy_type
 from trtconform.graph.widen import LABEL
 from trtconform.ops.noise import Approximation
+
+_MOST_OF_A_ROUNDING = 2.0**-8
+"""A reciprocal that is further off has overflowed or underflowed, which is not allowed for."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Perturber:
     """Give it to `emulate`, and it collects the sites."""
 
     sites: list[Site] = field(default_factory=list)
+    reciprocals: ir.Value | None = None
+    """A scalar input. At 1, each division by a half constant is a product with its rounded reciprocal."""
 
     def __call__(self, emulation: ir.Model, node: ir.Node, types: Types, names: Names) -> None:
         dtype = types.get(node.inputs[0]) if node.inputs and node.inputs[0] else None
@@ -92,6 +98,8 @@ class Perturber:
                     result = _coarsened(result, coarseness, names)
                 redirect(result, names, "Mul", result, grid)
                 types[redirect(widened.outputs[0], names, "Div", widened.outputs[0], grid)] = dtype
+        elif node.op_type == "Div" and dtype in HALF_TYPES:
+            self._by_the_reciprocal(emulation, node, types, names)
         elif info.approximation and (approximation := info.approximation(node, dtype)):
             x = walk.reads(node)[0]
             change = error(x, None)
@@ -100,6 +108,26 @@ class Perturber:
             self.sites[-1] = replace(self.sites[-1], approximation=approximation)
             node.prepend(op)
             types[redirect(node.outputs[0], names, "Add", node.outputs[0], change)] = dtype
+
+    def _by_the_reciprocal(self, emulation: ir.Model, node: ir.Node, types: Types, names: Names) -> None:
+        x, divisor = walk.reads(node)[0], node.inputs[1]
+        constant = divisor and ir.convenience.get_const_tensor(divisor)
+        if constant is None:
+            return
+        values = constant.numpy().astype(np.float64)
+        with np.errstate(all="ignore"):
+            errors = np.asarray(1 / values).astype(numpy_type(types[x])).astype(np.float64) * values - 1
+        errors = np.where(np.abs(errors) < _MOST_OF_A_ROUNDING, errors, 0).astype(np.float32)
+        if not errors.any():
+            return
+        if self.reciprocals is None:
+            self.reciprocals = ir.val(names.fresh("perturbed/reciprocals"), FLOAT, [])
+            emulation.graph.inputs.append(self.reciprocals)
+        op = NewNodes(lambda: names.fresh("reciprocal"))
+        factor = op("Add", op("Mul", op.constant(errors), self.reciprocals), op.constant(1.0))
+        node.replace_input_with(0, moved := op("Mul", x, factor))
+        types[moved] = types[x]
+        node.prepend(op)
 
 
 def _filter_shape(node: ir.Node) -> tuple[int, ...]:

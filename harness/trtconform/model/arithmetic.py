@@ -18,7 +18,8 @@ class Arithmetic:
     Args:
         fp16_accumulator: An fp16 matrix product or convolution may keep its running sum in fp16.
         truncating_accumulator: An fp32 running sum may be rounded toward zero, as tensor cores do, that of a
-            quantized product may have fewer bits, and a Tanh may be the GPU's approximation.
+            quantized product may have fewer bits, a Tanh may be the GPU's approximation, and a division by a half
+            constant may be a product with its rounded reciprocal.
 
     Example:
         >>> trtconform.judge("model.onnx", inputs, torch_outputs, "fp16", arithmetic=Arithmetic.ieee())

@@ -45,6 +45,8 @@ _WORK_OF_REPEATS = 1e11
 """Multiply-adds. A model that would need more gets the fewest repeats."""
 _TRUNCATED_RUNS = 3
 _ACCUMULATED_RUNS = 4
+_MAGNIFIED = 8
+"""The errors of reciprocals are made so many times larger for one run, so that they stand out of its roundings."""
 _PEAK = math.sqrt(2)
 """The peak of a sine, over its RMS."""
 
@@ -107,6 +109,16 @@ def _is_large(exact: tensors.Tensor) -> bool:
     return isinstance(exact, np.ndarray) and exact.size >= _MEASURED_ON_THE_DEVICE_FROM and exact.dtype == np.float64
 
 
+def _shrunk(magnified: Arrays, exact: tensors.Tensors) -> Arrays:
+    """The outputs with their errors at the true size."""
+    outputs = {name: tensors.to_host(array) for name, array in magnified.items()}
+    for name, array in outputs.items():
+        if tensors.is_float(array.dtype) and array.shape == exact[name].shape:
+            error = np.nan_to_num(array - exact[name], posinf=0, neginf=0)
+            outputs[name] = np.asarray(exact[name] + error / _MAGNIFIED)
+    return outputs
+
+
 class RoundedRun:
     """A graph in its precision, with each node's result rounded. Its plain run is that of the cpu backend."""
 
@@ -118,6 +130,7 @@ class RoundedRun:
         emulation = in_supported_opset(emulation)
         quantized.dither(emulation)
         self._sites = perturber.sites
+        self._reciprocals = perturber.reciprocals and walk.name_of(perturber.reciprocals)
         self._emulation = emulation
 
     @functools.cached_property
@@ -151,6 +164,8 @@ class RoundedRun:
         if self._can_truncate(evaluation):
             for run in range(_REPEATS[-1] if small else _TRUNCATED_RUNS):
                 truncated.append(compute(feeds | self._sizes(self._truncating(run, evaluation))))
+        if self._reciprocals and self._precision in HALF_PRECISIONS:
+            truncated.append(_shrunk(compute(feeds | self._sizes({self._reciprocals: _MAGNIFIED})), evaluation.values))
         accumulated = None
         if self._can_accumulate(evaluation):
             differs = any(site.taps or site.coarseness for site in self._sites)
@@ -178,7 +193,7 @@ class RoundedRun:
         return emulation_inputs(self.signature.conform(inputs)) | self._sizes({})
 
     def _sizes(self, sizes: Mapping[str, Any]) -> Arrays:
-        feeds = {}
+        feeds = {name: np.array(sizes.get(name, 0.0), np.float32) for name in filter(None, [self._reciprocals])}
         for site in self._sites:
             for name in (site.amplitude, site.frequency):
                 feeds[name] = np.array(sizes.get(name, 0.0), np.float32)
@@ -245,6 +260,8 @@ class RoundedRun:
         A filter is also rounded anew, as it is once a builder has folded a scale into it.
         """
         sizes: dict[str, Any] = self._rounded_anew(_REPEATS.stop + run)
+        if self._reciprocals:
+            sizes[self._reciprocals] = run % 2
         terms = {**evaluation.products, **evaluation.padded_products}
         rounding = ONE_ROUNDING * self._precision.roundoff
         for site in self._sites:
