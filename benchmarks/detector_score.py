@@ -4,8 +4,10 @@ python -m benchmarks.detector_score FOLDER [NAME ...]
 
 It fetches the models into FOLDER, and takes scikit-image for its photographs, and transformers with timm. The correct
 outputs are those of this machine's backend, and of simulated kernels. Each fault is planted in every one of them.
+For TensorRT 8.5, set TRTCONFORM_TENSORRT_PYTHON, and leave out detr, which its parser refuses.
 """
 
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +22,7 @@ import torch
 from benchmarks.published import BY_NAME
 from fixtures.proof.tensor_cores import correct_in_fp16
 from trtconform import Case, Expected, Precision, Sample
-from trtconform.backends import choice
+from trtconform.backends import choice, sessions
 from trtconform.execute.building import load_engine
 from trtconform.graph.loading import load_graph
 from trtconform.graph.signature import Signature
@@ -151,10 +153,21 @@ DETECTORS = {
 }
 
 
+def engine_of(backend, path, inputs):
+    """Full TensorRT would take six minutes to time all kernels of a detector."""
+    case = Case(path.stem, path, [Sample("given", inputs)])
+    if not sessions.times_tactics():
+        return load_engine(backend, plan_for(backend, case, Precision.FP16), World())[0]
+    (image,) = inputs.values()
+    plan = path.with_suffix(".plan")
+    script = Path(__file__).with_name("few_tactics.py")
+    subprocess.run([sessions.other_python(), "-E", script, path, ",".join(map(str, image.shape)), plan], check=True)
+    return backend.load(*backend.open_plan(plan, Signature.of(case.graph)), Precision.FP16, World())
+
+
 def correct_outputs(backend, path, inputs):
     """Folding gives a filter other roundings, as TensorRT's builder does."""
-    case = Case(path.stem, path, [Sample("given", inputs)])
-    with load_engine(backend, plan_for(backend, case, Precision.FP16), World())[0] as engine:
+    with engine_of(backend, path, inputs) as engine:
         yield "the engine", {name: np.asarray(torch.as_tensor(own).cpu()) for name, own in engine.run(inputs).items()}
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

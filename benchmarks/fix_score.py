@@ -1,7 +1,7 @@
 """How much ``trtconform fix`` cures: ``python -m benchmarks.fix_score FOLDER [NAME...]``.
 
-It tries each finding that has a graph for one rank, and then three deployed kinds of model, which it exports into
-FOLDER with random weights. That takes transformers and diffusers. With no GPU, only failed builds show.
+It tries each finding that has a graph for one rank or a node test, and then three deployed kinds of model, which it
+exports into FOLDER with random weights. That takes transformers and diffusers. With no GPU, only failed builds show.
 """
 
 import functools
@@ -10,13 +10,17 @@ import sys
 import time
 from pathlib import Path
 
-from fixtures.patterns.findings import FINDINGS
+from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
+from trtconform import Precision
 from trtconform.backends import choice, sessions
 from trtconform.model.result import BUILD_ONLY
 from trtconform.runner.run import Runner
 from trtconform.tools.fix.search import Search, build_and_run
+from trtconform.tools.operators import running
+from trtconform.tools.operators.node_tests import node_tests
 
 SECONDS = 120
+TIMEOUT = 30
 
 
 def unet():
@@ -52,20 +56,36 @@ def encodec():
     return transformers.EncodecModel(transformers.EncodecConfig()).decoder, (torch.randn(1, 128, 75),)
 
 
+def faulty_cases(runner, names):
+    """The name, case and precision of each finding. A node test gets as many constant inputs as TensorRT needs."""
+    for finding in FINDINGS:
+        if finding.name in (names or [finding.name]) and (case := finding.case(faulty=True)).ranks == 1:
+            yield finding.name, case, finding.precision
+    for name, (test_name, precision, *_) in BY_NODE_TESTS.items():
+        if name in (names or [name]) and runner.backend == "tensorrt":
+            if test := next((each for each in node_tests() if each.name == test_name), None):
+                yield name, running.run(runner, test, Precision(precision), TIMEOUT)[0], Precision(precision)
+            else:
+                print(f"| {name} | NOT RUN: this onnx has no {test_name} |")
+
+
 def fix_findings(names):
     backend = choice.resolve("auto")
     outcomes = []
     with Runner(backend) as runner, Runner(BUILD_ONLY) as builder:
-        for finding in FINDINGS:
-            case = finding.case(faulty=True).replace(layers=backend == "tensorrt")
-            if case.ranks > 1 or finding.name not in (names or [finding.name]):
-                continue
-            run = functools.partial(build_and_run, runner, builder, finding.precision, 60)
-            search = Search(case, finding.precision, run, str(sessions.release()), time.monotonic() + SECONDS)
+        for name, case, precision in faulty_cases(runner, names):
+            run = functools.partial(build_and_run, runner, builder, precision, TIMEOUT)
+            search = Search(
+                case.replace(layers=backend == "tensorrt"),
+                precision,
+                run,
+                str(sessions.release()),
+                time.monotonic() + SECONDS,
+            )
             if not (first := search.first()).is_right:
                 outcomes.append(found := search.cured(first))
                 cure = "; ".join(found.changes) if found else "NO CURE"
-                print(f"| {finding.name} | {', '.join(search.findings)} | {cure} | {search.count} |", flush=True)
+                print(f"| {name} | {', '.join(search.findings)} | {cure} | {search.count} |", flush=True)
     print(f"{sum(map(bool, outcomes))} of the {len(outcomes)} findings that show here are cured")
 
 

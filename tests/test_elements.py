@@ -155,5 +155,5 @@ def test_many_divisions_by_a_rounded_reciprocal_are_no_false_alarm(precision):
     model = chain(lambda op, x: op("Div", x, 6.0))
     assert trtconform.judge(model, inputs, {"y": y}, precision)
     assert not trtconform.judge(model, inputs, {"y": y}, precision, arithmetic=trtconform.Arithmetic.ieee())
-    too_large = (y.astype(np.float32) * (1 + 24 * Precision(precision).roundoff)).astype(y.dtype)
-    assert not trtconform.judge(model, inputs, {"y": too_large}, precision)
+    too_small = (y.astype(np.float32) * (1 - 24 * Precision(precision).roundoff)).astype(y.dtype)
+    assert not trtconform.judge(model, inputs, {"y": too_small}, precision)

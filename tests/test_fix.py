@@ -144,6 +144,28 @@ def test_tensors_become_outputs_only_where_no_barrier_inside_the_graph_helps():
     assert run_here(found.case.replace(against=case.graph), Precision.FP16, "cpu").passed
 
 
+def test_a_large_model_is_run_twice_and_only_the_products_like_the_wrong_ones_get_a_barrier():
+    """The cures are tried on the few nodes that show the fault: a product between a Relu and a Tanh."""
+    op = GraphBuilder("large", opset=17)
+    x = op.input("x", [4, 8])
+    for block in range(12):
+        x = op("MatMul", op("Sigmoid", x), zoo.weight(f"other{block}", 8, 8))
+        x = op("Tanh", op("MatMul", op("Relu", op("Add", x, 0.5)), zoo.weight(f"w{block}", 8, 8), name=f"fc{block}"))
+    case = Case("large", op.model({x: [4, 8]}), [Sample("normal", {"x": seeded.normal("x", (4, 8))})])
+    sizes = []
+
+    def between(trial):
+        sizes.append(len(trial.graph.graph))
+        around = {
+            node: [own.op_type for own in (*node.predecessors(), *node.successors())] for node in trial.graph.graph
+        }
+        return [[node] for node, operators in around.items() if operators == ["Relu", "Tanh"]]
+
+    (cure,) = cured(case, between).cures
+    assert cure == Barrier((tuple(f"fc{block}" for block in range(12)),), as_outputs=False)
+    assert sum(size >= len(case.graph.graph) for size in sizes) == 2
+
+
 def test_the_cures_that_cost_more_come_later():
     case = feed_forward(gated=False, blocks=1)
 
@@ -308,10 +330,6 @@ def test_fix_loses_no_file(command, tmp_path, arguments, words):
 def test_a_wrong_kernel_is_cured_on_the_engine_and_timed(command, name):
     arguments = arguments_of(name)
     code, said = command(f"fix model.onnx {arguments} --out fixed.onnx")
-    assert (
-        code == 0
-        and f"known: {name}" in said
-        and "kernels passed" in said
-        and re.search(r"latency: .* in place of", said)
-    )
+    assert code == 0 and f"known: {name}" in said and re.search(r"kernels? passed", said)
+    assert re.search(r"latency: .* in place of", said)
     assert command(f"check fixed.onnx --against model.onnx {arguments}")[0] == 0

@@ -37,7 +37,7 @@ from trtconform.reference.kernels.judging import judge_named, judge_trace
 from trtconform.reporting.results import make_entry
 from trtconform.runner.worker import run_here
 from trtconform.tools.gate import verdict as gate
-from trtconform.tools.triage.reducing import reduce
+from trtconform.tools.triage.reducing import Trials, reduce
 
 TRANSFORMER = recorded.transformer()
 INPUTS = TRANSFORMER.samples[0].inputs
@@ -412,7 +412,7 @@ def test_cutting_down_begins_with_the_nodes_of_the_wrong_step():
         tried.append([node.name for node in smaller.graph.graph])
         return failure if "up1" in tried[-1] else CaseResult()
 
-    assert len(reduce(run, case, failure, math.inf).case.graph.graph) == 1
+    assert len(reduce(Trials(run), case, failure, math.inf).case.graph.graph) == 1
     assert tried[0] == ["up1"]
 
 
@@ -425,8 +425,8 @@ def test_the_gate_fails_a_test_that_is_no_longer_watched_and_none_that_newly_is(
 
 
 @pytest.mark.builder
-def test_tensorrt_builds_a_watched_plan_that_names_the_nodes():
-    builder = choice.open_builder()
+def test_tensorrt_builds_a_watched_plan_that_names_the_nodes(tmp_path):
+    builder = choice.open_builder(Cache(tmp_path))
     assert builder.why_no_debug_engine(TRANSFORMER.graph) is None
     plain, watched = (builder.compile(TRANSFORMER.graph, BuildOptions(Precision.FP32, debug=on)) for on in (0, 1))
     assert b"[ONNX Layer: softmax1]" in bytes(watched.data)

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import zoo
 
@@ -204,8 +205,8 @@ def test_a_plan_that_takes_its_channels_last_is_judged(tmp_path):
 @pytest.mark.gpu
 def test_the_precision_of_a_plan_with_fp32_inputs_is_read_from_its_inspector(tmp_path):
     detailed = PLAIN_BUILDER.replace("# settings", "config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED")
-    half = retyped(load_graph(zoo.cnn()), Precision.FP16, (), fp32_ports=True)
-    assert build_elsewhere(tmp_path, detailed, half.model)
+    half = retyped(load_graph(zoo.cnn()), Precision.FP16, ("input:*", "output:*"))
+    assert build_elsewhere(tmp_path, detailed, ir.to_proto(half.graph))
     onnx.save(zoo.cnn(), tmp_path / "model.onnx")
     assert check_plan(tmp_path) == 0
     assert json.loads((tmp_path / "results.json").read_text())["tests"][0]["precision"] == "fp16"

@@ -149,7 +149,8 @@ def test_the_work_of_a_graph_is_known_without_running_it():
 def test_the_device_goes_by_the_work_and_the_float64_rate(monkeypatch, count, channels, side, rate, cores, is_faster):
     monkeypatch.setattr("trtconform._util.resources.threads", lambda: cores)
     model = load_graph(convolutions(count, channels, side, side))
-    assert cost.is_faster_on_gpu(model, {"x": np.empty((1, channels, side, side))}, rate) == is_faster
+    saved = cost.seconds_saved(model, {"x": np.empty((1, channels, side, side))}, rate)
+    assert (saved > cost.GPU_START) == is_faster
 
 
 def test_precisions_run_side_by_side_with_the_same_results(command, monkeypatch, tmp_path):

@@ -53,6 +53,8 @@ class Options:
     updates_goldens: bool = False
     searching: bool = False
     """For a search for faults of TensorRT: keep a failure's tensors, and do not judge a graph that overflows."""
+    ends_at_a_wrong_kernel: bool = False
+    """On one rank, nothing is run or judged after it."""
     judging_timeout: float | None = None
     """In a worker: the seconds allowed for judging one run, if not those of the job."""
     save_plans: Path | None = None
@@ -113,10 +115,17 @@ def judge_recording(
         if first and isinstance(started := first[0], Started):
             context = dataclasses.replace(context, arithmetic=started.arithmetic, started=started)
             result = result.replace(builds=(started.build,) if started.build else ()).with_notes(*started.notes)
-        checks += judge(context, itertools.chain(first, entries), options.judge_run)
+        for check in judge(context, itertools.chain(first, entries), options.judge_run):
+            checks.append(check)
+            if options.ends_at_a_wrong_kernel and world.size == 1 and _shows_a_wrong_kernel(check):
+                break
     result = conclude(result.replace(oracle=references.oracle), context, checks)
     job.stage("ending")
     return result
+
+
+def _shows_a_wrong_kernel(check: Check) -> bool:
+    return check.subject == Subject.KERNELS and check.failed and not check.by_rounding
 
 
 def begin(prepared: PreparedCase, backend: str | None, world: World) -> CaseResult:

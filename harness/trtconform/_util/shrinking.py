@@ -1,41 +1,55 @@
 """Delta debugging: a part of a list that still has some property, and of which no single item can go."""
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
-Map = Callable[[Callable[[list[T]], bool], Iterable[list[T]]], Iterable[bool]]
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 def shrink(
-    items: Sequence[T], holds: Callable[[list[T]], bool], deadline: float, in_parallel: Map = map, width: int = 1
+    items: Sequence[T],
+    holds: Callable[[list[T]], bool],
+    deadline: float,
+    in_parallel: Map = map,
+    width: int = 1,
+    useful: Callable[[list[T]], Iterable[T]] = iter,
 ) -> tuple[list[T], bool]:
-    """Also says whether it got to the end before `deadline`. It tries `width` removals at a time."""
-    kept = list(range(len(items)))
-    tried = dict[tuple[int, ...], bool]()
+    """Also says whether it got to the end before `deadline`. It tries `width` removals at a time.
 
-    def still(indices: list[int]) -> bool:
-        if tuple(indices) not in tried:
-            tried[tuple(indices)] = bool(indices) and holds([items[index] for index in indices])
-        return tried[tuple(indices)]
+    Of the items that a removal leaves, only those stay that are still `useful`. Items are hashable and distinct.
+    """
+    kept = list(items)
+    tried = dict[tuple[T, ...], bool]()
 
-    def without(chunks: Iterable[list[int]]) -> list[int]:
-        gone = {index for chunk in chunks for index in chunk}
-        return [index for index in kept if index not in gone]
+    def still(some: list[T]) -> bool:
+        if tuple(some) not in tried:
+            tried[tuple(some)] = bool(some) and holds(some)
+        return tried[tuple(some)]
 
-    size = max(1, len(kept) // 2)
+    def among(some: list[T], wanted: Iterable[T]) -> list[T]:
+        staying = set(wanted).intersection(some)
+        return list(useful([item for item in some if item in staying]))
+
+    def holding(parts: Iterable[list[T]]) -> list[list[T]]:
+        """The smallest comes first."""
+        distinct = [list(part) for part in dict.fromkeys(map(tuple, parts))]
+        return sorted(itertools.compress(distinct, list(in_parallel(still, distinct))), key=len)
+
+    size = max(1, len(kept) // max(2, width))
     while True:
         before = len(kept)
         # From the end, since what a fault feeds is more often idle than what feeds it.
         chunks = [kept[start : start + size] for start in range(0, len(kept), size)][::-1]
-        for start in range(0, len(chunks), width):
+        while chunks := [chunk for chunk in chunks if not set(chunk).isdisjoint(kept)]:
             if time.monotonic() > deadline:
-                return [items[index] for index in kept], False
-            batch = chunks[start : start + width]
-            answers = in_parallel(still, [without([chunk]) for chunk in batch])
-            idle = [chunk for chunk, answer in zip(batch, answers, strict=True) if answer]
-            kept = without(idle if len(idle) < 2 or still(without(idle)) else idle[:1])
+                return kept, False
+            batch, chunks = chunks[:width], chunks[width:]
+            if smaller := holding(among(kept, set(kept) - set(chunk)) for chunk in batch):
+                kept = holding(itertools.accumulate(smaller, among))[0]
         if size == 1 and len(kept) == before:
-            return [items[index] for index in kept], True
-        size = max(1, min(size, len(kept)) // 2)
+            return kept, True
+        size = max(1, min(size // 2, math.ceil(len(kept) / max(2, width))))

@@ -36,6 +36,7 @@ from trtconform.tools.fix.profiles import narrower_profiles
 from trtconform.tools.fix.search import Attempt, Search, build_and_run
 from trtconform.tools.timing.ab import time_in_turns
 from trtconform.tools.timing.candidates import Entry, Remote
+from trtconform.tools.triage.reducing import Trials
 
 _TIMING_SECONDS = 10.0
 _NOT_CHECKED = (
@@ -50,7 +51,7 @@ def fix(options: argparse.Namespace) -> int:
     if backend == "cpu" and (reason := choice.why_no_builder()):
         raise SetupError(f"fix needs TensorRT: {reason}.")
     out = Path(options.out)
-    with progress.shown(), Runner(backend) as runner, Runner(BUILD_ONLY) as builder:
+    with progress.shown(), Runner(backend) as runner, Runner(BUILD_ONLY) as builder, Runner.for_search(backend) as pool:
         model, precision = _open(options, backend)
         _require_new(out, model, force=options.force)
         print(f"{check.describe(model)}\n{headline(describe(backend))}\n", flush=True)
@@ -58,9 +59,12 @@ def fix(options: argparse.Namespace) -> int:
         if backend == "tensorrt" and case.layers is None:  # so kernels that cannot be judged are no pass
             case = case.replace(layers=True)
         case = ConvertedCase.made_from(in_precision(typed_for(case, backend), precision), precision=precision)
-        run = functools.partial(build_and_run, runner, builder, precision, options.timeout or math.inf)
+        timeout = options.timeout or math.inf
+        run = functools.partial(build_and_run, runner, builder, precision, timeout)
         narrower = functools.partial(narrower_profiles, model)
-        search = Search(case, precision, run, str(sessions.release()), time.monotonic() + options.seconds, narrower)
+        deadline = time.monotonic() + options.seconds
+        small = Trials.on(pool, precision, timeout)
+        search = Search(case, precision, run, str(sessions.release()), deadline, narrower, small)
         first = search.first()
         found = search.cured(first)
         if found and (case.against or case.dataset or case.lifecycle):  # the search leaves these out
@@ -72,7 +76,7 @@ def fix(options: argparse.Namespace) -> int:
         _write(found, precision, out)
         print("\n".join(_report(search, first, found, backend)), flush=True)
         if backend == "tensorrt" and found.cures:
-            print(_latency(model, first, found, precision, options.timeout or math.inf))
+            print(_latency(model, first, found, precision, timeout))
     print(f"wrote {out}, {_types_of(found.case, precision)}")
     return 0
 
@@ -173,5 +177,5 @@ def _latency(model: LoadedModel, first: Attempt, found: Attempt, precision: Prec
             timed = time_in_turns(before, after, 0.01, _TIMING_SECONDS)
     except TrtconformError as error:
         return f"latency: not measured: {error}"
-    old, new = map(digest.duration, timed.seconds)
+    old, new = (digest.duration(timed.seconds[0] * factor) for factor in (1, timed.ratio))
     return f"latency: {new} in place of {old} ({timed.ratio - 1:+.1%})"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from trtconform._util import progress
 from trtconform._util.files import file_name, require_writable
-from trtconform._util.plurals import plural
+from trtconform._util.plurals import first_few, plural
 from trtconform.backends import choice
 from trtconform.errors import InputError, SetupError
 from trtconform.processes.launcher import find_launcher
@@ -155,7 +155,5 @@ def _indented(text: str) -> str:
 
 
 def _trials(numbers: Sequence[int]) -> str:
-    listed = ",".join(map(str, numbers[:_MOST_NAMED]))
-    if len(numbers) > _MOST_NAMED:
-        listed += f" and {len(numbers) - _MOST_NAMED:,} more"
+    listed = first_few(map(str, numbers), _MOST_NAMED, ",")
     return f"trial {listed}" if len(numbers) == 1 else f"trials {listed}"

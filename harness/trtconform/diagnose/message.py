@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from trtconform._util.plurals import first_few
 from trtconform.diagnose.diagnosing import Diagnosis
 from trtconform.errors import Mismatch, NotJudged
 from trtconform.model.checklist import ORACLE, Check, Item, Subject
@@ -77,8 +78,7 @@ def _place(problems: Sequence[Check], ranks: int) -> str:
         words.append(f"on {name_ranks(failing)}")
     text = ", ".join(words)
     if later := list(dict.fromkeys(check.sample for check in alike if check.sample not in (None, first.sample))):
-        text += f"; it also fails on {', '.join(map(str, later[:_MOST_SAMPLES]))}"
-        text += f" and {len(later) - _MOST_SAMPLES:,} more" if len(later) > _MOST_SAMPLES else ""
+        text += f"; it also fails on {first_few(map(str, later), _MOST_SAMPLES)}"
     return text
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from trtconform._util.cache import Cache
 from trtconform.backends.base import Engine
 from trtconform.execute.building import Built
+from trtconform.model.checklist import Subject
 from trtconform.prepare.prepared import PreparedCase
 
 
@@ -23,8 +24,10 @@ class RuntimeCache:
 
     def attached_to(self, built: Built) -> Built:
         """`built`, to be loaded with the kernels of the last run that passed."""
-        if not built.plan.key or built.signature.ranks > 1 or built.prepared.placements:
+        if built.signature.ranks > 1 or built.prepared.placements:
             return built
+        if not built.plan.key:  # nothing is kept, but a debug engine still shares them
+            return built.loading(kernels={0: b""}) if self._prepared.item(Subject.KERNELS) else built
         runs = [
             [step.profile, {name: list(array.shape) for name, array in step.sample.inputs.items()}]
             for step in self._prepared.steps

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from trtconform._util import progress
+from trtconform._util.plurals import plural
 from trtconform.backends.base import Engine
 from trtconform.errors import RunError
 from trtconform.execute.debug_engine import DebugEngine
@@ -19,7 +20,7 @@ def stream(prepared: PreparedCase, engine: Engine, debug: DebugEngine | None) ->
     assert case.dataset is not None
     for count, example in enumerate(progress.paced(examples_of(case, case.dataset), case.dataset.likely_count())):
         job.stage("running")
-        progress.report(f"{case.name} in {prepared.precision}: {count + 1:,} samples of {case.dataset.name}")
+        progress.report(f"{case.name} in {prepared.precision}: {plural(count + 1, 'sample')} of {case.dataset.name}")
         try:
             outputs = engine.run(example.inputs)
         except RunError as error:

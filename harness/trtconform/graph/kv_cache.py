@@ -7,6 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from trtconform import ops
+from trtconform._util.plurals import first_few
 from trtconform.errors import InputError
 from trtconform.graph import walk
 
@@ -111,7 +112,7 @@ def _stem(name: str) -> str:
 
 
 def _few(names: list[str]) -> str:
-    return str(names) if len(names) <= 8 else f"{names[:8]} and {len(names) - 8} more"
+    return f"[{first_few(map(repr, names), 8)}]"
 
 
 def token_input(model: ir.Model, cache: Mapping[str, object]) -> ir.Value | None:

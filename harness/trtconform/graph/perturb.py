@@ -110,8 +110,8 @@ class Perturber:
             types[redirect(node.outputs[0], names, "Add", node.outputs[0], change)] = dtype
 
     def _by_the_reciprocal(self, emulation: ir.Model, node: ir.Node, types: Types, names: Names) -> None:
-        x, divisor = walk.reads(node)[0], node.inputs[1]
-        constant = divisor and ir.convenience.get_const_tensor(divisor)
+        x = walk.reads(node)[0]
+        constant = ir.convenience.get_const_tensor(walk.reads(node)[-1])
         if constant is None:
             return
         values = constant.numpy().astype(np.float64)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from trtconform._util import progress, tensors
+from trtconform._util.plurals import first_few
 from trtconform.errors import BuildError, InputError
 from trtconform.judging.context import Context
 from trtconform.model.checklist import AS_ONE_KERNEL, OWN_INPUTS, Check, Subject
@@ -85,7 +85,7 @@ def _for_the_engine(verdict: LayersVerdict, debug: DebugRun) -> LayersVerdict:
     """What the verdict on a debug engine says of the engine itself, which may have other kernels and bits."""
     if not verdict.steps:
         return verdict
-    others = _some(debug.other_kernels)
+    others = first_few(map(repr, debug.other_kernels), _KERNELS_IN_A_NOTE)
     if debug.same_outputs:
         has_more_outputs = debug.trace is not None and debug.trace.named is not None and debug.trace.kernels
         layers = f"other kernels for {others}" if others else "the engine's kernels"
@@ -104,11 +104,6 @@ def _for_the_engine(verdict: LayersVerdict, debug: DebugRun) -> LayersVerdict:
     nodes = sum(len(step.nodes) for step in verdict.steps) or 1
     shared = sum(len(step.nodes) for step in verdict.steps if set(step.kernels).isdisjoint(debug.own_kernels))
     return dataclasses.replace(verdict, same_outputs=False, share=verdict.share * shared / nodes, note=note)
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _KERNELS_IN_A_NOTE
-    return ", ".join(map(repr, names[:_KERNELS_IN_A_NOTE])) + (f" and {rest} more" if rest > 0 else "")
 
 
 def as_one_kernel(context: Context, sample: Sample, outputs: tensors.Tensors) -> LayersVerdict:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from trtconform.reference.expectation import expect
 from trtconform.reference.goldens.store import GoldenFile
 from trtconform.reference.goldens.update import update
 from trtconform.reference.mixed import expect_mixed, serves_a_mix
+from trtconform.reference.oracle import devices
 
 
 @dataclass(eq=False)
@@ -77,12 +78,13 @@ class References:
         return self._known.get(sample)
 
     @contextlib.contextmanager
-    def working_ahead(self, samples: Iterable[Sample]) -> Iterator[None]:
+    def working_ahead(self, samples: Collection[Sample]) -> Iterator[None]:
         """While the block runs, a thread works out as many of these samples' expectations as it gets to."""
         stop = threading.Event()
 
         def work() -> None:
             with contextlib.suppress(Exception):  # the same error comes again in its turn, and is reported then
+                devices.start_for(self.case.graph, (sample.inputs for sample in samples))
                 for sample in samples:
                     if not stop.is_set() and sample not in self._known:
                         self._ready[sample] = self._expect(sample)

@@ -3,6 +3,7 @@
 What is not listed here is computed on the host. torch is never imported: whoever holds its tensors has done that.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +15,6 @@ from trtconform._util import tensors
 
 _LOGICAL = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "invert": "logical_not"}
 _RENAMED = {"power": "pow", "equal": "eq", "rint": "round"} | _LOGICAL
-_TAKE_NUMBERS = frozenset({"add", "subtract", "multiply"})
-"""A number need not be sent to the device for these."""
 _FLOAT64 = np.dtype(np.float64)
 _BOOL = np.dtype(bool)
 Axes = int | tuple[int, ...] | None
@@ -54,16 +53,11 @@ class DeviceArray(NDArrayOperatorsMixin):
         if method != "__call__" or options:
             return NotImplemented
         torch = sys.modules["torch"]
-        takes_numbers = ufunc.__name__ in _TAKE_NUMBERS
-        operands = [
-            torch.scalar_tensor(item, dtype=torch.float64)
-            if takes_numbers and isinstance(item, int | float)
-            else self._beside(item)
-            for item in inputs
-        ]
-        if ufunc.__name__ not in _LOGICAL:
-            operands = [operand.double() for operand in operands]
-        return DeviceArray(getattr(torch, _RENAMED.get(ufunc.__name__, ufunc.__name__))(*operands))
+        name = ufunc.__name__
+        operands = [self._beside(item) for item in inputs]
+        if name not in _LOGICAL:
+            operands = [own if own.dtype is torch.float64 else own.double() for own in operands]
+        return DeviceArray(getattr(torch, _RENAMED.get(name, name))(*operands))
 
     def __array_function__(self, function: Callable[..., Any], types: Any, arguments: Any, options: Any) -> Any:
         if own := getattr(self, f"_{function.__name__}", None):
@@ -128,15 +122,13 @@ class DeviceArray(NDArrayOperatorsMixin):
         return self if axis == () else DeviceArray(reduce(axis, keepdims))
 
     def _beside(self, operand: Any) -> Any:
-        torch = sys.modules["torch"]
         if isinstance(operand, DeviceArray):
             return operand.tensor
         array = np.asarray(operand)
-        dtype = torch.bool if array.dtype == bool else torch.float64
         if not array.ndim:
-            return torch.full((), array.item(), dtype=dtype, device=self.tensor.device)
+            return _number(array.item(), self.tensor.device)
         copy = np.array(array, bool if array.dtype == bool else np.float64, order="C")
-        return torch.from_numpy(copy).to(self.tensor.device, non_blocking=True)
+        return sys.modules["torch"].from_numpy(copy).to(self.tensor.device, non_blocking=True)
 
     def _where(self, condition: Any, first: Any, second: Any) -> "DeviceArray":
         return DeviceArray(self._beside(first).where(self._beside(condition).bool(), self._beside(second)))
@@ -155,6 +147,13 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def _norm(self, _: Any) -> np.float64:
         return np.float64(self.tensor.square().sum().sqrt().item())
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _number(value: float, device: Any) -> Any:
+    """The rules use the same few again and again."""
+    torch = sys.modules["torch"]
+    return torch.full((), value, dtype=torch.bool if isinstance(value, bool) else torch.float64, device=device)
 
 
 def is_array(item: object) -> bool:
@@ -191,10 +190,10 @@ def fetched(vectors: Sequence[Any]) -> list[np.ndarray]:
     return [next(parts) if isinstance(vector, DeviceArray) else vector for vector in vectors]
 
 
-def narrowed(array: Any, dtype: np.dtype) -> np.ndarray:
-    """On the host, in a narrow float type. It is converted before it travels."""
+def narrowed(array: Any, dtype: np.dtype) -> Any:
+    """In a narrow float type, to be kept where it is. Widen it before use."""
     if isinstance(array, DeviceArray):
-        return tensors.to_host(array.tensor.to(getattr(sys.modules["torch"], dtype.name)))
+        return DeviceArray(array.tensor.to(getattr(sys.modules["torch"], dtype.name)))
     return tensors.convert(array, dtype)
 
 

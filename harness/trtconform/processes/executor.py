@@ -108,10 +108,10 @@ class Executor:
         """Run `work`, which uses `call`, in as many threads as there are processes."""
         return list(self._threads.map(work, items))
 
-    def warm_up(self) -> None:
+    def warm_up(self, first_job: Callable[[], object] = os.getpid) -> None:
         """Start all processes now, in the background."""
         for _ in range(self.processes):
-            self._threads.submit(self.call, os.getpid, timeout=_START_SECONDS)
+            self._threads.submit(self.call, first_job, timeout=_START_SECONDS)
 
     def _take(self) -> "_Worker":
         with self._lock:

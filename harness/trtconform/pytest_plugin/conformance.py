@@ -26,7 +26,7 @@ from trtconform.status import Status
 from trtconform.tools.operators import running
 from trtconform.tools.operators.node_tests import NodeTest
 from trtconform.tools.triage import bug_report, symptoms
-from trtconform.tools.triage.reducing import reduce
+from trtconform.tools.triage.reducing import Trials, reduce
 
 Testable = Case | NodeTest
 Tried = tuple[Case | None, CaseResult]
@@ -159,7 +159,7 @@ class Conforms:
         case = resolved(case)
         if len(case.graph.graph) > 1 and result.ranks == 1:
             attempt = functools.partial(self.lookahead.attempt, precision=self.precision)
-            reduced = reduce(attempt, case, result, time.monotonic() + _TRIAGE_SECONDS)
+            reduced = reduce(Trials(attempt), case, result, time.monotonic() + _TRIAGE_SECONDS)
             case = reduced.case
             result = reduced.result
         folder = reports / file_name(f"{case.name}-{self.precision}")

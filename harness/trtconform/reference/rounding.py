@@ -130,7 +130,7 @@ class RoundedRun:
         emulation = in_supported_opset(emulation)
         quantized.dither(emulation)
         self._sites = perturber.sites
-        self._reciprocals = perturber.reciprocals and walk.name_of(perturber.reciprocals)
+        self._reciprocals = None if perturber.reciprocals is None else walk.name_of(perturber.reciprocals)
         self._emulation = emulation
 
     @functools.cached_property

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from trtconform._util import resources
 from trtconform.backends import choice, machine, sessions
@@ -16,7 +16,6 @@ from trtconform.case import Case
 from trtconform.diagnose.diagnosing import of_a_lost_worker
 from trtconform.diagnose.message import closing_lines
 from trtconform.errors import InputError
-from trtconform.judging.judging import JudgeRun, judge_run
 from trtconform.model.precision import Precision
 from trtconform.model.result import BUILD_ONLY, CaseResult, Error, merge
 from trtconform.pipeline import Options
@@ -25,6 +24,7 @@ from trtconform.prepare.refusals import refuse_unusable
 from trtconform.prepare.sharding import steps_on
 from trtconform.processes.executor import Executor, WorkerLost
 from trtconform.processes.job import JUDGING
+from trtconform.reference.oracle import cost, devices
 from trtconform.runner import worker
 from trtconform.runner.workers import open_executor
 from trtconform.sources.opening import open_case
@@ -124,6 +124,11 @@ class Runner:
                 self._executors[with_tf32, ranks].close()
             return self._executors[with_tf32, ranks]
 
+    def warm_up(self, case: Case, precision: Precision) -> None:
+        """Start all workers in the background, and in each the GPU of the reference, if this case is to use that."""
+        is_heavy = self.backend == "tensorrt" and cost.is_heavy(case.graph, {})
+        self.executor(precision).warm_up(devices.start if is_heavy else os.getpid)
+
     def run(
         self,
         case: Case,
@@ -131,9 +136,9 @@ class Runner:
         *,
         ranks: int = 1,
         timeout: float = math.inf,
-        judge_run: JudgeRun = judge_run,
+        **how: Any,
     ) -> CaseResult:
-        """As the function `run`. `judge_run` is for a case that has rules of its own."""
+        """As the function `run`. `how` are further fields of `Options`."""
         start = time.monotonic()
         case = resolved(case)
         if case.ranks > 1 and ranks not in (1, case.ranks):
@@ -145,7 +150,7 @@ class Runner:
         case.register_plugins()
         plugins = PortablePlugins.of(case.graphs, creators=self.backend != "cpu")
         judging_timeout = max(timeout, _LEAST_JUDGING_SECONDS) if self._searching else None
-        options = Options(searching=self._searching, judging_timeout=judging_timeout, judge_run=judge_run)
+        options = Options(searching=self._searching, judging_timeout=judging_timeout, **how)
         sent = case.replace(plugins=()) if case.plugins else case
         arguments = (sent, precision, self.backend, plugins, options)
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -136,6 +137,11 @@ class Context:
     def _point(self, name: str, buffer: Buffer) -> Buffer:
         require(self.native.set_tensor_address(name, buffer.address), f"refused the address of {name!r}.")
         return buffer
+
+    @functools.cached_property
+    def layers(self) -> str:
+        """The inspector's JSON."""
+        return plans.layers_of(self.engine)
 
     def kernels(self) -> bytes:
         """What TensorRT-RTX has compiled for it."""

@@ -78,7 +78,7 @@ class Engine:
 
     def layers(self) -> str:
         """The inspector's JSON, of the first plan."""
-        return next((plans.layers_of(context.engine) for context in self.contexts), "{}")
+        return next((context.layers for context in self.contexts), "{}")
 
     def kernels(self) -> list[bytes]:
         """For each context, what TensorRT-RTX has compiled."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -63,7 +64,8 @@ def parse_json(text: str, **options: Any) -> Any:
     return json.loads(_STRING_OR_SPECIAL.sub(spelled_out, text), strict=False, **options)
 
 
-def read_layers(description: str) -> list[Layer]:
+@functools.lru_cache(maxsize=8)
+def read_layers(description: str) -> Sequence[Layer]:
     """From the inspector's JSON. Empty unless the plan was built with the detailed profiling verbosity."""
     try:
         entries = parse_json(description).get("Layers", ())

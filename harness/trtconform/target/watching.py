@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import RunError
-from . import cuda, inspector, plans
+from . import cuda, inspector
 from .compat import trt
 from .context import Context
 from .formats import LINEAR, Format
@@ -63,7 +63,7 @@ def watch(context: Context, run: Callable[[], object], marked: Mapping[str, Any]
         return {name: buffer.read() for name, buffer in buffers.items()}
     if not hasattr(trt, "IDebugListener"):
         return {}
-    collector = Collector(context.gpu, plans.layers_of(context.engine), most_bytes)
+    collector = Collector(context.gpu, context.layers, most_bytes)
     context.listener = _listener(collector)
     require(context.native.set_debug_listener(context.listener), "refused a debug listener.")
     _switch(context.native, True)

@@ -24,8 +24,8 @@ _ZIP = b"PK\x03\x04"
 class TensorRTBackend(TensorRTBuilder):
     """Builds with TensorRT and runs on this rank's GPU.
 
-    With `lazy`, torch is started for the first engine, unless the oracle has started it during the build. The engines
-    of another Python need no torch.
+    A `lazy` one saves the seconds that torch takes to start, until collectives or a plugin between engines need it.
+    Without torch, as in another Python, tensors come and go through the host.
     """
 
     name = "tensorrt"
@@ -34,7 +34,8 @@ class TensorRTBackend(TensorRTBuilder):
 
     def __init__(self, cache: Cache | None = None, *, lazy: bool = False) -> None:
         self._gpu: cuda.Gpu | None = None
-        if not lazy and not sessions.other_python():
+        self._has_torch = not lazy
+        if self._has_torch and not sessions.other_python():
             _start_torch()
         super().__init__(cache)
         self.communicators = nccl.Communicators()
@@ -44,6 +45,7 @@ class TensorRTBackend(TensorRTBuilder):
         self.device = world.local.rank % len(machine.gpus())
         if world.size == 1 and self._gpu is None:  # a new process is on the first GPU
             return False
+        self._has_torch |= world.size > 1
         gpu = self._take_gpu()
         if world.size == 1:
             return False
@@ -54,19 +56,20 @@ class TensorRTBackend(TensorRTBuilder):
         return shared
 
     def _take_gpu(self) -> cuda.Gpu:
-        if sessions.other_python():
+        if sessions.other_python() or not self._has_torch:
             sessions.session().choose_index(self.device)
             self._gpu = cuda.Gpu(self.device)
             return self._gpu
         _start_torch().cuda.set_device(self.device)
-        if self._gpu is None or self._gpu.index != self.device:
-            from trtconform.backends.tensorrt.torch_gpu import TorchGpu
+        from trtconform.backends.tensorrt.torch_gpu import TorchGpu
 
+        if not isinstance(self._gpu, TorchGpu) or self._gpu.index != self.device:
             self._gpu = TorchGpu(self.device)
         sessions.session().choose(self._gpu)
         return self._gpu
 
     def load(self, plan: Plan, signature: Signature, precision: Precision, world: World) -> Engine:
+        self._has_torch |= _is_partitioned(plan)
         gpu = self._take_gpu()
         is_given = plan.origin == GIVEN_PLAN
         if not is_given:
@@ -109,8 +112,12 @@ def _start_torch() -> Any:
     return torch
 
 
+def _is_partitioned(plan: Plan) -> bool:
+    return bytes(plan.data[:4]) == _ZIP
+
+
 def _load(plan: Plan, signature: Signature, gpu: cuda.Gpu) -> Any:
-    if bytes(plan.data[:4]) == _ZIP:
+    if _is_partitioned(plan):
         from trtconform.backends.tensorrt.hosted import load_partitioned
 
         return load_partitioned(plan, gpu)

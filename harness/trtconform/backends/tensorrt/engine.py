@@ -38,7 +38,7 @@ class TensorRTEngine(Engine):
         super().__init__(signature, world)
         self.loaded = loaded
         self.gpu: Any = gpu
-        self.is_in_process = type(gpu) is not cuda.Gpu
+        self.has_torch = type(gpu) is not cuda.Gpu
         self._peers = Peers(world) if signature.ranks > 1 else None
         if self._peers:
             loaded.peers = self._peers
@@ -95,7 +95,7 @@ class TensorRTEngine(Engine):
 
     def _stays_on_device(self, name: str, tensor: tensors.Tensor) -> bool:
         port = self.signature.inputs.get(name)
-        if not (self.is_in_process and port and tensors.is_torch(tensor) and tensor.is_cuda and tensor.numel()):
+        if not (self.has_torch and port and tensors.is_torch(tensor) and tensor.is_cuda and tensor.numel()):
             return False
         return tensors.dtype_of(tensor) == port.dtype and port.admits(tensor.shape)
 
@@ -114,7 +114,7 @@ class TensorRTEngine(Engine):
             return
         super().close()
         self.loaded.close()
-        if self.is_in_process:
+        if self.has_torch:
             self.gpu.empty_pool()
 
 
@@ -137,7 +137,7 @@ class _Bindings:
         return _WithClocks(self.launch.stopwatch(flush_l2=flush_l2), self._engine.gpu.uuid)
 
     def outputs(self, on_device: bool) -> dict[str, tensors.Tensor]:
-        if not (on_device and self._engine.is_in_process):
+        if not (on_device and self._engine.has_torch):
             return all_from_target(self.launch.outputs())
         from trtconform.backends.tensorrt.torch_gpu import tensor_of
 

@@ -41,7 +41,8 @@ class Entry:
     """One of the engine's tensors."""
 
     array: np.ndarray
-    noise: np.ndarray | None
+    noise: Any
+    """None, or in a narrow type on the device that worked it out."""
     step: StepVerdict
     nodes: Sequence[ir.Node]
 
@@ -192,7 +193,7 @@ class ObservedTensors:
         problem = f"is off as if {fault}. That makes it {percent(found.error)} off"
         return dataclasses.replace(step, status="wrong", problem=problem)
 
-    def _noise_of(self, value: ir.Value, array: np.ndarray, expected: Estimate, found: Fit) -> np.ndarray | None:
+    def _noise_of(self, value: ir.Value, array: np.ndarray, expected: Estimate, found: Fit) -> Any:
         """A later kernel may use this tensor before it was rounded, or compute it again.
 
         So it stays as uncertain as it was found to be off, and that does not grow from step to step.

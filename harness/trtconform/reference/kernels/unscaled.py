@@ -31,7 +31,10 @@ class Scaling(NamedTuple):
         """The entry of a tensor that was made so. The next kernel has yet to round the factor, and then the product."""
         scaled = np.nan_to_num(np.abs(entry.array - self.offset), posinf=0)
         lost = np.minimum(underflow_of(dtype) / np.abs(self.factor), _MOST_LOST)
-        noise = np.maximum(0 if entry.noise is None else entry.noise, scaled * (2 * rounding_of(dtype) + lost))
+        noise = np.maximum(
+            0 if entry.noise is None else np.asarray(entry.noise.astype(np.float64)),
+            scaled * (2 * rounding_of(dtype) + lost),
+        )
         step = entry.step
         if step.status == "wrong" and np.isinf(entry.array).any() and (self.factor != 1).any():
             cause = "The kernel stores its sums without their scales, and they overflow"

@@ -20,8 +20,9 @@ _LONG_FROM = 0.5
 _HOST_PER_NODE = 2e-3
 _HOST_PER_VALUE = 6e-8
 _HOST_PER_MULTIPLY_ADD = 4e-10
-_GPU_PER_NODE = 1e-2
-_GPU_START = 1.0
+_GPU_PER_NODE = 5e-3
+GPU_START = 4.0
+"""Importing torch, and its first kernels."""
 _FLOAT64_PASSES = 3
 """The oracle, and a kernel's result and its noise. The rounded runs are in float32."""
 
@@ -46,17 +47,20 @@ def host_seconds(work: Work, cores: int) -> float:
 
 def gpu_seconds(work: Work, float64_rate: float) -> float:
     """Launching the nodes from Python, and the products in float64."""
-    return _GPU_START + _GPU_PER_NODE * work.nodes + _FLOAT64_PASSES * work.multiply_adds / float64_rate
+    return _GPU_PER_NODE * work.nodes + _FLOAT64_PASSES * work.multiply_adds / float64_rate
 
 
-def is_faster_on_gpu(model: ir.Model, inputs: tensors.Tensors, float64_rate: float) -> bool:
-    """For a GPU with so many multiply-adds a second in float64. It keeps weights that the host widens in each run."""
+def seconds_saved(model: ir.Model, inputs: tensors.Tensors, float64_rate: float) -> float:
+    """By a GPU that has been started, and does so many multiply-adds a second in float64. It may be negative.
+
+    A heavy model always gains: the GPU keeps the weights that the host widens in each run.
+    """
     cores = resources.threads()
     has_faster_products = _FLOAT64_PASSES / float64_rate < _HOST_PER_MULTIPLY_ADD / cores
     if has_faster_products and is_heavy(model, inputs):
-        return True
+        return math.inf
     work = work_of(model, _shapes(inputs))
-    return gpu_seconds(work, float64_rate) < host_seconds(work, cores)
+    return host_seconds(work, cores) - gpu_seconds(work, float64_rate)
 
 
 def _shapes(inputs: tensors.Tensors) -> dict[str, tuple[int, ...]]:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -58,13 +59,30 @@ def uses_gpu() -> bool:
 def choose(model: ir.Model, inputs: tensors.Tensors) -> Device:
     """The GPU, if torch can use it and it is the faster. TRTCONFORM_REFERENCE may say ``cpu`` or ``gpu``."""
     forced = _choice() == "gpu"
-    is_wanted = uses_gpu() and (forced or cost.is_faster_on_gpu(model, inputs, machine.gpu_float64_rate()))
+    is_wanted = uses_gpu() and (forced or _is_worth_it(model, [inputs]))
     device = _gpu() if is_wanted else HOST
     if forced and device is HOST:
         raise SetupError(
             f"{CHOICE} is gpu, and there is no GPU that torch can use. Unset it, or run trtconform doctor."
         )
     return device
+
+
+def start() -> None:
+    """Get the GPU ready, if heavy work goes to it."""
+    if uses_gpu():
+        _gpu()
+
+
+def start_for(model: ir.Model, samples: Iterable[tensors.Tensors]) -> None:
+    """Several samples may together be worth starting the GPU, though none is by itself."""
+    if uses_gpu() and _is_worth_it(model, samples):
+        _gpu()
+
+
+def _is_worth_it(model: ir.Model, samples: Iterable[tensors.Tensors]) -> bool:
+    saved = sum(max(0.0, cost.seconds_saved(model, inputs, machine.gpu_float64_rate())) for inputs in samples)
+    return saved > (0.0 if "torch" in sys.modules else cost.GPU_START)
 
 
 def compute(device: Device, work: Callable[[Device], T]) -> T:

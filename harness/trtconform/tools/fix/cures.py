@@ -3,13 +3,13 @@
 import dataclasses
 import glob
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import onnx_ir as ir
 
-from trtconform._util.plurals import plural
+from trtconform._util.plurals import first_few, plural
 from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions, walk
@@ -19,7 +19,7 @@ from trtconform.runner.fp32_search import keeping
 from trtconform.tools.fix.barriers import with_barriers
 from trtconform.tools.fix.rewrites import REWRITES, rewritten
 
-_NAMES_SHOWN = 4
+_NAMES_SHOWN = 3
 
 
 class DoesNotApply(InputError):
@@ -70,8 +70,9 @@ class Barrier:
 
     def applied(self, case: Case) -> tuple[Case, str]:
         known = walk.defined(case.graph.graph)
-        names = list(dict.fromkeys(name for group in self.places for name in group))
-        if not names or any(name not in known for name in names):
+        listed = (known.get(name) for name in dict.fromkeys(name for group in self.places for name in group))
+        names = [walk.name_of(value) for value in listed if value and value.producer() and value.uses()]
+        if not names:
             raise DoesNotApply("barrier")
         if self.as_outputs:
             text = f"{plural(len(names), 'more output')} against fusion, to bind and to ignore: {_some(names)}"
@@ -88,7 +89,9 @@ class InFp32:
     patterns: tuple[str, ...] = ()
 
     def applied(self, case: Case) -> tuple[Case, str]:
-        changed = keeping(case.replace(keep_fp32=(*case.keep_fp32, *self.patterns)), self.labels)
+        present = set(map(walk.label, walk.all_nodes(case.graph.graph)))
+        labels = [label for label in self.labels if label in present]
+        changed = keeping(case.replace(keep_fp32=(*case.keep_fp32, *self.patterns)), labels)
         before, after = (fp32_regions.marked_nodes(case.graph.graph, own.keep_fp32) for own in (case, changed))
         ports = fp32_regions.marked_ports(case.graph.graph, self.patterns)
         if not after - before and not ports:
@@ -128,6 +131,21 @@ class OptimizationLevel:
         return case.replace(builder=builder), f"a lower optimization level. The file cannot say so: build with {flag}"
 
 
+def parts_of(cure: Cure, model: ir.Model) -> tuple[list[tuple[str, ...]], Callable[[Sequence[tuple[str, ...]]], Cure]]:
+    """What a cure may do without, and the cure with only some of that.
+
+    The parts are the places of barriers in their pattern, or the nodes in fp32 by their operators.
+    """
+    if isinstance(cure, Barrier):
+        return list(dict.fromkeys(cure.places)), lambda kept: dataclasses.replace(cure, places=tuple(kept))
+    if isinstance(cure, InFp32) and cure.labels:
+        operators = {walk.label(node): node.op_type for node in walk.all_nodes(model.graph)}
+        kinds = dict.fromkeys(map(operators.get, cure.labels))
+        parts = [tuple(label for label in cure.labels if operators.get(label) == kind) for kind in kinds]
+        return parts, lambda kept: InFp32(sum(kept, ()))
+    return [], lambda kept: cure
+
+
 def _with_graph(case: Case, graph: ir.Model, replaced: Mapping[str, Sequence[str]] | None = None) -> Case:
     """What stayed in fp32 does so in the new graph too, whatever has taken its place."""
     marked = fp32_regions.marked_nodes(case.graph.graph, case.keep_fp32)
@@ -147,5 +165,4 @@ def _count_nodes(model: ir.Model, labels: Iterable[str]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {rest:,} more" if rest > 0 else "")
+    return first_few(map(repr, names), _NAMES_SHOWN)

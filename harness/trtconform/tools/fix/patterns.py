@@ -1,11 +1,33 @@
 """Finding where else in a graph some nodes' operators are connected in the same way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
 Occurrence = dict[ir.Node, ir.Node]
 """For each node of a pattern, the one that has its place."""
+
+
+_TELLING = 5
+"""Nodes. A pattern of fewer, such as a MatMul, is all over a model."""
+
+
+def in_context(
+    kernel: Sequence[ir.Node], near: Collection[ir.Node], wrong: Collection[ir.Node], graph: ir.Graph
+) -> list[ir.Node]:
+    """A kernel's nodes, with such neighbours among those `near` as all `wrong` kernels of its pattern have too."""
+
+    def covered(pattern: Sequence[ir.Node]) -> set[ir.Node]:
+        return {each[kernel[0]] for each in occurrences(pattern, graph) if kernel[0] in each}.intersection(wrong)
+
+    pattern = list(kernel)
+    wanted = covered(pattern)
+    for node in pattern:
+        for other in _neighbours(node):
+            is_new = len(pattern) < _TELLING and other in near and other not in pattern
+            if is_new and covered([*pattern, other]) == wanted:
+                pattern.append(other)
+    return pattern
 
 
 def occurrences(pattern: Sequence[ir.Node], graph: ir.Graph) -> list[Occurrence]:

@@ -1,7 +1,6 @@
 """From a failure to the cures that are worth trying, the cheapest first."""
 
 import functools
-import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,29 +11,20 @@ from trtconform.diagnose.known import findings_for, shapes_of
 from trtconform.findings.matching import Match
 from trtconform.graph import walk
 from trtconform.graph.fp32_regions import AUTO
-from trtconform.model.checklist import Subject
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Cause
 from trtconform.runner.fp32_search import in_precision
 from trtconform.tools.fix import barriers
 from trtconform.tools.fix.cures import Barrier, Cure, InFp32, OlderOpset, OptimizationLevel, Rewriting
-from trtconform.tools.fix.patterns import occurrences
+from trtconform.tools.fix.patterns import in_context, occurrences
 from trtconform.tools.fix.rewrites import REWRITES
+from trtconform.tools.fix.screening import SmallGraph
+from trtconform.tools.triage.symptoms import refused_operators, said_by_tensorrt
 
-_REFUSED = re.compile(r"^  node .*? \((\w+)\): ", re.MULTILINE)
+_LARGE_FROM = 50
+"""Nodes. The cures for such a model are first tried on a part of it."""
 _LEVELS = (2, 0)
 _BEFORE_AXES_AS_INPUTS = 17
-
-
-def said_by_tensorrt(result: CaseResult) -> str:
-    """A failure's text with TensorRT's log, which its message may leave out."""
-    engines = (check.message for check in result.checks if check.subject == Subject.ENGINE and not check.passed)
-    return next(filter(None, engines), result.message)
-
-
-def refused_operators(result: CaseResult) -> list[str]:
-    """Those that the parser has named."""
-    return list(dict.fromkeys(_REFUSED.findall(said_by_tensorrt(result))))
 
 
 def wrong_nodes(result: CaseResult) -> set[str]:
@@ -48,7 +38,7 @@ class Failure:
 
     Attributes:
         source_tensors: The names that the model had before any cure. Only those can be held to it as outputs.
-        cut_down: Gives the labels of few nodes that fail alike. It is slow, and so is asked last.
+        cut_down: Gives few nodes that fail alike. It is slow, and so is asked once a finding's own cure has failed.
     """
 
     case: Case
@@ -56,7 +46,7 @@ class Failure:
     result: CaseResult
     release: str
     source_tensors: Container[str]
-    cut_down: Callable[[], Sequence[str]]
+    cut_down: Callable[[], SmallGraph]
 
     @functools.cached_property
     def known(self) -> list[Match]:
@@ -84,13 +74,20 @@ class Failure:
             return
         for match in self.known:
             yield from self._in_fp32(match.nodes) if match.finding.fp32 else ()
-        tried = []
+        levels = list(map(OptimizationLevel, _LEVELS))
+        if len(self.case.graph.graph) >= _LARGE_FROM:
+            for suspects in self._suspects():
+                yield from self._small.promising(list(self._cures_at(suspects)))
+            yield from narrower()
+            yield from self._small.promising(levels)
         for suspects in self._suspects():
-            if suspects and suspects not in tried:
-                tried.append(suspects)
-                yield from self._cures_at(suspects)
+            yield from self._cures_at(suspects)
         yield from narrower()
-        yield from map(OptimizationLevel, _LEVELS)
+        yield from levels
+
+    @functools.cached_property
+    def _small(self) -> SmallGraph:
+        return self.cut_down()
 
     def _rewrites_for(self, match: Match, refused: Sequence[str]) -> Iterator[Cure]:
         name = match.finding.rewrite
@@ -104,12 +101,16 @@ class Failure:
         """Nodes of the main graph: those of the first wrong kernel, then those around a finding's, then triage's."""
         graph = self.case.graph.graph
         if wrong := self.result.layers and self.result.layers.first_wrong:
-            yield [node for node in graph if walk.label(node) in wrong.nodes]
-            return
-        for match in self.known:
-            yield [node for node in match.nodes if node.graph is graph][:1]
-        labels = self.cut_down()
-        yield [node for node in graph if walk.label(node) in labels]
+            kernel = [node for node in graph if walk.label(node) in wrong.nodes]
+            if len(graph) < _LARGE_FROM:
+                yield kernel
+                return
+            labels = wrong_nodes(self.result)
+            yield in_context(kernel, self._small.nodes, {node for node in graph if walk.label(node) in labels}, graph)
+        else:
+            yield from filter(None, ([node for node in match.nodes if node.graph is graph][:1] for match in self.known))
+        if len(self._small.nodes) < _LARGE_FROM:
+            yield self._small.nodes
 
     def _cures_at(self, suspects: Sequence[ir.Node]) -> Iterator[Cure]:
         yield from _rewrites_at(suspects)

@@ -1,6 +1,5 @@
 """Trying cures until a case passes against its source, and then dropping all that is not needed."""
 
-import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +16,11 @@ from trtconform.model.result import CaseResult, Cause
 from trtconform.prepare.converted import WITHOUT_SOURCE, trial_of
 from trtconform.runner.run import Runner
 from trtconform.status import Status
-from trtconform.tools.fix.cures import Barrier, Cure, InFp32
-from trtconform.tools.fix.proposing import Failure, refused_operators, said_by_tensorrt, wrong_nodes
-from trtconform.tools.triage.reducing import reduce
-from trtconform.tools.triage.symptoms import gist
+from trtconform.tools.fix.cures import Cure, parts_of
+from trtconform.tools.fix.proposing import Failure, wrong_nodes
+from trtconform.tools.fix.screening import SmallGraph
+from trtconform.tools.triage.reducing import Trials, reduce
+from trtconform.tools.triage.symptoms import gist, refused_operators, said_by_tensorrt
 
 _MOST_CURES = 8
 _SHARE_FOR_CUTTING_DOWN = 0.25
@@ -54,6 +54,7 @@ class Search:
         release: TensorRT's.
         deadline: By `time.monotonic`. After it, no further cure is tried or dropped.
         narrower: Gives the profiles to try.
+        small_trials: For parts of the model, if `run` is not to take them one by one.
     """
 
     case: Case
@@ -62,6 +63,7 @@ class Search:
     release: str
     deadline: float
     narrower: Callable[[], Iterator[Cure]] = lambda: iter(())
+    small_trials: Trials | None = None
     findings: dict[str, str] = field(default_factory=dict)
     """By name, those that it has met."""
     _tried: dict[tuple[Cure, ...], Attempt | None] = field(default_factory=dict)
@@ -114,20 +116,10 @@ class Search:
 
     def _lessened(self, found: Attempt, index: int) -> Attempt | None:
         """With barriers at fewer of a pattern's tensors, or fewer of its operators in fp32."""
-        cure = found.cures[index]
-        parts: Sequence[tuple[str, ...]]
-        if isinstance(cure, Barrier):
-            parts = cure.places
-        elif isinstance(cure, InFp32) and cure.labels:
-            operators = {walk.label(node): node.op_type for node in walk.all_nodes(found.case.graph.graph)}
-            kinds = dict.fromkeys(map(operators.get, cure.labels))
-            parts = [tuple(label for label in cure.labels if operators.get(label) == kind) for kind in kinds]
-        else:
-            return found
+        parts, less = parts_of(found.cures[index], found.case.graph)
 
         def with_only(kept: Sequence[tuple[str, ...]]) -> tuple[Cure, ...]:
-            less = dataclasses.replace(cure, places=tuple(kept)) if isinstance(cure, Barrier) else InFp32(sum(kept, ()))
-            return (*found.cures[:index], less, *found.cures[index + 1 :])
+            return (*found.cures[:index], less(kept), *found.cures[index + 1 :])
 
         kept, _ = shrink(parts, lambda kept: self._is_right(with_only(kept)), self.deadline)
         return found if len(kept) == len(parts) else self._attempt(with_only(kept))
@@ -156,10 +148,12 @@ class Search:
         """A changed model is held to the one that it was made from, so that no cure can change what it computes."""
         return trial_of(case, **WITHOUT_SOURCE | {"against": self.case.graph if is_changed else None})
 
-    def _cut_down(self, failed: Attempt) -> list[str]:
+    def _cut_down(self, failed: Attempt) -> SmallGraph:
         deadline = time.monotonic() + _SHARE_FOR_CUTTING_DOWN * (self.deadline - time.monotonic())
-        reduced = reduce(self.run, failed.case, failed.result, deadline)
-        return [walk.label(node) for node in reduced.case.graph.graph]
+        trials = self.small_trials or Trials(self.run)
+        title = f"{self.case.name} in {self.precision}"
+        reduced = reduce(trials, failed.case, failed.result, deadline, lambda step: progress.report(f"{title}: {step}"))
+        return SmallGraph(reduced.case, failed.case.graph, trials, self.deadline)
 
 
 def build_and_run(runner: Runner, builder: Runner, precision: Precision, timeout: float, case: Case) -> CaseResult:
@@ -168,7 +162,7 @@ def build_and_run(runner: Runner, builder: Runner, precision: Precision, timeout
         built = builder.run(case, precision, timeout=timeout)
         if built.status != Status.BUILT:
             return built
-    return runner.run(case, precision, timeout=timeout)
+    return runner.run(case, precision, timeout=timeout, ends_at_a_wrong_kernel=True)
 
 
 def _gets_further(before: CaseResult, after: CaseResult) -> bool:

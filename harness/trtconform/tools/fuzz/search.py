@@ -17,7 +17,7 @@ from trtconform.runner.run import Runner
 from trtconform.status import Status
 from trtconform.tools.fuzz.recipes import Recipe, generate, realize
 from trtconform.tools.fuzz.simplifying import neighbours, simplify
-from trtconform.tools.triage.reducing import reduce
+from trtconform.tools.triage.reducing import Trials, reduce
 from trtconform.tools.triage.symptoms import is_clear, symptom
 
 GRACE_SECONDS = 30.0
@@ -164,7 +164,7 @@ class Search:
             return found if alike(found := self._attempt(plain, part)) else CaseResult()
 
         if plain.ranks == 1:
-            reduced = reduce(run, case, result, deadline)
+            reduced = reduce(Trials(run), case, result, deadline)
             case = reduced.case
             result = reduced.result
         near = itertools.takewhile(lambda _: time.monotonic() < deadline, neighbours(plain))

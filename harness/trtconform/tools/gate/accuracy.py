@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from trtconform._util.plurals import first_few
 from trtconform.model.checklist import OF_VALUES, Subject, describe
 from trtconform.reporting import evidence, loss_views, operators
 from trtconform.reporting.results import Json
@@ -74,9 +75,7 @@ def _item_of(check: Json) -> tuple[str, str]:
 
 
 def _named(kind: str, names: set[str]) -> str:
-    shown = ", ".join(map(repr, sorted(names)[:_MOST_NAMES]))
-    if len(names) > _MOST_NAMES:
-        shown += f" and {len(names) - _MOST_NAMES} more"
+    shown = first_few(map(repr, sorted(names)), _MOST_NAMES)
     return f"the {kind} {shown}" if len(names) == 1 else f"the {kind}s {shown}"
 
 

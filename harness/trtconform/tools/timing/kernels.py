@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trtconform._util.plurals import first_few
 from trtconform.reporting import digest
 from trtconform.reporting.results import Json
 
@@ -134,9 +135,8 @@ def _describe(group: Sequence[Change]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    cut = (name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}" for name in names[:_MOST_NAMES])
-    shown = ", ".join(cut)
-    return f"{shown} and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else shown
+    cut = (name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}" for name in names)
+    return first_few(cut, _MOST_NAMES)
 
 
 def _nodes(kernels: Sequence[Kernel]) -> list[str]:

@@ -78,6 +78,17 @@ class Subgraphs:
             taken |= {other for node in taken for other in (*node.predecessors(), *node.successors())}
         return [position for position in self.nodes if self._all[position] in taken]
 
+    def joined_to(self, labels: Collection[str], positions: Sequence[int]) -> list[int]:
+        """Of these nodes, those that hang together with one that has one of the labels."""
+        allowed = {self._all[position] for position in positions}
+        taken = [node for node in allowed if walk.label(node) in labels]
+        allowed.difference_update(taken)
+        for node in taken:
+            near = allowed.intersection((*node.predecessors(), *node.successors()))
+            allowed -= near
+            taken += near
+        return [position for position in positions if self._all[position] not in allowed]
+
     def _is_constant(self, value: ir.Value) -> bool:
         """A dequantized weight stays a node: TensorRT fuses that with its reader."""
         if value not in self._from_shapes or getattr(value.producer(), "op_type", "") == "DequantizeLinear":

@@ -3,6 +3,7 @@
 import re
 
 from trtconform.compare.limits import CEILINGS
+from trtconform.model.checklist import Subject
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Evidence
 from trtconform.status import Status
@@ -13,6 +14,17 @@ _LONGEST = 300
 _NODE = re.compile(r"^  node .*? \((\w*)\): (.*)", re.MULTILINE)
 _LOGGED = re.compile(r"\[(?:error|critical)\] (.*?)(?=\n  \[\w+\] |\Z)", re.DOTALL)
 _PREAMBLE = re.compile(r"^.*?Error Code \d+: |^Assertion failed: ")
+
+
+def said_by_tensorrt(result: CaseResult) -> str:
+    """A failure's text with TensorRT's log, which its message may leave out."""
+    engines = (check.message for check in result.checks if check.subject == Subject.ENGINE and not check.passed)
+    return next(filter(None, engines), result.message)
+
+
+def refused_operators(result: CaseResult) -> list[str]:
+    """Those that the parser has named."""
+    return list(dict.fromkeys(operator for operator, _ in _NODE.findall(said_by_tensorrt(result)) if operator))
 
 
 def reason(text: str) -> str:
@@ -36,7 +48,7 @@ def gist(text: str) -> str:
 def symptom(result: CaseResult) -> tuple[Status, str]:
     """Equal for the same failure in another graph. TensorRT tells its refusals apart only in words."""
     worded = result.status in (Status.UNSUPPORTED, Status.BUILD_ERROR, Status.RUN_ERROR)
-    return result.status, gist(result.message) if worded else ""
+    return result.status, gist(said_by_tensorrt(result)) if worded else ""
 
 
 def is_far_off(evidence: Evidence, precision: Precision) -> bool:

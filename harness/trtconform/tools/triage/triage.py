@@ -1,6 +1,5 @@
 """Replaying a failing case without TensorRT and with it, and narrowing the failure down by its diagnosis."""
 
-import functools
 import json
 import time
 from dataclasses import dataclass, field
@@ -30,9 +29,8 @@ from trtconform.runner.run import Runner
 from trtconform.runner.worker import run_here
 from trtconform.tools.triage import bug_report
 from trtconform.tools.triage.fp32_fallback import nodes_to_keep
-from trtconform.tools.triage.reducing import reduce
+from trtconform.tools.triage.reducing import Trials, reduce
 
-_WORKERS = 4
 _SECONDS_FOR_ONE_STEP = 120.0
 
 
@@ -84,9 +82,15 @@ class Triage:
         as_given = trial_of(built, lifecycle=built.lifecycle)
         case = trial_of(unrolled(as_given), **WITHOUT_SOURCE, lifecycle=built.lifecycle)
         can_build = (self.backend == "tensorrt" or not choice.why_no_builder()) and not isinstance(case.source, Network)
-        with Runner.for_search(self.backend, _WORKERS) as runner:
+        with Runner.for_search(self.backend) as runner:
+            result = CaseResult()
             if can_build:
-                runner.executor(self.precision).warm_up()
+                self._report("running it in TensorRT")
+                runner.warm_up(case, self.precision)
+                result = self._attempt(runner, case)
+            has_source = built.export_verdicts or built.float_case or original_of(built)
+            if result.layers and result.layers.first_wrong and not has_source:  # nothing else can be at fault
+                return self._engine(runner, case, result, deadline)
             self._report("judging the model itself")
             on_cpu = run_here(self._without_tensorrt(built, case), self.precision, "cpu")
             if on_cpu.cause in (Cause.EXPORT, Cause.CONVERSION, Cause.GRAPH):
@@ -95,8 +99,7 @@ class Triage:
                 return self._precision(runner if can_build else None, case, on_cpu, deadline)
             if self.ranks > 1 and (case.shard or case.sharding) and (finding := self._sharding(case)):
                 return finding
-            self._report("running it in TensorRT")
-            if can_build and (result := self._attempt(runner, case)).failed:
+            if result.failed:
                 return self._engine(runner, case, result, deadline)
         if self.ranks == 1:
             return None
@@ -122,8 +125,8 @@ class Triage:
     def _report(self, doing: str) -> None:
         progress.report(f"{self.case.name} in {self.precision}: {doing}")
 
-    def _attempt(self, runner: Runner, case: Case, timeout: float | None = None) -> CaseResult:
-        return runner.run(case, self.precision, timeout=timeout or self.timeout)
+    def _attempt(self, runner: Runner, case: Case) -> CaseResult:
+        return runner.run(case, self.precision, timeout=self.timeout, ends_at_a_wrong_kernel=True)
 
     def _precision(self, runner: Runner | None, case: Case, on_cpu: CaseResult, deadline: float) -> Finding:
         lines = [f"with no TensorRT: {on_cpu.message}"]
@@ -168,9 +171,7 @@ class Triage:
 
     def _engine(self, runner: Runner, case: Case, failure: CaseResult, deadline: float) -> Finding:
         timeout = min(self.timeout, _SECONDS_FOR_ONE_STEP, max(30.0, 3 * failure.seconds))
-        attempt = functools.partial(self._attempt, runner, timeout=timeout)
-        in_parallel = runner.executor(self.precision).map
-        reduced = reduce(attempt, case, failure, deadline, in_parallel, runner.workers, self._report)
+        reduced = reduce(Trials.on(runner, self.precision, timeout), case, failure, deadline, self._report)
         nodes = list(reduced.case.graph.graph)
         has_plugins = any(catalog.find(node) for node in nodes)
         labels = [walk.label(node) for node in nodes]
@@ -185,11 +186,7 @@ class Triage:
         release = str(sessions.release())
         known = findings_for(case, self.precision, release, failure.status, failure.message, failure.layers)
         lines += [f"{match.certainty}: {match}" for match in known]
-        kept = []
-        may_help = self.precision.dtype.itemsize == 2 and len(nodes) < len(case.graph.graph) and not has_plugins
-        if may_help and not self._attempt(runner, keeping(case, labels)).failed:
-            kept = labels
-            lines.append(f"The whole model passes with keep_fp32 = {json.dumps([*case.keep_fp32, *kept])}")
+        lines += [] if has_plugins else ["`trtconform fix`, with the same options, looks for a cure"]
         folder = self.folder / file_name(f"{case.name}-{self.precision}")
         bug_report.write(folder, reduced.case, self.precision, reduced.result, self.backend)
-        return Finding(Cause.PLUGIN if has_plugins else Cause.TENSORRT, lines, kept, len(nodes), folder)
+        return Finding(Cause.PLUGIN if has_plugins else Cause.TENSORRT, lines, nodes=len(nodes), folder=folder)

@@ -1,0 +1,46 @@
+"""A weakly typed fp16 plan of TensorRT 8.5, built in a fraction of the usual time.
+
+PYTHON benchmarks/few_tactics.py MODEL.onnx SIZE,SIZE,... PLAN
+
+The model has one input. Of the kernels for each layer and format, the builder may time only a few, drawn at random.
+"""
+
+import random
+import sys
+from pathlib import Path
+
+import tensorrt as trt
+
+TACTICS = 2
+
+
+class Few(trt.IAlgorithmSelector):
+    def select_algorithms(self, context, choices):
+        by_formats = {}
+        for index, choice in enumerate(choices):
+            ports = map(choice.get_algorithm_io_info, range(context.num_inputs + context.num_outputs))
+            by_formats.setdefault(tuple((port.dtype, port.tensor_format) for port in ports), []).append(index)
+        draw = random.Random(context.name)
+        return sorted(index for own in by_formats.values() for index in draw.sample(own, min(TACTICS, len(own))))
+
+    def report_algorithms(self, contexts, choices):
+        pass
+
+
+if __name__ == "__main__":
+    model, sizes, plan = sys.argv[1:]
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(model):
+        sys.exit(str(parser.get_error(0)))
+    config = builder.create_builder_config()
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_tactic_sources(config.get_tactic_sources() & ~(1 << int(trt.TacticSource.CUDNN)))
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.algorithm_selector = selector = Few()
+    profile = builder.create_optimization_profile()
+    profile.set_shape(network.get_input(0).name, *[list(map(int, sizes.split(",")))] * 3)
+    config.add_optimization_profile(profile)
+    Path(plan).write_bytes(builder.build_serialized_network(network, config))
