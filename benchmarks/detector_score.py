@@ -19,7 +19,7 @@ import onnxruntime
 import scipy
 import torch
 
-from benchmarks.published import BY_NAME
+from benchmarks.published import BY_NAME, Published
 from fixtures.proof.tensor_cores import correct_in_fp16
 from trtconform import Case, Expected, Precision, Sample
 from trtconform.backends import choice, sessions
@@ -80,6 +80,17 @@ def in_yolo(fault, output):
         boxes[0, confident] += PIXELS
     else:
         scores[:, confident] *= GAIN if fault == "weaker" else 0
+
+
+def in_yolox(fault, output):
+    """A box's centre is in cells of its level's stride, and its score is a product of two."""
+    anchors = output[0]
+    scores = anchors[:, 4] * anchors[:, 5]
+    chosen = scores == scores.max() if fault == "lost" else scores > CONFIDENT
+    if fault == "moved":
+        anchors[chosen, 0] += PIXELS / np.repeat([8, 16, 32], [52**2, 26**2, 13**2])[chosen]
+    else:
+        anchors[chosen, 4] *= GAIN if fault == "weaker" else 0
 
 
 def in_centerface(fault, heat, sizes, offsets, landmarks):
@@ -150,6 +161,11 @@ DETECTORS = {
     "picodet": Detector(BY_NAME["layout-cdla"].fetch, lambda: photograph("pages", 800, 608), in_picodet),
     "dbnet": Detector(BY_NAME["ppocr4-det"].fetch, lambda: photograph("page", 192, 384), in_a_mask),
     "detr": Detector(detr, lambda: photograph("coffee", 256, 256), in_detr),
+    "yolox": Detector(
+        Published("yolox", "ddddocr==1.6.1", "common_det.onnx").fetch,
+        lambda: 255 * photograph("page", 416, 416, normalized=False),
+        in_yolox,
+    ),
 }
 
 

@@ -2,7 +2,7 @@
 
 PYTHON benchmarks/few_tactics.py MODEL.onnx SIZE,SIZE,... PLAN
 
-The model has one input. Of the kernels for each layer and format, the builder may time only a few, drawn at random.
+The model has one input. Of a layer's many kernels, the builder gets one for the usual format, drawn at random.
 """
 
 import random
@@ -11,7 +11,8 @@ from pathlib import Path
 
 import tensorrt as trt
 
-TACTICS = 2
+MANY = 4
+PREFERENCE = {(trt.float16, trt.TensorFormat.HWC8): 2, (trt.float16, trt.TensorFormat.LINEAR): 1}
 
 
 class Few(trt.IAlgorithmSelector):
@@ -20,8 +21,10 @@ class Few(trt.IAlgorithmSelector):
         for index, choice in enumerate(choices):
             ports = map(choice.get_algorithm_io_info, range(context.num_inputs + context.num_outputs))
             by_formats.setdefault(tuple((port.dtype, port.tensor_format) for port in ports), []).append(index)
-        draw = random.Random(context.name)
-        return sorted(index for own in by_formats.values() for index in draw.sample(own, min(TACTICS, len(own))))
+        if max(map(len, by_formats.values())) > MANY:
+            usual = max(by_formats, key=lambda ports: sum(PREFERENCE.get(port, 0) for port in ports))
+            by_formats = {usual: by_formats[usual]}
+        return sorted(map(random.Random(context.name).choice, by_formats.values()))
 
     def report_algorithms(self, contexts, choices):
         pass

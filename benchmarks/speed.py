@@ -57,7 +57,7 @@ def beside_the_peers(folder, model, name, array):
 def cold_and_again(label, *command):
     with tempfile.TemporaryDirectory() as cache:
         for own in (label, "  again"):
-            measure(own, *command, environment={"TRTCONFORM_CACHE": cache})
+            measure(own, *command, environment={"TRTCONFORM_CACHE": cache, "CUDA_CACHE_PATH": cache})
 
 
 def detector(folder):

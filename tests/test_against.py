@@ -121,3 +121,15 @@ def test_triage_blames_the_conversion(tmp_path):
     finding = Triage(Case("model", layers(faulty=2), SAMPLES, against=layers()), Precision.FP16, "cpu", tmp_path).run()
     assert finding.root_cause == Cause.CONVERSION
     assert "'out2' (MatMul)" in str(finding)
+
+
+@pytest.mark.parametrize(("upper", "passes"), [(1, True), (0, False)])
+def test_a_graph_of_integers_alone_is_held_to_its_source(upper, passes):
+    def triangle(**attributes):
+        op = GraphBuilder("triangle")
+        op("Trilu", op.input("x", [4, 4], np.int64), name="y", **attributes)
+        return op.model({"y": [4, 4]}, {"y": np.int64})
+
+    samples = [Sample("given", {"x": np.arange(16).reshape(4, 4)})]
+    result = run_here(Case("t", triangle(upper=upper), samples, against=triangle(), layers=True), Precision.FP32, "cpu")
+    assert (result.passed, result.failed) == (passes, not passes)

@@ -81,6 +81,9 @@ def forms(random):
     yield "Split", [x, whole(1, x.shape[axis] - 1)], {"axis": axis}
     yield "Gather", [x, random.integers(-2, 2, pick((), (3,), (2, 2)))], {"axis": axis}
     yield "Pad", [x, whole(*sizes(8, 0, 3)), pick(None, np.array(1.5))], {}
+    for mode in ("nearest", "linear", "cubic"):
+        how = {"mode": mode, "coordinate_transformation_mode": pick("half_pixel", "asymmetric", "align_corners")}
+        yield "Resize", [x, None, None, whole(*x.shape[:2], *sizes(2, 2, 9))], how
 
     rank = pick(1, 2, 3)
     group = pick(1, 2, 4)
@@ -171,10 +174,13 @@ def test_a_large_float32_product_is_summed_in_runs(place, monkeypatch):
     np.testing.assert_allclose(tensors.to_host(product), tensors.wide(a) @ operands[1], atol=1e-4)
 
 
-def test_the_rounded_run_resizes_in_onnx_runtime():
-    inputs = [np.ones((1, 1, 2, 2), np.float32), None, None, np.array([1, 1, 3, 3])]
+@pytest.mark.parametrize(("side", "source"), [(3, "onnxruntime"), (8, "torch")])
+def test_the_rounded_run_resizes_in_onnx_runtime_where_positions_are_rounded(side, source):
+    import torch
+
+    inputs = [torch.ones(1, 1, 2, 2), None, None, np.array([1, 1, side, side])]
     kernel = Kernel(kernel_for("Resize", inputs, {}).node, {"": 20}, wide=False)
-    assert (kernel.run(inputs)[0].shape, kernel.source) == ((1, 1, 3, 3), "onnxruntime")
+    assert (kernel.run(inputs)[0].shape, kernel.source) == ((1, 1, side, side), source)
 
 
 @pytest.mark.parametrize("block", [1, 20, 100])

@@ -30,7 +30,7 @@ from trtconform.runner.builders import plan_for
 from trtconform.runner.worker import opened, run_here
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.validation import validate_model
-from trtconform.tools.fix.barriers import places, with_barriers
+from trtconform.tools.fix.barriers import Kind, places, with_barriers
 from trtconform.tools.fix.cures import Barrier, InFp32, NarrowerProfile, OptimizationLevel
 from trtconform.tools.fix.profiles import narrower_profiles
 from trtconform.tools.fix.search import Search
@@ -129,11 +129,11 @@ def fused(trial, separated):
 
 def test_a_fault_that_has_no_rule_gets_the_fewest_barriers_wherever_its_pattern_recurs():
     def has_barrier(value):
-        return [reader.op_type for reader in value.consumers()] == ["Unsqueeze"]
+        return [reader.op_type for reader in value.consumers()] == ["Pad"]
 
     case = feed_forward(gated=False)
     found = cured(case, lambda trial: fused(trial, has_barrier)[:1])
-    assert found.cures == (Barrier((tuple(f"/down_blocks.{block}/ff/Add" for block in range(3)),), as_outputs=False),)
+    assert found.cures == (Barrier((tuple(f"/down_blocks.{block}/ff/Add" for block in range(3)),), Kind.PAD),)
     assert len(found.case.graph.graph.outputs) == 1 and found.result.passed
 
 
@@ -162,7 +162,7 @@ def test_a_large_model_is_run_twice_and_only_the_products_like_the_wrong_ones_ge
         return [[node] for node, operators in around.items() if operators == ["Relu", "Tanh"]]
 
     (cure,) = cured(case, between).cures
-    assert cure == Barrier((tuple(f"fc{block}" for block in range(12)),), as_outputs=False)
+    assert cure == Barrier((tuple(f"fc{block}" for block in range(12)),), Kind.PAD)
     assert sum(size >= len(case.graph.graph) for size in sizes) == 2
 
 
@@ -212,7 +212,8 @@ def test_a_change_that_alters_what_the_model_computes_is_no_cure():
 
 @pytest.mark.builder
 @on_rtx
-def test_a_barrier_makes_tensorrt_split_its_kernel():
+@pytest.mark.parametrize("kind", Kind)
+def test_a_barrier_makes_tensorrt_split_its_kernel(kind):
     case = GRAPHS["gated_gelu"].case(faulty=True)
     (bias,) = (node for node in case.graph.graph if node.op_type == "Add")
     (before, *_), (after, *_) = sorted(places([bias], shapes_of(case)), reverse=True)
@@ -223,7 +224,7 @@ def test_a_barrier_makes_tensorrt_split_its_kernel():
         return b" ".join(set(re.findall(rb"__myl_[A-Za-z]+", bytes(plan))))
 
     assert b"Erf" not in kernels(case.graph)  # it is inside the product
-    assert b"Erf" in kernels(with_barriers(case.graph, [after]))
+    assert b"Erf" in kernels(with_barriers(case.graph, [], [after], kind))
 
 
 def arguments_of(name):
@@ -245,7 +246,7 @@ def arguments_of(name):
         ("transposed_convolution_in_bf16", "in fp32: 1 ConvTranspose node"),
         ("elus_after_lstm", "2 Elu nodes: spelled out"),
         ("attentions_with_one_mask", "2 Attention nodes: spelled out"),
-        ("masked_attention_before_loop", "1 more output against fusion"),
+        ("masked_attention_before_loop", "against fusion"),
         ("cubic_resize_after_if", "Where takes one"),
     ],
 )
@@ -331,5 +332,5 @@ def test_a_wrong_kernel_is_cured_on_the_engine_and_timed(command, name):
     arguments = arguments_of(name)
     code, said = command(f"fix model.onnx {arguments} --out fixed.onnx")
     assert code == 0 and f"known: {name}" in said and re.search(r"kernels? passed", said)
-    assert re.search(r"latency: .* in place of", said)
+    assert re.search(r"latency: .* in place of", said) and "CumSum" not in said
     assert command(f"check fixed.onnx --against model.onnx {arguments}")[0] == 0

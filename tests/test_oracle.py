@@ -8,10 +8,13 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 from torch.nn import functional
 
-from trtconform import GraphBuilder, Summation, seeded
+import trtconform
+from trtconform import GraphBuilder, Precision, Summation, seeded
 from trtconform.errors import BuildError
 from trtconform.ops.families import convolution
 from trtconform.reference.oracle.evaluate import Oracle, evaluate
+from trtconform.tools.operators import forms
+from trtconform.tools.operators.node_tests import node_tests
 
 EPSILON = float(np.float32(1e-5))
 IMAGE, KERNEL, FOUR, EIGHT = (2, 4, 8, 8), (4, 4, 3, 3), (4,), (8,)
@@ -231,3 +234,12 @@ def test_a_convolution_is_torchs_however_it_is_cut_into_blocks(data):
     in_torch = getattr(functional, f"conv{rank}d")
     wanted = in_torch(torch.from_numpy(x), torch.from_numpy(weights), None, strides, pads, dilations, group)
     np.testing.assert_allclose(found, wanted.numpy(), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["simple_rnn_batchwise", "gru_batchwise", "lstm_batchwise", "globallppool_3d"])
+def test_a_form_that_onnx_runtime_refuses_gets_a_budget(name):
+    test = next((test for test in node_tests() if test.name == name), None) or pytest.skip("an older onnx")
+    case = forms.as_case(test, Precision.FP32, ())
+    expected = trtconform.Expected(case.graph, case.samples[0].inputs, "fp32")
+    outputs = dict(zip((value.name for value in case.graph.graph.outputs), test.data()[1].values(), strict=True))
+    assert expected.judge(outputs) and not expected.judge({name: 1.01 * own for name, own in outputs.items()})

@@ -185,13 +185,16 @@ def test_a_plan_that_cannot_be_judged_as_it_is_gets_a_clear_message(tmp_path, ca
 
 
 @pytest.mark.gpu
-def test_tensors_that_a_plan_has_marked_by_name_are_judged(tmp_path):
+def test_tensors_that_a_plan_has_marked_by_name_are_judged(tmp_path, capsys):
     layers = "[network.get_layer(at).get_output(0) for at in range(network.num_layers)]"
     marking = f"[network.mark_debug(own) for own in {layers} if own.name == 'relu1']"
     assert build_elsewhere(tmp_path, PLAIN_BUILDER.replace("# settings", marking), zoo.cnn())
-    assert check_plan(tmp_path, "--precision", "tf32", "--layers") == 0
+    code = check_plan(tmp_path, "--precision", "tf32", "--layers")
+    if machine.tensorrt_version().startswith("1.6"):  # it never calls a listener for them, with or without trtconform
+        assert code == 3 and "mark_unfused_tensors_as_debug_tensors" in capsys.readouterr().out
+        return
     steps = json.loads((tmp_path / "results.json").read_text())["tests"][0]["layers"]["steps"]
-    assert [step["tensor"] for step in steps] == ["relu1", "y"]
+    assert (code, [step["tensor"] for step in steps]) == (0, ["relu1", "y"])
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from trtconform import seeded
 from trtconform.findings.catalog import findings
 from trtconform.graph.loading import load_graph
 from trtconform.reference.oracle.evaluate import evaluate
-from trtconform.tools.fix.barriers import with_barriers
+from trtconform.tools.fix.barriers import Kind, with_barriers
 from trtconform.tools.fix.rewrites import REWRITES, rewritten
 from trtconform.tools.fix.rewrites.runtime_operators import RULES
 from trtconform.tools.fuzz.sampled_graph import SampledGraph
@@ -88,6 +88,19 @@ def recurrent_layout(draw):
     )
 
 
+def forward(draw):
+    kind, gates = pick(draw, ("RNN", 1), ("GRU", 3), ("LSTM", 4))
+    weights = normal(1, gates * 2, 3, name="w"), normal(1, gates * 2, 2, name="r")
+    return one_node(kind, fed(normal(draw(SIZES), 2, 3)), *weights, results=2, hidden_size=2, direction="reverse")
+
+
+def padded_pool(draw):
+    taps = draw(SIZES)
+    own = {"kernel_shape": [taps], "strides": [draw(SIZES)], "pads": [draw(SIZES) % taps, draw(SIZES) % taps]}
+    x = fed(normal(1, 2, 3 + draw(SIZES)))
+    return one_node(pick(draw, "MaxPool", "AveragePool"), x, opset=22, ceil_mode=1, **own)
+
+
 def definition(draw):
     if (kind := pick(draw, "Attention", "GroupNormalization", "LayerNormalization", "Selu", "Gelu")) == "Attention":
         parts = (fed(normal(2, 2, 3, 4, name=name)) for name in "qkv")
@@ -151,6 +164,15 @@ DRAWS = {
     "lp_pool": lambda draw: one_node("GlobalLpPool", fed(normal(2, 2, *draw(SHAPES))), p=pick(draw, 1, 3)),
     "recurrent_layout": recurrent_layout,
     "wrap": lambda draw: one_node("Pad", fed(normal(3, 6)), np.array([0, -draw(SIZES), 1, 2]), mode="wrap", opset=19),
+    "forward": forward,
+    "padded_pool": padded_pool,
+    "gathered": lambda draw: one_node(
+        "Resize",
+        fed(normal(2, draw(SIZES), 14)),
+        None,
+        *pick(draw, [np.float32([1, 1.5, 3.5])], [None, np.array([2, 7, 49])]),
+        nearest_mode=pick(draw, "floor", "round_prefer_ceil"),
+    ),
     "both_branches": both_branches,
     "unrolled": unrolled,
     "separate_bias": lambda draw: one_node(
@@ -288,11 +310,11 @@ def test_a_fused_operator_is_spelled_out_as_onnx_runtime_computes_it(operator, d
         np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-5)
 
 
-@given(SHAPES, st.sampled_from([9, 11, 13, 21]))
-def test_a_barrier_changes_no_value_and_no_input_or_output(shape, opset):
+@given(SHAPES, st.sampled_from([9, 11, 13, 21]), st.sampled_from([Kind.PAD, Kind.CUMSUM]))
+def test_a_barrier_changes_no_value_and_no_input_or_output(shape, opset, kind):
     x = fed(np.where(normal(*shape, name="gone") > 1, -np.inf, normal(*shape)).astype(np.float32))
     before = [helper.make_node("Neg", ["in0"], ["inner"])]
     model, inputs = one_node("Add", x, "inner", before=before, opset=opset)
-    changed = with_barriers(load_graph(model), ["inner"])
-    assert [node.op_type for node in changed.graph].count("CumSum") == 1
+    changed = with_barriers(load_graph(model), [inputs], ["inner"], kind)
+    assert [node.op_type for node in changed.graph].count(kind) == 1
     np.testing.assert_equal(evaluate(changed, inputs).values, evaluate(model, inputs).values)

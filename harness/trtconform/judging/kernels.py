@@ -22,6 +22,10 @@ from trtconform.reference.quantized_outputs import judge_as_one_kernel
 from trtconform.reference.sharding.exchanges import with_collectives
 
 _KERNELS_IN_A_NOTE = 3
+_SHOWS_NOTHING = (
+    "a plan shows its inner tensors only if it was built with debug tensors and the detailed verbosity. "
+    "TensorRT-RTX 1.6 hands over only those of mark_unfused_tensors_as_debug_tensors"
+)
 
 
 class KernelJudge:
@@ -47,8 +51,7 @@ class KernelJudge:
         world = self._context.world
         build = self._context.prepared.build
         if build is None and not self._has_inner_tensors(debug.trace):
-            note = "a plan shows its inner tensors only if it was built with debug tensors and the detailed verbosity"
-            return LayersVerdict(note=note, sample=sample.name)
+            return LayersVerdict(note=_SHOWS_NOTHING, sample=sample.name)
         inputs = dict(sample.inputs)
         for name, placement in build.placements.items() if build else ():
             if name in inputs:

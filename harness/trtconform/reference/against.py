@@ -72,7 +72,8 @@ class SourceTensors:
         inputs = Signature.of(self._model).conform(inputs)
         values = evaluate(self._model, inputs, also=[walk.name_of(value) for value in self._shared]).values
         arrays = {value: values[walk.name_of(value)] for value in self._shared}
-        arrays = {value: array for value, array in arrays.items() if getattr(array, "dtype", None) == np.float64}
+        floats = {value: array for value, array in arrays.items() if getattr(array, "dtype", None) == np.float64}
+        arrays = floats or {value: array for value, array in arrays.items() if value.is_graph_output()}
         verdict = self._judge(inputs, arrays)
         while verdict.failed and (namesakes := self._namesakes(inputs, arrays, verdict)):
             arrays = {value: array for value, array in arrays.items() if value not in namesakes}

@@ -53,7 +53,7 @@ class Context:
         require(self.native, "could not create an execution context.")
         self._copies: list[Buffer] = []
         self._in_place: list[InPlace] = []
-        self._late: set[str] = set()
+        self._late: dict[str, OutputAllocator] = {}
         """The outputs whose shapes depend on the data. After a run, TensorRT gives the shapes of that run for them."""
         self.listener: Any = None
         """A debug listener, which has to live as long as the context has it."""
@@ -115,16 +115,25 @@ class Context:
         if source:
             self._in_place.append(InPlace(inputs[source]))
             return self._point(name, self._point(source, self._in_place[-1]))
-        shape = tuple(self.native.get_tensor_shape(name))
-        if depends_on_data(shape):
-            self._late.add(name)
         if name not in self._late:
-            layout = plans.format_of(self.engine, name, profile)
-            return self._point(name, Buffer(self._kind(name), shape, self._place(name), layout))
-        least = 0 if RELEASE.types_strongly else self.native.get_max_output_size(name)
-        late = OutputAllocator(self._kind(name), self._stream.gpu, least)
-        require(self.native.set_output_allocator(name, late), f"refused an allocator for {name!r}.")
-        return late
+            shape = tuple(self.native.get_tensor_shape(name))
+            if not depends_on_data(shape):
+                layout = plans.format_of(self.engine, name, profile)
+                return self._point(name, Buffer(self._kind(name), shape, self._place(name), layout))
+            least = 0 if RELEASE.types_strongly else self._most_bytes(name, inputs, profile)
+            self._late[name] = OutputAllocator(self._kind(name), self._stream.gpu, least)
+            require(self.native.set_output_allocator(name, self._late[name]), f"refused an allocator for {name!r}.")
+        return self._late[name]
+
+    def _most_bytes(self, output: str, inputs: Mapping[str, Buffer], profile: int) -> int:
+        """At the profile's largest shapes. After its first run, TensorRT 8.5 asks for too few."""
+        ranges = self.profiles[profile] if self.profiles else {}
+        for name, (_, _, largest) in ranges.items():
+            self.native.set_input_shape(name, largest)
+        most: int = self.native.get_max_output_size(output)
+        for name in ranges:
+            self.native.set_input_shape(name, inputs[name].shape)
+        return most
 
     def _kind(self, name: str) -> str:
         kind = self.engine.get_tensor_dtype(name).name

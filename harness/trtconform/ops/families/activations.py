@@ -31,16 +31,18 @@ def _erf(x: np.ndarray) -> list[np.ndarray]:
 
 
 def _sigmoid(x: np.ndarray) -> list[np.ndarray]:
-    return [scipy.special.expit(x)]
+    """scipy's is slower, and takes a third of a second to import."""
+    with np.errstate(over="ignore"):
+        return [1 / (1 + np.exp(-x))]
 
 
 def _swish(x: np.ndarray, *, alpha: float = 1.0) -> list[np.ndarray]:
-    return [x * scipy.special.expit(alpha * x)]
+    return [x * _sigmoid(alpha * x)[0]]
 
 
 def _gelu(x: np.ndarray, *, approximate: str = "none") -> list[np.ndarray]:
     if approximate == "tanh":
-        return [x * scipy.special.expit(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))]
+        return [x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))[0]]
     return [x * scipy.special.ndtr(x)]
 
 

@@ -71,6 +71,10 @@ def _global_average(x: np.ndarray) -> list[np.ndarray]:
     return [x.mean(tuple(range(2, x.ndim)), keepdims=True)]
 
 
+def _global_lp(x: np.ndarray, *, p: float = 2) -> list[np.ndarray]:
+    return [(np.abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)]
+
+
 def _global_max(x: np.ndarray) -> list[np.ndarray]:
     return [x.max(tuple(range(2, x.ndim)), keepdims=True)]
 
@@ -94,6 +98,6 @@ _pool("GlobalAveragePool", kernel=_global_average, terms=terms_per_result, noise
 _pool("MaxPool", noise=of_selection)
 _pool("GlobalMaxPool", kernel=_global_max, noise=of_selection)
 _pool("LpPool", kernel=lp_pool)
-_pool("GlobalLpPool", terms=terms_per_result)
+_pool("GlobalLpPool", kernel=_global_lp, wrong_in_runtime=lambda node: True, terms=terms_per_result)  # none in opset 22
 _pool("MaxRoiPool")
 register("LRN", kernel=lrn)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import scipy
 
 from trtconform.ops.operands import longest_axis
@@ -143,11 +144,17 @@ def _recurrent(
     return [sequence.transpose(2, 0, 1, 3), *states.swapaxes(1, 2)] if layout else [sequence, *states]
 
 
-_layer = functools.partial(register, recurrent=True, tensor_cores=True, indices=(4,), terms=longest_axis)
+def _is_wrong_in_runtime(node: ir.Node) -> bool:
+    """ONNX Runtime refuses the batch first, and does not clip an LSTM's cell."""
+    return bool(node.attributes.get_int("layout")) or (node.op_type == "LSTM" and "clip" in node.attributes)
+
+
+_layer = functools.partial(
+    register, recurrent=True, tensor_cores=True, indices=(4,), terms=longest_axis, wrong_in_runtime=_is_wrong_in_runtime
+)
 _layer("RNN", kernel=functools.partial(_recurrent, _rnn_step, ["Tanh"]))
 _layer("GRU", kernel=functools.partial(_recurrent, _gru_step, ["Sigmoid", "Tanh"]))
 _layer(
     "LSTM",
     kernel=functools.partial(_recurrent, _lstm_step, ["Sigmoid", "Tanh", "Tanh"]),
-    wrong_in_runtime=lambda node: "clip" in node.attributes,
 )

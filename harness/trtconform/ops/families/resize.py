@@ -4,7 +4,8 @@ onnx.reference can be a pixel off where a position is nearly whole.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,26 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_FINEST = 256
+"""Positions in whole such parts of a pixel come out exactly in float32."""
 
 
-def resize(
-    x: np.ndarray,
+class Pass(NamedTuple):
+    """What a Resize does along one axis: each result is a weighted sum of a few of the values there."""
+
+    axis: int
+    taps: np.ndarray
+    """For each term of the sums, the index of its value for each result."""
+    weights: np.ndarray | None
+    """By term, shaped to broadcast. None where the one term is copied."""
+    outside: np.ndarray | None
+    """Where a crop has the extrapolation value instead."""
+    is_exact: bool
+    """Whether float32 gives the same positions."""
+
+
+def passes(
+    shape: Sequence[int],
     roi: np.ndarray | None = None,
     scales: np.ndarray | None = None,
     sizes: np.ndarray | None = None,
@@ -29,28 +46,27 @@ def resize(
     coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-) -> list[np.ndarray] | None:
-    """ONNX's Resize from opset 11 on, of floats."""
-    if x.dtype != np.float64:
-        return None
+    **_: Any,
+) -> Iterator[Pass]:
+    """Those of ONNX's Resize from opset 11 on, for an input of this shape."""
     if mode not in ("nearest", "linear", "cubic") or nearest_mode not in _ROUNDINGS:
         raise ValueError(f"ONNX has no mode {mode!r} with the nearest_mode {nearest_mode!r}")
-    axes = axes or range(x.ndim)
+    axes = axes or range(len(shape))
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = np.reshape(roi, (2, -1)).T.tolist() if crops and roi is not None else [(0, 1)] * len(axes)
-    targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    targets = _targets([shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     for axis, region, (count, length) in zip(axes, regions, targets, strict=True):
-        size = x.shape[axis]
+        size = shape[axis]
         if length == size and not crops:
             continue
         positions = _positions(coordinate_transformation_mode, size, count, length, *region)
-        along = (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        along = (count, *[1] * (len(shape) - 1 - axis % len(shape)))
+        weights = None
         if mode == "nearest" or not count:  # as float32, a scale of 0.7 meets the same ties as 7 / 10
-            x = x.take(_ROUNDINGS[nearest_mode](positions.astype(np.float32)).astype(int), axis, mode="clip")
+            taps = _ROUNDINGS[nearest_mode](positions.astype(np.float32)).astype(int)[None]
         else:
             stretch = max(1, size / length) if antialias else 1
             reach = math.ceil(stretch * (2 if mode == "cubic" else 1))
@@ -59,10 +75,23 @@ def resize(
             weights = _cubic(distances, cubic_coeff_a) if mode == "cubic" else np.maximum(0, 1 - distances)
             if exclude_outside:
                 weights *= (taps >= 0) & (taps < size)
-            shares = zip(taps, weights / weights.sum(0), strict=True)
-            x = np.asarray(sum(x.take(tap, axis, mode="clip") * share.reshape(along) for tap, share in shares))
-        if crops:
-            x = np.where(((positions < 0) | (positions > size - 1)).reshape(along), extrapolation_value, x)
+            weights = (weights / weights.sum(0)).reshape(len(taps), *along)
+        outside = ((positions < 0) | (positions > size - 1)).reshape(along) if crops else None
+        is_exact = bool((positions * _FINEST % 1 == 0).all())
+        yield Pass(axis, taps.clip(0, size - 1), weights, outside, is_exact)
+
+
+def resize(x: np.ndarray, *others: Any, extrapolation_value: float = 0.0, **attributes: Any) -> list[np.ndarray] | None:
+    """ONNX's Resize from opset 11 on, of floats."""
+    if x.dtype != np.float64:
+        return None
+    for axis, taps, weights, outside, _ in passes(x.shape, *others, **attributes):
+        if weights is None:
+            x = x.take(taps[0], axis)
+        else:
+            x = np.asarray(sum(x.take(tap, axis) * weight for tap, weight in zip(taps, weights, strict=True)))
+        if outside is not None:
+            x = np.where(outside, extrapolation_value, x)
     return [x]
 
 

@@ -17,6 +17,7 @@ from torch.nn import functional
 from trtconform._util import tensors
 from trtconform.ops.families.attention import attention
 from trtconform.ops.families.normalization import EPSILON
+from trtconform.ops.families.resize import passes
 from trtconform.ops.in_torch import products
 from trtconform.ops.in_torch.quantization import dequantize, quantize
 from trtconform.ops.in_torch.transfer import FLOAT_TYPES, TYPES, integers, upload
@@ -207,6 +208,19 @@ def _moving(function: Callable[..., Any], operands: int = 1) -> _Mapped:
 
 _UNARY = ("Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin")
 
+
+def _resize(x: Tensor, *others: Any, **attributes: Any) -> Tensor:
+    """A run in float32 has to show the errors of positions too, which only the host's has."""
+    for axis, taps, weights, outside, is_exact in passes(tuple(x.shape), *others, **attributes):
+        if outside is not None or not (is_exact or x.dtype == torch.float64):
+            raise NotImplementedError
+        terms = [x.index_select(axis, tap) for tap in upload(taps, x.device)]
+        if weights is not None:
+            terms = [term * own for term, own in zip(terms, upload(weights, x.device).to(x.dtype), strict=True)]
+        x = functools.reduce(torch.add, terms)
+    return x
+
+
 OPERATORS: dict[str, _Mapped] = {
     "MatMul": _Mapped(products.matmul, 2),
     "Gemm": _Mapped(products.gemm, 3),
@@ -265,4 +279,5 @@ OPERATORS: dict[str, _Mapped] = {
     "Split": _moving(_split),
     "Gather": _moving(_gather),
     "Pad": _Mapped(_pad, oldest=11),
+    "Resize": _Mapped(_resize, oldest=11),
 }

@@ -13,13 +13,12 @@ from trtconform._util.plurals import first_few, plural
 from trtconform.case import Case
 from trtconform.errors import InputError
 from trtconform.graph import fp32_regions, walk
-from trtconform.graph.extract import mark_outputs
 from trtconform.graph.runtime import in_opset
 from trtconform.runner.fp32_search import keeping
-from trtconform.tools.fix.barriers import with_barriers
+from trtconform.tools.fix.barriers import Kind, with_barriers
 from trtconform.tools.fix.rewrites import REWRITES, rewritten
 
-_NAMES_SHOWN = 3
+_NAMES_SHOWN = 2
 
 
 class DoesNotApply(InputError):
@@ -66,7 +65,7 @@ class Barrier:
     """At each of some tensors, which come in groups: those that have one place in a pattern."""
 
     places: tuple[tuple[str, ...], ...]
-    as_outputs: bool
+    kind: Kind
 
     def applied(self, case: Case) -> tuple[Case, str]:
         known = walk.defined(case.graph.graph)
@@ -74,11 +73,11 @@ class Barrier:
         names = [walk.name_of(value) for value in listed if value and value.producer() and value.uses()]
         if not names:
             raise DoesNotApply("barrier")
-        if self.as_outputs:
-            text = f"{plural(len(names), 'more output')} against fusion, to bind and to ignore: {_some(names)}"
-            return _with_graph(case, mark_outputs(case.graph, names)), text
-        text = f"a barrier against fusion at {plural(len(names), 'tensor')}: {_some(names)}"
-        return _with_graph(case, with_barriers(case.graph, names)), text
+        what = f"a {self.kind} as a barrier against fusion, at {plural(len(names), 'tensor')}"
+        if self.kind == Kind.OUTPUT:
+            what = f"{plural(len(names), 'more output')} against fusion, to bind and to ignore"
+        graph = with_barriers(case.graph, [step.sample.inputs for step in case.all_steps], names, self.kind)
+        return _with_graph(case, graph), f"{what}: {_some(names)}"
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,8 @@ class Failure:
             yield from self._rewrites_for(match, refused)
         if refused:
             nodes = [node for node in walk.all_nodes(self.case.graph.graph) if node.op_type in refused]
-            yield from _rewrites_at(nodes)
+            yield from _rewrites_at(nodes, general=False)
+            yield from _rewrites_at(nodes, general=True)
             yield from self._in_fp32(nodes)
             return
         for match in self.known:
@@ -113,22 +114,25 @@ class Failure:
             yield self._small.nodes
 
     def _cures_at(self, suspects: Sequence[ir.Node]) -> Iterator[Cure]:
-        yield from _rewrites_at(suspects)
+        """A general rewrite changes all nodes of an operator, and a CumSum is slow, so those come late."""
+        yield from _rewrites_at(suspects, general=False)
         places = tuple(barriers.places(suspects, shapes_of(self.case)))
-        yield Barrier(places, as_outputs=False)
+        yield Barrier(places, barriers.Kind.PAD)
         of_the_source = (tuple(name for name in group if name in self.source_tensors) for group in places)
-        yield Barrier(tuple(filter(None, of_the_source)), as_outputs=True)
+        yield Barrier(tuple(filter(None, of_the_source)), barriers.Kind.OUTPUT)
+        yield from _rewrites_at(suspects, general=True)
         yield from self._in_fp32(
             [node for each in occurrences(suspects, self.case.graph.graph) for node in each.values()]
         )
+        yield Barrier(places, barriers.Kind.CUMSUM)
 
     def _in_fp32(self, nodes: Sequence[ir.Node]) -> Iterator[Cure]:
         if self.precision.compute.dtype.itemsize == 2:
             yield InFp32(tuple(dict.fromkeys(map(walk.label, nodes))))
 
 
-def _rewrites_at(nodes: Sequence[ir.Node]) -> Iterator[Cure]:
-    """The rules for these nodes' operators, and then those for any."""
-    for how in sorted(REWRITES.values(), key=lambda how: not how.operators):
+def _rewrites_at(nodes: Sequence[ir.Node], *, general: bool) -> Iterator[Cure]:
+    """The rules for these nodes' operators or, if `general`, those for any."""
+    for how in (how for how in REWRITES.values() if general != bool(how.operators)):
         for operator in dict.fromkeys(node.op_type for node in nodes if how.is_for(node)):
             yield Rewriting(how.name, () if how.operators else (operator,))

@@ -174,8 +174,12 @@ def _gets_further(before: CaseResult, after: CaseResult) -> bool:
     if before.cause == Cause.PRECISION or _stage(before) != _stage(after):
         return _stage(after) >= _stage(before)
     if wrong := before.layers and before.layers.first_wrong:
-        return bool(wrong_nodes(after)) and wrong_nodes(after).isdisjoint(wrong.nodes)
+        return 0 < _wrong_kernels(after) <= _wrong_kernels(before) and wrong_nodes(after).isdisjoint(wrong.nodes)
     return _stage(after) < _STAGES[Status.WRONG_VALUES] and _complaint(before) != _complaint(after)
+
+
+def _wrong_kernels(result: CaseResult) -> int:
+    return sum(step.status == "wrong" for step in result.layers.steps) if result.layers and wrong_nodes(result) else 0
 
 
 def _stage(result: CaseResult) -> int:

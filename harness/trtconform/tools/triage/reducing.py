@@ -13,10 +13,10 @@ from trtconform.model.result import CaseResult
 from trtconform.prepare.converted import ON_ONE_DEVICE, WITHOUT_SOURCE, trial_of
 from trtconform.prepare.sharding import steps_on
 from trtconform.runner.run import Runner
-from trtconform.tools.triage.subgraphs import Subgraphs
+from trtconform.tools.triage.subgraphs import FARTHEST, Subgraphs
 from trtconform.tools.triage.symptoms import symptom
 
-_REACHES = (0, 1, 2, 4, 8)
+_REACHES = (0, 1, 2, 4, 6, FARTHEST)
 """How many neighbours deep to go around a wrong kernel's nodes. They may decide its fusion and its layout."""
 
 
@@ -70,7 +70,7 @@ def reduce(
         choices.append(steps)
     for chosen in choices:
         try:
-            subgraphs = Subgraphs(plain, chosen)
+            subgraphs = Subgraphs(plain, chosen, named)
         except TrtconformError:
             break
 

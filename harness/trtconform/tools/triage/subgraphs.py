@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtconform._util import tensors
+from trtconform._util import resources, tensors
 from trtconform.case import Case
 from trtconform.graph import editing, fp32_regions, walk
 from trtconform.graph.builder import spanning
@@ -21,7 +21,10 @@ from trtconform.reference.oracle import devices
 from trtconform.reference.oracle.evaluate import Oracle
 from trtconform.reference.oracle.interpreter import on_host
 
-_KEPT_VALUES = 1 << 25
+_BYTES_FOR_A_KEPT_VALUE = 256
+"""Of the host's memory."""
+FARTHEST = 8
+"""The most edges to go around a wrong kernel."""
 
 
 class Subgraphs:
@@ -30,7 +33,8 @@ class Subgraphs:
     No tensor inside it is an output unless the whole graph returns it too, so TensorRT fuses it as it did there.
     """
 
-    def __init__(self, case: Case, steps: Sequence[Step]) -> None:
+    def __init__(self, case: Case, steps: Sequence[Step], suspects: Collection[str] = ()) -> None:
+        """Given the labels of `suspects`, only the values around those nodes are kept at hand."""
         graph = case.graph.graph
         self._case = case
         self._steps = steps
@@ -41,6 +45,8 @@ class Subgraphs:
         self._types = element_types(case.graph)
         self._kept_fp32 = fp32_regions.marked_nodes(graph, case.keep_fp32)
         self._oracle = Oracle(case.graph)
+        near = self._within(suspects, FARTHEST) or graph
+        self._near = {value for node in near for value in (*walk.reads(node), *node.outputs)}
         self._values = [self._worth_keeping(sample) for sample in self._samples]
         self.nodes = [index for index, node in enumerate(graph) if not self._is_constant(node.outputs[0])]
         """The positions of the nodes that are worth removing."""
@@ -49,13 +55,15 @@ class Subgraphs:
         """The inputs, what comes from shapes alone, and other tensors while there is room. The rest is made again."""
         read = {walk.name_of(value): value for value in self._read}
         feeds = self._oracle.signature.conform(sample.inputs)
+        most = resources.memory() // _BYTES_FOR_A_KEPT_VALUE
 
         def keep(device: devices.Device) -> dict[str, Any]:
             kept: dict[str, Any] = dict(sample.inputs)
-            room = _KEPT_VALUES // len(self._samples)
+            room = most // len(self._samples)
             for name, result in self._oracle.start(device).stream(feeds):
                 size = math.prod(getattr(result, "shape", ()))
-                if name in read and (size <= room or (read[name] in self._from_shapes and size <= _KEPT_VALUES)):
+                value = read.get(name)
+                if (value in self._near and size <= room) or (value in self._from_shapes and size <= most):
                     kept[name] = on_host(result)
                     room -= size
             return kept
@@ -73,10 +81,14 @@ class Subgraphs:
 
     def around(self, labels: Collection[str], reach: int) -> list[int]:
         """Of `nodes`, those with these labels, and those within so many edges of them."""
+        taken = self._within(labels, reach)
+        return [position for position in self.nodes if self._all[position] in taken]
+
+    def _within(self, labels: Collection[str], reach: int) -> set[ir.Node]:
         taken = {node for node in self._all if walk.label(node) in labels}
         for _ in range(reach):
             taken |= {other for node in taken for other in (*node.predecessors(), *node.successors())}
-        return [position for position in self.nodes if self._all[position] in taken]
+        return taken
 
     def joined_to(self, labels: Collection[str], positions: Sequence[int]) -> list[int]:
         """Of these nodes, those that hang together with one that has one of the labels."""

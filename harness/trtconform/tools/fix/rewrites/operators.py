@@ -7,7 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconform.graph import walk
-from trtconform.tools.fix.rewrites.base import Editor, operands, rewrite
+from trtconform.ops.families.convolution import padding
+from trtconform.ops.families.resize import passes
+from trtconform.tools.fix.rewrites.base import Editor, is_used, operands, rewrite
 
 
 @rewrite("Squeeze", "given the axes that are 1 in every sample")
@@ -107,12 +109,61 @@ def recurrent_layout(node: ir.Node, op: Editor) -> Sequence[ir.Value] | None:
 
 @rewrite("Pad", "split into cropping and wrapping")
 def wrap(node: ir.Node, op: Editor) -> ir.Value | None:
-    x, _, _, axes = operands(node, 4)
-    pads = op.shapes.integers(node, 1)
-    if op.attributes.get("mode") != "wrap" or not pads or min(pads) >= 0:
+    x, pads, _, axes = operands(node, 4)
+    may_crop = min(op.shapes.integers(node, 1) or [-1]) < 0 and getattr(pads.producer(), "op_type", "") != "Max"
+    if op.attributes.get("mode") != "wrap" or not may_crop:
         return None
-    cropped = op("Pad", x, [min(0, pad) for pad in pads], None, axes)
-    return op("Pad", cropped, [max(0, pad) for pad in pads], None, axes, mode="wrap")
+    return op("Pad", op("Pad", x, op("Min", pads, [0]), None, axes), op("Max", pads, [0]), None, axes, mode="wrap")
+
+
+@rewrite("RNN LSTM GRU", "forward, between two reversals of the sequence")
+def forward(node: ir.Node, op: Editor) -> Sequence[ir.Value] | None:
+    x, _, _, _, lengths = operands(node, 5)
+    if op.attributes.get("direction") != "reverse" or op.attributes.get("layout") or lengths or op.opset < 10:
+        return None
+
+    def backwards(sequence: ir.Value) -> ir.Value:
+        return op("Slice", sequence, [-1], [np.iinfo(np.int64).min], [0], [-1])
+
+    attributes = op.attributes | {"direction": "forward"}
+    sequence, *states = op.several(len(node.outputs), node.op_type, backwards(x), *node.inputs[1:], **attributes)
+    return [backwards(sequence), *states]
+
+
+@rewrite("MaxPool AveragePool", "given padding in place of ceil_mode")
+def padded_pool(node: ir.Node, op: Editor) -> ir.Value | None:
+    """No window starts in the padding at the end."""
+    given = op.attributes
+    shapes = op.shapes.of(node.inputs[0])
+    if not given.get("ceil_mode") or not shapes or not _is_fixed(op) or is_used(node, 1):
+        return None
+    sizes = np.array(shapes[0][2:])
+    before, after = padding(tuple(sizes), given["kernel_shape"], **given)
+    steps = np.array(given.get("strides", 1))
+    spans = (np.array(given["kernel_shape"]) - 1) * given.get("dilations", 1) + 1
+    last = np.minimum(-((spans - before - sizes - after) // steps), (before + sizes - 1) // steps) * steps
+    needed = np.maximum(last + spans - before - sizes, 0)
+    if given.get("count_include_pad") and (needed > after).any():
+        return None
+    changed = {"ceil_mode": 0, "auto_pad": "NOTSET", "pads": [*before.tolist(), *needed.tolist()]}
+    return op(node.op_type, node.inputs[0], **given | changed)
+
+
+@rewrite("Resize", "a Gather for each axis")
+def gathered(node: ir.Node, op: Editor) -> ir.Value | None:
+    x, *others = operands(node, 4)
+    shapes = op.shapes.of(x)
+    constants = [own and ir.convenience.get_const_tensor(own) for own in others]
+    arrays = [own.numpy() if own else None for own in constants]
+    sizes = op.shapes.integers(node, 3) if others[-1] else None
+    arrays[-1] = np.array(sizes) if sizes else None
+    is_known = all(array is not None for array, own in zip(arrays, others, strict=True) if own)
+    if op.opset < 11 or not (shapes and is_known and _is_fixed(op)):
+        return None
+    steps = list(passes(shapes[0], *arrays, **op.attributes))
+    if any(step.weights is not None or step.outside is not None for step in steps):
+        return None
+    return functools.reduce(lambda y, step: op("Gather", y, step.taps[0], axis=step.axis), steps, x)
 
 
 @rewrite("Conv", "the bias is added in a node of its own")
