@@ -5,6 +5,7 @@ PYTHON benchmarks/few_tactics.py MODEL.onnx SIZE,SIZE,... PLAN
 The model has one input. Of a layer's many kernels, the builder gets one for the usual format, drawn at random.
 """
 
+import os
 import random
 import sys
 from pathlib import Path
@@ -12,6 +13,9 @@ from pathlib import Path
 import tensorrt as trt
 
 MANY = 4
+ARITHMETIC = [
+    getattr(trt.LayerType, name) for name in ["CONVOLUTION", "DECONVOLUTION", "ACTIVATION", "POOLING", "SCALE"]
+]
 PREFERENCE = {(trt.float16, trt.TensorFormat.HWC8): 2, (trt.float16, trt.TensorFormat.LINEAR): 1}
 
 
@@ -32,7 +36,7 @@ class Few(trt.IAlgorithmSelector):
 
 if __name__ == "__main__":
     model, sizes, plan = sys.argv[1:]
-    logger = trt.Logger(trt.Logger.ERROR)
+    logger = trt.Logger(trt.Logger.VERBOSE if os.environ.get("VERBOSE") else trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH))
     parser = trt.OnnxParser(network, logger)
@@ -40,7 +44,11 @@ if __name__ == "__main__":
         sys.exit(str(parser.get_error(0)))
     config = builder.create_builder_config()
     config.set_flag(trt.BuilderFlag.FP16)
-    config.set_tactic_sources(config.get_tactic_sources() & ~(1 << int(trt.TacticSource.CUDNN)))
+    config.set_tactic_sources(0)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    for layer in network:
+        if layer.type in ARITHMETIC and layer.get_output(0).dtype == trt.float32:
+            layer.precision = trt.float16
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.algorithm_selector = selector = Few()
     profile = builder.create_optimization_profile()

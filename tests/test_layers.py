@@ -474,3 +474,16 @@ def test_a_plan_with_debug_tensors_is_judged_kernel_by_kernel(tmp_path, gain, st
     assert result.status == status, str(result)
     assert result.layers.share == 1 and len(result.layers.steps) > 1
     assert gain == 1 or "conv2" in result.layers.first_wrong.nodes
+
+
+@pytest.mark.parametrize("name", recorded.RUNS)
+def test_what_an_earlier_sample_showed_of_the_kernels_changes_no_verdict(name):
+    case, precision, trace = recorded.load(name)
+    inputs = case.samples[0].inputs
+    seen = steps_of(case.graph, precision)
+    assert judge_trace(seen, inputs, trace) == judge_trace(seen, inputs, trace) and seen.recognised
+    for index, kernel in list(enumerate(trace.kernels))[::3]:
+        scaled = {key: (array.astype(np.float32) * 1.03).astype(array.dtype) for key, array in kernel.tensors.items()}
+        kernels = [*trace.kernels[:index], dataclasses.replace(kernel, tensors=scaled), *trace.kernels[index + 1 :]]
+        faulty = dataclasses.replace(trace, kernels=kernels)
+        assert judge_trace(seen, inputs, faulty) == judge_trace(steps_of(case.graph, precision), inputs, faulty)

@@ -88,12 +88,6 @@ def recurrent_layout(draw):
     )
 
 
-def forward(draw):
-    kind, gates = pick(draw, ("RNN", 1), ("GRU", 3), ("LSTM", 4))
-    weights = normal(1, gates * 2, 3, name="w"), normal(1, gates * 2, 2, name="r")
-    return one_node(kind, fed(normal(draw(SIZES), 2, 3)), *weights, results=2, hidden_size=2, direction="reverse")
-
-
 def padded_pool(draw):
     taps = draw(SIZES)
     own = {"kernel_shape": [taps], "strides": [draw(SIZES)], "pads": [draw(SIZES) % taps, draw(SIZES) % taps]}
@@ -164,8 +158,10 @@ DRAWS = {
     "lp_pool": lambda draw: one_node("GlobalLpPool", fed(normal(2, 2, *draw(SHAPES))), p=pick(draw, 1, 3)),
     "recurrent_layout": recurrent_layout,
     "wrap": lambda draw: one_node("Pad", fed(normal(3, 6)), np.array([0, -draw(SIZES), 1, 2]), mode="wrap", opset=19),
-    "forward": forward,
     "padded_pool": padded_pool,
+    "zero_point": lambda draw: one_node(
+        "DequantizeLinear", fed(np.int8(normal(2, 3, scale=30))), pick(draw, np.float32(0.5), np.float32([1, 2, 3]))
+    ),
     "gathered": lambda draw: one_node(
         "Resize",
         fed(normal(2, draw(SIZES), 14)),

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -74,8 +74,10 @@ def execute(
         yield Ended()
 
 
-def _size_of(step: Step) -> int:
-    return 1 + sum(math.prod(array.shape) for array in step.sample.inputs.values())
+def _work_of(steps: Sequence[Step]) -> list[int]:
+    """Roughly. However small it is, a step compiles kernels for its shapes, and is judged node by node."""
+    sizes = [sum(math.prod(array.shape) for array in step.sample.inputs.values()) for step in steps]
+    return [1 + size + max(sizes) for size in sizes]
 
 
 @dataclass
@@ -114,7 +116,7 @@ class _Execution:
                 stack.callback(debug.close)  # before the engine, whose runtime cache it shares
                 debug.load_beside(engine)
             yield started
-            for position in progress.paced(range(len(prepared.steps)), list(map(_size_of, prepared.steps))):
+            for position in progress.paced(range(len(prepared.steps)), _work_of(prepared.steps)):
                 self.position = position
                 yield from self._step(engine, debug)
             if prepared.items(Subject.DATASET):

@@ -68,7 +68,7 @@ def product_of_one_row(node: ir.Node, shapes: SampledShapes) -> bool:
     return len(set(results)) > 1 and any(len(shape) > 2 and shape[-2:] == (1, 1) for shape in results)
 
 
-@_condition
+@_also("gated_gelu_in_fp16")
 def gated_gelu(node: ir.Node, shapes: SampledShapes) -> bool:
     """Spelled out, Gelu has a Mul by its own argument. The gate is a further one, by any other tensor."""
     inner = node.inputs[0].producer() if node.op_type == "Erf" and node.inputs[0] else node
@@ -100,6 +100,12 @@ def loop_after_transpose(node: ir.Node, shapes: SampledShapes) -> bool:
 @_condition
 def two_elus(node: ir.Node, shapes: SampledShapes) -> bool:
     return sum(reader.op_type == "Elu" for reader in walk.reads(node)[0].consumers()) > 1
+
+
+@_condition
+def product_between_transposes(node: ir.Node, shapes: SampledShapes) -> bool:
+    is_transposed = any(walk.attributes(later).get("perm") in ([0, 2, 1], (0, 2, 1)) for later in _after(node, 2))
+    return is_transposed and {"Transpose", "Reshape", "MatMul"} <= _before(node, 7)
 
 
 @_condition

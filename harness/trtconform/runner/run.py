@@ -125,9 +125,11 @@ class Runner:
             return self._executors[with_tf32, ranks]
 
     def warm_up(self, case: Case, precision: Precision) -> None:
-        """Start all workers in the background, and in each the GPU of the reference, if this case is to use that."""
+        """Start all workers in the background. For a heavy case, they and this process start the reference's GPU."""
         is_heavy = self.backend == "tensorrt" and cost.is_heavy(case.graph, {})
         self.executor(precision).warm_up(devices.start if is_heavy else os.getpid)
+        if is_heavy:
+            threading.Thread(target=devices.start).start()
 
     def run(
         self,

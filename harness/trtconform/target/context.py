@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import ctypes
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,9 @@ from .tensors import KINDS, Tensor
 
 _CAPSULE_NAME = b"ncclComm_t"
 """A capsule only points to its name."""
+_BYTES_OF_AN_INDEX = 32
+"""Eight axes, in int32."""
+_MOST_LATE_BYTES = 1 << 28
 
 
 def depends_on_data(shape: tuple[int, ...]) -> bool:
@@ -120,20 +124,19 @@ class Context:
             if not depends_on_data(shape):
                 layout = plans.format_of(self.engine, name, profile)
                 return self._point(name, Buffer(self._kind(name), shape, self._place(name), layout))
-            least = 0 if RELEASE.types_strongly else self._most_bytes(name, inputs, profile)
+            least = 0 if RELEASE.types_strongly else self._most_bytes(inputs, profile)
             self._late[name] = OutputAllocator(self._kind(name), self._stream.gpu, least)
             require(self.native.set_output_allocator(name, self._late[name]), f"refused an allocator for {name!r}.")
         return self._late[name]
 
-    def _most_bytes(self, output: str, inputs: Mapping[str, Buffer], profile: int) -> int:
-        """At the profile's largest shapes. After its first run, TensorRT 8.5 asks for too few."""
+    def _most_bytes(self, inputs: Mapping[str, Buffer], profile: int) -> int:
+        """Room for the indices of all values of an input or an inner tensor, up to a limit.
+
+        TensorRT 8.5 asks for the size of the last run's output, and then writes this run's. Its own bound is as wrong.
+        """
         ranges = self.profiles[profile] if self.profiles else {}
-        for name, (_, _, largest) in ranges.items():
-            self.native.set_input_shape(name, largest)
-        most: int = self.native.get_max_output_size(output)
-        for name in ranges:
-            self.native.set_input_shape(name, inputs[name].shape)
-        return most
+        values = sum(math.prod(ranges[name][-1] if name in ranges else inputs[name].shape) for name in self.inputs)
+        return min(_MOST_LATE_BYTES, _BYTES_OF_AN_INDEX * (values + compat.scratch_bytes(self.engine)))
 
     def _kind(self, name: str) -> str:
         kind = self.engine.get_tensor_dtype(name).name

@@ -50,6 +50,8 @@ class KernelGraph:
         inputs = sum(self._bits[value] for value in walk.real_inputs(graph))
         self.varying = {node for node in graph if self._ancestors[node.outputs[0]] & inputs}
         """The nodes that depend on the values of the inputs."""
+        self.recognised: dict[tuple[int, str, int], ir.Value] = {}
+        """What each kernel's arrays held in the last sample: by kernel, array, and part of that."""
         self.selects = any(ops.of(node).selects for node in walk.all_nodes(graph))
         """Whether a near tie can change a shape."""
         self.float_nodes = {node for node in graph if self._gives_floats(node)}

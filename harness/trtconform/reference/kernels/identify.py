@@ -39,6 +39,7 @@ from trtconform.reference.oracle.devices import Device
 _SAME = 0.15
 _ALIKE = 0.4
 """The distances up to which a tensor may be entered as another, and suspected of being it."""
+_AS_BEFORE = 0.02
 _TRIED = 6
 """How many of the closest matches are held to their budget."""
 _UNNAMED_NODES = 24
@@ -94,11 +95,11 @@ class KernelSearch:
         self._kernel = index
         self._layouts = {}
         own = self._nodes_of(kernel)
-        arrays = [array for name, array in kernel.tensors.items() if array.size and name not in self._trace.outputs]
-        if len(arrays) > 1:  # one of them may be computed from another
-            arrays.sort(key=lambda array: self._depth(array, own))
-        for array in arrays:
-            self._place(array, own)
+        names = [name for name, array in kernel.tensors.items() if array.size and name not in self._trace.outputs]
+        if len(names) > 1:  # one of them may be computed from another
+            names.sort(key=lambda name: self._depth(name, own))
+        for name in names:
+            self._place(name, own)
         self._enter_outputs([name for name, writer in self._last_writers.items() if writer == index])
 
     def finish(self) -> LayersVerdict:
@@ -190,10 +191,10 @@ class KernelSearch:
         return sorted(found, key=graph.position)
 
     def _matches(
-        self, observed: ObservedTensors, array: np.ndarray, own: Sequence[ir.Node]
+        self, observed: ObservedTensors, array: np.ndarray, own: Sequence[ir.Node], only: ir.Value | None = None
     ) -> Iterator[tuple[_Match, _Match]]:
         forms: list[tuple[ir.Value, np.ndarray, Scaling | None]] = []
-        for value in self._candidates(observed, own):
+        for value in [only] if only else self._candidates(observed, own):
             if not 0 < observed.size(value) <= array.size:
                 continue
             wanted = observed.entries[value].array if value in observed else observed.estimate(value).values
@@ -212,25 +213,60 @@ class KernelSearch:
                 yield closest, plain
 
     def _closest(
-        self, observed: ObservedTensors, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]
+        self,
+        observed: ObservedTensors,
+        array: np.ndarray,
+        own: Sequence[ir.Node],
+        taken: list[Layout],
+        only: ir.Value | None = None,
     ) -> list[_Match]:
         """The matches, best first. Of equally good ones the largest, and then the earliest in the graph."""
-        matches = [match for match, _ in self._matches(observed, array, own) if match.layout.distance <= _ALIKE]
+        matches = [match for match, _ in self._matches(observed, array, own, only) if match.layout.distance <= _ALIKE]
         matches = [match for match in matches if not any(map(match.layout.overlaps, taken))]
         return sorted(matches, key=lambda match: (round(match.layout.distance, 12), -np.prod(match.shape)))
 
-    def _depth(self, array: np.ndarray, own: Sequence[ir.Node]) -> int:
-        closest = self._closest(self.observed, array, own, [])
+    def _depth(self, name: str, own: Sequence[ir.Node]) -> int:
+        array = self._trace.kernels[self._kernel].tensors[name]
+        closest = self._as_before(name, array, own, []) or self._closest(self.observed, array, own, [])
         return self._graph.position(closest[0].value) if closest else len(self._graph.order)
 
-    def _place(self, array: np.ndarray, own: Sequence[ir.Node]) -> None:
+    def _place(self, name: str, own: Sequence[ir.Node]) -> None:
         """An array may hold several tensors side by side."""
+        array = self._trace.kernels[self._kernel].tensors[name]
         taken: list[Layout] = []
         while not _is_filled(array, taken):
-            layout = self._recognise(array, own, taken) or self._suspect(array, own, taken)
+            key = (self._kernel, name, len(taken))
+            layout = (
+                self._take(self.observed, self._as_before(name, array, own, taken), key)
+                or self._recognise(array, own, taken, key)
+                or self._suspect(array, own, taken)
+            )
             if layout is None:
                 return
             taken.append(layout)
+
+    def _as_before(self, name: str, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> list[_Match]:
+        """The tensor that it held in the last sample, if it is very like that again. That saves looking at others."""
+        value = self._graph.recognised.get((self._kernel, name, len(taken)))
+        if value is None or self._suspects:
+            return []
+        closest = self._closest(self.observed, array, own, taken, value)
+        return [match for match in closest[:1] if match.layout.distance <= _AS_BEFORE]
+
+    def _take(self, observed: ObservedTensors, matches: Sequence[_Match], key: tuple[int, str, int]) -> Layout | None:
+        """Enter the first match that is within its budget. A copy of a known tensor needs no entry."""
+        for match in matches:
+            value, part = self._unmoved(observed, match.value, match.take())
+            if value in observed or value.producer() is None:
+                if match.layout.distance == 0:
+                    return match.layout
+            elif observed.fit(value, part).passed:
+                self._adopt(observed)
+                self._accept(value, part)
+                self._amend(match)
+                self._graph.recognised[key] = match.value
+                return match.layout
+        return None
 
     def _hypotheses(self, values: Sequence[ir.Value]) -> Iterator[ObservedTensors]:
         """The observed tensors as they are, and then without ever more of the latest suspects before `values`."""
@@ -251,22 +287,14 @@ class KernelSearch:
             and not any(wrong is suspect or depends(wrong, suspect) for wrong in settled)
         ]
 
-    def _recognise(self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout]) -> Layout | None:
+    def _recognise(
+        self, array: np.ndarray, own: Sequence[ir.Node], taken: list[Layout], key: tuple[int, str, int]
+    ) -> Layout | None:
         nearest = _SAME
         for observed in self._hypotheses([value for node in own for value in walk.results(node)]):
             closest = self._closest(observed, array, own, taken)
-            for match in closest[:_TRIED]:
-                if match.layout.distance > nearest:
-                    break
-                value, part = self._unmoved(observed, match.value, match.take())
-                if value in observed or value.producer() is None:
-                    if match.layout.distance == 0:  # a copy
-                        return match.layout
-                elif observed.fit(value, part).passed:
-                    self._adopt(observed)
-                    self._accept(value, part)
-                    self._amend(match)
-                    return match.layout
+            if layout := self._take(observed, [own for own in closest[:_TRIED] if own.layout.distance <= nearest], key):
+                return layout
             if observed is self.observed and (copied := self._copied(array, own, taken)):
                 return copied
             # A suspect goes only for a better fit, and not because a longer step has a wider budget.

@@ -37,6 +37,15 @@ def clip(node: ir.Node, op: Editor) -> ir.Value | None:
     return op("Identity", x) if high is None else op("Min", x, high)
 
 
+@rewrite("DequantizeLinear", "given a zero point of 0, which is ONNX's default")
+def zero_point(node: ir.Node, op: Editor) -> ir.Value | None:
+    x, scale, zero = operands(node, 3)
+    shapes = op.shapes.of(scale)
+    if zero is not None or not shapes or op.shapes.types.get(x) not in (ir.DataType.INT8, ir.DataType.UINT8):
+        return None
+    return op("DequantizeLinear", x, scale, np.zeros(shapes[0], op.shapes.types[x].numpy()), **op.attributes)
+
+
 @rewrite("Mean", "spelled out")
 def mean(node: ir.Node, op: Editor) -> ir.Value:
     """Each term is divided first, so that the sum overflows only where the mean does."""
@@ -114,20 +123,6 @@ def wrap(node: ir.Node, op: Editor) -> ir.Value | None:
     if op.attributes.get("mode") != "wrap" or not may_crop:
         return None
     return op("Pad", op("Pad", x, op("Min", pads, [0]), None, axes), op("Max", pads, [0]), None, axes, mode="wrap")
-
-
-@rewrite("RNN LSTM GRU", "forward, between two reversals of the sequence")
-def forward(node: ir.Node, op: Editor) -> Sequence[ir.Value] | None:
-    x, _, _, _, lengths = operands(node, 5)
-    if op.attributes.get("direction") != "reverse" or op.attributes.get("layout") or lengths or op.opset < 10:
-        return None
-
-    def backwards(sequence: ir.Value) -> ir.Value:
-        return op("Slice", sequence, [-1], [np.iinfo(np.int64).min], [0], [-1])
-
-    attributes = op.attributes | {"direction": "forward"}
-    sequence, *states = op.several(len(node.outputs), node.op_type, backwards(x), *node.inputs[1:], **attributes)
-    return [backwards(sequence), *states]
 
 
 @rewrite("MaxPool AveragePool", "given padding in place of ceil_mode")
