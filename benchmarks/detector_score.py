@@ -170,7 +170,7 @@ DETECTORS = {
 
 
 def engine_of(backend, path, inputs):
-    """Full TensorRT would take six minutes to time all kernels of a detector."""
+    """Full TensorRT takes minutes for a detector, even with few kernels to time."""
     case = Case(path.stem, path, [Sample("given", inputs)])
     if not sessions.times_tactics():
         return load_engine(backend, plan_for(backend, case, Precision.FP16), World())[0]

@@ -1,11 +1,10 @@
-"""A weakly typed fp16 plan of TensorRT 8.5, built in a fraction of the usual time.
+"""A plan of TensorRT 8.5 with its arithmetic in fp16, built with less timing than usual.
 
 PYTHON benchmarks/few_tactics.py MODEL.onnx SIZE,SIZE,... PLAN
 
 The model has one input. Of a layer's many kernels, the builder gets one for the usual format, drawn at random.
 """
 
-import os
 import random
 import sys
 from pathlib import Path
@@ -36,7 +35,7 @@ class Few(trt.IAlgorithmSelector):
 
 if __name__ == "__main__":
     model, sizes, plan = sys.argv[1:]
-    logger = trt.Logger(trt.Logger.VERBOSE if os.environ.get("VERBOSE") else trt.Logger.ERROR)
+    logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH))
     parser = trt.OnnxParser(network, logger)

@@ -33,8 +33,6 @@ _SHARE_OF_MEMORY = 32
 """The inner tensors of one run may take the host's memory divided by this. They are judged in float64."""
 _BYTES_TO_BUILD_TWICE = 24
 """For each weight, at most."""
-_SPARE_CORES = 4
-"""With so many, a second build does not hold up the first and the oracle."""
 _LONG_INPUTS = 1 << 24
 
 
@@ -56,7 +54,7 @@ class DebugEngine:
 
     @contextlib.contextmanager
     def built_meanwhile(self) -> Iterator[None]:
-        """In the block, the engine itself is built. A debug engine that takes long is built at the same time."""
+        """In the block, the engine itself is built. A large debug engine is built at the same time."""
         with ThreadPoolExecutor(1, "debug engine") as pool:
             if not self._obstacle and self._can_build_twice():
                 self._early = pool.submit(self._plan, apart=True)
@@ -119,10 +117,8 @@ class DebugEngine:
             return False
         if "tensorrt" not in self._backend.identity() or sessions.times_tactics():
             return False
-        graph = self._build.graph
-        has_time = resources.threads() >= _SPARE_CORES and cost.is_long(graph, self._prepared.steps[0].sample.inputs)
-        has_room = _BYTES_TO_BUILD_TWICE * _weight_count(self._build) < resources.memory()
-        return has_room and (has_time or cost.is_heavy(graph, {}))
+        is_heavy = cost.is_heavy(self._build.graph, {})
+        return is_heavy and _BYTES_TO_BUILD_TWICE * _weight_count(self._build) < resources.memory()
 
     def _first(self, problem: str | None) -> str | None:
         """The problem of the first rank which has one, so that all go the same way."""
