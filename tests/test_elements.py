@@ -157,3 +157,22 @@ def test_many_divisions_by_a_rounded_reciprocal_are_no_false_alarm(precision):
     assert not trtconform.judge(model, inputs, {"y": y}, precision, arithmetic=trtconform.Arithmetic.ieee())
     too_small = (y.astype(np.float32) * (1 - 24 * Precision(precision).roundoff)).astype(y.dtype)
     assert not trtconform.judge(model, inputs, {"y": too_small}, precision)
+
+
+@pytest.mark.parametrize(("operator", "edge"), [("Relu", 0.0), ("Clip", 0.25)])
+def test_a_value_that_is_just_cut_off_may_come_out_by_a_rounding(operator, edge):
+    """No rounded run shows an error in a row that is all cut off, though an engine may have one there."""
+    op = GraphBuilder("cut")
+    sums = op(
+        "Add", op("MatMul", op.input("x", [32, 64]), seeded.normal("w", (64, 32), 1 / 8)), op.input("b", [32, 32])
+    )
+    op(operator, sums, *([edge] if edge else []), name="y")
+    model = op.model({"y": [32, 32]})
+    inputs = {"x": seeded.normal("x", (32, 64)), "b": np.zeros((32, 32), np.float32)}
+    inputs["b"][5] = -20
+    inputs["b"][5, 7] = edge - 2e-3 - (inputs["x"] @ seeded.normal("w", (64, 32), 1 / 8))[5, 7]
+    expected = trtconform.Expected(model, inputs, "fp16")
+    _, outputs = next(correct_in_fp16(load_graph(model), inputs))
+    for error, passes in ((2.5e-3, True), (0.1, False)):
+        outputs["y"][5, 7] = edge + error
+        assert (expected.judge(outputs).outputs[0].usage["own noise"] < 1) == passes

@@ -118,14 +118,20 @@ def _finite(values: np.ndarray) -> np.ndarray:
 def _least_noise(variance: np.ndarray, sizes: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A few runs may all be lucky. So an element is as noisy as its row or its column, whichever is the quieter.
 
-    Boxes and scores lie side by side along one of the two, and so do not take each other's noise.
+    Boxes and scores lie side by side along one of the two, and so do not take each other's noise. Values that a Relu or
+    a Clip has cut off do not count: they show no error, until a rounding carries one over the edge.
     """
+    is_live = (variance > 0) & (sizes > 0)
+    live = np.where(is_live, variance, 0.0)
     axes = (1, 0) if len(variance) >= _LEAST_HEIGHT else (1,)
     absolute = relative = np.array(np.inf)
     for axis in axes:
-        absolute = np.minimum(absolute, np.sqrt(variance.mean(axis, keepdims=True)))
+        counts = is_live.sum(axis, keepdims=True)
+        typical = np.where(counts, np.sqrt(live.sum(axis, keepdims=True) / np.maximum(counts, 1)), np.inf)
+        absolute = np.minimum(absolute, typical)
         share = np.sqrt(variance).sum(axis, keepdims=True) / np.maximum(sizes.sum(axis, keepdims=True), 1e-100)
         relative = np.minimum(relative, share)
+    absolute = np.where(np.isinf(absolute), np.sqrt(live.sum() / max(1, is_live.sum())), absolute)
     limits = ml_dtypes.finfo(dtype)
     smallest = float(limits.smallest_subnormal if dtype == np.float16 else limits.smallest_normal)
     return np.maximum(np.maximum(absolute, smallest), np.maximum(relative, float(limits.eps) / 4) * sizes)
