@@ -152,7 +152,7 @@ def measure_budget(
         ceiling: For a graph that quantizes.
         levels: How many times to split off the small values.
     """
-    probabilities = _are_probabilities(oracle)
+    probabilities = _rows_sum_to_one(oracle)
     mask = magnitudes.small_values(oracle) if levels and not probabilities else None
     oracle = as_rows(oracle)
     runs = [as_rows(run) for run in (rounded, *repeats)]
@@ -228,7 +228,7 @@ def _truncation(truncated: Sequence[Tensor], oracle: Tensor, noise: Noise) -> Tr
     return Truncation.of([scan(run, oracle, noise) for run in truncated]) if truncated else None
 
 
-def _are_probabilities(oracle: Tensor) -> bool:
+def _rows_sum_to_one(oracle: Tensor) -> bool:
     """A row's noise is that of its few largest values, and would hide any error in the many small ones."""
     if oracle.ndim == 0 or oracle.shape[-1] < _SPARSE_BELOW:
         return False

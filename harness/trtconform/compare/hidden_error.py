@@ -8,8 +8,7 @@ import math
 
 import numpy as np
 
-from trtconform._util import tensors
-from trtconform.compare.parts import FAR_LARGER, are_probabilities, energy_of, in_small_slices
+from trtconform.compare.parts import FAR_LARGER, energy_of, in_small_slices, look_like_probabilities, where_finite
 
 _UNTOUCHED = 1e-3
 """A value that changes by less than this share is a fill, or is ruled by one."""
@@ -31,9 +30,8 @@ class HiddenError:
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
         """One sample. Values that are not finite are left to the error of the whole."""
-        finite = np.isfinite(tensors.wide(actual)) & np.isfinite(tensors.wide(expected))
-        actual, expected = (np.where(finite, tensors.wide(values), 0.0) for values in (actual, expected))
-        if not expected.ndim or not expected.size or are_probabilities(expected):
+        actual, expected, finite = where_finite(actual, expected)
+        if not expected.ndim or not expected.size or look_like_probabilities(expected):
             return
         with np.errstate(over="ignore", invalid="ignore"):
             counts = finite & ~_fills(actual, expected)

@@ -19,7 +19,14 @@ _LEAST_SHARE = 0.1
 _MOST_STRETCHES = 3
 
 
-def are_probabilities(values: np.ndarray) -> bool:
+def where_finite(actual: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both in float64, with 0 where either is not finite; and where both are."""
+    actual, expected = tensors.wide(actual), tensors.wide(expected)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    return np.where(finite, actual, 0.0), np.where(finite, expected, 0.0), finite
+
+
+def look_like_probabilities(values: np.ndarray) -> bool:
     """Whether all lie between 0 and 1."""
     return bool(values.min() >= 0 and values.max() <= 1)
 
@@ -38,7 +45,7 @@ def in_small_slices(expected: np.ndarray, axis: int) -> np.ndarray:
 def energy_of(expected: np.ndarray) -> float:
     """What a squared error is a share of. For probabilities that is at least one confident value."""
     energy = float(np.square(expected).sum())
-    return max(energy, CONFIDENT**2) if are_probabilities(expected) else energy
+    return max(energy, CONFIDENT**2) if look_like_probabilities(expected) else energy
 
 
 class PartErrors:
@@ -49,9 +56,8 @@ class PartErrors:
 
     def add(self, actual: np.ndarray, expected: np.ndarray, axes: Mapping[int, int] | None = None) -> None:
         """One sample. For a summary of an output, `axes` gives each axis that it has kept the output's number."""
-        finite = np.isfinite(tensors.wide(actual)) & np.isfinite(tensors.wide(expected))
-        actual, expected = (np.where(finite, tensors.wide(values), 0.0) for values in (actual, expected))
-        if expected.ndim < 2 or not expected.size or are_probabilities(expected):
+        actual, expected, _ = where_finite(actual, expected)
+        if expected.ndim < 2 or not expected.size or look_like_probabilities(expected):
             return
         with np.errstate(over="ignore", invalid="ignore"):
             for axis in range(expected.ndim) if axes is None else axes:
