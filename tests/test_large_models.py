@@ -12,6 +12,7 @@ import pytest
 import zoo
 
 from trtconform import Case, GraphBuilder, Precision, Sample, Step, retype, seeded
+from trtconform._util import resources
 from trtconform._util.cache import Cache
 from trtconform.backends import choice
 from trtconform.backends.base import BuildOptions
@@ -216,7 +217,7 @@ def test_triage_computes_again_what_it_had_no_room_for(monkeypatch):
     sample = Sample("one", TOKENS)
     case = Case("embedder", embedder(), [sample])
     kept = Subgraphs(case, [Step(sample)]).case([3])
-    monkeypatch.setattr("trtconform.tools.triage.subgraphs._KEPT_VALUES", 10)
+    monkeypatch.setattr("trtconform.tools.triage.subgraphs._BYTES_FOR_A_KEPT_VALUE", resources.memory() // 10)
     subgraphs = Subgraphs(case, [Step(sample)])
     assert subgraphs._values[0].keys() == {"tokens"}
     assert subgraphs.case([3]).samples[0].digest == kept.samples[0].digest
