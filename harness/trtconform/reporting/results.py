@@ -110,14 +110,28 @@ def result_of(test: Json) -> str | None:
 
 def read(path: Path) -> Json:
     """The results in a file. Anything wrong in it is an `InputError`."""
+    return validated(read_json(path, "Give a run's results.json."), path)
+
+
+def read_json(path: Path, remedy: str) -> Any:
+    """The content of a file that a run wrote. NaN and infinity become None."""
+    try:
+        return json.loads(read_text(path, _MOST_BYTES), parse_constant=lambda name: None)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is truncated or is not JSON ({error}). {remedy}") from None
+
+
+def require_format(content: Any, latest: int, path: Path) -> None:
+    """Refuse the file of a later release."""
+    if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > latest:
+        raise InputError(f"{path} has format {content['format']}, from a later trtconform. Upgrade trtconform.")
+
+
+def validated(content: Any, path: Path) -> Json:
+    """A file's content as results, with the fields that an earlier release did not write."""
     from trtconform.reporting import schema  # pytest imports this module at its start, and must not need pydantic
 
-    try:
-        content = json.loads(read_text(path, _MOST_BYTES), parse_constant=lambda name: None)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is truncated or is not JSON ({error}). Give a run's results.json.") from None
-    if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > FORMAT:
-        raise InputError(f"{path} has format {content['format']}, from a later trtconform. Upgrade trtconform.")
+    require_format(content, FORMAT, path)
     if isinstance(content, dict) and "benchmarks" in content:
         raise InputError(f"{path} is pytest-benchmark's. Give the results.json that the same run wrote in reports/.")
     if problem := schema.problem(content):

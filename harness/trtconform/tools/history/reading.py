@@ -1,17 +1,14 @@
 """Gathering runs from a history, and from the results.json files that CI has kept."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from trtconform._util.files import read_text
 from trtconform.errors import InputError
 from trtconform.reporting import results, schema
 from trtconform.tools.history.entries import FORMAT, Entry, entry_of
 
-_MOST_BYTES = 1 << 30
 _PATTERNS = ("results*.json", "????????T??????Z-*.json")
 
 
@@ -39,21 +36,16 @@ def _files_in(folder: Path) -> list[Path]:
 def _read(path: Path) -> Entry:
     if path.suffix.lower() == ".zip":
         raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
-    try:
-        content = json.loads(read_text(path, _MOST_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is truncated or is not JSON ({error}). Restore it, or delete it.") from None
+    content = results.read_json(path, "Restore it, or delete it.")
     if not (isinstance(content, dict) and "models" in content):
-        return _of_results(path)
-    if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-        raise InputError(f"{path} has format {content['format']}, from a later trtconform. Upgrade trtconform.")
+        return _of_results(results.validated(content, path), path)
+    results.require_format(content, FORMAT, path)
     if problem := schema.problem(content, Entry):
         raise InputError(f"{path} is not a whole entry of a history: {problem}. Restore it, or delete it.")
     return Entry.model_validate(content)
 
 
-def _of_results(path: Path) -> Entry:
-    content = results.read(path)
+def _of_results(content: results.Json, path: Path) -> Entry:
     if not content["finished"]:
         raise InputError(f"{path} is of a run that did not finish. Give that of a finished one.")
     try:
