@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
+from onnxruntime.quantization import quantize_dynamic
 
 import trtconform
 from trtconform import Case, GraphBuilder, Precision, Sample, retype, seeded
@@ -77,6 +78,45 @@ def test_what_a_half_type_would_ruin_stays_in_fp32_and_is_named(command, kind):
     assert max(check["error"] or 0 for check in test["checks"]) < 1e-3
     assert list(test["builds"][0]["kept_fp32"]) == [reason]
     assert retype(model, "fp16").model.graph.output[0].type.tensor_type.elem_type == TensorProto.FLOAT16
+
+
+def save_dynamically_quantized():
+    """Its integer sums are far beyond fp16's range."""
+    op = GraphBuilder("dynamic", opset=17)
+    weights = abs(seeded.normal("w", (4, 4, 3, 3), 0.1))
+    features = op("Conv", op.input("x", [1, 4, 8, 66]), weights, np.full(4, 30, np.float32))
+    op("MatMul", op("Relu", features, name="after"), abs(seeded.normal("v", (64, 16), 0.1)), name="y")
+    onnx.save(op.model({"y": [1, 4, 6, 16]}), "float.onnx")
+    quantize_dynamic("float.onnx", "model.onnx")
+
+
+def test_the_sums_of_a_dynamically_quantized_model_are_scaled_in_fp32(command):
+    save_dynamically_quantized()
+    code, said = command("check model.onnx --precision fp16 --no-build")
+    assert code == 0 and "stayed in fp32 for integer sums" in said, said
+    assert "after" not in retype("model.onnx", "fp16").kept["integer sums"]
+
+
+@pytest.mark.builder
+def test_the_refusal_of_a_dynamically_quantized_model_is_explained(command):
+    save_dynamically_quantized()
+    code, said = command("check model.onnx --precision fp16")
+    assert code == 1 and "known: dynamic_quantization" in said, said
+
+
+def test_a_loop_that_goes_wrong_is_not_run_again_for_each_tensor_that_it_reads(monkeypatch):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        looped (float[8, 64] x) => (float[8, 64] y) <int64 steps = {2}, float large = {4000}> {
+            y = Loop <body = step (int64 i, bool going, float[8, 64] state) => (bool goes, float[8, 64] next) {
+                goes = Identity(going)
+                shifted = Add(state, large)
+                next = Sub(shifted, large)
+            }> (steps, "", x)
+        }""")
+    monkeypatch.setattr("trtconform.reference.error_source.Oracle", None)
+    result = run_here(Case("looped", model, [Sample("x", {"x": X})]), Precision.FP16, "cpu")
+    assert "(Loop), whose result is" in result.message
 
 
 def test_a_sine_of_activations_is_converted():

@@ -19,6 +19,8 @@ class Reason(StrEnum):
     """In a picture of 1,024 pixels, fp16 is up to an eighth of a pixel off."""
     STATISTICS = "batch statistics"
     """They do not fit the type. A builder would have folded them into the weights before it rounds those."""
+    INTEGER_SUMS = "integer sums"
+    """Of a dynamically quantized layer. They are too large for fp16, and their scale is too small."""
     SHAPES = "shapes"
     """In bf16 a length of 257 would become 256."""
 
@@ -29,6 +31,7 @@ def sensitive_nodes(model: ir.Model, types: Types, half: ir.DataType) -> dict[ir
         Reason.ANGLES: _angles(model.graph, types),
         Reason.POSITIONS: _sampling(model.graph, types),
         Reason.STATISTICS: _unfit_statistics(model.graph, half),
+        Reason.INTEGER_SUMS: _integer_sums(model.graph, types),
         Reason.SHAPES: shape_arithmetic(model.graph),
     }
     return {node: reason for reason, nodes in reversed(found.items()) for node in nodes}
@@ -114,6 +117,24 @@ def _layer_before(node: ir.Node) -> list[ir.Node]:
     if source is None or not ops.of(source).product:
         return []
     return [] if any(ops.of(operand).scales for operand in source.predecessors()) else [source]
+
+
+def _integer_sums(graph: ir.Graph, types: Types) -> set[ir.Node]:
+    """From a MatMulInteger or ConvInteger to the node that scales its sums, with the arithmetic on scale and bias."""
+    unscaled: set[ir.Value] = set()
+    found = set()
+    for node in walk.all_nodes(graph):
+        variable = [value for value in walk.reads(node) if ir.convenience.get_const_tensor(value) is None]
+        if ops.of(node).quantizes:
+            unscaled.update(node.outputs[1:2])  # DynamicQuantizeLinear's scale
+        elif ops.of(node).reads_quantized:
+            unscaled.update(value for value in node.outputs if types.get(value) == ir.DataType.INT32)
+        elif variable and unscaled.issuperset(variable):
+            found.add(node)
+            sources = (source for source in node.predecessors() if source in found and source.op_type == "Cast")
+            if not any(types.get(source.outputs[0]) == FLOAT for source in sources):
+                unscaled.update(node.outputs)
+    return found
 
 
 def _with_sources(

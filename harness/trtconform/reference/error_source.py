@@ -31,8 +31,11 @@ def magnified_rounding(
 ) -> tuple[ir.Value, float] | None:
     """The tensor whose rounding alone explains most of the `error` of `result`, and its largest magnitude.
 
-    `rounded` are the names of the tensors that have the precision's type. None if no single one near it does.
+    `rounded` are the names of the tensors that have the precision's type. None if no single one near it does, and
+    for control flow, which has roundings of its own and may take as long as the model for each tensor that it reads.
     """
+    if ops.of(result.producer()).control_flow:
+        return None
     nodes = _shortly_before(model.graph, result)
     ports = [walk.name_of(value) for value in inputs_of(nodes) if not value.is_initializer()]
     known = {**evaluate(model, inputs, also=[name for name in ports if name not in inputs]).values, **inputs}
