@@ -286,7 +286,7 @@ def test_operators_of_onnx_runtime_are_named_once_and_spelled_out(command):
     model.opset_import.add(domain="com.microsoft", version=1)
     onnx.save(model, "model.onnx")
     code, said = command("check model.onnx --precision fp32")
-    assert code == 1 and said.count("Plugin not found") == 1 and "(4 more like it)" in said
+    assert code == 1 and said.count("(QuickGelu): ") == 1 and "(4 more like it)" in said
     assert "ONNX Runtime's optimizer has fused it" in said
     assert command("fix model.onnx --out fixed.onnx")[0] == 0
     assert command("check fixed.onnx --against model.onnx --precision fp32")[0] == 0

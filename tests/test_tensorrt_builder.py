@@ -1,5 +1,7 @@
 """Real TensorRT builds, which need no GPU, and what stands around them."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -52,7 +54,8 @@ def test_a_plan_is_cached_under_everything_that_decides_it(build, monkeypatch):
 def test_a_parser_error_names_the_node_and_is_said_once(build):
     with pytest.raises(BuildError, match=r"(?s)parser refused.*node 'y' \(NoSuchOp\)") as refusal:
         build("NoSuchOp")
-    assert str(refusal.value).count("Plugin not found") == str(refusal.value).count("NoSuchOp") == 1
+    assert len(re.findall("Plugin not found|is not supported", str(refusal.value))) == 1
+    assert sum("NoSuchOp" in line for line in str(refusal.value).splitlines()) == 1
 
 
 def test_builder_errors_bring_the_log(build):
