@@ -80,6 +80,22 @@ def test_what_a_half_type_would_ruin_stays_in_fp32_and_is_named(command, kind):
     assert retype(model, "fp16").model.graph.output[0].type.tensor_type.elem_type == TensorProto.FLOAT16
 
 
+def test_auto_also_serves_a_picture_that_is_not_square(command):
+    """The scale is 1 for a square, and overflows for any other picture."""
+    op = GraphBuilder("oblong", opset=17)
+    x = op.input("x", [1, 3, "height", "width"])
+    sides = op("Cast", op("Shape", x), to=TensorProto.FLOAT)
+    difference = op("Abs", op("Sub", op("Gather", sides, np.int64(2)), op("Gather", sides, np.int64(3))))
+    scale = op("Add", op("Mul", op("Sign", difference), 3e4), 1.0)
+    op("Div", op("Mul", op("Mul", x, 100.0), scale), scale, name="y")
+    onnx.save(op.model({"y": [1, 3, "height", "width"]}), "model.onnx")
+    line = "check model.onnx --precision fp16 --no-build"
+    code, said = command(line)
+    assert code == 1 and "the sample wide" in said and "add --keep-fp32 auto" in said, said
+    code, said = command(f"{line} --keep-fp32 auto")
+    assert code == 0 and "for overflow" in said, said
+
+
 def save_dynamically_quantized():
     """Its integer sums are far beyond fp16's range."""
     op = GraphBuilder("dynamic", opset=17)

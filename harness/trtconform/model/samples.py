@@ -77,7 +77,7 @@ class Step(NamedTuple):
 class ExtraSample(Sample):
     """A generated sample that the first release did not have. It is judged, but stored goldens must not depend on it.
 
-    So it needs no golden, and has no part in calibrating a model or in finding the nodes that need fp32.
+    So it needs no golden, has no part in calibrating a model, and adds nodes in fp32 only if it fails without them.
     """
 
     def __init__(self, name: str, inputs: Callable[[], tensors.Tensors]) -> None:

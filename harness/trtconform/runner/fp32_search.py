@@ -37,7 +37,7 @@ from trtconform.graph.types import FLOAT, HALF_TYPES, element_types
 from trtconform.graph.uses import are_probabilities
 from trtconform.model.precision import Precision
 from trtconform.model.recording import Ended, Run
-from trtconform.model.samples import shaping
+from trtconform.model.samples import Sample, shaping
 from trtconform.model.settings import BuilderSettings
 from trtconform.model.summation import Summation
 from trtconform.plugins import catalog
@@ -53,6 +53,7 @@ from trtconform.reference.ranges import RangeWatcher, around_outliers
 
 _SECONDS = 300.0
 _PASSES_OVER_A_DATASET = 3
+_FOR_ACCURACY = "for accuracy"
 _OF_THE_CEILING = 0.5
 """The share that the cpu backend may use. A correct engine may have twice its error."""
 _UNRELATED = 2.0
@@ -112,31 +113,37 @@ def _search(case: Case, precision: Precision) -> Case:
     progress.report(f"{case.name} in {precision}: looking for the nodes that need fp32")
     case.register_plugins()
     whole = trial_of(unrolled(case), **WITHOUT_SOURCE, **ON_ONE_DEVICE, decode=0, cache={}, layers=False)
-    samples = shaping(whole.samples)
-    steps = [step for step in whole.all_steps if step.sample in samples]
-    whole = whole.replace(builder=BuilderSettings(), samples=(), steps=steps)
+    whole = whole.replace(builder=BuilderSettings(), samples=(), steps=whole.all_steps)
     tried = precision.compute if is_calibrated(case, precision) else precision
-    exact = {}
-    overflowing: set[str] = set()
-    coarse: set[str] = set()
-    for sample in whole.samples:
-        watcher = RangeWatcher()
-        is_fp16 = precision.compute == Precision.FP16
-        exact[sample.name] = evaluate(whole.graph, sample.inputs, hook=watcher if is_fp16 else None).values
-        overflowing |= watcher.overflowing
-        coarse |= watcher.coarse
-    reasons = {"for overflow": overflowing, "for a type that TensorRT refuses": _refused(case, precision)}
+    oracles = {sample: _oracle(whole, sample, precision) for sample in whole.samples}
+    exact = {sample.name: values for sample, (values, _) in oracles.items()}
+    refused = {"for a type that TensorRT refuses": _refused(case, precision)}
     if not case.is_mixed:
         known = nodes_that_need_fp32(str(sessions.release()), precision.compute, shapes_of(case))
-        reasons["for a known fault of TensorRT"] = set(map(walk.label, known))
-    if not is_quantized(whole.graph):  # beside the loss by quantizing, this would gain nothing
-        reasons["for outliers"] = around_outliers(whole.graph.graph, coarse) - overflowing
+        refused["for a known fault of TensorRT"] = set(map(walk.label, known))
 
-    suffice = functools.partial(_is_accurate, precision=tried, exact=exact)
+    def on(samples: Collection[Sample], reasons: Mapping[str, set[str]]) -> Case:
+        steps = [step for step in whole.all_steps if step.sample in samples]
+        return keeping(whole.replace(samples=(), steps=steps), set().union(*reasons.values()))
 
-    first = keeping(whole, set().union(*reasons.values()))
-    if whole.samples and not suffice(first):
-        reasons["for accuracy"] = set(fewest_nodes(first, suffice, time.monotonic() + _SECONDS) or ())
+    def needed_for(samples: Collection[Sample], for_accuracy: set[str]) -> dict[str, set[str]]:
+        watchers = [oracles[sample][1] for sample in samples]
+        overflowing = {label for watcher in watchers for label in watcher.overflowing}
+        reasons = {"for overflow": overflowing, **refused}
+        if not is_quantized(whole.graph):  # beside the loss by quantizing, this would gain nothing
+            coarse = {label for watcher in watchers for label in watcher.coarse}
+            reasons["for outliers"] = around_outliers(whole.graph.graph, coarse) - overflowing
+        reasons[_FOR_ACCURACY] = for_accuracy
+        suffice = functools.partial(_is_accurate, precision=tried, exact=exact, share=_OF_THE_CEILING)
+        if samples and not suffice(first := on(samples, reasons)):
+            reasons[_FOR_ACCURACY] |= set(fewest_nodes(first, suffice, time.monotonic() + _SECONDS) or ())
+        return reasons
+
+    # Goldens record the nodes, so an extra sample has a say only if it would fail.
+    reasons = needed_for(shaping(whole.samples), set())
+    extra = set(whole.samples).difference(shaping(whole.samples))
+    if extra and not _is_accurate(on(extra, reasons), tried, exact, share=1.0):
+        reasons = needed_for(whole.samples, reasons[_FOR_ACCURACY])
     patterns = _patterns(case, {label.partition("@rank")[0] for labels in reasons.values() for label in labels})
     found = case.replace(keep_fp32=(*case.keep_fp32, *patterns))
     if precision.quantized and not patterns:
@@ -144,8 +151,15 @@ def _search(case: Case, precision: Precision) -> Case:
     return found.replace(notes=[*case.notes, _note(case, patterns, precision, reasons)])
 
 
-def _is_accurate(case: Case, precision: Precision, exact: Mapping[str, tensors.Tensors]) -> bool:
-    """Whether the graph is accurate enough to be judged. That takes one run, where an error budget takes many."""
+def _oracle(case: Case, sample: Sample, precision: Precision) -> tuple[tensors.Tensors, RangeWatcher]:
+    """The outputs in float64 and, for fp16, the nodes that meet large values."""
+    watcher = RangeWatcher()
+    hook = watcher if precision.compute == Precision.FP16 else None
+    return evaluate(case.graph, sample.inputs, hook=hook).values, watcher
+
+
+def _is_accurate(case: Case, precision: Precision, exact: Mapping[str, tensors.Tensors], share: float) -> bool:
+    """Whether the error is within a `share` of the ceiling. That takes one run, where an error budget takes many."""
     prepared = prepare(case, precision, World())
     if case.tolerances:
         return not pipeline.run(prepared, CpuBackend(), World(), pipeline.Options(searching=True)).failed
@@ -160,7 +174,7 @@ def _is_accurate(case: Case, precision: Precision, exact: Mapping[str, tensors.T
             actual = entry.outputs[name]
             if not tensors.is_float(tensors.dtype_of(expected)) or actual.shape != expected.shape:
                 continue  # a near tie may fall either way in any precision
-            limit = _UNRELATED if name in noisy else _OF_THE_CEILING * CEILINGS[precision.compute]
+            limit = _UNRELATED if name in noisy else share * CEILINGS[precision.compute]
             if expected.size and _error(actual, tensors.to_host(expected), is_mask=name in masks) > limit:
                 return False
     return True
