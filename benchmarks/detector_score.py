@@ -4,6 +4,8 @@ python -m benchmarks.detector_score FOLDER [NAME ...]
 
 It fetches the models into FOLDER, and takes scikit-image for its photographs, and transformers with timm. The correct
 outputs are those of this machine's backend, and of simulated kernels. Each fault is planted in every one of them.
+The backend's outputs are kept in FOLDER as NAME@BACKEND.npz. Every such file there is judged, so those of a GPU can be
+judged again on another machine.
 For TensorRT 8.5, set TRTCONFORM_TENSORRT_PYTHON, and leave out detr, which its parser refuses.
 """
 
@@ -181,10 +183,13 @@ def engine_of(backend, path, inputs):
     return backend.load(*backend.open_plan(plan, Signature.of(case.graph)), Precision.FP16, World())
 
 
-def correct_outputs(backend, path, inputs):
+def correct_outputs(name, backend, path, inputs):
     """Folding gives a filter other roundings, as TensorRT's builder does."""
     with engine_of(backend, path, inputs) as engine:
-        yield "the engine", {name: np.asarray(torch.as_tensor(own).cpu()) for name, own in engine.run(inputs).items()}
+        outputs = {key: np.asarray(torch.as_tensor(own).cpu()) for key, own in engine.run(inputs).items()}
+    np.savez(path.with_name(f"{name}@{'cpu' if backend.name == 'cpu' else sessions.release()}.npz"), **outputs)
+    for recorded in sorted(path.parent.glob(f"{name}@*.npz")):
+        yield recorded.stem.partition("@")[2], dict(np.load(recorded))
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path.with_suffix(".folded.onnx"))
@@ -199,7 +204,7 @@ def score(name, folder, backend):
     signature = Signature.of(load_graph(path))
     inputs = dict.fromkeys(signature.inputs, detector.image())
     expected = Expected(path, inputs, "fp16")
-    for way, outputs in correct_outputs(backend, path, inputs):
+    for way, outputs in correct_outputs(name, backend, path, inputs):
         verdict = expected.judge(outputs)
         own = max(output.usage.get("own noise", 0) for output in verdict.outputs)
         cells = [f"{'passes' if verdict else 'FALSE ALARM'} with {verdict.headroom:.0%} headroom (own noise {own:.0%})"]
