@@ -4,12 +4,14 @@ import json
 import re
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 import recorded
 import zoo
+from onnxruntime.quantization import quantize_static
 
 from fixtures.patterns.findings import BY_NODE_TESTS, FINDINGS
 from trtconform import Case, GraphBuilder, Precision, Sample, Status, pipeline, seeded
@@ -263,6 +265,33 @@ def test_check_names_a_failed_build_and_fix_mends_it(command, name, change):
     metadata = {entry.key: entry.value for entry in fixed.metadata_props}
     assert metadata["names"] == "{0: 'face'}" and change in metadata["trtconform.fix"]
     assert command(f"check fixed.onnx --against model.onnx {arguments}")[0] == 0
+
+
+def save_statically_quantized(*, symmetric):
+    op = GraphBuilder("static", opset=17)
+    op("Gemm", op.input("x", [8, 64]), seeded.normal("w", (64, 32)), seeded.normal("b", (32,)), name="y")
+    onnx.save(op.model({"y": [8, 32]}), "float.onnx")
+    samples = iter([{"x": seeded.normal("x", (8, 64))}])
+    reader = SimpleNamespace(get_next=lambda: next(samples, None))
+    quantize_static("float.onnx", "model.onnx", reader, extra_options={"ActivationSymmetric": symmetric})
+
+
+@pytest.mark.builder
+@on_rtx
+def test_the_int32_bias_of_onnx_runtimes_quantizer_is_mended(command):
+    save_statically_quantized(symmetric=True)
+    code, said = command("fix model.onnx --out fixed.onnx")
+    assert code == 0 and "known: dequantize_of_int32" in said and "given as floats" in said, said
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load("fixed.onnx").graph.node}
+
+
+@pytest.mark.builder
+@on_rtx
+def test_the_failure_that_has_no_cure_is_named_behind_one_that_has(command):
+    save_statically_quantized(symmetric=False)
+    code, said = command("fix model.onnx --out fixed.onnx")
+    assert code == 1 and not Path("fixed.onnx").exists()
+    assert re.search("(?s)dequantize_of_int32.*get past that.*given as floats.*asymmetric_quantization", said), said
 
 
 @pytest.mark.builder

@@ -183,6 +183,12 @@ DRAWS = {
         before=[constant("c", normal(3)), helper.make_node("Sin", ["c"], ["sine"])],
     ),
     "float_filter": float_filter,
+    "float_bias": lambda draw: one_node(
+        "DequantizeLinear",
+        np.int32(normal(3, scale=1e6)),
+        pick(draw, np.float32(1e-5), np.float32([1e-5, 2e-6, 3e-7])),
+        axis=0,
+    ),
 }
 
 

@@ -138,10 +138,10 @@ def _report(search: Search, first: Attempt, found: Attempt, backend: str) -> Ite
 def _no_cure(search: Search, first: Attempt, found: Attempt | None) -> Iterator[str]:
     if found and found.cures:
         yield from ("the engine is right with these changes:", *(f"  {change}" for change in found.changes))
-    result = (found or first).result
-    lines = (line for line in result.message.splitlines() if not line.startswith("  next:  trtconform fix"))
-    yield f"{search.precision}: " + "\n".join(lines)
-    yield ""
+    yield _failure(found or first, search.precision)
+    if search.furthest and not found:
+        yield from ("these changes get past that:", *(f"  {change}" for change in search.furthest.changes))
+        yield f"but then, in {_failure(search.furthest, search.precision)}"
     if found or not (search.count or search.is_out_of_time):
         yield "fix has no cure for that. Nothing was written."
         return
@@ -150,6 +150,12 @@ def _no_cure(search: Search, first: Attempt, found: Attempt | None) -> Iterator[
         yield "  next:  the time ran out. Raise --seconds"
     elif (unjudged := search.first_not_judged) is not None:
         yield f"  next:  try --no-layers. One attempt could not be judged: {unjudged.message.splitlines()[0]}"
+
+
+def _failure(attempt: Attempt, precision: Precision) -> str:
+    """Its message, without the advice to run this command."""
+    lines = attempt.result.message.splitlines()
+    return f"{precision}: " + "".join(f"{line}\n" for line in lines if not line.startswith("  next:  trtconform fix"))
 
 
 def _opening(result: CaseResult) -> str:

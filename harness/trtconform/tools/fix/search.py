@@ -66,6 +66,8 @@ class Search:
     small_trials: Trials | None = None
     findings: dict[str, str] = field(default_factory=dict)
     """By name, those that it has met."""
+    furthest: Attempt | None = None
+    """Of the attempts that got past a failure and met another, the first with the most cures."""
     _tried: dict[tuple[Cure, ...], Attempt | None] = field(default_factory=dict)
 
     @property
@@ -101,6 +103,8 @@ class Search:
         """A model may have several faults, so a cure that only gets further is built on."""
         if start.is_right:
             return start
+        if len(start.cures) > len(self.furthest.cures if self.furthest else ()):
+            self.furthest = start
         names = walk.defined(self.case.graph.graph)
         failure = Failure(start.case, self.precision, start.result, self.release, names, lambda: self._cut_down(start))
         self.findings |= {match.finding.name: str(match) for match in failure.known if match.certainty != MAYBE}

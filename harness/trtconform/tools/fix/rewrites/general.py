@@ -82,6 +82,15 @@ def float_filter(node: ir.Node, op: Editor) -> ir.Value | None:
     return None if folded[0] is weights else op("Conv", x, *folded, **op.attributes)
 
 
+@rewrite("DequantizeLinear", "the int32 bias is given as floats")
+def float_bias(node: ir.Node, op: Editor) -> ir.Value | None:
+    (bias,) = node.outputs
+    if op.shapes.types.get(operands(node, 1)[0]) != ir.DataType.INT32:
+        return None
+    folded = _folded(bias, op)
+    return None if folded is bias else op("Identity", folded)
+
+
 def _folded(value: ir.Value | None, op: Editor) -> ir.Value | None:
     """A constant with the tensor's values, if nodes of the main graph compute it from weights alone."""
     model = op.shapes.model
