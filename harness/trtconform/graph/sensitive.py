@@ -124,12 +124,12 @@ def _integer_sums(graph: ir.Graph, types: Types) -> set[ir.Node]:
     unscaled: set[ir.Value] = set()
     found = set()
     for node in walk.all_nodes(graph):
-        variable = [value for value in walk.reads(node) if ir.convenience.get_const_tensor(value) is None]
+        reads = set(walk.reads(node))
         if ops.of(node).quantizes:
             unscaled.update(node.outputs[1:2])  # DynamicQuantizeLinear's scale
         elif ops.of(node).reads_quantized:
             unscaled.update(value for value in node.outputs if types.get(value) == ir.DataType.INT32)
-        elif variable and unscaled.issuperset(variable):
+        elif reads & unscaled and all(ir.convenience.get_const_tensor(own) is not None for own in reads - unscaled):
             found.add(node)
             sources = (source for source in node.predecessors() if source in found and source.op_type == "Cast")
             if not any(types.get(source.outputs[0]) == FLOAT for source in sources):

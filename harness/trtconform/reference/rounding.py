@@ -193,7 +193,9 @@ class RoundedRun:
         return emulation_inputs(self.signature.conform(inputs)) | self._sizes({})
 
     def _sizes(self, sizes: Mapping[str, Any]) -> Arrays:
-        feeds = {name: np.array(sizes.get(name, 0.0), np.float32) for name in filter(None, [self._reciprocals])}
+        feeds = {}
+        if self._reciprocals:
+            feeds[self._reciprocals] = np.array(sizes.get(self._reciprocals, 0.0), np.float32)
         for site in self._sites:
             for name in (site.amplitude, site.frequency):
                 feeds[name] = np.array(sizes.get(name, 0.0), np.float32)

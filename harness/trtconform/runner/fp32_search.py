@@ -53,7 +53,6 @@ from trtconform.reference.ranges import RangeWatcher, around_outliers
 
 _SECONDS = 300.0
 _PASSES_OVER_A_DATASET = 3
-_FOR_ACCURACY = "for accuracy"
 _OF_THE_CEILING = 0.5
 """The share that the cpu backend may use. A correct engine may have twice its error."""
 _UNRELATED = 2.0
@@ -117,33 +116,26 @@ def _search(case: Case, precision: Precision) -> Case:
     tried = precision.compute if is_calibrated(case, precision) else precision
     oracles = {sample: _oracle(whole, sample, precision) for sample in whole.samples}
     exact = {sample.name: values for sample, (values, _) in oracles.items()}
-    refused = {"for a type that TensorRT refuses": _refused(case, precision)}
+    for_tensorrt = {"for a type that TensorRT refuses": _refused(case, precision)}
     if not case.is_mixed:
         known = nodes_that_need_fp32(str(sessions.release()), precision.compute, shapes_of(case))
-        refused["for a known fault of TensorRT"] = set(map(walk.label, known))
+        for_tensorrt["for a known fault of TensorRT"] = set(map(walk.label, known))
 
     def on(samples: Collection[Sample], reasons: Mapping[str, set[str]]) -> Case:
         steps = [step for step in whole.all_steps if step.sample in samples]
         return keeping(whole.replace(samples=(), steps=steps), set().union(*reasons.values()))
 
-    def needed_for(samples: Collection[Sample], for_accuracy: set[str]) -> dict[str, set[str]]:
-        watchers = [oracles[sample][1] for sample in samples]
-        overflowing = {label for watcher in watchers for label in watcher.overflowing}
-        reasons = {"for overflow": overflowing, **refused}
-        if not is_quantized(whole.graph):  # beside the loss by quantizing, this would gain nothing
-            coarse = {label for watcher in watchers for label in watcher.coarse}
-            reasons["for outliers"] = around_outliers(whole.graph.graph, coarse) - overflowing
-        reasons[_FOR_ACCURACY] = for_accuracy
-        suffice = functools.partial(_is_accurate, precision=tried, exact=exact, share=_OF_THE_CEILING)
-        if samples and not suffice(first := on(samples, reasons)):
-            reasons[_FOR_ACCURACY] |= set(fewest_nodes(first, suffice, time.monotonic() + _SECONDS) or ())
-        return reasons
-
     # Goldens record the nodes, so an extra sample has a say only if it would fail.
-    reasons = needed_for(shaping(whole.samples), set())
-    extra = set(whole.samples).difference(shaping(whole.samples))
-    if extra and not _is_accurate(on(extra, reasons), tried, exact, share=1.0):
-        reasons = needed_for(whole.samples, reasons[_FOR_ACCURACY])
+    suffice = functools.partial(_is_accurate, precision=tried, exact=exact, share=_OF_THE_CEILING)
+    searched: set[str] = set()
+    for samples in (shaping(whole.samples), whole.samples):
+        overflowing, outliers = _by_range(whole, [oracles[sample][1] for sample in samples])
+        reasons = {"for overflow": overflowing, **for_tensorrt, "for outliers": outliers, "for accuracy": searched}
+        if samples and not suffice(first := on(samples, reasons)):
+            searched.update(fewest_nodes(first, suffice, time.monotonic() + _SECONDS) or ())
+        rest = set(whole.samples).difference(samples)
+        if not rest or _is_accurate(on(rest, reasons), tried, exact, share=1.0):
+            break
     patterns = _patterns(case, {label.partition("@rank")[0] for labels in reasons.values() for label in labels})
     found = case.replace(keep_fp32=(*case.keep_fp32, *patterns))
     if precision.quantized and not patterns:
@@ -156,6 +148,15 @@ def _oracle(case: Case, sample: Sample, precision: Precision) -> tuple[tensors.T
     watcher = RangeWatcher()
     hook = watcher if precision.compute == Precision.FP16 else None
     return evaluate(case.graph, sample.inputs, hook=hook).values, watcher
+
+
+def _by_range(case: Case, watchers: Sequence[RangeWatcher]) -> tuple[set[str], set[str]]:
+    """The nodes that overflow, and the others that meet outliers."""
+    overflowing = {label for watcher in watchers for label in watcher.overflowing}
+    if is_quantized(case.graph):  # beside the loss by quantizing, outliers in fp32 would gain nothing
+        return overflowing, set()
+    coarse = {label for watcher in watchers for label in watcher.coarse}
+    return overflowing, around_outliers(case.graph.graph, coarse) - overflowing
 
 
 def _is_accurate(case: Case, precision: Precision, exact: Mapping[str, tensors.Tensors], share: float) -> bool:

@@ -11,6 +11,7 @@ from trtconform.diagnose.known import findings_for, shapes_of
 from trtconform.findings.matching import Match
 from trtconform.graph import walk
 from trtconform.graph.fp32_regions import AUTO
+from trtconform.graph.sampled_shapes import SampledShapes
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Cause
 from trtconform.runner.fp32_search import in_precision
@@ -90,6 +91,10 @@ class Failure:
     def _small(self) -> SmallGraph:
         return self.cut_down()
 
+    @functools.cached_property
+    def _shapes(self) -> SampledShapes:
+        return shapes_of(self.case)
+
     def _rewrites_for(self, match: Match, refused: Sequence[str]) -> Iterator[Cure]:
         name = match.finding.rewrite
         if name == f"opset_{_BEFORE_AXES_AS_INPUTS}":
@@ -116,7 +121,7 @@ class Failure:
     def _cures_at(self, suspects: Sequence[ir.Node]) -> Iterator[Cure]:
         """A general rewrite changes all nodes of an operator, and a CumSum is slow, so those come late."""
         yield from _rewrites_at(suspects, general=False)
-        places = tuple(barriers.places(suspects, shapes_of(self.case)))
+        places = tuple(barriers.places(suspects, self._shapes))
         yield Barrier(places, barriers.Kind.PAD)
         of_the_source = (tuple(name for name in group if name in self.source_tensors) for group in places)
         yield Barrier(tuple(filter(None, of_the_source)), barriers.Kind.OUTPUT)
