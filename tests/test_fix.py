@@ -248,7 +248,7 @@ def arguments_of(name):
         ("transposed_convolution_in_bf16", "in fp32: 1 ConvTranspose node"),
         ("elus_after_lstm", "2 Elu nodes: spelled out"),
         ("attentions_with_one_mask", "2 Attention nodes: spelled out"),
-        ("masked_attention_before_loop", "against fusion"),
+        ("masked_attention_before_loop", "a Pad as a barrier against fusion"),
         ("cubic_resize_after_if", "Where takes one"),
     ],
 )
