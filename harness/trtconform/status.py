@@ -29,3 +29,7 @@ class Status(str, Enum):  # it goes to the device with target/, and Python 3.8 h
     def failed(self) -> bool:
         """False for a pass, and for a graph that was only built or not judged."""
         return self not in (Status.PASSED, Status.BUILT, Status.NOT_JUDGED)
+
+
+PASSED_OR_BUILT = (Status.PASSED, Status.BUILT)
+"""All that a backend can show is right. One that only builds gives no more than the second."""

@@ -43,7 +43,7 @@ from trtconform.sources.loaded_model import LoadedModel
 from trtconform.sources.opening import open_model
 from trtconform.sources.spec import CaseSpec
 from trtconform.sources.triton import served_name
-from trtconform.status import Status
+from trtconform.status import PASSED_OR_BUILT, Status
 from trtconform.tools.history import entries
 from trtconform.tools.triage.triage import Triage
 
@@ -204,6 +204,6 @@ def entry(title: str, test: Test, result: CaseResult | None, options: argparse.N
         blank = CaseResult(ranks=test.ranks, precision=test.precision)
         return make_entry(test_id, NOT_RUN, "the run ended first", 0.0, blank.as_json(), shlex.join(words))
     outcome = "passed"
-    if result.status not in (Status.PASSED, Status.BUILT):
+    if result.status not in PASSED_OR_BUILT:
         outcome = "skipped" if _skipped(result, test.is_optional) else "failed"
     return make_entry(test_id, outcome, result.message or None, result.seconds, result.as_json(), shlex.join(words))

@@ -84,14 +84,19 @@ class LayersVerdict:
     of_source: bool = False
 
     @property
+    def wrong_steps(self) -> list[StepVerdict]:
+        """Those that the engine got wrong, in their order."""
+        return [step for step in self.steps if step.status == "wrong"]
+
+    @property
     def first_wrong(self) -> StepVerdict | None:
         """The first step that the engine got wrong."""
-        return next((step for step in self.steps if step.status == "wrong"), None)
+        return next(iter(self.wrong_steps), None)
 
     @property
     def wrong_nodes(self) -> set[str]:
         """The labels of the nodes in all steps that the engine got wrong."""
-        return {label for step in self.steps if step.status == "wrong" for label in step.nodes}
+        return {label for step in self.wrong_steps for label in step.nodes}
 
     @property
     def first_overflow(self) -> StepVerdict | None:
@@ -134,7 +139,7 @@ class LayersVerdict:
         else:
             what = "the model differs from its source" if self.of_source else "the engine computes a kernel wrongly"
         part = "tensor" if self.of_source else "kernel"
-        others = [step for step in self.steps if step.status == "wrong" and step is not first]
+        others = [step for step in self.wrong_steps if step is not first]
         alike = sum(step.operators == first.operators for step in others)
         yield f"{what}: {first}" + (f", and {plural(alike, f'more {part}')} of this pattern" if alike else "")
         place = f"{part} {self.steps.index(first) + 1} of {len(self.steps)}, which gives {first.tensor!r}"

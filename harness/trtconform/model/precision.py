@@ -109,10 +109,9 @@ class Precision(StrEnum, metaclass=_ListsUnquantized):
 
 
 def _numpy_type(name: str) -> np.dtype:
-    import ml_dtypes
-    import numpy as np
+    from trtconform._util.tensors import dtype_named  # pytest imports this module at its start, and needs no NumPy
 
-    return np.dtype(getattr(ml_dtypes, name, name))
+    return dtype_named(name)
 
 
 DEFAULT_PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)

@@ -11,7 +11,7 @@ from trtconform._util.shrinking import shrink
 from trtconform.case import Case
 from trtconform.errors import TrtconformError
 from trtconform.graph import walk
-from trtconform.status import Status
+from trtconform.status import PASSED_OR_BUILT
 from trtconform.tools.fix.cures import Cure, parts_of
 from trtconform.tools.triage.reducing import Trials
 
@@ -53,6 +53,6 @@ class SmallGraph:
 
     def _is_cured_by(self, cure: Cure) -> bool:
         try:
-            return self.trials.run(cure.applied(self.case)[0]).status in (Status.PASSED, Status.BUILT)
+            return self.trials.run(cure.applied(self.case)[0]).status in PASSED_OR_BUILT
         except TrtconformError:
             return False

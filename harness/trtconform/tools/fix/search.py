@@ -15,7 +15,7 @@ from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult, Cause
 from trtconform.prepare.converted import WITHOUT_SOURCE, trial_of
 from trtconform.runner.run import Runner
-from trtconform.status import Status
+from trtconform.status import PASSED_OR_BUILT, Status
 from trtconform.tools.fix.cures import Cure, parts_of
 from trtconform.tools.fix.proposing import Failure, wrong_nodes
 from trtconform.tools.fix.screening import SmallGraph
@@ -41,7 +41,7 @@ class Attempt:
 
     @property
     def is_right(self) -> bool:
-        return self.result.status in (Status.PASSED, Status.BUILT)
+        return self.result.status in PASSED_OR_BUILT
 
 
 @dataclass
@@ -183,7 +183,7 @@ def _gets_further(before: CaseResult, after: CaseResult) -> bool:
 
 
 def _wrong_kernels(result: CaseResult) -> int:
-    return sum(step.status == "wrong" for step in result.layers.steps) if result.layers and wrong_nodes(result) else 0
+    return len(result.layers.wrong_steps) if result.layers and wrong_nodes(result) else 0
 
 
 def _stage(result: CaseResult) -> int:

@@ -14,7 +14,7 @@ from trtconform.graph.signature import Signature
 from trtconform.model.precision import Precision
 from trtconform.model.result import CaseResult
 from trtconform.runner.run import Runner
-from trtconform.status import Status
+from trtconform.status import PASSED_OR_BUILT, Status
 from trtconform.tools.fuzz.recipes import Recipe, generate, realize
 from trtconform.tools.fuzz.simplifying import neighbours, simplify
 from trtconform.tools.triage.reducing import Trials, reduce
@@ -168,5 +168,5 @@ class Search:
             case = reduced.case
             result = reduced.result
         near = itertools.takewhile(lambda _: time.monotonic() < deadline, neighbours(plain))
-        control = next((each for each in near if self._result(each).status in (Status.PASSED, Status.BUILT)), None)
+        control = next((each for each in near if self._result(each).status in PASSED_OR_BUILT), None)
         return self._faults.setdefault(plain, Fault(plain, case, result, control, time.monotonic() < deadline))

@@ -22,7 +22,7 @@ from trtconform.prepare.prepared import PreparedCase
 from trtconform.prepare.preparing import prepare
 from trtconform.processes.world import World
 from trtconform.reporting import environment
-from trtconform.status import Status
+from trtconform.status import PASSED_OR_BUILT, Status
 from trtconform.target import archive, plan_files
 from trtconform.target.job import FORMAT, INPUTS, Job
 from trtconform.tools.jobs.frozen_case import Json, thaw_variant
@@ -111,7 +111,7 @@ class Replay:
             if plain["error"] is None:
                 return Ended()
             kind, failure, text = plain["error"]
-            if Status(failure) in (Status.PASSED, Status.BUILT) or not prepared.steps[plain["position"]]:
+            if Status(failure) in PASSED_OR_BUILT or not prepared.steps[plain["position"]]:
                 raise ValueError(failure)
             return Ended(Error(str(kind), Status(failure), str(text)), plain["position"])
         if plain["index"] != index - 1:
