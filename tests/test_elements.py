@@ -94,6 +94,22 @@ def test_correct_kernels_pass_on_pictures_with_flat_regions(channels, size, dept
         assert expected.judge(outputs).outputs[0].usage["own noise"] < 0.6, way
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weaker_detection_fails_among_a_background_of_large_logits(seed):
+    """As BlazeFace's scores, which come before their sigmoid."""
+    op = GraphBuilder("logits")
+    op("MatMul", op.input("x", [1, 512, 64]), abs(seeded.normal(f"w/{seed}", (64, 1), 1 / 50)), name="y")
+    model = op.model({"y": [1, 512, 1]})
+    levels = -np.geomspace(2, 2000, 512, dtype=np.float32).reshape(512, 1)
+    levels[0] = 2
+    inputs = {"x": levels * (1 + seeded.normal(f"x/{seed}", (1, 512, 64), 0.5))}
+    expected = trtconform.Expected(model, inputs, "fp16")
+    for way, outputs in correct_in_fp16(load_graph(model), inputs):
+        assert expected.judge(outputs), way
+        outputs["y"][0, 0] -= 0.5
+        assert expected.judge(outputs).outputs[0].usage["own noise"] > 1, way
+
+
 def test_a_failure_shows_the_largest_damage_and_each_part():
     case, (y, *_) = detector(32, 4, False)
     expected = trtconform.Expected(case.model, case.samples[0].inputs, "fp16")

@@ -120,21 +120,32 @@ def _least_noise(variance: np.ndarray, sizes: np.ndarray, dtype: np.dtype) -> np
 
     Boxes and scores lie side by side along one of the two, and so do not take each other's noise. Values that a Relu or
     a Clip has cut off do not count: they show no error, until a rounding carries one over the edge.
+
+    In a line of large values, the smallest quarter has a noise of its own. A background's logits of -100 would hide the
+    errors of a detection's 2. Among probabilities that would leave too little noise for the faint ones.
     """
     is_live = (variance > 0) & (sizes > 0)
-    live = np.where(is_live, variance, 0.0)
     axes = (1, 0) if len(variance) >= _LEAST_HEIGHT else (1,)
     absolute = relative = np.array(np.inf)
     for axis in axes:
-        counts = is_live.sum(axis, keepdims=True)
-        typical = np.where(counts, np.sqrt(live.sum(axis, keepdims=True) / np.maximum(counts, 1)), np.inf)
-        absolute = np.minimum(absolute, typical)
+        absolute = np.minimum(absolute, _typical_noise(variance, is_live, axis, 1))
+        quartile = np.quantile(sizes, 0.25, axis, keepdims=True)
+        is_small = (sizes <= quartile) & (quartile > 1)
+        of_the_small = _typical_noise(variance, is_live & is_small, axis, _ENOUGH_FOR_A_MEAN)
+        absolute = np.where(is_small, np.minimum(absolute, of_the_small), absolute)
         share = np.sqrt(variance).sum(axis, keepdims=True) / np.maximum(sizes.sum(axis, keepdims=True), 1e-100)
         relative = np.minimum(relative, share)
-    absolute = np.where(np.isinf(absolute), np.sqrt(live.sum() / max(1, is_live.sum())), absolute)
+    absolute = np.where(np.isinf(absolute), np.sqrt(variance.sum(where=is_live) / max(1, is_live.sum())), absolute)
     limits = ml_dtypes.finfo(dtype)
     smallest = float(limits.smallest_subnormal if dtype == np.float16 else limits.smallest_normal)
     return np.maximum(np.maximum(absolute, smallest), np.maximum(relative, float(limits.eps) / 4) * sizes)
+
+
+def _typical_noise(variance: np.ndarray, chosen: np.ndarray, axis: int, fewest: int) -> np.ndarray:
+    """The RMS error of the chosen elements of each line. It is infinite where there are too few."""
+    counts = chosen.sum(axis, keepdims=True)
+    mean = variance.sum(axis, keepdims=True, where=chosen) / np.maximum(counts, 1)
+    return np.where(counts >= fewest, np.sqrt(mean), np.inf)
 
 
 def _growth(with_sums: np.ndarray, without: np.ndarray) -> np.ndarray:
