@@ -169,6 +169,12 @@ UNFIT = {
     "a coarse input": (chain(("Sub", 4000.0)), X + 4000, "the input 'x', which reaches 4,003, where the values of"),
     "a large input": (chain(("Mul", 1e-3)), X * 1e6, "Input 'x' is too large"),
     "a large output": (chain(("Mul", 1e3), ("Mul", 1e3)), X, "node 'mul1' (Mul), whose result should reach"),
+    "many roundings": (
+        chain(("Mul", 40.0), *[("Mul", 1.1), ("Mul", 0.91)] * 24, ("Cos",)),
+        X,
+        "Earlier nodes make the error, and it grows until the result of node 'cos49' (Cos) is",
+    ),
+    "a small output": (chain(("Mul", 1e-3), ("Mul", 2e-4)), X, "It starts at node 'mul1' (Mul), whose result is"),
     "most rows": (
         chain(("Add", 60.0), ("Sub", 60.0), ("Mul", np.float32([1e3, *[1] * 7])[:, None])),
         X * np.float32([1, *[0.05] * 7])[:, None] * 3,

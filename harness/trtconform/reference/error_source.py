@@ -31,11 +31,9 @@ def magnified_rounding(
 ) -> tuple[ir.Value, float] | None:
     """The tensor whose rounding alone explains most of the `error` of `result`, and its largest magnitude.
 
-    `rounded` are the names of the tensors that have the precision's type. None if no single one near it does, and
-    for control flow, which has roundings of its own and may take as long as the model for each tensor that it reads.
+    `rounded` are the names of the tensors that have the precision's type. It may be `result` itself. None if no single
+    one near it does: the error then comes from further back.
     """
-    if ops.of(result.producer()).control_flow:
-        return None
     nodes = _shortly_before(model.graph, result)
     ports = [walk.name_of(value) for value in inputs_of(nodes) if not value.is_initializer()]
     known = {**evaluate(model, inputs, also=[name for name in ports if name not in inputs]).values, **inputs}
@@ -52,7 +50,8 @@ def magnified_rounding(
         if effect >= _LEAST_SHARE * error:
             found.append((value.producer() is not None, effect, value, hook.largest))
     if not found:
-        return None
+        own = relative_error(tensors.wide(tensors.convert(exact, precision.dtype)), exact)
+        return (result, float(np.abs(exact).max())) if own >= _LEAST_SHARE * error else None
     _, _, value, largest = max(found, key=lambda entry: entry[:2])  # a node before an input or a constant
     return value, largest
 

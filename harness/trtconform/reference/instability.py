@@ -17,7 +17,7 @@ from trtconform.compare.limits import CEILINGS
 from trtconform.graph import walk
 from trtconform.graph.retype import Retyped
 from trtconform.graph.signature import Signature
-from trtconform.graph.types import HALF_TYPES, element_types, numpy_type
+from trtconform.graph.types import HALF_TYPES, element_types, is_standard, numpy_type
 from trtconform.model.precision import Precision
 from trtconform.reference.divergence import Comparison, compare_tensors
 from trtconform.reference.error_source import magnified_rounding
@@ -122,8 +122,8 @@ def first_cause(model: ir.Model, typed: Retyped, inputs: tensors.Tensors, precis
     largest = max((largest_of.get(name, 0) for name in map(walk.name_of, walk.reads(first))), default=0)
     result = next(value for value in first.outputs if value.name in wrong)
     how = wrong[walk.name_of(result)]
-    if first not in overflowing and (source := _source_of(model, typed, result, how, inputs, precision)):
-        return f" It starts at {source}. The result of {where} then {how.text}.{last_line}", False
+    if first not in overflowing and (text := _earlier_source(model, typed, result, how, inputs, precision)):
+        return f" {text}.{last_line}", False
     if first in overflowing and ops.of(first).pointwise and max(largest, largest_of[walk.name_of(result)]) < limit / 2:
         return f" It starts at {where}, which takes values that are too close to 0 for {precision}.{last_line}", True
     text = f" It starts at {where}, whose result {how.text}"
@@ -148,13 +148,21 @@ def _unfit_constant(
     return None
 
 
-def _source_of(
+def _earlier_source(
     model: ir.Model, typed: Retyped, result: ir.Value, how: _Divergence, inputs: tensors.Tensors, precision: Precision
 ) -> str | None:
-    """In words, the rounding that puts `result` so far off."""
+    """In words, the rounding that puts `result` so far off. None if its own node may make the error.
+
+    Control flow and plugins have roundings of their own. The former may also take as long as the model for each tensor.
+    """
     rounded = {value.name or "" for value, dtype in element_types(typed.graph).items() if dtype in HALF_TYPES}
-    found = magnified_rounding(model, result, how.error, inputs, precision, rounded) if rounded else None
-    if found is None:
+    last = result.producer()
+    if last is None or not rounded or ops.of(last).control_flow:
+        return None
+    found = magnified_rounding(model, result, how.error, inputs, precision, rounded)
+    if found is None and is_standard(last):
+        return f"Earlier nodes make the error, and it grows until the result of {walk.describe(last)} {how.text}"
+    if found is None or found[0] is result:
         return None
     value, largest = found
     node = value.producer()
@@ -163,7 +171,10 @@ def _source_of(
     else:
         subject = f"the {'input' if value.name in inputs else 'constant'} {value.name!r}, which"
     step = 2 ** math.floor(math.log2(largest)) * 2 * precision.roundoff
-    return f"{subject} reaches {_figure(largest)}, where the values of {precision} are {_figure(step)} apart"
+    return (
+        f"It starts at {subject} reaches {_figure(largest)}, where the values of {precision} are {_figure(step)} "
+        f"apart. The result of {walk.describe(last)} then {how.text}"
+    )
 
 
 def _figure(value: float) -> str:
