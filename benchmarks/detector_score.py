@@ -6,7 +6,8 @@ It fetches the models into FOLDER, and takes scikit-image for its photographs, a
 outputs are those of this machine's backend, and of simulated kernels. Each fault is planted in every one of them.
 The backend's outputs are kept in FOLDER as NAME@BACKEND.npz. Every such file there is judged, so those of a GPU can be
 judged again on another machine.
-For TensorRT 8.5, set TRTCONFORM_TENSORRT_PYTHON, and leave out detr, which its parser refuses.
+For TensorRT 8.5, set TRTCONFORM_TENSORRT_PYTHON, and leave out detr, which its parser refuses. Run nothing else on the
+GPU meanwhile, or its builds do not end in minutes.
 """
 
 import subprocess
