@@ -135,14 +135,14 @@ def _least_noise(variance: np.ndarray, sizes: np.ndarray, dtype: np.dtype) -> np
         absolute = np.where(is_small, np.minimum(absolute, of_the_small), absolute)
         share = np.sqrt(variance).sum(axis, keepdims=True) / np.maximum(sizes.sum(axis, keepdims=True), 1e-100)
         relative = np.minimum(relative, share)
-    absolute = np.where(np.isinf(absolute), np.sqrt(variance.sum(where=is_live) / max(1, is_live.sum())), absolute)
+    absolute = np.where(np.isinf(absolute), _typical_noise(variance, is_live, None, 0), absolute)
     limits = ml_dtypes.finfo(dtype)
     smallest = float(limits.smallest_subnormal if dtype == np.float16 else limits.smallest_normal)
     return np.maximum(np.maximum(absolute, smallest), np.maximum(relative, float(limits.eps) / 4) * sizes)
 
 
-def _typical_noise(variance: np.ndarray, chosen: np.ndarray, axis: int, fewest: int) -> np.ndarray:
-    """The RMS error of the chosen elements of each line. It is infinite where there are too few."""
+def _typical_noise(variance: np.ndarray, chosen: np.ndarray, axis: int | None, fewest: int) -> np.ndarray:
+    """The RMS error of the chosen elements of each line, or of all lines. It is infinite where there are too few."""
     counts = chosen.sum(axis, keepdims=True)
     mean = variance.sum(axis, keepdims=True, where=chosen) / np.maximum(counts, 1)
     return np.where(counts >= fewest, np.sqrt(mean), np.inf)

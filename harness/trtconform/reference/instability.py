@@ -160,11 +160,12 @@ def _earlier_source(
     if last is None or not rounded or ops.of(last).control_flow:
         return None
     found = magnified_rounding(model, result, how.error, inputs, precision, rounded)
-    if found is None and is_standard(last):
-        return f"Earlier nodes make the error, and it grows until the result of {walk.describe(last)} {how.text}"
-    if found is None or found[0] is result:
-        return None
+    if found is None:
+        grows = f"Earlier nodes make the error, and it grows until the result of {walk.describe(last)} {how.text}"
+        return grows if is_standard(last) else None
     value, largest = found
+    if value is result:
+        return None
     node = value.producer()
     if node is not None and node.op_type != "Constant":
         subject = f"{walk.describe(node)}, whose result"
