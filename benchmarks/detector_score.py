@@ -129,8 +129,10 @@ def in_yunet(fault, *outputs):
 
 def in_picodet(fault, *outputs):
     """Each side of a box is the mean of a distribution over 8 bins, in cells of the level's stride."""
+    best = max(scores.max() for scores in outputs[:4])
     for scores, sides, stride in zip(outputs[:4], outputs[4:], (8, 16, 32, 64), strict=True):
-        for anchor in np.flatnonzero(scores[0].max(-1) > CONFIDENT):
+        confidence = scores[0].max(-1)
+        for anchor in np.flatnonzero(confidence == best if fault == "lost" else confidence > CONFIDENT):
             if fault == "moved":
                 tilt(sides[0, anchor, :8], -PIXELS / stride)
                 tilt(sides[0, anchor, 16:24], PIXELS / stride)
