@@ -113,6 +113,19 @@ def float_filter(draw):
     return one_node("Conv", fed(normal(1, 3, draw(SIZES), 2)), "filter", pick(draw, None, normal(2)), before=before)
 
 
+def one_filter_size(draw):
+    side = draw(SIZES)
+    both = {"group": 2, "strides": [pick(draw, 1, 2), 1]}
+    larger = constant("larger", normal(2, 1, *[side + pick(draw, 2, 4)] * 2, name="larger"))
+    before = [larger, helper.make_node("Conv", ["in0", "larger"], ["out1"], **both)]
+    padded = {"pads": [0, 1, 2, 0], "dilations": [1, 2]}
+    own = pick(draw, {}, padded, {"auto_pad": "VALID"}, {"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"})
+    operands = fed(normal(1, 2, 8, 9)), normal(2, 1, side, side, name="w"), *pick(draw, [], [normal(2)])
+    model, inputs = one_node("Conv", *operands, before=before, **both | own)
+    model.graph.output.append(helper.make_tensor_value_info("out1", onnx.TensorProto.FLOAT, None))
+    return model, inputs
+
+
 def transpose_as_reshape(draw):
     first, second = draw(SIZES), draw(SIZES)
     return one_node("Transpose", fed(normal(first, 1, second)), perm=pick(draw, [1, 0, 2], [0, 2, 1]))
@@ -174,6 +187,7 @@ DRAWS = {
     "separate_bias": lambda draw: one_node(
         "Conv", fed(normal(2, 3, *(sides := draw(SHAPES)[:3]))), normal(4, 3, *[1] * len(sides), name="w"), normal(4)
     ),
+    "one_filter_size": one_filter_size,
     "transpose_as_reshape": transpose_as_reshape,
     "definition": definition,
     "folded_inputs": lambda draw: one_node(

@@ -62,6 +62,26 @@ def convolution_after_one_pixel(node: ir.Node, shapes: SampledShapes) -> bool:
     return operand(node, 2) is not None and 1 in pixels and max(pixels[pixels.index(1) :]) > 1
 
 
+def depthwise_filter_sides(node: ir.Node, shapes: SampledShapes) -> set[int]:
+    """The sides of the filters in all depthwise Convs with this one's channels and strides. Empty for another node."""
+
+    def kind(conv: ir.Node) -> tuple[int, list[int]] | None:
+        match shapes.of(conv.inputs[1]) if conv.op_type == "Conv" else []:
+            case [(channels, 1, height, width), *_] if height == width:
+                given = walk.attributes(conv)
+                return (channels, [*given.get("strides", [1, 1])]) if given.get("group") == channels else None
+        return None
+
+    if not (own := kind(node)):
+        return set()
+    return {shapes.of(other.inputs[1])[0][-1] for other in walk.all_nodes(shapes.model.graph) if kind(other) == own}
+
+
+@_condition
+def depthwise_filters_of_two_sizes(node: ir.Node, shapes: SampledShapes) -> bool:
+    return shapes.varies(node.inputs[0]) and len(depthwise_filter_sides(node, shapes)) > 1
+
+
 @_condition
 def product_of_one_row(node: ir.Node, shapes: SampledShapes) -> bool:
     results = shapes.of(node.outputs[0])

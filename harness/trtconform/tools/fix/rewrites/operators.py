@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trtconform.findings.conditions import depthwise_filter_sides
 from trtconform.graph import walk
 from trtconform.ops.families.convolution import padding
 from trtconform.ops.families.resize import passes
@@ -168,6 +169,22 @@ def separate_bias(node: ir.Node, op: Editor) -> ir.Value | None:
     if bias is None or rank is None:
         return None
     return op("Add", op("Conv", x, weights, **op.attributes), op("Reshape", bias, [1, -1, *[1] * (rank - 2)]))
+
+
+@rewrite("Conv", "a depthwise filter is padded with zeros to the largest with the same channels")
+def one_filter_size(node: ir.Node, op: Editor) -> ir.Value | None:
+    x, weights, *bias = operands(node, len(node.inputs))
+    stored = ir.convenience.get_const_tensor(weights)
+    if stored is None or not (sides := depthwise_filter_sides(node, op.shapes)):
+        return None
+    margin, is_uneven = divmod(max(sides) - stored.numpy().shape[-1], 2)
+    if is_uneven or not margin:
+        return None
+    given = op.attributes | {"kernel_shape": [max(sides)] * 2}
+    if not op.attributes.get("auto_pad", "").startswith("SAME"):
+        pads = np.add(given.get("pads", 0), margin * np.tile(given.get("dilations", [1, 1]), 2))
+        given |= {"auto_pad": "NOTSET", "pads": pads.tolist()}
+    return op("Conv", x, np.pad(stored.numpy(), [(0, 0)] * 2 + [(margin, margin)] * 2), *bias, **given)
 
 
 @rewrite("Transpose", "a Reshape where only axes of size 1 move")
