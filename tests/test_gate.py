@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from runs import ENVIRONMENT, check, entry, node_test, plain_test, released_check, run, timing
 from scipy import stats
 
+from trtconform._util import progress
 from trtconform.backends import machine
 from trtconform.cli.main import main
 from trtconform.parallel.collectives import Collective
@@ -270,7 +271,10 @@ class Scripted:
 )
 def test_a_duel_decides_only_what_the_times_can(monkeypatch, ratio, spread, verdict):
     monkeypatch.setattr("trtconform.tools.timing.ab._TRIAL_SECONDS", 0)
-    result = time_in_turns(Scripted(1, 1, spread), Scripted(ratio, 2, spread), 0.05, 0 if spread > 0.1 else math.inf)
+    sides = Scripted(1, 1, spread), Scripted(ratio, 2, spread)
+    with progress.sent_to((steps := []).append):
+        result = time_in_turns(*sides, 0.05, 0 if spread > 0.1 else math.inf)
+    assert steps[-1] == f"timing both engines in turns: trial {result.trials}"
     assert result.verdict == verdict and result.interval[0] <= ratio <= result.interval[1]
 
 

@@ -174,7 +174,6 @@ def _latency(model: LoadedModel, first: Attempt, found: Attempt, precision: Prec
     """At the optimal shape, each engine in a process of its own."""
     if first.result.status not in (Status.WRONG_VALUES, Status.WRONG_SHAPE):
         return "latency: the source gives no engine that runs, so there is nothing to compare with"
-    progress.report("timing both engines in turns")
     inputs = dict(model.typical(1).sample.inputs)
     try:
         with contextlib.ExitStack() as stack:

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
+from trtconform._util import progress
 from trtconform.tools.timing.statistics import median_interval
 
 CONFIDENCE = 0.99
@@ -54,6 +55,7 @@ def time_in_turns(a: Candidate, b: Candidate, threshold: float, most_seconds: fl
     start = time.monotonic()
     trials: list[tuple[float, float]] = []
     while True:
+        progress.report(f"timing both engines in turns: trial {len(trials) + 1}")
         for side in (a, b) if len(trials) % 2 else (b, a):
             side.reload()
         trials.append(_trial(a, b))
