@@ -7,7 +7,7 @@ outputs are those of this machine's backend, and of simulated kernels. Each faul
 The backend's outputs are kept in FOLDER as NAME@BACKEND.npz. Every such file there is judged, so those of a GPU can be
 judged again on another machine.
 For TensorRT 8.5, set TRTCONFORM_TENSORRT_PYTHON, and leave out detr, which its parser refuses. Run nothing else on the
-GPU meanwhile, or its builds do not end in minutes.
+GPU meanwhile: its builds time their tactics, and take minutes even so.
 """
 
 import subprocess
