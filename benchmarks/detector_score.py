@@ -80,10 +80,15 @@ def detr(folder):
     return path
 
 
+def affected(fault, confidence, best):
+    """The best anchor is lost, and all confident ones are moved or weakened."""
+    return confidence == best if fault == "lost" else confidence > CONFIDENT
+
+
 def in_anchors(fault, scores, centres, cell, confidence=None):
     """`cell` is the pixels in one unit of `centres`. The scores are the `confidence`, or a factor of it."""
     confidence = scores if confidence is None else confidence
-    chosen = confidence == confidence.max() if fault == "lost" else confidence > CONFIDENT
+    chosen = affected(fault, confidence, confidence.max())
     if fault == "moved":
         centres += chosen * PIXELS / cell
     else:
@@ -131,8 +136,7 @@ def in_picodet(fault, *outputs):
     """Each side of a box is the mean of a distribution over 8 bins, in cells of the level's stride."""
     best = max(scores.max() for scores in outputs[:4])
     for scores, sides, stride in zip(outputs[:4], outputs[4:], (8, 16, 32, 64), strict=True):
-        confidence = scores[0].max(-1)
-        for anchor in np.flatnonzero(confidence == best if fault == "lost" else confidence > CONFIDENT):
+        for anchor in np.flatnonzero(affected(fault, scores[0].max(-1), best)):
             if fault == "moved":
                 tilt(sides[0, anchor, :8], -PIXELS / stride)
                 tilt(sides[0, anchor, 16:24], PIXELS / stride)
